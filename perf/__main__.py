@@ -1,0 +1,69 @@
+"""Time the workloads for triton_ops, eager and torch.compile in one run, and check each result."""
+
+import argparse
+import json
+import re
+import sys
+from pathlib import Path
+
+import torch
+import triton
+
+import triton_ops
+from perf import device, host, render
+from perf.workloads import WORKLOADS
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m perf", description=__doc__)
+    parser.add_argument("--only", metavar="REGEX", help="time just these workloads, and nothing on the host")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument(
+        "--out", type=Path, default=Path("perf/out"), help="for results.json, results.md, chart.png"
+    )
+    options = parser.parse_args()
+    chosen = [workload for workload in WORKLOADS if re.search(options.only or "", workload.name)]
+    covered = [workload for workload in chosen if device.is_covered(workload)]
+    if not covered:
+        parser.error(f"no workload that triton_ops covers matches {options.only!r}")
+    if not torch.cuda.is_available() or triton.knobs.runtime.interpret:
+        parser.error("this needs a GPU, and TRITON_INTERPRET unset")
+    options.out.mkdir(parents=True, exist_ok=True)
+
+    triton_ops.flags.allow_fallback = False
+    implementations = device.IMPLEMENTATIONS[: 2 if options.no_compile else 3]
+    print(
+        f"{len(covered)} workloads; {len(chosen) - len(covered)} more need ops that triton_ops lacks",
+        flush=True,
+    )
+    device.compile_in_parallel(covered, implementations)
+    bandwidth = device.copy_bandwidth()
+    results: render.Results = {
+        "device": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        "copy_tb_per_s": bandwidth / 1e6,
+        "implementations": implementations,
+        "workloads": [device.measure(workload, implementations, bandwidth) for workload in covered],
+    }
+    if not options.only:
+        results["flag"] = device.flag_on_and_off()
+        results["host_us"] = host.host_microseconds()
+        results["first_call_s"] = host.first_call_seconds()
+        results["variants"] = host.variants_for_500_lengths()
+
+    (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    (options.out / "results.md").write_text(tables := render.markdown(results))
+    render.chart(results, options.out / "chart.png")
+    print(tables)
+    faults = [
+        (row["name"], row["ours"].get("failed") or row["ours"]["wrong"]) for row in results["workloads"]
+    ]
+    for name, fault in faults:
+        if fault:
+            print(f"{name}: {fault}", file=sys.stderr)
+    return int(any(fault for _, fault in faults))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

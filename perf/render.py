@@ -1,0 +1,116 @@
+"""Results as Markdown tables and as a chart."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+Results = dict[str, Any]
+
+_LABELS = {"ours": "triton_ops", "eager": "eager", "compile": "torch.compile"}
+_COLOURS = {"ours": "#1f6fb2", "eager": "#9a9a9a", "compile": "#e09a3e"}
+_SHORTEST_FLOOR_US = 5  # below this a launch costs more than the bytes
+
+
+def share(row: dict[str, Any], implementation: str) -> float | None:
+    cell = row[implementation]
+    return row["floor_us"] / cell["us"] if "us" in cell else None
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def _cell(row: dict[str, Any], implementation: str) -> str:
+    cell = row[implementation]
+    if "failed" in cell:
+        return "fails"
+    return f"{cell['us']:.0f} ({share(row, implementation):.0%})" + (" wrong" if cell["wrong"] else "")
+
+
+def _mean_share(rows: Sequence[dict[str, Any]], implementation: str) -> str:
+    shares = [s for row in rows if row["floor_us"] > _SHORTEST_FLOOR_US and (s := share(row, implementation))]
+    return f"{statistics.geometric_mean(shares):.1%}" if shares else ""
+
+
+def _megabytes(cell: dict[str, Any]) -> str:
+    return f"{cell['peak_bytes'] / 1e6:.0f}" if "peak_bytes" in cell else ""
+
+
+def markdown(results: Results) -> str:
+    rows, names = results["workloads"], results["implementations"]
+    labels = [_LABELS[name] for name in names]
+    families = {row["family"]: [r for r in rows if r["family"] == row["family"]] for row in rows} | {
+        "all": rows
+    }
+    parts = [
+        "{device}, torch {torch}, Triton {triton}. Copy speed: {copy_tb_per_s:.2f} TB/s.".format(**results),
+        "### Share of the floor",
+        _table(["family", *labels], ([f, *(_mean_share(r, n) for n in names)] for f, r in families.items())),
+        "### Device time in µs",
+        _table(
+            ["workload", "path", "floor", *labels, "peak MB, ours / eager"],
+            (
+                [
+                    row["name"],
+                    row["path"],
+                    f"{row['floor_us']:.0f}",
+                    *(_cell(row, name) for name in names),
+                    f"{_megabytes(row['ours'])} / {_megabytes(row['eager'])}",
+                ]
+                for row in rows
+            ),
+        ),
+    ]
+    if "host_us" in results:
+        parts += _overheads(results)
+    return "\n\n".join(parts) + "\n"
+
+
+def _overheads(results: Results) -> list[str]:
+    first = results["first_call_s"]
+    variants = ", ".join(f"{count} ({site})" for site, count in results["variants"].items())
+    return [
+        "### `use_stride_compute_kernel` on and off",
+        _table(
+            ["workload", "on, µs", "off, µs", "on, peak MB", "off, peak MB"],
+            (
+                [
+                    row["name"],
+                    *(f"{row[s]['us']:.0f}" for s in ("on", "off")),
+                    *(_megabytes(row[s]) for s in ("on", "off")),
+                ]
+                for row in results["flag"]
+            ),
+        ),
+        "### Host time in µs, for 1,024 floats",
+        _table(
+            ["call", "triton_ops", "eager", "ratio"],
+            (
+                [f"`{call}`", f"{us['ours']:.1f}", f"{us['eager']:.1f}", f"{us['ours'] / us['eager']:.2f}"]
+                for call, us in results["host_us"].items()
+            ),
+        ),
+        f"The first call takes {first['cold']:.2f} s with an empty Triton cache, "
+        f"and {first['warm']:.2f} s with a filled one.\n"
+        f"Variants compiled for 500 sequence lengths at one call site: {variants}.",
+    ]
+
+
+def chart(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows, names = results["workloads"], results["implementations"]
+    figure = Figure(figsize=(8, 1.2 + 0.3 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    height = 0.8 / len(names)
+    for slot, name in enumerate(names):
+        places = [position - 0.4 + (slot + 0.5) * height for position in range(len(rows))]
+        shares = [100 * (share(row, name) or 0) for row in rows]
+        axes.barh(places, shares, height, label=_LABELS[name], color=_COLOURS[name])
+    axes.axvline(100, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [row["name"] for row in rows], fontsize=8)
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"% of the memory floor, {results['device']}")
+    figure.legend(loc="outside upper center", ncols=len(names), frameon=False)
+    figure.savefig(path, dpi=110)

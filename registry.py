@@ -1,0 +1,117 @@
+"""The op catalogue that the tests and the table in docs/ops.md iterate over. Run it to print the table."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import triton_ops
+from triton_ops import dtypes
+
+NOT_BOOL = (*dtypes.INTEGERS, *dtypes.FLOATS)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # in triton_ops and torch.ops.triton_ops
+    eager: Callable[..., Tensor]
+    operands: int
+    opinfo: tuple[str, str] | None  # name and variant in torch's OpInfo database
+    dtypes: tuple[torch.dtype, ...] = dtypes.SUPPORTED
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    takes_numbers: bool = False
+    has_in_place: bool = True
+    has_out: bool = True
+    takes_condition: bool = False  # as its first operand
+    deviations: str = ""
+
+    @property
+    def id(self) -> str:
+        return "-".join([self.name, *(str(value).removeprefix("torch.") for value in self.kwargs.values())])
+
+    @property
+    def ours(self) -> Callable[..., Tensor]:
+        return getattr(triton_ops, self.name)
+
+    @property
+    def ours_in_place(self) -> Callable[..., Tensor]:
+        return getattr(triton_ops, self.name + "_")
+
+    @property
+    def eager_in_place(self) -> Callable[..., Tensor]:
+        return getattr(torch.ops.aten, self.name + "_")
+
+
+def _binary(name: str, variant: str = "", **fields: Any) -> Entry:
+    return Entry(name, getattr(torch, name), 2, (name, variant), takes_numbers=True, **fields)
+
+
+def _rounding(mode: str) -> Entry:
+    return _binary(
+        "div",
+        f"{mode}_rounding",
+        dtypes=NOT_BOOL,
+        kwargs={"rounding_mode": mode},
+        deviations="Halves round the fp32 quotient. An integer divided by 0 is unspecified, as on CUDA.",
+    )
+
+
+def _silu(input: Tensor, inplace: bool = False, **out: Tensor) -> Tensor:
+    return torch.ops.aten.silu(input, **out) if out else torch.nn.functional.silu(input, inplace)
+
+
+OPS = (
+    _binary("add"),
+    _binary("sub", dtypes=NOT_BOOL),
+    _binary("mul"),
+    _binary(
+        "div", "no_rounding_mode", deviations="Divides by a number, where eager multiplies by its inverse."
+    ),
+    _rounding("trunc"),
+    _rounding("floor"),
+    Entry("neg", torch.neg, 1, ("neg", ""), NOT_BOOL),
+    Entry(
+        "where",
+        torch.where,
+        3,
+        ("where", ""),
+        takes_numbers=True,
+        has_in_place=False,
+        takes_condition=True,
+        deviations="The form with one argument falls back.",
+    ),
+    Entry("silu", _silu, 1, ("nn.functional.silu", ""), dtypes.FLOATS),
+    Entry("clone", torch.clone, 1, ("clone", ""), has_in_place=False, has_out=False),
+    Entry(
+        "to",
+        Tensor.to,
+        1,
+        None,  # its OpInfo is mostly about devices
+        kwargs={"dtype": torch.float32, "copy": True},
+        has_in_place=False,
+        has_out=False,
+        deviations="Takes a dtype, not a device. A `memory_format` is always honoured.",
+    ),
+)
+
+COPY = Entry(
+    "copy_", Tensor.copy_, 2, None, has_in_place=False, has_out=False, deviations="Transfers fall back."
+)
+"""Apart from `OPS`, because it has no form that returns a new tensor."""
+
+
+def table() -> str:
+    kinds = {dtypes.SUPPORTED: "all", NOT_BOOL: "all but bool", dtypes.FLOATS: "floats"}
+    lines = ["| op | other forms | dtypes | differences from eager |", "|---|---|---|---|"]
+    for entry in (*OPS, COPY):
+        mode = entry.kwargs.get("rounding_mode")
+        title = f"`{entry.name}`" + (f' with `rounding_mode="{mode}"`' if mode else "")
+        forms = [f"`{entry.name}_`"] * entry.has_in_place + ["`out=`"] * entry.has_out
+        lines.append(f"| {title} | {', '.join(forms)} | {kinds[entry.dtypes]} | {entry.deviations} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(table())

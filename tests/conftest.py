@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+
+import triton_ops
+from triton_ops import _compat
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if _compat.INTERPRETING and (item.get_closest_marker("gpu") or item.get_closest_marker("big")):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def only_our_kernels():
+    torch.manual_seed(0)
+    triton_ops.report(reset=True)
+    with triton_ops.flags.override(
+        allow_fallback=False, use_stride_compute_kernel=True, force_int64_index=False
+    ):
+        yield
+
+
+@pytest.fixture(params=["in_place", "int64", "staged", "staged_int64"])
+def path_flags(request):
+    """Both values of each flag that changes the path."""
+    with triton_ops.flags.override(
+        use_stride_compute_kernel="staged" not in request.param, force_int64_index="int64" in request.param
+    ):
+        yield

@@ -1,0 +1,64 @@
+"""Plans calls on meta tensors, which needs no GPU. As a script, builds kernels ahead of time."""
+
+import json
+import re
+import sys
+
+import torch
+
+import triton_ops
+from triton_ops.library.register import REGISTERED
+
+f64, f32, bf16, u8 = torch.float64, torch.float32, torch.bfloat16, torch.uint8
+
+
+def meta(*shape, dtype=f32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launch_of(name, *operands, **params):
+    op = REGISTERED[name].op
+    values = (*operands, *(params.get(param.name, param.default) for param in op.params))
+    return op.plan(values, op.describe(values, None), True).launch
+
+
+def builds():
+    """Every kernel at both index widths, and every scalar function."""
+    layouts = {
+        "dense": (meta(5001, dtype=bf16), meta(5001, dtype=bf16)),
+        "rows": (meta(9, 5, 64), meta(9, 1, 64)),
+        "odd": (meta(9, 5, 7, dtype=bf16), meta(5, 1, dtype=bf16)),
+        "tiled": (meta(3, 128, 256, dtype=bf16), meta(3, 256, 128, dtype=bf16).mT),
+        "tiled_odd": (meta(3, 67, 131), meta(3, 131, 67, dtype=u8).mT),
+        "narrow": (meta(2, 3, 800, dtype=u8), meta(2, 800, 3, dtype=u8).mT),
+    }
+    for name, operands in layouts.items():
+        yield name, launch_of("add", *operands)
+        with triton_ops.flags.override(force_int64_index=True):
+            yield f"{name}_64", launch_of("add", *operands)
+    yield "one_element", launch_of("sub", meta(1, dtype=torch.int8), 1)
+    yield "double_number", launch_of("mul", meta(100, dtype=f64), 0.1)
+    yield "copy", launch_of("_copy", meta(5001, dtype=f32), meta(5001, dtype=f32))
+    yield "where", launch_of("where", meta(9, dtype=torch.bool), meta(9, dtype=bf16), 0.5)
+    yield "to", launch_of("_to_copy", meta(9, dtype=f64), dtype=torch.bool)
+    for mode in (None, "trunc", "floor"):
+        yield f"div_{mode}", launch_of("div", meta(9), meta(9), rounding_mode=mode)
+    yield "div_int", launch_of("div", meta(9, dtype=u8), 3, rounding_mode="floor")
+    for name in ("neg", "clone", "silu", "_sigmoid"):
+        yield name, launch_of(name, meta(9, dtype=bf16))
+    yield "_silu_backward", launch_of("_silu_backward", meta(9, dtype=f64), meta(9, dtype=f64))
+
+
+if __name__ == "__main__":
+    from triton.backends.compiler import GPUTarget
+
+    target = GPUTarget(*json.loads(sys.argv[1]))
+    found = {}
+    for name, launch in builds():
+        asm = launch.compile(target).asm
+        code = asm["ptx" if target.backend == "cuda" else "amdgcn"]
+        found[name] = {
+            "instructions": re.findall(r"^\s+(?:@!?%p\d+ )?([a-z][\w.]+)", code, re.MULTILINE),
+            "ir": re.findall(r"\b(arith\.\w+)\b.*(i64|i32|f64)\b", asm["ttir"]),
+        }
+    print(json.dumps(found))

@@ -1,0 +1,67 @@
+"""The private APIs behind _compat still mean what we take them to mean.
+
+Those of torch.compile are exercised in test_tracing.py, and those of Triton in test_builds.py.
+"""
+
+import pytest
+import torch
+from helpers import DEVICE, ROOT, rand
+from torch.autograd import forward_ad
+
+import triton_ops
+from triton_ops import _compat
+
+
+def test_plain_calls_skip_the_second_dispatch(monkeypatch):
+    monkeypatch.setattr(_compat, "call_below_autograd", lambda *args: pytest.fail("dispatched twice"))
+    triton_ops.add(rand(3), torch.tensor(1.0))
+    triton_ops.add_(rand(3), rand(3).requires_grad_())
+    assert triton_ops.report().kernel_calls == 2
+
+
+def test_autograd_state():
+    assert not _compat.forward_ad_active() and not _compat.transforms_active()
+    with forward_ad.dual_level():
+        assert _compat.forward_ad_active()
+    assert torch.func.grad(lambda x: x * _compat.transforms_active())(torch.ones(())) == 1
+    with _compat.set_autograd_modes(False, False):
+        assert _compat.autograd_modes() == (False, False)
+    assert _compat.autograd_modes() == (True, True)
+
+
+def test_tensor_queries():
+    x = rand(3).requires_grad_()
+    assert _compat.any_requires_grad(1, out=x) and not _compat.any_requires_grad(x.detach(), 1)
+    assert _compat.shares_storage(x, x[1:]) and not _compat.shares_storage(x, x.clone())
+    assert _compat.why_autograd_forbids_writing((x * 1)[1:]) is None
+    assert not _compat.has_data_dependent_size(x)
+
+
+def test_dynamo_stays_out_of_hidden_functions():
+    def inner(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    hidden = _compat.hide_from_dynamo(lambda x: inner(x))
+
+    @torch.compile(backend="eager")
+    def outer(x):
+        return torch.compiler.disable(lambda x: hidden(x), recursive=False)(x)
+
+    assert outer(torch.zeros(())) == 0
+
+
+@pytest.mark.gpu
+def test_cuda_shortcuts():
+    assert _compat.current_device() == torch.cuda.current_device()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        assert _compat.current_stream(0) == side.cuda_stream
+    x = _compat.empty_on_current_device((2, 3), (1, 2), torch.int16)
+    assert (x.shape, x.stride(), x.dtype, x.device.type) == ((2, 3), (1, 2), torch.int16, DEVICE)
+    assert x.data_ptr() % 16 == 0
+    with torch.inference_mode():
+        assert _compat.empty_on_current_device((), (), torch.bool).is_inference()
+
+
+def test_private_apis_stay_in_one_file():
+    others = [path for path in (ROOT / "triton_ops").rglob("*.py") if path.name != "_compat.py"]
+    assert others and not [path.name for path in others if "torch._" in path.read_text()]

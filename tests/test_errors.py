@@ -1,0 +1,163 @@
+"""Bad input raises eager's exception type, and nothing is written."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from helpers import DEVICE, assert_same, rand
+
+import triton_ops
+
+
+class Eager:
+    def __getattr__(self, name):
+        if name == "silu":
+            return torch.nn.functional.silu
+        return getattr(torch.Tensor if name.endswith("_") else torch, name)
+
+
+BAD_CALLS = {
+    "shapes": lambda ns, x, i: ns.add(x, x[:3, :2]),
+    "empty_shapes": lambda ns, x, i: ns.mul(x[:0], x[:2]),
+    "in_place_grows": lambda ns, x, i: ns.add_(x[0], rand(4, 4)),
+    "copy_grows": lambda ns, x, i: ns.copy_(x[0], rand(1, 4)),
+    "out_is_a_smaller_input": lambda ns, x, i: ns.add(row := x[0], rand(4, 4), out=row),
+    "float_into_int": lambda ns, x, i: ns.add_(i, 0.5),
+    "empty_float_into_int": lambda ns, x, i: ns.add_(i[:0], 0.5),
+    "true_division_into_int": lambda ns, x, i: ns.div_(i, 2),
+    "out_narrower": lambda ns, x, i: ns.mul(x, x, out=i),
+    "neg_out_dtype": lambda ns, x, i: ns.neg(i, out=x),
+    "where_out_dtype": lambda ns, x, i: ns.where(i > 0, i, i, out=x),
+    "float_alpha": lambda ns, x, i: ns.add_(i, i, alpha=1.0),
+    "bool_alpha": lambda ns, x, i: ns.add_(x, x, alpha=True),
+    "alpha_overflows": lambda ns, x, i: ns.add_(i, i, alpha=2**31),
+    "negated_alpha_overflows": lambda ns, x, i: ns.sub_(i, i, alpha=-(2**31)),
+    "where_overflows": lambda ns, x, i: ns.where(x > 0, i, 2**31),
+    "sub_bool": lambda ns, x, i: ns.sub_(x, x > 0),
+    "neg_bool": lambda ns, x, i: ns.neg(x > 0),
+    "floor_bool": lambda ns, x, i: ns.div(x > 0, x > 0, rounding_mode="floor"),
+    "rounding_mode": lambda ns, x, i: ns.div_(x, x, rounding_mode="up"),
+    "silu_int": lambda ns, x, i: ns.silu(i),
+    "condition": lambda ns, x, i: ns.where(x, x, x),
+    "memory_format": lambda ns, x, i: ns.clone(x, memory_format=torch.channels_last),
+    "string": lambda ns, x, i: ns.add_(x, "1"),
+    "number_for_tensor": lambda ns, x, i: ns.neg(1),
+    "devices": lambda ns, x, i: ns.add(x, x.to("meta" if DEVICE == "cpu" else "cpu")),
+    "own_transpose": lambda ns, x, i: ns.add_(x, x.t()),
+    "shifted": lambda ns, x, i: ns.copy_(x[1:], x[:-1]),
+    "own_row": lambda ns, x, i: ns.mul(x[0], 2 * x, out=x),
+    "expanded_target": lambda ns, x, i: ns.add_(x[0].expand(4, 4), 1),
+    "leaf": lambda ns, x, i: ns.mul_(x.requires_grad_(), 2),
+    "view_of_leaf": lambda ns, x, i: ns.mul_(x.requires_grad_()[0], 2),
+    "one_of_several_views": lambda ns, x, i: ns.mul_((x.requires_grad_() * 1).unbind()[0], 2),
+    "out_with_grad": lambda ns, x, i: ns.add(rand(4, 4).requires_grad_(), 1, out=x),
+}
+
+
+def error_of(call, ns):
+    x, i = rand(4, 4), rand(4, 4, dtype=torch.int32)
+    before = x.clone(), i.clone()
+    with pytest.raises((RuntimeError, TypeError)) as raised:
+        call(ns, x, i)
+    assert_same((x.detach(), i), before)
+    assert x._version == i._version == 0 or ns is not triton_ops
+    return raised.value
+
+
+@pytest.mark.parametrize("name", BAD_CALLS)
+def test_same_exception_as_eager(name, path_flags):
+    for _ in range(2):  # the second call may find a cached plan
+        assert type(error_of(BAD_CALLS[name], triton_ops)) is type(error_of(BAD_CALLS[name], Eager()))
+
+
+def test_messages():
+    messages = [f"{error_of(call, triton_ops)}" for name, call in BAD_CALLS.items() if name != "devices"]
+    assert_expected_inline(
+        "\n".join(dict.fromkeys(messages)),
+        """\
+triton_ops.add: shapes [4, 4] and [3, 2] do not broadcast: size 4 must match size 3 at dim 0
+triton_ops.mul: shapes [0, 4] and [2, 4] do not broadcast: size 0 must match size 2 at dim 0
+triton_ops.add_: output with shape [4] doesn't match the broadcast shape [4, 4]
+triton_ops.copy_: output with shape [4] doesn't match the broadcast shape [1, 4]
+triton_ops.add: output with shape [4] doesn't match the broadcast shape [4, 4]
+triton_ops.add: result type torch.float32 can't be cast to the desired output type torch.int32
+triton_ops.div: result type torch.float32 can't be cast to the desired output type torch.int32
+triton_ops.mul: result type torch.float32 can't be cast to the desired output type torch.int32
+triton_ops.neg: expected out to be torch.int32, but it is torch.float32
+triton_ops.where: expected out to be torch.int32, but it is torch.float32
+triton_ops.add: For integral input tensors, argument alpha must not be a floating point number.
+triton_ops.add: Boolean alpha only supported for Boolean results.
+triton_ops.add: alpha=2147483648 cannot be converted to type int32 without overflow
+triton_ops.sub: alpha=-2147483648 cannot be converted to type int32 without overflow
+triton_ops.where: other=2147483648 cannot be converted to type int32 without overflow
+triton_ops.sub: Subtraction with a bool operand is not supported. Use `^` or `~` on masks.
+triton_ops.neg: Negation of a bool tensor is not supported. Use `~` to invert a mask.
+triton_ops.div: rounding_mode='floor' is not implemented for bool
+triton_ops.div: expected rounding_mode to be one of None, 'trunc', or 'floor' but found 'up'
+triton_ops.silu: not implemented for int32
+triton_ops.where: expected condition to be a boolean tensor, but got dtype torch.float32
+triton_ops.clone: required rank 4 tensor to use channels_last format
+triton_ops.add: argument 'other' cannot be a str
+triton_ops.neg: expected a Tensor, but got (int)
+triton_ops.add_: unsupported operation: some elements of the input tensor and the written-to tensor refer to a single memory location. Please clone() the tensor before performing the operation.
+triton_ops.copy_: unsupported operation: some elements of the input tensor and the written-to tensor refer to a single memory location. Please clone() the tensor before performing the operation.
+triton_ops.mul: unsupported operation: some elements of the input tensor and the written-to tensor refer to a single memory location. Please clone() the tensor before performing the operation.
+triton_ops.add_: unsupported operation: more than one element of the written-to tensor refers to a single memory location. Please clone() the tensor before performing the operation.
+triton_ops.mul_: a leaf Variable that requires grad is being used in an in-place operation.
+triton_ops.mul_: a view of a leaf Variable that requires grad is being used in an in-place operation.
+triton_ops.mul_: a view that was made without grad mode, or by a function that returns several views, is being used in an in-place operation.
+triton_ops.add: functions with out=... arguments don't support automatic differentiation, but one of the arguments requires grad.""",
+    )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: triton_ops.add_(x[:, 1:], x[:, :-1]),
+        lambda x: triton_ops.sub_(x, x[:, :1]),
+        lambda x: triton_ops.neg_(x.flatten().unfold(0, 3, 2)),
+        lambda x: triton_ops.copy_(x, x.view(torch.int16)[:, :4]),
+    ],
+    ids=["shifted_columns", "own_column", "windows", "narrower_elements"],
+)
+def test_overlap_that_eager_lets_race(call):
+    assert "single memory location" in str(error_of(lambda ns, x, i: call(x), triton_ops))
+
+
+def test_views_that_interleave_without_touching(path_flags):
+    x = rand(6, 8)
+    expected = x.clone()
+    for ns, y in ((triton_ops, x), (Eager(), expected)):
+        ns.add_(y[:, 0], y[:, 1])
+        ns.mul_(y[:, ::2], y[:, 1::2])
+        ns.sub_(y[:, :4], y[:, 4:])
+        ns.mul_(y, y)
+        ns.add(y[:3], y[3:], out=y[3:])
+    assert_same(x, expected)
+
+
+def test_a_cached_plan_still_checks_addresses_and_numbers():
+    x, i = rand(20), rand(4, dtype=torch.int8)
+    triton_ops.add_(x[:8], x[12:])
+    with pytest.raises(RuntimeError, match="single memory location"):
+        triton_ops.add_(x[:8], x[4:12])
+    triton_ops.add(i, i, alpha=2)
+    with pytest.raises(RuntimeError, match="overflow"):
+        triton_ops.add(i, i, alpha=200)
+
+
+def test_inference_tensors_are_written_only_in_inference_mode():
+    with torch.inference_mode():
+        x = triton_ops.add_(torch.ones(3, device=DEVICE), 1)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        triton_ops.add_(x, 1)
+    assert x.tolist() == [2, 2, 2]
+
+
+def test_out_is_resized_as_in_eager(path_flags, recwarn):
+    x = rand(3, 4).t()
+    out = triton_ops.neg(x, out=rand(0))
+    assert not recwarn.list
+    assert_same(out, -x)
+    assert out.stride() == ((1, 4) if triton_ops.flags.use_stride_compute_kernel else (3, 1))
+    with pytest.warns(UserWarning, match="was resized"):
+        assert_same(triton_ops.neg(x, out=rand(2)), -x)

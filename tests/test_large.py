@@ -1,0 +1,116 @@
+"""Offsets and counts past 32 bits."""
+
+import pytest
+import torch
+from helpers import DEVICE, assert_same, each_op, operands_for, paths_taken, rand, tensor
+
+import triton_ops
+
+f16, u8 = torch.float16, torch.uint8
+
+pytestmark = pytest.mark.xdist_group("memory")
+
+
+@pytest.fixture(autouse=True)
+def free_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+def spread(values, strides):
+    """The same values far apart. Untouched pages cost nothing on the CPU."""
+    return torch.empty_strided(values.shape, strides, dtype=values.dtype, device=DEVICE).copy_(values)
+
+
+@each_op()
+def test_few_elements_with_huge_strides(entry):
+    values = tensor([[1, -2], [3, 4], [5, -6]], f16)
+    dense = operands_for(
+        entry, lambda i, dtype: values > 0 if dtype == torch.bool else values.roll(i, 0), f16
+    )
+    far = [spread(x, (2**30 + 8, 1)) for x in dense]
+    expected = entry.ours(*dense, **entry.kwargs)
+    assert paths_taken() == {"dense, 32-bit"}
+    assert_same(entry.ours(*far, **entry.kwargs), expected)
+    if entry.has_out:
+        assert_same(entry.ours(*dense, out=spread(expected * 0, (2**30 + 8, 1)), **entry.kwargs), expected)
+    if entry.has_in_place:
+        assert_same(entry.ours_in_place(*far, **entry.kwargs), expected)
+    assert paths_taken() == {"flat, 64-bit"}
+
+
+@pytest.mark.parametrize("batch_stride", [2**31 - 1024, 2**31 + 1024, 2**32 + 1024])
+@pytest.mark.parametrize(("path", "rows"), [("tiled", 40), ("narrow", 3)])
+def test_huge_strides_on_every_path(path, rows, batch_stride):
+    values = rand(2, rows, 400, dtype=u8)
+    far = spread(values, (batch_stride, 1, rows))
+    assert_same(triton_ops.clone(far, memory_format=torch.contiguous_format), values)
+    assert_same(triton_ops.copy_(far, values + 1), values + 1)
+    assert f"{path}, 64-bit" in (paths := paths_taken()) and all("64" in each for each in paths)
+
+
+def test_largest_offset_that_32_bits_hold():
+    values = rand(2, 2, dtype=u8)
+    assert_same(triton_ops.neg(spread(values, (2**31 - 2, 1))), -values)
+    assert paths_taken() == {"flat, 32-bit"}
+
+
+def random_bytes(*shape):
+    """In pieces: some of eager's own generators wrap at 2**32."""
+    x = torch.empty(shape, dtype=u8, device=DEVICE)
+    for piece in x.view(-1).split(2**30):
+        piece.random_()
+    return x
+
+
+def assert_equal_in_pieces(ours, function, *inputs, dim=-1):
+    step = max(1, 2**29 * ours.shape[dim] // ours.numel())
+    for result, *pieces in zip(*(x.expand(ours.shape).split(step, dim) for x in (ours, *inputs))):
+        assert torch.equal(result, function(*pieces))
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("size", [2**30 + 1, 2**31 - 8192, 2**31 - 1, 2**31 + 5, 2**32 + 5])
+def test_long_vectors(size):
+    a, b = random_bytes(size), random_bytes(size)
+    buffer = torch.full((size + 8192,), 7, dtype=u8, device=DEVICE)
+    assert_equal_in_pieces(triton_ops.add(a, b, out=buffer[4096:-4096]), torch.add, a, b)
+    assert (buffer[:4096] == 7).all() and (buffer[-4096:] == 7).all()
+    assert paths_taken() == {f"dense, {32 if size <= 2**31 - 8192 else 64}-bit"}
+
+
+@pytest.mark.big
+@each_op()
+def test_every_op_past_two_to_the_31(entry):
+    def make(_, dtype):
+        values = random_bytes(2**31 + 5)
+        return values > 127 if dtype == torch.bool else values.to(dtype).add_(1)
+
+    operands = operands_for(entry, make, f16)
+
+    def eager(*pieces):
+        return entry.eager(*(x.float() if x.dtype == f16 else x for x in pieces), **entry.kwargs).to(
+            ours.dtype
+        )
+
+    ours = entry.ours(*operands, **entry.kwargs)
+    assert_equal_in_pieces(ours, eager, *operands)
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("length", [2**31 + 64, 2**31 + 5])
+def test_broadcast_with_one_long_dim(length):
+    a, column, row = random_bytes(2, length), random_bytes(2, 1), random_bytes(length)
+    assert_equal_in_pieces(triton_ops.add(a, column), torch.add, a, column)
+    assert_equal_in_pieces(triton_ops.add(a, row), torch.add, a, row)
+    assert paths_taken() == {"flat, 64-bit", "tiled, 64-bit"}
+
+
+@pytest.mark.big
+def test_transposes_past_two_to_the_32():
+    a, b = random_bytes(65600, 65539), random_bytes(65539, 65600).t()
+    assert_equal_in_pieces(triton_ops.add(a, b), torch.add, a, b, dim=0)
+    del a, b
+    image = random_bytes(2**31 + 64, 3).t()
+    assert_equal_in_pieces(triton_ops.clone(image, memory_format=torch.contiguous_format), torch.clone, image)
+    assert paths_taken() == {"tiled, 64-bit", "narrow, 64-bit"}

@@ -1,0 +1,266 @@
+"""Schemas, opcheck, torch.export and torch.compile."""
+
+import io
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from helpers import DEVICE, assert_same, each_op, mixed_layouts, rand, run_python
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import metrics
+from torch.testing import assert_close
+
+import triton_ops
+from triton_ops import flags
+from triton_ops.library.register import REGISTERED
+
+ops = torch.ops.triton_ops
+OVERLOADS = [overload for caller in REGISTERED.values() for overload in caller.overloads]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_schemas():
+    """Stored graphs name these: add to the list, but change nothing in it."""
+    schemas = [str(each.handle._schema) for each in OVERLOADS] + [str(ops.to.dtype._schema)]
+    assert_expected_inline(
+        "\n".join(schema.removeprefix("triton_ops::") for schema in schemas),
+        """\
+add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
+add_.Tensor(Tensor(a!) self, Tensor other, *, Scalar alpha=1) -> Tensor(a!)
+add.out(Tensor self, Tensor other, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)
+add.Scalar(Tensor self, Scalar other, *, Scalar alpha=1) -> Tensor
+add_.Scalar(Tensor(a!) self, Scalar other, *, Scalar alpha=1) -> Tensor(a!)
+add.Scalar_out(Tensor self, Scalar other, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)
+add.ScalarSelf(Scalar self, Tensor other, *, Scalar alpha=1) -> Tensor
+add.ScalarSelf_out(Scalar self, Tensor other, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)
+add.Scalars(Scalar self, Scalar other, *, Scalar alpha=1) -> Tensor
+add.Scalars_out(Scalar self, Scalar other, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)
+sub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
+sub_.Tensor(Tensor(a!) self, Tensor other, *, Scalar alpha=1) -> Tensor(a!)
+sub.out(Tensor self, Tensor other, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)
+sub.Scalar(Tensor self, Scalar other, *, Scalar alpha=1) -> Tensor
+sub_.Scalar(Tensor(a!) self, Scalar other, *, Scalar alpha=1) -> Tensor(a!)
+sub.Scalar_out(Tensor self, Scalar other, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)
+sub.ScalarSelf(Scalar self, Tensor other, *, Scalar alpha=1) -> Tensor
+sub.ScalarSelf_out(Scalar self, Tensor other, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)
+sub.Scalars(Scalar self, Scalar other, *, Scalar alpha=1) -> Tensor
+sub.Scalars_out(Scalar self, Scalar other, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)
+mul.Tensor(Tensor self, Tensor other) -> Tensor
+mul_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)
+mul.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
+mul.Scalar(Tensor self, Scalar other) -> Tensor
+mul_.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)
+mul.Scalar_out(Tensor self, Scalar other, *, Tensor(a!) out) -> Tensor(a!)
+mul.ScalarSelf(Scalar self, Tensor other) -> Tensor
+mul.ScalarSelf_out(Scalar self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
+mul.Scalars(Scalar self, Scalar other) -> Tensor
+mul.Scalars_out(Scalar self, Scalar other, *, Tensor(a!) out) -> Tensor(a!)
+div.Tensor(Tensor self, Tensor other, *, str? rounding_mode=None) -> Tensor
+div_.Tensor(Tensor(a!) self, Tensor other, *, str? rounding_mode=None) -> Tensor(a!)
+div.out(Tensor self, Tensor other, *, str? rounding_mode=None, Tensor(a!) out) -> Tensor(a!)
+div.Scalar(Tensor self, Scalar other, *, str? rounding_mode=None) -> Tensor
+div_.Scalar(Tensor(a!) self, Scalar other, *, str? rounding_mode=None) -> Tensor(a!)
+div.Scalar_out(Tensor self, Scalar other, *, str? rounding_mode=None, Tensor(a!) out) -> Tensor(a!)
+div.ScalarSelf(Scalar self, Tensor other, *, str? rounding_mode=None) -> Tensor
+div.ScalarSelf_out(Scalar self, Tensor other, *, str? rounding_mode=None, Tensor(a!) out) -> Tensor(a!)
+div.Scalars(Scalar self, Scalar other, *, str? rounding_mode=None) -> Tensor
+div.Scalars_out(Scalar self, Scalar other, *, str? rounding_mode=None, Tensor(a!) out) -> Tensor(a!)
+neg(Tensor self) -> Tensor
+neg_(Tensor(a!) self) -> Tensor(a!)
+neg.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)
+_sigmoid(Tensor self) -> Tensor
+_silu_backward(Tensor grad_output, Tensor self) -> Tensor
+silu(Tensor self) -> Tensor
+silu_(Tensor(a!) self) -> Tensor(a!)
+silu.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)
+clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor
+_to_copy(Tensor self, *, ScalarType dtype, MemoryFormat? memory_format=None) -> Tensor
+_copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor
+copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)
+_copy.Scalar(Tensor self, Scalar src, bool non_blocking=False) -> Tensor
+copy_.Scalar(Tensor(a!) self, Scalar src, bool non_blocking=False) -> Tensor(a!)
+where.self(Tensor condition, Tensor self, Tensor other) -> Tensor
+where.out(Tensor condition, Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
+where.ScalarOther(Tensor condition, Tensor self, Scalar other) -> Tensor
+where.ScalarOther_out(Tensor condition, Tensor self, Scalar other, *, Tensor(a!) out) -> Tensor(a!)
+where.ScalarSelf(Tensor condition, Scalar self, Tensor other) -> Tensor
+where.ScalarSelf_out(Tensor condition, Scalar self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
+where.Scalar(Tensor condition, Scalar self, Scalar other) -> Tensor
+where.Scalar_out(Tensor condition, Scalar self, Scalar other, *, Tensor(a!) out) -> Tensor(a!)
+to.dtype(Tensor(a) self, ScalarType dtype, bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)""",
+    )
+
+
+@pytest.mark.parametrize(
+    "overload",
+    [each for each in OVERLOADS if each.numbers != each.op.operands],
+    ids=lambda each: each.full_name,
+)
+def test_opcheck(overload):
+    def operand(position, name):
+        if name in overload.numbers:
+            return 1.5
+        x = rand(4, 3).t() if position % 2 == 0 else rand(3, 4)
+        return x > 0 if name == "condition" else x.requires_grad_(overload.form == "new")
+
+    args = [operand(*pair) for pair in enumerate(overload.op.operands)]
+    kwargs = {"dtype": torch.float64} if overload.name == "_to_copy" else {}
+    kwargs |= {"out": rand(3, 4)} if overload.form == "out" else {}
+    assert set(torch.library.opcheck(overload.handle, args, kwargs).values()) == {"SUCCESS"}
+
+
+@each_op()
+def test_compiles_once_for_all_sizes(entry):
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(
+        lambda *xs: entry.ours(*xs, **entry.kwargs), backend=backend, fullgraph=True, dynamic=True
+    )
+    for rows, columns in ((5, 7), (9, 4), (3, 11)):
+        operands = mixed_layouts(entry, rows=rows, columns=columns)
+        leaves = [x.requires_grad_() for x in operands if x.is_floating_point()]
+        ours, eager = compiled(*operands), entry.eager(*operands, **entry.kwargs)
+        assert_close(ours, eager, check_stride=True)
+        assert_close(torch.autograd.grad(ours.sum(), leaves), torch.autograd.grad(eager.sum(), leaves))
+    assert backend.frame_count == 1
+
+
+def block(x, y, bias):
+    hidden = ops.add(triton_ops.mul(triton_ops.silu(x), y), bias, alpha=2)
+    hidden = triton_ops.where(y > 0, triton_ops.div(hidden, 3), triton_ops.neg(hidden))
+    return triton_ops.to(triton_ops.sub_(hidden, 1), torch.float64)
+
+
+class Block(torch.nn.Module):
+    def forward(self, x, y, bias):
+        return block(x, y, bias)
+
+
+def block_inputs(rows=6):
+    return rand(8, rows).t(), rand(rows, 8), rand(8)
+
+
+def test_inductor_fuses_our_ops_into_one_kernel():
+    metrics.reset()
+    with torch._inductor.config.patch(force_disable_caches=True):
+        result = torch.compile(block, fullgraph=True, dynamic=True)(*(inputs := block_inputs()))
+    assert metrics.generated_kernel_count == 1
+    assert {row.where for row in triton_ops.report().rows} == {"compiler"}
+    assert_close(result, block(*inputs), rtol=1e-5, atol=1e-5, check_stride=True)
+
+
+def test_compiled_writes():
+    def writes(x, y, out):
+        triton_ops.mul_(x[:, 1:], y[:, 1:])
+        triton_ops.copy_(y[0], 2)
+        return triton_ops.add(x, y, out=out)
+
+    inputs = rand(3, 4), rand(3, 4), rand(3, 4)
+    copies = [x.clone() for x in inputs]
+    assert_same(torch.compile(writes, backend="aot_eager", fullgraph=True)(*copies), writes(*inputs))
+    assert_same(copies, inputs)
+
+
+def test_compiled_in_place_gradients():
+    def step(x, y):
+        return triton_ops.silu_(triton_ops.mul_(x + 1, y)).sum()
+
+    inputs = rand(3, 4).requires_grad_(), rand(4).requires_grad_()
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    assert_close(torch.autograd.grad(compiled(*inputs), inputs), torch.autograd.grad(step(*inputs), inputs))
+
+
+def test_compiled_with_changing_numbers_and_sizes_as_operands():
+    def scale(x, factor):
+        return triton_ops.div(triton_ops.add(x, x, alpha=factor), x.shape[0])
+
+    compiled = torch.compile(scale, backend="aot_eager", fullgraph=True, dynamic=True)
+    for size, factor in ((3, 0.5), (4, 0.25), (5, 3)):
+        assert_close(compiled(x := rand(size), factor), scale(x, factor))
+
+
+def test_compiled_with_a_size_that_depends_on_data():
+    def doubled(x):
+        picked = x[x > 0]
+        return triton_ops.add(picked, picked)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_same(torch.compile(doubled, backend="aot_eager", fullgraph=True)(x := rand(20)), doubled(x))
+
+
+def test_compiled_bad_input_is_refused():
+    with pytest.raises(RuntimeError, match="can't be cast"):
+        torch.compile(triton_ops.add_, backend="aot_eager", fullgraph=True)(rand(3, dtype=torch.int32), 0.5)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_our_ops(strict):
+    rows = {0: torch.export.Dim("rows", min=2)}
+    program = torch.export.export(Block(), block_inputs(), dynamic_shapes=(rows, rows, None), strict=strict)
+    torch.export.save(program, stored := io.BytesIO())
+    loaded = torch.export.load(stored)
+    assert {ops.add.Tensor, ops.silu.default, ops.sub_.Scalar} <= {node.target for node in loaded.graph.nodes}
+    inputs = block_inputs(rows=9)
+    triton_ops.report(reset=True)
+    assert_same(loaded.module()(*inputs), block(*inputs))
+    assert triton_ops.report().kernel_calls == 16
+    assert_close(program.run_decompositions().module()(*inputs), block(*inputs), rtol=1e-5, atol=1e-5)
+
+
+def test_meta_tensors():
+    result = triton_ops.add(torch.empty(3, 2**40, device="meta").t(), 1)
+    assert result.is_meta and result.stride() == (1, 2**40)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: ops.add(x, x), lambda x: triton_ops.add(x, x)], ids=["ops", "function"]
+)
+def test_toggling_the_flag_recompiles(function):
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled, x = torch.compile(function, backend=backend, fullgraph=True), rand(3, 4).t()
+    for in_place in (True, False, True, False):
+        with flags.override(use_stride_compute_kernel=in_place):
+            assert_close(compiled(x), function(x), check_stride=True)
+            assert compiled(x).is_contiguous() != in_place
+    assert backend.frame_count == 2
+
+
+def test_overriding_the_flag_inside_a_compiled_function():
+    def both(x):
+        with flags.override(use_stride_compute_kernel=False):
+            staged = ops.add(x, x)
+        return staged, ops.add(x, x)
+
+    x = rand(3, 4).t()
+    assert_close(torch.compile(both, backend="aot_eager")(x), both(x), check_stride=True)
+
+
+WARM_CACHE = f"""
+import sys, torch, triton_ops
+from torch._dynamo.utils import counters
+x = torch.ones(3, 4, device={DEVICE!r}).t()
+compiled = torch.compile(lambda x: torch.ops.triton_ops.add(x, x), fullgraph=True)
+for value in sys.argv[1:]:
+    triton_ops.flags.use_stride_compute_kernel = value == "on"
+    print(compiled(x).stride())
+print(counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+def test_toggling_the_flag_with_a_warm_disk_cache(tmp_path):
+    def run(*values):
+        done = run_python(
+            "-c",
+            WARM_CACHE,
+            *values,
+            TORCHINDUCTOR_CACHE_DIR=str(tmp_path),
+            TORCHINDUCTOR_COMPILE_THREADS="1",
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    assert run("on") == ["(1, 4)", "0"]
+    assert run("off", "on") == ["(3, 1)", "(1, 4)", "1"]

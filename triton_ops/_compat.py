@@ -1,0 +1,191 @@
+"""Every private torch or Triton API that we use. tests/test_compat.py notices when one changes."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd import forward_ad
+from triton.compiler import ASTSource
+
+__all__ = ["FunctionalTensorMode"]
+
+_C: Any = torch._C
+
+# --- The dispatcher
+
+KeySet = torch._C.DispatchKeySet
+OpOverload = torch._ops.OpOverload
+
+
+def _plain_keysets() -> Iterator[int]:
+    def keys(*names: str) -> Any:
+        singles = [KeySet(getattr(_C.DispatchKey, name)) for name in names]
+        return singles[0] | keys(*names[1:]) if names[1:] else singles[0]
+
+    yield keys("CPU", "AutogradCPU").raw_repr()
+    yield keys("CUDA", "AutogradCUDA").raw_repr()
+    yield keys("CPU", "CUDA", "AutogradCUDA").raw_repr()
+
+
+PLAIN_KEYSETS = frozenset(_plain_keysets())
+"""`raw_repr()` of the key sets in which nothing stands between autograd and the device."""
+
+
+def call_below_autograd(op: Any, keyset: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return op.redispatch(keyset & _C._after_autograd_keyset, *args, **kwargs)
+
+
+# --- Autograd
+
+any_requires_grad: Callable[..., bool] = _C._any_requires_grad
+shares_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+"""An autograd.Function that acts on one torch.func level, as the derivative of an aten op does."""
+
+
+def forward_ad_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def apply_single_level(function: Any, *args: Any) -> Any:
+    if not transforms_active():
+        return function.apply(*map(_unwrap_if_dead, args))
+    before = _C._functorch.get_single_level_autograd_function_allowed()
+    _C._functorch.set_single_level_autograd_function_allowed(True)
+    try:
+        return function.apply(*args)
+    finally:
+        _C._functorch.set_single_level_autograd_function_allowed(before)
+
+
+def _unwrap_if_dead(value: Any) -> Any:
+    return _C._functorch.unwrap_if_dead(value) if isinstance(value, Tensor) else value
+
+
+def autograd_modes() -> tuple[bool, bool]:
+    """Whether reverse and forward mode record."""
+    return torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+
+@contextlib.contextmanager
+def set_autograd_modes(reverse: bool, forward: bool) -> Iterator[None]:
+    with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):
+        yield
+
+
+def why_autograd_forbids_writing(tensor: Tensor) -> str | None:
+    """aten makes these checks before it writes; autograd.Function makes them only afterwards."""
+    if tensor._base is not None:
+        if _C._autograd._get_creation_meta(tensor) != _C._autograd.CreationMeta.DEFAULT:
+            return "a view that was made without grad mode, or by a function that returns several views,"
+        if tensor.requires_grad and tensor._base.is_leaf:
+            return "a view of a leaf Variable that requires grad"
+    return "a leaf Variable that requires grad" if tensor.requires_grad and tensor.is_leaf else None
+
+
+# --- torch.compile
+
+
+def hide_from_dynamo(function: Any) -> Any:
+    """Keep Dynamo out of a function and all that it calls, at no cost for each call.
+
+    After a graph break Dynamo would otherwise try to compile our kernels' host code.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def has_data_dependent_size(tensor: Tensor) -> bool:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return bool(free_unbacked_symbols((*tensor.shape, *tensor.stride())))
+
+
+def specialise_trace_on(module: Any, attribute: str) -> None:
+    """Tie the graph being traced, if any, to the value that `module.attribute` has now."""
+    if torch._guards.TracingContext.try_get() is None:
+        return
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._inductor import config
+
+    # The values of this mapping go into the keys of the graph caches on disk.
+    config.unsafe_marked_cacheable_functions[f"{module.__name__}.{attribute}"] = repr(
+        getattr(module, attribute)
+    )
+    try:
+        translator = InstructionTranslator.current_tx()
+    except AttributeError:  # traced without Dynamo, so nothing would check a guard
+        return
+    if translator is not None:
+        source = AttrSource(translator.import_source(module.__name__), attribute)
+        install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+
+
+# --- CUDA. Builds for the CPU lack these, and never call them.
+
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+empty_on_current_device: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cuda
+"""(shape, strides, dtype) -> tensor, at a third of the host time of `torch.empty_strided`."""
+
+stall_device: Callable[[int], None] = torch.cuda._sleep
+
+# --- Triton
+
+INTERPRETING: bool = not isinstance(triton.language.zeros, triton.JITFunction)
+"""Whether Triton was imported under TRITON_INTERPRET=1."""
+
+_launch_hooks = triton.knobs.runtime
+interpreter_lock = threading.RLock()
+
+
+def compile_kernel(
+    kernel: Any,
+    signature: tuple[Any, ...],
+    constants: dict[Any, Any],
+    multiples: dict[Any, int],
+    target: Any,
+    options: dict[str, Any],
+) -> Any:
+    """Compile one specialisation. The dicts are keyed by an argument's path through nested tuples."""
+    hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, signature)), constants, hints)
+    hashing = _start_hashing_triton()
+    target = target or triton.runtime.driver.active.get_current_target()
+    hashing.join()
+    return triton.compile(source, target, options)
+
+
+@functools.cache
+def _start_hashing_triton() -> threading.Thread:
+    """A first compilation hashes Triton's files and builds its driver. This lets the two overlap."""
+    thread = threading.Thread(target=triton.runtime.cache.triton_key)
+    thread.start()
+    return thread
+
+
+def launcher(compiled: Any) -> Callable[[int, int, tuple[Any, ...]], None]:
+    """Load a kernel on the current device. Returns a function of (programs, stream, arguments)."""
+    run = compiled.run
+    function, metadata = compiled.function, compiled.packed_metadata
+
+    def launch(programs: int, stream: int, args: tuple[Any, ...]) -> None:
+        if getattr(_launch_hooks.launch_enter_hook, "calls", True):  # a profiler is listening
+            compiled[programs, 1, 1](*args, stream=stream)
+        else:
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *args)
+
+    return launch

@@ -1,0 +1,67 @@
+"""The dtypes that kernels cover, and eager's rules for mixing them."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+Number = bool | int | float | complex
+Operand = Tensor | Number
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+SUPPORTED = (torch.bool, *INTEGERS, *FLOATS)
+
+
+def short_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_of(operand: Operand) -> torch.dtype:
+    """A tensor's dtype, or the one that a Python number promotes as."""
+    if isinstance(operand, Tensor):
+        return operand.dtype
+    if isinstance(operand, bool | torch.SymBool):
+        return torch.bool
+    if isinstance(operand, int | torch.SymInt):
+        return torch.int64
+    return torch.complex128 if isinstance(operand, complex) else torch.get_default_dtype()
+
+
+def result_type(operands: Iterable[Operand]) -> torch.dtype:
+    """`torch.result_type` for any number of real operands.
+
+    Tensors with dims outrank 0-dim tensors, which outrank numbers. A lower rank has a say only
+    if it brings a higher kind: bool < integer < float.
+    """
+    by_rank: dict[int, torch.dtype] = {}
+    for operand in operands:
+        rank = 2 if not isinstance(operand, Tensor) else 1 if operand.ndim == 0 else 0
+        dtype = dtype_of(operand)
+        by_rank[rank] = torch.promote_types(by_rank.get(rank, dtype), dtype)
+    return max((by_rank[rank] for rank in sorted(by_rank)), key=_kind)
+
+
+def _kind(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_floating_point else 0 if dtype == torch.bool else 1
+
+
+def floating(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
+def compute_type(dtype: torch.dtype) -> torch.dtype:
+    """The type that arithmetic on `dtype` runs in. Triton's one-bit arithmetic wraps at 2."""
+    return torch.float32 if dtype in HALVES else torch.uint8 if dtype == torch.bool else dtype
+
+
+def number_range(dtype: torch.dtype) -> tuple[float, float]:
+    """The finite numbers that eager converts to `dtype` without an overflow error."""
+    if dtype == torch.bool:
+        return -math.inf, math.inf
+    if dtype.is_floating_point:
+        return torch.finfo(dtype).min, torch.finfo(dtype).max
+    info = torch.iinfo(dtype)
+    return info.min or -info.max, info.max  # negative numbers wrap around in unsigned types

@@ -1,0 +1,1 @@
+"""Triton code and its launch. Nothing here knows of torch.library."""

@@ -1,0 +1,64 @@
+"""Interleaves a few channels, or separates them, without leaving a thread's registers."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def regroup(blocks: tl.tuple, vector: tl.constexpr, to_packed: tl.constexpr) -> tl.tuple:
+    """Turn C planar blocks into C packed ones, or back. `vector` is 1, 2, 4 or 8.
+
+    Planar block k holds channel k of `vector` neighbouring pixels in each of its vectors. The
+    matching vectors of the packed blocks, end to end, hold the same values pixel by pixel.
+    """
+    channels: tl.constexpr = len(blocks)
+    halvings: tl.constexpr = (vector > 1) + (vector > 2) + (vector > 4)
+    lanes: tl.tuple = ()
+    for k in tl.static_range(channels):
+        parts = (blocks[k],)
+        for _ in tl.static_range(halvings):
+            parts = _unzip(parts)
+        lanes += parts
+    result: tl.tuple = ()
+    for k in tl.static_range(channels):
+        picked = _pick(lanes, k * vector, vector, channels, to_packed)
+        for _ in tl.static_range(halvings):
+            picked = _zip(picked)
+        result += picked
+    return result
+
+
+@triton.jit
+def _pick(
+    lanes: tl.tuple,
+    first: tl.constexpr,
+    vector: tl.constexpr,
+    channels: tl.constexpr,
+    to_packed: tl.constexpr,
+) -> tl.tuple:
+    picked: tl.tuple = ()
+    for lane in tl.static_range(first, first + vector):
+        if to_packed:
+            picked += (lanes[lane % channels * vector + lane // channels],)
+        else:
+            picked += (lanes[lane % vector * channels + lane // vector],)
+    return picked
+
+
+@triton.jit
+def _unzip(parts: tl.tuple) -> tl.tuple:
+    evens: tl.tuple = ()
+    odds: tl.tuple = ()
+    for p in tl.static_range(len(parts)):
+        even, odd = tl.split(tl.reshape(parts[p], (parts[p].shape[0] // 2, 2)))
+        evens += (even,)
+        odds += (odd,)
+    return evens + odds
+
+
+@triton.jit
+def _zip(parts: tl.tuple) -> tl.tuple:
+    joined: tl.tuple = ()
+    for p in tl.static_range(len(parts) // 2):
+        joined += (tl.reshape(tl.join(parts[p], parts[p + len(parts) // 2]), (2 * parts[p].shape[0],)),)
+    return joined

@@ -1,0 +1,151 @@
+"""Runs kernels, compiled or interpreted, specialised exactly as their planner says.
+
+`kernel[grid](...)` would specialise on whether each integer is 1 or a multiple of 16, on every
+call. Planners know which facts pay for a compiled variant, and state them once.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from triton_ops import _compat
+
+VECTOR_BYTES = 16
+
+TRITON_TYPES = {
+    torch.bool: tl.int1,
+    torch.uint8: tl.uint8,
+    torch.int8: tl.int8,
+    torch.int16: tl.int16,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
+
+# Without this libdevice flushes subnormals to zero, which eager does not.
+_OPTIONS = {"enable_reflect_ftz": False}
+
+
+@dataclass(frozen=True, slots=True)
+class Runtime:
+    """An argument that is not compiled into the kernel, and what the compiler may assume of it."""
+
+    type: str
+    value: int | None = None  # None: given anew with each call
+    multiple_of: int = 1
+
+
+def integer(value: int, bits: int, multiple_of: int = 1) -> Runtime:
+    assert value % multiple_of == 0
+    return Runtime(f"i{bits}", wrap(value, bits), multiple_of)
+
+
+def pointer(dtype: torch.dtype, aligned_elements: int = 1) -> Runtime:
+    name = TRITON_TYPES[dtype].name.replace("uint", "u").replace("int", "i")
+    return Runtime("*" + name, None, aligned_elements * dtype.itemsize)
+
+
+def wrap(value: int, bits: int) -> int:
+    """The signed integer with the same low bits."""
+    return (value + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
+
+
+def _map_leaves(
+    function: Callable[[Any, tuple[int, ...]], Any], tree: Any, path: tuple[int, ...] = ()
+) -> Any:
+    if not isinstance(tree, tuple):
+        return function(tree, path)
+    items = [_map_leaves(function, item, (*path, position)) for position, item in enumerate(tree)]
+    return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+
+
+pass_tensor: Callable[[torch.Tensor], Any] = (lambda t: t) if _compat.INTERPRETING else torch.Tensor.data_ptr
+"""A tensor as a kernel operand. Given an address, the launcher skips asking the driver about it."""
+
+Runner = Callable[[tuple[Any, ...]], None]
+
+_loaded: dict[tuple[Any, ...], Callable[..., None]] = {}
+_loading = threading.Lock()
+
+
+def compiled_variants() -> int:
+    """How many specialisations this process has loaded."""
+    return len(_loaded)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel with all of its arguments but the first, the tuple of operands that each call brings.
+
+    `args` are nested tuples, and start with a description of that first one. A leaf that is not
+    `Runtime` is a compile-time constant.
+    """
+
+    kernel: Any
+    programs: int
+    warps: int
+    args: tuple[Any, ...]
+    path: str  # how `triton_ops.report` names it
+
+    @property
+    def variant(self) -> tuple[Any, ...]:
+        """Equal for launches that share a compiled kernel."""
+
+        def facts(leaf: Any, _: Any) -> Any:
+            return (leaf.type, leaf.multiple_of) if isinstance(leaf, Runtime) else leaf
+
+        return self.kernel, self.warps, _map_leaves(facts, self.args)
+
+    def compile(self, target: Any = None) -> Any:
+        """For `target`, or for the current device."""
+        constants, multiples = {}, {}
+
+        def declare(leaf: Any, path: tuple[int, ...]) -> str:
+            if not isinstance(leaf, Runtime):
+                constants[path] = leaf
+                return "constexpr"
+            if leaf.multiple_of > 1:
+                multiples[path] = leaf.multiple_of
+            return leaf.type
+
+        signature = _map_leaves(declare, self.args)
+        options = {**_OPTIONS, "num_warps": self.warps}
+        return _compat.compile_kernel(self.kernel, signature, constants, multiples, target, options)
+
+    def runner(self, device: torch.device) -> Runner:
+        """A function of the operands, to be called with `device` current."""
+        return self._interpreted() if _compat.INTERPRETING else self._compiled(device.index)
+
+    def _compiled(self, device: int) -> Runner:
+        key = (device, self.variant)
+        if key not in _loaded:
+            with _loading, torch.cuda.device(device):
+                if key not in _loaded:
+                    _loaded[key] = _compat.launcher(self.compile())
+        launch, programs, current_stream = _loaded[key], self.programs, _compat.current_stream
+        fixed = _map_leaves(lambda leaf, _: leaf.value if isinstance(leaf, Runtime) else None, self.args[1:])
+        return lambda operands: launch(programs, current_stream(device), (operands, *fixed))
+
+    def _interpreted(self) -> Runner:
+        def value(leaf: Any, path: tuple[int, ...]) -> Any:
+            if isinstance(leaf, Runtime):
+                return leaf.value
+            # Inside a tuple there is no annotation to keep an int from becoming a tensor.
+            return tl.constexpr(leaf) if isinstance(leaf, int) and len(path) > 1 else leaf
+
+        fixed = _map_leaves(value, self.args[1:])
+
+        def run(operands: tuple[Any, ...]) -> None:
+            # The interpreter keeps its state in globals, and computes masked lanes with NumPy.
+            with _compat.interpreter_lock, np.errstate(all="ignore"):
+                self.kernel[(self.programs,)](operands, *fixed)
+
+        return run

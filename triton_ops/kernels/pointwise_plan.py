@@ -1,0 +1,174 @@
+"""Chooses a pointwise kernel and its launch shape from the operands' layouts.
+
+Every fact that a launch compiles in multiplies the variants that a changing size can meet. Sizes
+therefore fall into a few classes, and are either multiples of a whole vector or unaligned.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_ops import flags, iterator
+from triton_ops.iterator import Dim, Dims, Layout, count
+from triton_ops.kernels.axis import make_axis, moves_in_vectors, operand_strides
+from triton_ops.kernels.launch import TRITON_TYPES, VECTOR_BYTES, Launch, Runtime, integer, pointer
+from triton_ops.kernels.pointwise import Recipe, flat_kernel, narrow_kernel, tiled_kernel
+from triton_ops.kernels.tiling import SHORT_SIDE, Tiling, choose_tiling
+
+WARP = 32
+FLAT_WARPS = 4
+VECTORS_PER_THREAD = 2
+TILE_WARPS = 8
+TILE_SIDE = 64
+NARROW_CHANNELS = 4
+# A warp's stores to packed channels leave gaps that the next ones fill; wider ones halve the speed.
+NARROW_VECTOR_BYTES = 8
+
+
+class Stream(NamedTuple):
+    """The output or an input, as the kernel meets it."""
+
+    layout: Layout
+    dtype: torch.dtype  # of a number: that of its word
+    computed_as: torch.dtype
+    aligned: bool = False  # to VECTOR_BYTES
+    is_number: bool = False
+
+
+def plan(function: Any, options: tuple[Any, ...], streams: Sequence[Stream]) -> Launch:
+    """The launch that computes the first stream, which is not empty, from the others."""
+    dims = iterator.iterate(streams[0].layout.shape, tuple(stream.layout for stream in streams))
+    job = _Job(function, options, streams, dims)
+    tiling = choose_tiling(dims, job.itemsizes)
+    if tiling is None:
+        return job.flat()
+    if tiling.transposed and (narrow := job.narrow(tiling)):
+        return narrow
+    # A flat walk reads a few rows side by side, and the L1 cache keeps their lines until they are used.
+    return job.flat() if count(tiling.columns) <= SHORT_SIDE else job.tiled(tiling)
+
+
+@dataclass(frozen=True)
+class _Job:
+    function: Any
+    options: tuple[Any, ...]
+    streams: Sequence[Stream]
+    dims: Dims
+
+    @property
+    def itemsizes(self) -> list[int]:
+        """0 for an input that is a single value."""
+        return [s.dtype.itemsize if i == 0 or s.layout.span > 1 else 0 for i, s in enumerate(self.streams)]
+
+    def vector(self, vector_bytes: int = VECTOR_BYTES) -> int:
+        """One width for all, set by the widest type, keeps an element in one thread from load to store."""
+        return vector_bytes // max(self.itemsizes)
+
+    def index_bits(self, overhang: int) -> int:
+        return 64 if flags.force_int64_index else iterator.index_bits(self.dims, overhang)
+
+    def width(self, operand: int, vector: int, along: Dims, other_strides: Sequence[int] = ()) -> int:
+        """`vector` if the operand can be read in whole aligned vectors along these dims, else 1."""
+        aligned = self.streams[operand].aligned and all(stride % vector == 0 for stride in other_strides)
+        return vector if aligned and moves_in_vectors(along, operand, vector) else 1
+
+    def launch(
+        self, kernel: Any, path: str, programs: int, warps: int, bits: int, widths: Sequence[int], *args: Any
+    ) -> Launch:
+        operands = tuple(
+            Runtime("i64") if stream.is_number else pointer(stream.dtype, width)
+            for stream, width in zip(self.streams, widths)
+        )
+        recipe = Recipe(
+            words=tuple(TRITON_TYPES[stream.dtype] if stream.is_number else None for stream in self.streams),
+            types=tuple(TRITON_TYPES[stream.computed_as] for stream in self.streams),
+            options=self.options,
+        )
+        shared = (operands, self.function, recipe, tl.int32 if bits == 32 else tl.int64)
+        return Launch(kernel, programs, warps, (*shared, *args), f"{path}, {bits}-bit")
+
+    def flat(self) -> Launch:
+        operands = range(len(self.streams))
+        vector = self.vector()
+        block = WARP * FLAT_WARPS * VECTORS_PER_THREAD * vector
+        bits = self.index_bits(block)
+        widths = [self.width(i, vector, self.dims) for i in operands]
+        path = "dense" if all(operand_strides(self.dims, i) in ((0,), (1,)) for i in operands) else "flat"
+        axis = make_axis(self.dims, bits, widths, run=vector)
+        programs = triton.cdiv(count(self.dims), block)
+        return self.launch(flat_kernel, path, programs, FLAT_WARPS, bits, widths, axis, block)
+
+    def narrow(self, tiling: Tiling) -> Launch | None:
+        """None unless the two fastest dims are a few channels and whole vectors of pixels."""
+        channel, pixel = sorted(self.dims[:2], key=lambda dim: dim.size)
+        vector = self.vector(NARROW_VECTOR_BYTES)
+        packed = tuple(pair == (1, channel.size) for pair in zip(channel.strides, pixel.strides))
+        if channel.size > NARROW_CHANNELS or pixel.size % vector:
+            return None
+        if any(packed[i] == packed[0] for i in tiling.transposed):
+            return None
+        if packed[0] and max(self.itemsizes) > 1:  # the flat walk keeps up with all but bytes
+            return None
+
+        lanes = Dim(vector, tuple(1 if p else stride for p, stride in zip(packed, pixel.strides)))
+        vectors = Dim(pixel.size // vector, tuple(stride * vector for stride in pixel.strides))
+        walk = iterator.coalesce((lanes, vectors, *self.dims[2:]))
+        block = WARP * FLAT_WARPS * vector
+        bits = self.index_bits(block * channel.size)
+        steps = [vector if p else stride for p, stride in zip(packed, channel.strides)]
+        widths = [self.width(i, vector, walk, [step]) for i, step in enumerate(steps)]
+        pixels = make_axis(walk, bits, widths, run=vector, size_multiple=vector)
+        step_args = tuple(integer(step, bits, width) for step, width in zip(steps, widths))
+        programs = triton.cdiv(count(walk), block)
+        args = (pixels, step_args, packed, channel.size, vector, block)
+        return self.launch(narrow_kernel, "narrow", programs, FLAT_WARPS, bits, widths, *args)
+
+    def tiled(self, tiling: Tiling) -> Launch:
+        columns, rows, batch, transposed, downwards = tiling
+        vector = self.vector()
+        short = count(rows) <= SHORT_SIDE
+        if short and transposed:  # one tile covers the rows; the batch keeps a wide tile full
+            columns, batch = columns + batch, ()
+        # Short rows come in several heights already, so they get no aligned variant.
+        row_multiple = 1 if short or count(rows) % vector else vector
+        column_multiple = 1 if count(columns) % vector else vector
+
+        reads, widths = [], []
+        for i in range(len(self.streams)):
+            reads.append(_read_as(columns, rows, i, i in transposed))
+            down = reads[i] in ("transposed", "column")
+            along, others = (rows, columns + batch) if down else (columns, rows + batch)
+            multiple = row_multiple if down else column_multiple
+            widths.append(self.width(i, multiple, along, [dim.strides[i] for dim in others]))
+
+        height, width = _tile_shape(count(columns), count(rows), downwards, aligned_output=widths[0] > 1)
+        bits = self.index_bits(max(height, width))
+        axes = (
+            make_axis(columns, bits, widths, column_multiple, column_multiple),
+            make_axis(rows, bits, widths, row_multiple, row_multiple),
+            make_axis(batch, bits, widths),
+        )
+        programs = triton.cdiv(count(columns), width) * triton.cdiv(count(rows), height) * count(batch)
+        args = (*axes, tuple(reads), tuple(w > 1 for w in widths), height, width, downwards)
+        return self.launch(tiled_kernel, "tiled", programs, TILE_WARPS, bits, widths, *args)
+
+
+def _read_as(columns: Dims, rows: Dims, operand: int, transposed: bool) -> str:
+    if operand_strides(rows, operand) == (0,):
+        return "row"
+    if operand_strides(columns, operand) == (0,):
+        return "column"
+    return "transposed" if transposed else "tile"
+
+
+def _tile_shape(columns: int, rows: int, downwards: bool, aligned_output: bool) -> tuple[int, int]:
+    height = 4 if downwards else next((h for h in (4, 16, SHORT_SIDE) if rows <= h), TILE_SIDE)
+    width = TILE_SIDE**2 // height
+    # An unaligned row of a tile ends in two partly written sectors; longer rows have fewer ends.
+    if not aligned_output and height == TILE_SIDE and columns > width:
+        width *= 2
+    return height, width

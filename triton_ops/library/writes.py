@@ -1,0 +1,77 @@
+"""Checks on a tensor that a call is about to write."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from triton_ops import overlap
+from triton_ops.iterator import Layout
+from triton_ops.library.op import Output, Values, layout_of
+
+_ADVICE = "Please clone() the tensor before performing the operation."
+
+
+def needs_resize(name: str, values: Values, out: Tensor, output: Output) -> bool:
+    """Whether `out` lacks the output's shape. That is an error if it is also an input."""
+    if out.shape == output.layout.shape:
+        return False
+    if any(value is out for value in values):
+        raise RuntimeError(
+            f"triton_ops.{name}: output with shape {list(out.shape)} doesn't match "
+            f"the broadcast shape {list(output.layout.shape)}"
+        )
+    return True
+
+
+def resize(name: str, out: Tensor, layout: Layout) -> None:
+    if out.numel():
+        warnings.warn(
+            f"triton_ops.{name}: An output with one or more elements was resized since it had shape "
+            f"{list(out.shape)}, which does not match the required output shape {list(layout.shape)}.",
+            stacklevel=2,
+        )
+    out.resize_(layout.shape).as_strided_(*layout)
+
+
+def guard(name: str, values: Values, out: Tensor) -> Callable[[Values, Tensor], None]:
+    """Checks what layouts decide now, and returns the check of what each call's addresses decide."""
+    target, itemsize = layout_of(out), out.itemsize
+    if overlap.may_overlap_itself(target):
+        raise RuntimeError(
+            f"triton_ops.{name}: unsupported operation: more than one element of the written-to tensor "
+            f"refers to a single memory location. {_ADVICE}"
+        )
+    end = target.span * itemsize
+    inputs = [
+        (position, layout, value.itemsize, -layout.span * value.itemsize, _in_step(value, out))
+        for position, value in enumerate(values)
+        if isinstance(value, Tensor)
+        and value.device == out.device
+        and end
+        and (layout := layout_of(value)).span
+    ]
+
+    def check(values: Values, out: Tensor) -> None:
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError(
+                f"triton_ops.{name}: Inplace update to inference tensor outside InferenceMode is not allowed."
+            )
+        address = out.data_ptr()
+        for position, layout, input_itemsize, start, in_step in inputs:
+            gap = values[position].data_ptr() - address
+            near = start < gap < end and not (in_step and gap == 0)
+            if near and overlap.may_overlap(target, itemsize, layout, input_itemsize, gap):
+                raise RuntimeError(
+                    f"triton_ops.{name}: unsupported operation: some elements of the input tensor and "
+                    f"the written-to tensor refer to a single memory location. {_ADVICE}"
+                )
+
+    return check
+
+
+def _in_step(source: Tensor, out: Tensor) -> bool:
+    """Whether, from one address, each element would be read only to compute itself."""
+    strides = zip(out.shape, layout_of(source).broadcast_to(tuple(out.shape)), out.stride())
+    return source.itemsize == out.itemsize and all(size == 1 or own == its for size, own, its in strides)

@@ -1,0 +1,1 @@
+"""One file a family: checks, output metadata and derivatives. No launch code."""

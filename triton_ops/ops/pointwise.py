@@ -1,0 +1,192 @@
+"""The pointwise family: an op is a scalar Triton function, a dtype rule and its derivatives."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from triton_ops import dtypes, flags, iterator
+from triton_ops.iterator import Ints, Layout
+from triton_ops.kernels import pointwise_plan
+from triton_ops.kernels.launch import VECTOR_BYTES, pass_tensor, wrap
+from triton_ops.kernels.numerics import double_bits
+from triton_ops.kernels.pointwise_plan import Stream
+from triton_ops.library import Derivative, Op, Output, Values, register
+from triton_ops.library.op import Plan, layout_of
+from triton_ops.library.overload import Caller
+
+
+class Types(NamedTuple):
+    result: torch.dtype
+    inputs: tuple[torch.dtype, ...]
+    """In which the scalar function takes each operand, and then each "Scalar" param."""
+    ranges: Mapping[int, tuple[float, float]] = {}
+    """By position: the bounds outside which eager refuses a number instead of wrapping it."""
+
+
+def promoted(result: torch.dtype, count: int) -> Types:
+    return Types(result, (dtypes.compute_type(result),) * count)
+
+
+def common_type(*operands: Any) -> Types:
+    return promoted(dtypes.result_type(operands), len(operands))
+
+
+def floats_only(*operands: Any) -> Types:
+    types = common_type(*operands)
+    if not types.result.is_floating_point:
+        raise NotImplementedError(f"not implemented for {dtypes.short_name(types.result)}")
+    return types
+
+
+def follow_operands(shape: Ints, *operands: Any, **_: Any) -> Ints:
+    if not flags.use_stride_compute_kernel:
+        return iterator.contiguous_strides(shape)
+    return iterator.pointwise_strides(shape, [layout_of(operand) for operand in operands])
+
+
+@dataclass(eq=False, kw_only=True)
+class PointwiseOp(Op):
+    function: Any
+    """Takes the operands, the "Scalar" params, and then those other params that it names."""
+    types: Callable[..., Types] = common_type
+    """From the op's arguments. It also raises the op's own errors."""
+    strides: Callable[..., Ints] = follow_operands
+    """From the output's shape and the op's arguments."""
+    casts_to_out: bool = False
+    """Whether `out` may have another dtype than the result."""
+
+    def describe(self, values: Values, out: Tensor | None) -> Output:
+        operands, params = self.split(values)
+        try:
+            dtype = self.types(*operands, **params).result
+            device = _common_device(operands, out)
+            shape = _broadcast(operands)
+            strides = self.strides(shape, *operands, **params)
+            if out is not None and out.dtype != dtype:
+                if not self.casts_to_out:
+                    raise RuntimeError(f"expected out to be {dtype}, but it is {out.dtype}")
+                if not torch.can_cast(dtype, out.dtype):
+                    raise RuntimeError(
+                        f"result type {dtype} can't be cast to the desired output type {out.dtype}"
+                    )
+        except RuntimeError as error:
+            error.args = (f"triton_ops.{self.name.strip('_')}: {error}",)
+            raise
+        return Output(Layout(shape, strides), dtype, device)
+
+    def plan(self, values: Values, target: Output, aligned: bool) -> Plan:
+        operands, params = self.split(values)
+        types = self.types(*operands, **params)
+        streams = [Stream(target.layout, target.dtype, types.result, aligned)]
+        feeds = []
+        for position, (value, dtype) in enumerate(zip(values, types.inputs)):
+            if isinstance(value, Tensor) and value.device == target.device:
+                streams.append(
+                    Stream(layout_of(value), value.dtype, dtype, value.data_ptr() % VECTOR_BYTES == 0)
+                )
+                feeds.append((position, pass_tensor))
+                continue
+            as_double = dtype.is_floating_point or dtypes.dtype_of(value).is_floating_point
+            streams.append(
+                Stream(iterator.SCALAR, torch.float64 if as_double else torch.int64, dtype, is_number=True)
+            )
+            feeds.append((position, self._number_encoder(position, value, as_double, types)))
+        options = tuple(
+            value for name, value in params.items() if name in self.function.arg_names[len(feeds) :]
+        )
+        return Plan(pointwise_plan.plan(self.function, options, streams), feeds)
+
+    def _number_encoder(
+        self, position: int, example: Any, as_double: bool, types: Types
+    ) -> Callable[[Any], int]:
+        encode = double_bits if as_double else functools.partial(wrap, bits=64)
+        if isinstance(example, Tensor):  # 0-dim, on the CPU
+            return lambda tensor: encode(tensor.item())
+        if position not in types.ranges:
+            return encode
+        low, high = types.ranges[position]
+
+        def encode_in_range(number: Any) -> int:
+            if not low <= number <= high and math.isfinite(number):
+                raise RuntimeError(
+                    f"triton_ops.{self.name}: {self.argument_names[position]}={number} cannot be converted "
+                    f"to type {dtypes.short_name(types.inputs[position])} without overflow"
+                )
+            return encode(number)
+
+        return encode_in_range
+
+    def tangent(self, tangents: Sequence[Tensor | None], saved: Mapping[str, Any]) -> Tensor:
+        # The Jacobians are diagonal, so each formula serves both directions.
+        pairs = zip(self.derivatives, tangents)
+        terms = [
+            derivative(tangent, saved) for derivative, tangent in pairs if derivative and tangent is not None
+        ]
+        return functools.reduce(torch.ops.triton_ops.add, terms)
+
+    def batch(self, values: Values, batch_dims: Sequence[int | None]) -> Values:
+        operands, params = self.split(values)
+        # Promotion goes by the rank that the user sees.
+        samples = [
+            x if dim is None else x.new_empty((1,) * (x.ndim - 1)) for x, dim in zip(operands, batch_dims)
+        ]
+        rank = max(sample.ndim for sample in samples if isinstance(sample, Tensor))
+        types = self.types(*samples, **params)
+        batched = [
+            x if dim is None else x.movedim(dim, 0)[(slice(None), *[None] * (rank - sample.ndim))]
+            for x, sample, dim in zip(operands, samples, batch_dims)
+        ]
+        if self.types(*batched, **params).result != types.result:
+            batched = [
+                x.to(types.result) if isinstance(x, Tensor) and x.dtype != torch.bool else x for x in batched
+            ]
+        return (*batched, *params.values())
+
+
+def _broadcast(operands: Values) -> Ints:
+    try:
+        return iterator.broadcast_shapes([layout_of(operand).shape for operand in operands])
+    except ValueError as error:
+        raise RuntimeError(str(error)) from None
+
+
+def _common_device(operands: Values, out: Tensor | None) -> torch.device:
+    """A 0-dim input on the CPU goes with any device, as a number does."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    devices = {tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu}
+    if out is not None:
+        devices.add(out.device)
+    if len(devices) > 1:
+        found = " and ".join(sorted(map(str, devices)))
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found {found}")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def pointwise(
+    reference: Callable[..., Tensor],
+    *,
+    grads: Sequence[Callable[..., Tensor] | None],
+    operands: tuple[str, ...] = ("self",),
+    name: str | None = None,
+    family: type[PointwiseOp] = PointwiseOp,
+    **fields: Any,
+) -> Callable[[Any], Caller]:
+    """Register the decorated scalar function as an op. `fields` are those of `PointwiseOp`."""
+
+    def decorate(function: Any) -> Caller:
+        op = family(
+            name=name or function.__name__.lstrip("_"),
+            operands=operands,
+            reference=reference,
+            function=function,
+            derivatives=tuple(Derivative(formula) if formula else None for formula in grads),
+            **fields,
+        )
+        return register(op)
+
+    return decorate

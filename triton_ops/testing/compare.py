@@ -1,0 +1,78 @@
+"""Judges a result: eager decides its metadata, and float64 its values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MARGIN_ULPS = 2
+"""By how many units in the last place our error may exceed eager's, element by element."""
+
+_CHUNK = 1 << 26
+
+
+def in_float64(function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    def widen(value: Any) -> Any:
+        return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+    return function(*map(widen, args), **kwargs)
+
+
+def real_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The strides that say where an element is."""
+    return tuple(stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1 and tensor.numel())
+
+
+def metadata_mismatch(ours: Tensor, eager: Tensor, *, strides: bool = True) -> str | None:
+    for name in ("shape", "dtype", "device"):
+        if getattr(ours, name) != getattr(eager, name):
+            return f"{name} is {getattr(ours, name)}, and eager's is {getattr(eager, name)}"
+    if strides and real_strides(ours) != real_strides(eager):
+        return f"strides are {ours.stride()}, and eager's are {eager.stride()}"
+    return None
+
+
+def value_mismatch(ours: Tensor, eager: Tensor, exact: Callable[[], Tensor], atol: float = 0) -> str | None:
+    """`exact` gives the float64 result. It is called only if some element is not eager's."""
+    if ours.numel() > _CHUNK and torch.equal(ours, eager):  # spares the temporaries below
+        return None
+    wrong = ours != eager
+    if ours.is_floating_point():
+        wrong &= ~(ours.isnan() & eager.isnan())
+        if wrong.any():
+            wrong &= ~_is_accurate(ours, eager, exact(), atol)
+    if not wrong.any():
+        return None
+    first = tuple(wrong.nonzero()[0].tolist())
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} elements differ; at {list(first)} "
+        f"ours is {ours[first].item()} and eager's is {eager[first].item()}"
+    )
+
+
+def _is_accurate(ours: Tensor, eager: Tensor, exact: Tensor, atol: float) -> Tensor:
+    info = torch.finfo(ours.dtype)
+    rounded = exact.to(ours.dtype)
+    exact = exact.double()
+    allowed = (
+        (eager - exact).abs().nan_to_num(0, 0) + MARGIN_ULPS * info.eps * (exact.abs() + info.tiny) + atol
+    )
+    close = exact.isfinite() & ((ours - exact).abs() <= allowed)
+    return close | (ours == rounded) | (ours.isnan() & exact.isnan())
+
+
+def mismatch(
+    ours: Tensor,
+    reference: Callable[..., Tensor],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    *,
+    strides: bool = True,
+    atol: float = 0,
+) -> str | None:
+    """What is wrong with `ours` as the result of `reference(*args, **kwargs)`, if anything."""
+    eager = reference(*args, **kwargs)
+    return metadata_mismatch(ours, eager, strides=strides) or value_mismatch(
+        ours, eager, lambda: in_float64(reference, args, kwargs), atol
+    )
