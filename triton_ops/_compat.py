@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,9 +43,23 @@ def call_below_autograd(op: Any, keyset: Any, args: Sequence[Any], kwargs: dict[
         return op.redispatch(keyset & _C._after_autograd_keyset, *args, **kwargs)
 
 
+def _bool_arithmetic_error() -> type[RuntimeError]:
+    try:
+        torch.empty(0, dtype=torch.bool, device="cpu").neg()
+    except NotImplementedError:
+        return NotImplementedError
+    except RuntimeError:
+        pass
+    return RuntimeError
+
+
+BOOL_ARITHMETIC_ERROR = _bool_arithmetic_error()
+"""What eager raises for negating or subtracting bools, which differs between versions."""
+
 # --- Autograd
 
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
+increment_version: Callable[[Sequence[Tensor]], None] = _C._increment_version
 shares_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 
@@ -58,17 +73,13 @@ def forward_ad_active() -> bool:
 
 def apply_single_level(function: Any, *args: Any) -> Any:
     if not transforms_active():
-        return function.apply(*map(_unwrap_if_dead, args))
+        return function.apply(*args)
     before = _C._functorch.get_single_level_autograd_function_allowed()
     _C._functorch.set_single_level_autograd_function_allowed(True)
     try:
         return function.apply(*args)
     finally:
         _C._functorch.set_single_level_autograd_function_allowed(before)
-
-
-def _unwrap_if_dead(value: Any) -> Any:
-    return _C._functorch.unwrap_if_dead(value) if isinstance(value, Tensor) else value
 
 
 def autograd_modes() -> tuple[bool, bool]:
@@ -122,9 +133,9 @@ def specialise_trace_on(module: Any, attribute: str) -> None:
     from torch._inductor import config
 
     # The values of this mapping go into the keys of the graph caches on disk.
-    config.unsafe_marked_cacheable_functions[f"{module.__name__}.{attribute}"] = repr(
-        getattr(module, attribute)
-    )
+    # Assigned, not changed in place: newer versions keep a snapshot of the config until it is written.
+    entry = {f"{module.__name__}.{attribute}": repr(getattr(module, attribute))}
+    config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | entry
     try:
         translator = InstructionTranslator.current_tx()
     except AttributeError:  # traced without Dynamo, so nothing would check a guard
@@ -177,15 +188,27 @@ def _start_hashing_triton() -> threading.Thread:
     return thread
 
 
-def launcher(compiled: Any) -> Callable[[int, int, tuple[Any, ...]], None]:
-    """Load a kernel on the current device. Returns a function of (programs, stream, arguments)."""
-    run = compiled.run
-    function, metadata = compiled.function, compiled.packed_metadata
+def load_kernel(compiled: Any, types: Sequence[str]) -> None:
+    """Load it on the current device, to be called with just its run-time arguments, of these types.
 
-    def launch(programs: int, stream: int, args: tuple[Any, ...]) -> None:
+    A launcher for the nested signature would unpack every tuple and constant on each call.
+    """
+    compiled.src = SimpleNamespace(signature=dict(enumerate(types)), constants={})
+    compiled._init_handles()
+
+
+def launcher(compiled: Any, device: int, programs: int, fixed: tuple[int, ...]) -> Callable[..., None]:
+    """A function of the leading arguments, which launches a loaded kernel on the current stream."""
+    run = compiled.run
+    settings: tuple[Any, ...] = (compiled.function, compiled.packed_metadata, None, None, None)
+    if triton.__version__.startswith("3.6.") and compiled.metadata.target.backend == "cuda":
+        if not (run.global_scratch_size or run.profile_scratch_size):  # skips a layer of Python
+            run, settings = run.launch, (settings[0], False, False, None, None, *settings[1:])
+
+    def launch(*operands: int) -> None:
         if getattr(_launch_hooks.launch_enter_hook, "calls", True):  # a profiler is listening
-            compiled[programs, 1, 1](*args, stream=stream)
+            compiled[programs, 1, 1](*operands, *fixed)
         else:
-            run(programs, 1, 1, stream, function, metadata, None, None, None, *args)
+            run(programs, 1, 1, current_stream(device), *settings, *operands, *fixed)
 
     return launch

@@ -64,10 +64,11 @@ def _read_environment() -> None:
             raise ValueError(f"{variable} is not a triton_ops flag; did you mean FLAGS_{meant[0]}?")
 
 
-class _CheckedModule(_ModuleType):
-    def __getattr__(self, name: str) -> bool:
-        raise _unknown(name)
+def __getattr__(name: str) -> bool:
+    raise _unknown(name)
 
+
+class _CheckedModule(_ModuleType):
     def __setattr__(self, name: str, value: object) -> None:
         if not name.startswith("__"):
             _check(name, value)

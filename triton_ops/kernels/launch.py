@@ -67,12 +67,16 @@ def _map_leaves(
     return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
 
 
+def _leaves(tree: Any) -> list[Any]:
+    return [leaf for item in tree for leaf in _leaves(item)] if isinstance(tree, tuple) else [tree]
+
+
 pass_tensor: Callable[[torch.Tensor], Any] = (lambda t: t) if _compat.INTERPRETING else torch.Tensor.data_ptr
 """A tensor as a kernel operand. Given an address, the launcher skips asking the driver about it."""
 
-Runner = Callable[[tuple[Any, ...]], None]
+Runner = Callable[..., None]
 
-_loaded: dict[tuple[Any, ...], Callable[..., None]] = {}
+_loaded: dict[tuple[Any, ...], Any] = {}
 _loading = threading.Lock()
 
 
@@ -125,14 +129,15 @@ class Launch:
         return self._interpreted() if _compat.INTERPRETING else self._compiled(device.index)
 
     def _compiled(self, device: int) -> Runner:
+        arguments = [leaf for leaf in _leaves(self.args) if isinstance(leaf, Runtime)]
         key = (device, self.variant)
         if key not in _loaded:
             with _loading, torch.cuda.device(device):
                 if key not in _loaded:
-                    _loaded[key] = _compat.launcher(self.compile())
-        launch, programs, current_stream = _loaded[key], self.programs, _compat.current_stream
-        fixed = _map_leaves(lambda leaf, _: leaf.value if isinstance(leaf, Runtime) else None, self.args[1:])
-        return lambda operands: launch(programs, current_stream(device), (operands, *fixed))
+                    _compat.load_kernel(compiled := self.compile(), [each.type for each in arguments])
+                    _loaded[key] = compiled
+        fixed = tuple(each.value for each in arguments if each.value is not None)
+        return _compat.launcher(_loaded[key], device, self.programs, fixed)
 
     def _interpreted(self) -> Runner:
         def value(leaf: Any, path: tuple[int, ...]) -> Any:
@@ -143,7 +148,7 @@ class Launch:
 
         fixed = _map_leaves(value, self.args[1:])
 
-        def run(operands: tuple[Any, ...]) -> None:
+        def run(*operands: Any) -> None:
             # The interpreter keeps its state in globals, and computes masked lanes with NumPy.
             with _compat.interpreter_lock, np.errstate(all="ignore"):
                 self.kernel[(self.programs,)](operands, *fixed)

@@ -1,6 +1,7 @@
 """Records calls for reverse mode, forward mode and torch.func, from an op's derivatives."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,17 +22,18 @@ def autograd_kernel(overload: Overload) -> Callable[..., Tensor]:
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
         reverse = torch.is_grad_enabled() and _compat.any_requires_grad(*args, **kwargs)
         forward = _compat.forward_ad_active() and any(map(_has_tangent, (*args, *kwargs.values())))
+        values, out = overload.bind(args, kwargs)
         if reverse or forward:
-            return _record(overload, function, keyset, forward, *overload.bind(args, kwargs))
-        return _run(overload, keyset, args, kwargs)
+            return _record(overload, function, keyset, forward, values, out)
+        return _run(overload, keyset, values, out)
 
     return kernel
 
 
-def _run(overload: Overload, keyset: Any, args: Values, kwargs: dict[str, Any]) -> Tensor:
+def _run(overload: Overload, keyset: Any, values: Values, out: Tensor | None) -> Tensor:
     if keyset.raw_repr() in _compat.PLAIN_KEYSETS:  # saves a second trip through the dispatcher
-        return execute(overload, *overload.bind(args, kwargs))
-    return _compat.call_below_autograd(overload.handle, keyset, args, kwargs)
+        return execute(overload, values, out)
+    return _compat.call_below_autograd(overload.handle, keyset, *overload.unbind(values, out))
 
 
 def _has_tangent(value: Any) -> bool:
@@ -55,61 +57,59 @@ def _record(
         if forward or _compat.transforms_active():
             # Tangents and wrapped tensors have in-place rules of their own, which aten's copy knows.
             writes.needs_resize(name, values, out, op.describe(values, out))
-            return out.copy_(overload.functional.call(_shielded(values, out, op.argument_names, overload)))
+            return out.copy_(overload.functional.call(tuple(_shielded(value, out) for value in values)))
 
-    needs = {
-        need
-        for operand, derivative in zip(values, op.derivatives)
-        if derivative and isinstance(operand, Tensor) and (forward or operand.requires_grad)
-        for need in derivative.needs
-    }
-    kept = values if out is None else _shielded(values, out, needs, overload)
-    saved = {name: value for name, value in zip(op.argument_names, kept) if name in needs}
-    call = _Call(keyset, _compat.autograd_modes(), saved, forward)
-    return _compat.apply_single_level(function, *values, call)
-
-
-def _shielded(values: Values, out: Tensor, needs: Any, overload: Overload) -> Values:
-    """Copies of the values that a derivative needs and that writing `out` would destroy."""
-    return tuple(
-        value.clone() if name in needs and isinstance(value, Tensor) and _may_alias(value, out) else value
-        for name, value in zip(overload.op.argument_names, values)
-    )
+    tensors, constants = {}, {}
+    for operand, kind, derivative in zip(values, overload.types, op.derivatives):
+        if derivative and kind == "Tensor" and (forward or operand.requires_grad):
+            for need in derivative.needs:
+                position = overload.positions[need]
+                if overload.types[position] != "Tensor":
+                    constants[need] = values[position]
+                elif need not in tensors:
+                    tensors[need] = values[position] if out is None else _shielded(values[position], out)
+    modes = _compat.autograd_modes() if _compat.transforms_active() else None
+    return _compat.apply_single_level(function, *values, _Call(keyset, modes, tensors, constants, forward))
 
 
-def _may_alias(value: Tensor, out: Tensor) -> bool:
-    return value is out or _compat.transforms_active() or _compat.shares_storage(value, out)
+def _shielded(value: Any, out: Tensor) -> Any:
+    """A copy, if writing `out` could destroy what a derivative needs of `value`."""
+    if isinstance(value, Tensor) and (_compat.transforms_active() or _compat.shares_storage(value, out)):
+        return value.clone()
+    return value
 
 
+@dataclass(slots=True)
 class _Call:
-    """What the Function needs beside the values. A class, so that torch.func does not look inside."""
+    """What the Function needs beside the values."""
 
-    def __init__(self, keyset: Any, modes: tuple[bool, bool], saved: dict[str, Any], forward: bool) -> None:
-        self.keyset, self.modes, self.saved, self.forward = keyset, modes, saved, forward
+    keyset: Any
+    outer_modes: tuple[bool, bool] | None  # under torch.func
+    tensors: dict[str, Tensor]
+    constants: dict[str, Any]
+    forward: bool
 
 
 def _make_function(overload: Overload) -> Any:
-    op = overload.op
+    op, in_place = overload.op, overload.form == "in_place"
 
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *values, call = arguments
-        operands, params = op.split(tuple(values))
-        if _compat.transforms_active():  # Function has turned recording off for the outer levels too
-            with _compat.set_autograd_modes(*call.modes):
-                result = _compat.call_below_autograd(overload.handle, call.keyset, operands, params)
+        values, call = arguments[:-1], arguments[-1]
+        out = values[0] if in_place else None
+        if call.outer_modes:  # Function has turned recording off for the outer levels too
+            with _compat.set_autograd_modes(*call.outer_modes):
+                result = _run(overload, call.keyset, values, out)
         else:
-            result = _run(overload, call.keyset, operands, params)
-        if overload.form == "in_place":
-            result = operands[0]
+            result = _run(overload, call.keyset, values, out)
+        if in_place:
+            result = values[0]
             ctx.mark_dirty(result)
 
-        tensors = {name: value for name, value in call.saved.items() if isinstance(value, Tensor)}
-        ctx.tensor_names = tuple(tensors)
-        ctx.constants = {name: value for name, value in call.saved.items() if name not in tensors}
-        ctx.save_for_backward(*tensors.values())
+        ctx.tensor_names, ctx.constants = tuple(call.tensors), call.constants
+        ctx.save_for_backward(*call.tensors.values())
         ctx.set_materialize_grads(False)
         if call.forward:
-            ctx.save_for_forward(*tensors.values())
+            ctx.save_for_forward(*call.tensors.values())
             ctx.result = result.shape, result.dtype
         return result
 

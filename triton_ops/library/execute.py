@@ -4,6 +4,8 @@ All that follows from metadata is worked out once, into a routine. A call then c
 an allocation and a launch.
 """
 
+import itertools
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +40,7 @@ def execute(overload: Overload, values: Values, out: Tensor | None) -> Tensor:
             key.append(type(value) if kind == "Scalar" else value)
     if out is not None:
         key += (out.shape, out.stride(), out.dtype, out.get_device(), out.data_ptr() % VECTOR_BYTES)
-        key += [value is out for value in values]
+        key += map(operator.is_, values, itertools.repeat(out))
     routine = _routines.get(signature := tuple(key))
     if routine is None:
         routine = _prepare(overload, values, out)
@@ -120,7 +122,7 @@ def _launching(overload: Overload, values: Values, out: Tensor | None, output: O
 
     feeds: Feeds
     if 0 in shape:
-        feeds, run, tally = (), lambda _: None, ledger.tally(overload.name, where, "empty")
+        feeds, run, tally = (), lambda *_: None, ledger.tally(overload.name, where, "empty")
     else:
         launch, feeds = overload.op.plan(values, output, out is None or out.data_ptr() % VECTOR_BYTES == 0)
         run, tally = launch.runner(device), ledger.tally(overload.name, where, launch.path)
@@ -134,12 +136,12 @@ def _launching(overload: Overload, values: Values, out: Tensor | None, output: O
         inputs = [encode(values[position]) for position, encode in feeds]
         if check:
             check(values, out)
-            torch.autograd.graph.increment_version(out)
+            _compat.increment_version((out,))
         else:
             out = (
                 output.allocate() if index is None else _compat.empty_on_current_device(shape, strides, dtype)
             )
-        run((pass_tensor(out), *inputs))
+        run(pass_tensor(out), *inputs)
         tally.calls += 1
         return out
 

@@ -17,6 +17,7 @@ Values = tuple[Any, ...]
 """The arguments of a call in schema order, defaults filled in, without `out`."""
 
 REQUIRED: Any = inspect.Parameter.empty
+_SUPPORTED = frozenset(dtypes.SUPPORTED)
 
 
 class Param(NamedTuple):
@@ -92,11 +93,14 @@ class Op(ABC):
     def unsupported(self, values: Values, out: Tensor | None) -> str | None:
         """Why no kernel could run this call on any device."""
         for value in (*values, out):
-            if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
-                return "not a strided tensor"
-            dtype = dtypes.dtype_of(value) if isinstance(value, Tensor | complex) else value
-            if isinstance(dtype, torch.dtype) and dtype not in dtypes.SUPPORTED:
-                return f"dtype {dtypes.short_name(dtype)}"
+            if isinstance(value, Tensor):
+                if value.layout is not torch.strided or value.is_nested:
+                    return "not a strided tensor"
+                value = value.dtype
+            elif type(value) is complex:
+                value = torch.complex128
+            if type(value) is torch.dtype and value not in _SUPPORTED:
+                return f"dtype {dtypes.short_name(value)}"
         return None
 
     @abstractmethod

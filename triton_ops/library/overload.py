@@ -54,19 +54,21 @@ class Overload:
         """From the dispatcher's arguments: the values, and the tensor to be written."""
         values = args + self.defaults[len(args) :]
         if kwargs:
-            values = tuple(kwargs.get(name, values[position]) for name, position in self.positions.items())
+            values = tuple(map(kwargs.get, self.positions, values))
         return values, args[0] if self.form == "in_place" else kwargs.get("out")
 
-    def call(self, values: Values) -> Tensor:
-        """Through the dispatcher, for the forms without `out`."""
+    def unbind(self, values: Values, out: Tensor | None) -> tuple[Values, dict[str, Any]]:
         operands, params = self.op.split(values)
-        return self.handle(*operands, **params)
+        return operands, {**params, "out": out} if self.form == "out" else params
+
+    def call(self, values: Values, out: Tensor | None = None) -> Tensor:
+        args, kwargs = self.unbind(values, out)
+        return self.handle(*args, **kwargs)
 
     def call_aten(self, values: Values, out: Tensor | None) -> Tensor:
-        operands, params = self.op.split(values)
-        if self.op.in_place and self.form == "in_place":
-            return self.op.in_place(*operands, **params)
-        return self.op.reference(*operands, **params, **({"out": out} if self.form == "out" else {}))
+        args, kwargs = self.unbind(values, out)
+        function = self.op.in_place if self.op.in_place and self.form == "in_place" else self.op.reference
+        return function(*args, **kwargs)
 
 
 def overloads_of(op: Op) -> Iterator[Overload]:

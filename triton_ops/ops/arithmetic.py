@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops import dtypes
+from triton_ops import _compat, dtypes
 from triton_ops.dtypes import Number, Operand
 from triton_ops.kernels import numerics
 from triton_ops.library import Param
@@ -36,7 +36,9 @@ def _add_types(self: Operand, other: Operand, alpha: Number) -> Types:
 
 def _sub_types(self: Operand, other: Operand, alpha: Number) -> Types:
     if torch.bool in (dtypes.dtype_of(self), dtypes.dtype_of(other)):
-        raise RuntimeError("Subtraction with a bool operand is not supported. Use `^` or `~` on masks.")
+        raise _compat.BOOL_ARITHMETIC_ERROR(
+            "Subtraction with a bool operand is not supported. Use `^` or `~` on masks."
+        )
     types = _add_types(self, other, alpha)
     low, high = types.ranges[2]
     return types._replace(ranges={2: (-high, -low)})  # eager adds -alpha
@@ -140,7 +142,9 @@ def _div(a: tl.tensor, b: tl.tensor, rounding_mode: tl.constexpr) -> tl.tensor:
 
 def _neg_types(self: Tensor) -> Types:
     if self.dtype == torch.bool:
-        raise RuntimeError("Negation of a bool tensor is not supported. Use `~` to invert a mask.")
+        raise _compat.BOOL_ARITHMETIC_ERROR(
+            "Negation of a bool tensor is not supported. Use `~` to invert a mask."
+        )
     return common_type(self)
 
 

@@ -119,7 +119,8 @@ class PointwiseOp(Op):
                 )
             return encode(number)
 
-        return encode_in_range
+        # Not floats: a cache would take -0.0 for 0.0.
+        return encode_in_range if isinstance(example, float) else functools.lru_cache(1)(encode_in_range)
 
     def tangent(self, tangents: Sequence[Tensor | None], saved: Mapping[str, Any]) -> Tensor:
         # The Jacobians are diagonal, so each formula serves both directions.
