@@ -54,6 +54,7 @@ CALL_SITES = {
     ),
     "to_channels_first": lambda n, t: contiguous(meta(4, n, 512, dtype=t).mT),
     "from_channels_first": lambda n, t: contiguous(meta(4, 512, n, dtype=t).mT),
+    "heads_first": lambda n, t: contiguous(meta(4, 8, 64, n, dtype=t).mT),
     "symmetrise": lambda n, t: launch_of("add", meta(4, n, n, dtype=t), meta(4, n, n, dtype=t).mT),
     "mixed_orders": lambda n, t: launch_of("add", meta(4, n, 96, dtype=t), meta(4, 96, n, dtype=t).mT),
 }

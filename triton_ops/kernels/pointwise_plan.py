@@ -24,6 +24,7 @@ FLAT_WARPS = 4
 VECTORS_PER_THREAD = 2
 TILE_WARPS = 8
 TILE_SIDE = 64
+SMALL_MATRIX_BYTES = 4096
 NARROW_CHANNELS = 4
 # A warp's stores to packed channels leave gaps that the next ones fill; wider ones halve the speed.
 NARROW_VECTOR_BYTES = 8
@@ -48,8 +49,10 @@ def plan(function: Any, options: tuple[Any, ...], streams: Sequence[Stream]) -> 
         return job.flat()
     if tiling.transposed and (narrow := job.narrow(tiling)):
         return narrow
-    # A flat walk reads a few rows side by side, and the L1 cache keeps their lines until they are used.
-    return job.flat() if count(tiling.columns) <= SHORT_SIDE else job.tiled(tiling)
+    # The L1 cache serves a flat walk over a few rows side by side, or over matrices smaller than a tile.
+    columns, rows = count(tiling.columns), count(tiling.rows)
+    small = max(columns, rows) <= TILE_SIDE and columns * rows * max(job.itemsizes) <= SMALL_MATRIX_BYTES
+    return job.flat() if columns <= SHORT_SIDE or small else job.tiled(tiling)
 
 
 @dataclass(frozen=True)

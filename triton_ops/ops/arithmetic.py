@@ -109,12 +109,14 @@ def _div_by_denominator(g: Tensor, self: Operand, other: Tensor, rounding_mode: 
 def _floor_quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """As Python's `//` on floats: floor(a / b) is one too high where the division rounds up to an integer."""
     remainder = numerics.fmod(a, b)
-    nearly_whole = numerics.divide(a - remainder, b)
+    multiple = tl.where(b == 0, a, a - remainder)
+    # The GPU divides 0 on a slow path, and this 0 has lost its sign anyway.
+    is_zero = (multiple == 0) & (b != 0)
+    zero = a * 0 * tl.where(b < 0, -1, 1)
+    nearly_whole = tl.where(is_zero, zero, numerics.divide(tl.where(is_zero, b, multiple), b))
     nearly_whole = tl.where((remainder != 0) & ((remainder < 0) != (b < 0)), nearly_whole - 1, nearly_whole)
     whole = tl.floor(nearly_whole)
-    whole = tl.where(nearly_whole - whole > 0.5, whole + 1, whole)
-    quotient = numerics.divide(a, b)
-    return tl.where(b == 0, quotient, tl.where(nearly_whole == 0, quotient * 0, whole))  # a signed zero
+    return tl.where(nearly_whole - whole > 0.5, whole + 1, whole)
 
 
 @pointwise(

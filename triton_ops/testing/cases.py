@@ -20,7 +20,7 @@ def built_in_cases(device: str) -> Iterator[Case]:
     """Hundreds of megabytes each on a GPU, and a few tiles each in the interpreter."""
     real = device == "cuda"
     n, batch, image = (8192, 64, 896) if real else (80, 2, 16)
-    planes = (batch, 108, 12288) if real else (batch, 36, 40)
+    planes = (batch, 108, 12288) if real else (batch, 36, 72)
     f16, bf16, f64 = torch.float16, torch.bfloat16, torch.float64
     generator = torch.Generator(device).manual_seed(0)
 

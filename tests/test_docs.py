@@ -1,0 +1,27 @@
+import re
+
+import pytest
+from helpers import DEVICE, ROOT
+
+import registry
+import triton_ops
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_op_table_is_current():
+    assert registry.table() in (ROOT / "docs/ops.md").read_text()
+
+
+def test_the_catalogue_has_every_public_op():
+    listed = {entry.name for entry in (*registry.OPS, registry.COPY)}
+    listed |= {entry.name + "_" for entry in registry.OPS if entry.has_in_place}
+    assert set(triton_ops.__all__) - listed == {"FallbackError", "flags", "report"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_resolve(page):
+    text = page.read_text()
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(example.replace('"cuda"', repr(DEVICE)), {})
+    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([^):#]+)\)", text))
