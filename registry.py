@@ -16,7 +16,7 @@ NOT_BOOL = (*dtypes.INTEGERS, *dtypes.FLOATS)
 @dataclass(frozen=True)
 class Entry:
     name: str  # in triton_ops and torch.ops.triton_ops
-    eager: Callable[..., Tensor]
+    eager: Callable[..., Any]
     operands: int
     opinfo: tuple[str, str] | None  # name and variant in torch's OpInfo database
     dtypes: tuple[torch.dtype, ...] = dtypes.SUPPORTED
@@ -25,22 +25,23 @@ class Entry:
     has_in_place: bool = True
     has_out: bool = True
     takes_condition: bool = False  # as its first operand
+    is_scan: bool = False
     deviations: str = ""
 
     @property
     def id(self) -> str:
-        return "-".join([self.name, *(str(value).removeprefix("torch.") for value in self.kwargs.values())])
+        return "-".join(filter(None, [self.name, self.kwargs.get("rounding_mode")]))
 
     @property
-    def ours(self) -> Callable[..., Tensor]:
+    def ours(self) -> Callable[..., Any]:
         return getattr(triton_ops, self.name)
 
     @property
-    def ours_in_place(self) -> Callable[..., Tensor]:
+    def ours_in_place(self) -> Callable[..., Any]:
         return getattr(triton_ops, self.name + "_")
 
     @property
-    def eager_in_place(self) -> Callable[..., Tensor]:
+    def eager_in_place(self) -> Callable[..., Any]:
         return getattr(torch.ops.aten, self.name + "_")
 
 
@@ -62,7 +63,7 @@ def _silu(input: Tensor, inplace: bool = False, **out: Tensor) -> Tensor:
     return torch.ops.aten.silu(input, **out) if out else torch.nn.functional.silu(input, inplace)
 
 
-OPS = (
+POINTWISE = (
     _binary("add"),
     _binary("sub", dtypes=NOT_BOOL),
     _binary("mul"),
@@ -99,13 +100,52 @@ OPS = (
 COPY = Entry(
     "copy_", Tensor.copy_, 2, None, has_in_place=False, has_out=False, deviations="Transfers fall back."
 )
-"""Apart from `OPS`, because it has no form that returns a new tensor."""
+"""Apart from the others, because it has no form that returns a new tensor."""
+
+
+def _recurrence_by_steps(a: Tensor, b: Tensor, dim: int) -> Tensor:
+    a, b = torch.broadcast_tensors(a, b)
+    if not a.ndim or not a.numel():
+        return a * 0 + b
+    states = [torch.zeros_like(b.select(dim, 0))]
+    for gain, term in zip(a.unbind(dim), b.unbind(dim)):
+        states.append(gain * states[-1] + term)
+    return torch.stack(states[1:], dim)
+
+
+def _scan(name: str, **fields: Any) -> Entry:
+    return Entry(name, getattr(torch, name), 1, (name, ""), kwargs={"dim": -1}, is_scan=True, **fields)
+
+
+SCANS = (
+    _scan("cumsum", deviations="Halves accumulate in fp32. Has `reverse`, `exclusive` and `dim=None`."),
+    _scan(
+        "cumprod", deviations="As `cumsum`. An overflow or underflow does not spoil later products that fit."
+    ),
+    _scan("logcumsumexp", dtypes=dtypes.FLOATS, has_in_place=False, deviations="As `cumsum`."),
+    _scan("cummax", has_in_place=False, deviations="Has `dim=None`."),
+    _scan("cummin", has_in_place=False, deviations="Has `dim=None`."),
+    Entry(
+        "linear_recurrence",
+        _recurrence_by_steps,
+        2,
+        None,
+        dtypes.FLOATS,
+        {"dim": -1},
+        is_scan=True,
+        has_in_place=False,
+        has_out=False,
+        deviations="Not in torch.",
+    ),
+)
+
+OPS = (*POINTWISE, *SCANS)
 
 
 def table() -> str:
     kinds = {dtypes.SUPPORTED: "all", NOT_BOOL: "all but bool", dtypes.FLOATS: "floats"}
     lines = ["| op | other forms | dtypes | differences from eager |", "|---|---|---|---|"]
-    for entry in (*OPS, COPY):
+    for entry in (*POINTWISE, COPY, *SCANS):
         mode = entry.kwargs.get("rounding_mode")
         title = f"`{entry.name}`" + (f' with `rounding_mode="{mode}"`' if mode else "")
         forms = [f"`{entry.name}_`"] * entry.has_in_place + ["`out=`"] * entry.has_out

@@ -10,7 +10,7 @@ import torch
 import triton
 
 import triton_ops
-from perf import device, host, render
+from perf import device, host, render, scans
 from perf.workloads import WORKLOADS
 
 
@@ -36,7 +36,7 @@ def main() -> int:
         f"{len(covered)} workloads; {len(chosen) - len(covered)} more need ops that triton_ops lacks",
         flush=True,
     )
-    device.compile_in_parallel(covered, implementations)
+    failures = device.compile_in_parallel(covered, implementations)
     bandwidth = device.copy_bandwidth()
     results: render.Results = {
         "device": torch.cuda.get_device_name(),
@@ -44,9 +44,10 @@ def main() -> int:
         "triton": triton.__version__,
         "copy_tb_per_s": bandwidth / 1e6,
         "implementations": implementations,
-        "workloads": [device.measure(workload, implementations, bandwidth) for workload in covered],
+        "workloads": [device.measure(workload, implementations, bandwidth, failures) for workload in covered],
     }
     if not options.only:
+        results["cumsum_errors"] = scans.cumsum_errors()
         results["flag"] = device.flag_on_and_off()
         results["host_us"] = host.host_microseconds()
         results["first_call_s"] = host.first_call_seconds()

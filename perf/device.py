@@ -3,20 +3,25 @@
 import functools
 import inspect
 import multiprocessing
+import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import triton_ops
+from perf import scans
 from perf.workloads import WORKLOADS, Workload
-from triton_ops.testing.compare import metadata_mismatch, value_mismatch
+from triton_ops.testing.compare import in_float64, mismatch, running_mismatch, scan_mismatch
 from triton_ops.testing.timing import device_microseconds
 
 IMPLEMENTATIONS = ("ours", "eager", "compile")
-_COMPILE_PROCESSES = 12
+_COMPILE_PROCESSES = 13
+_WRONG_SCAN = 0.02  # the relative error from which a peer's scan is marked
+
+Failures = dict[tuple[str, str], str]  # by workload and implementation
 
 
 def is_covered(workload: Workload) -> bool:
@@ -53,59 +58,84 @@ def _function(workload: Workload, implementation: str) -> Callable[..., Any]:
     return torch.compile(lambda *args: workload.call(torch, *args), fullgraph=True, dynamic=False)
 
 
-def _fill_caches(names: Sequence[str], implementations: Sequence[str]) -> None:
+def _fill_caches(names: Sequence[str], implementations: Sequence[str]) -> Failures:
     from torch._inductor import config
 
     # Choices tuned while other processes share the GPU would make the peer look slow.
     config.autotune_local_cache, config.compile_threads = False, 1
+    failures: Failures = {}
     for workload in (each for each in WORKLOADS if each.name in names):
         args = workload.make()
         for implementation in implementations:
             try:
                 _function(workload, implementation)(*args)
-            except Exception:  # the measurement meets it again, and reports it
-                continue
+                torch.cuda.synchronize()
+            except Exception as error:
+                failures[workload.name, implementation] = f"{type(error).__name__}: {error}"[:300]
         del args
-        torch.cuda.empty_cache()
+        if not failures:
+            torch.cuda.empty_cache()
+    return failures
 
 
-def compile_in_parallel(workloads: Sequence[Workload], implementations: Sequence[str]) -> None:
+def compile_in_parallel(workloads: Sequence[Workload], implementations: Sequence[str]) -> Failures:
+    """Also finds the calls that fail, where they cannot take the measuring process's CUDA context along."""
+
+    def one_process_after_another(batches: Sequence[Sequence[str]]) -> Failures:
+        failures: Failures = {}
+        for names in batches:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                failures |= pool.submit(_fill_caches, names, implementations).result()
+        return failures
+
     small = [workload.name for workload in workloads if workload.family != "big"]
-    processes = max(1, min(_COMPILE_PROCESSES, multiprocessing.cpu_count() - 1, len(small)))
-    shares = [[workload.name for workload in workloads if workload.family == "big"]]
-    shares += [small[start::processes] for start in range(processes)]
-    with ProcessPoolExecutor(len(shares), multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_fill_caches, shares, [implementations] * len(shares)))
+    big = [[workload.name] for workload in workloads if workload.family == "big"]
+    processes = max(1, min(_COMPILE_PROCESSES, multiprocessing.cpu_count() - 2, len(small)))
+    queues = [big[::2], big[1::2], *([small[start::processes]] for start in range(processes))]
+    with ThreadPoolExecutor(len(queues)) as threads:
+        return dict(
+            item for found in threads.map(one_process_after_another, queues) for item in found.items()
+        )
 
 
-def _problem(workload: Workload, args: tuple[Tensor, ...], result: Tensor, implementation: str) -> str | None:
-    eager = workload.call(torch, *args)
+def _problem(workload: Workload, args: tuple[Tensor, ...], result: Any, implementation: str) -> str | None:
+    call = functools.partial(workload.call, torch)
+    if not re.search("scan|recurrence", workload.name):
+        return mismatch(result, call, args, {}, strides=implementation == "ours")
+    if workload.family != "big" and implementation == "ours":
+        return scan_mismatch(result, call, args, {})
+    if workload.family == "big":  # one long cumsum, of which float64 holds only a piece at a time
+        pairs = zip(result.split(scans.PIECE), scans.exact_cumsum(args[0]))
+    else:
+        pairs = zip(
+            *(each if isinstance(each, tuple) else (each,) for each in (result, in_float64(call, args, {})))
+        )
+    if implementation == "ours":
+        return next(filter(None, (running_mismatch(piece, exact) for piece, exact in pairs)), None)
+    error = scans.relative_error(pairs)
+    return f"relative error {error:.0%}" if error > _WRONG_SCAN else None
 
-    def exact() -> Tensor:
-        return workload.call(torch, *(x.double() if x.is_floating_point() else x for x in args))
 
-    return metadata_mismatch(result, eager, strides=implementation == "ours") or value_mismatch(
-        result, eager, exact
-    )
-
-
-def measure(workload: Workload, implementations: Sequence[str], bandwidth: float) -> dict[str, Any]:
+def measure(
+    workload: Workload, implementations: Sequence[str], bandwidth: float, failures: Failures
+) -> dict[str, Any]:
+    torch.cuda.empty_cache()
     torch.manual_seed(0)
     args = workload.make()
     row: dict[str, Any] = {"name": workload.name, "family": workload.family}
     row["floor_us"] = workload.floor_bytes(args, workload.call(torch, *args)) / bandwidth
     triton_ops.report(reset=True)
     for implementation in implementations:
+        if failure := failures.get((workload.name, implementation)):
+            row[implementation] = {"failed": failure}
+            continue
         call = functools.partial(_function(workload, implementation), *args)
-        try:
-            problem = _problem(workload, args, call(), implementation)
-            row[implementation] = {
-                "us": device_microseconds(call),
-                "peak_bytes": peak_bytes(call),
-                "wrong": problem,
-            }
-        except Exception as error:
-            row[implementation] = {"failed": f"{type(error).__name__}: {error}"[:300]}
+        problem = _problem(workload, args, call(), implementation)
+        row[implementation] = {
+            "us": device_microseconds(call),
+            "peak_bytes": peak_bytes(call),
+            "wrong": problem,
+        }
     row["path"] = "; ".join(each.why for each in triton_ops.report().rows)
     return row
 

@@ -26,7 +26,9 @@ def _cell(row: dict[str, Any], implementation: str) -> str:
     cell = row[implementation]
     if "failed" in cell:
         return "fails"
-    return f"{cell['us']:.0f} ({share(row, implementation):.0%})" + (" wrong" if cell["wrong"] else "")
+    return f"{cell['us']:.{int(cell['us'] < 50)}f} ({share(row, implementation):.0%})" + (
+        " wrong" if cell["wrong"] else ""
+    )
 
 
 def _mean_share(rows: Sequence[dict[str, Any]], implementation: str) -> str:
@@ -64,14 +66,27 @@ def markdown(results: Results) -> str:
         ),
     ]
     if "host_us" in results:
-        parts += _overheads(results)
+        parts += _side_tables(results)
     return "\n\n".join(parts) + "\n"
 
 
-def _overheads(results: Results) -> list[str]:
+def _side_tables(results: Results) -> list[str]:
     first = results["first_call_s"]
     variants = ", ".join(f"{count} ({site})" for site, count in results["variants"].items())
     return [
+        "### Error of `cumsum` along dim 0",
+        _table(
+            ["shape", "dtype", "our error", "eager's error", "our µs", "eager's µs"],
+            (
+                [
+                    " by ".join(f"{size:,}" for size in row["shape"]),
+                    row["dtype"],
+                    *(f"{row[name]['error']:.1e}" for name in ("ours", "eager")),
+                    *(f"{row[name]['us']:.1f}" for name in ("ours", "eager")),
+                ]
+                for row in results["cumsum_errors"]
+            ),
+        ),
         "### `use_stride_compute_kernel` on and off",
         _table(
             ["workload", "on, µs", "off, µs", "on, peak MB", "off, peak MB"],
@@ -102,7 +117,7 @@ def chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows, names = results["workloads"], results["implementations"]
-    figure = Figure(figsize=(8, 1.2 + 0.3 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8, 1.2 + 0.24 * len(rows)), layout="constrained")
     axes = figure.subplots()
     height = 0.8 / len(names)
     for slot, name in enumerate(names):

@@ -9,7 +9,7 @@ import torch
 import registry
 import triton_ops
 from triton_ops import _compat
-from triton_ops.testing.compare import mismatch
+from triton_ops.testing.compare import mismatch, scan_mismatch
 
 DEVICE = "cpu" if _compat.INTERPRETING else "cuda"
 ROOT = Path(__file__).parents[1]
@@ -17,6 +17,18 @@ ROOT = Path(__file__).parents[1]
 
 def each_op(keep=lambda entry: True):
     return pytest.mark.parametrize("entry", [e for e in registry.OPS if keep(e)], ids=lambda entry: entry.id)
+
+
+def each_pointwise(keep=lambda entry: True):
+    return each_op(lambda entry: not entry.is_scan and keep(entry))
+
+
+def each_scan(keep=lambda entry: True):
+    return each_op(lambda entry: entry.is_scan and keep(entry))
+
+
+def values_of(result):
+    return result[0] if isinstance(result, tuple) else result
 
 
 def rand(*shape, dtype=torch.float32):
@@ -52,6 +64,10 @@ def assert_matches(ours, eager, *args, atol=0, **kwargs):
     result = ours(*args, **kwargs)
     after = triton_ops.report()
     assert after.kernel_calls > before.kernel_calls and after.fallbacks == before.fallbacks
+    if ours in [entry.ours for entry in registry.SCANS]:
+        problem = scan_mismatch(result, eager, args, kwargs)
+        assert problem is None, problem
+        return result
     in_place = triton_ops.flags.use_stride_compute_kernel
     # On the CPU eager casts mixed operands first, and follows the strides of those copies.
     types = {arg.dtype for arg in args if isinstance(arg, torch.Tensor)}

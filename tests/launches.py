@@ -19,7 +19,7 @@ def meta(*shape, dtype=f32):
 def launch_of(name, *operands, **params):
     op = REGISTERED[name].op
     values = (*operands, *(params.get(param.name, param.default) for param in op.params))
-    return op.plan(values, op.describe(values, None), True).launch
+    return op.plan(values, op.describe(values, ())).launch
 
 
 def builds():
@@ -36,6 +36,15 @@ def builds():
         yield name, launch_of("add", *operands)
         with triton_ops.flags.override(force_int64_index=True):
             yield f"{name}_64", launch_of("add", *operands)
+    yield "scan", launch_of("cumsum", meta(10**8), dim=0)
+    yield (
+        "scan_ragged",
+        launch_of("cumprod", meta(10**6 + 1, dtype=bf16), dim=0, reverse=True, exclusive=True),
+    )
+    yield "scan_columns", launch_of("linear_recurrence", meta(9, 4000, 64), meta(9, 4000, 64), dim=1)
+    yield "scan_narrow", launch_of("cummin", meta(10**5, 3, dtype=u8), dim=0)
+    yield "scan_transposed", launch_of("logcumsumexp", meta(300, 70, dtype=f64).t(), dim=1)
+    yield "scan_flattened_64", launch_of("cummax", meta(2**16, 2**16 + 8)[:, 8:], dim=None)
     yield "one_element", launch_of("sub", meta(1, dtype=torch.int8), 1)
     yield "double_number", launch_of("mul", meta(100, dtype=f64), 0.1)
     yield "copy", launch_of("_copy", meta(5001, dtype=f32), meta(5001, dtype=f32))

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import DEVICE, assert_same, each_op, mixed_layouts, operands_for, rand
+from helpers import DEVICE, assert_same, each_op, mixed_layouts, operands_for, rand, values_of
 from torch import func
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
@@ -17,7 +17,7 @@ def differentiable(entry, function):
     fixed, floats = operands[: entry.takes_condition], operands[entry.takes_condition :]
     kwargs = {**entry.kwargs, **({"dtype": f64} if entry.name == "to" else {})}
     kwargs |= {"alpha": 1.5} if entry.name in ("add", "sub") else {}
-    return [lambda *xs, f=f: f(*fixed, *xs, **kwargs) for f in function], floats
+    return [lambda *xs, f=f: values_of(f(*fixed, *xs, **kwargs)) for f in function], floats
 
 
 @each_op()
@@ -94,6 +94,27 @@ def test_in_place_under_vmap():
         func.vmap(lambda a: triton_ops.mul_(a, x))(x[0].clone())
 
 
+def test_vmap_does_not_mistake_the_batch_for_a_dim_of_the_same_size():
+    vector = rand(3)
+    with pytest.raises(RuntimeError, match="broadcast shape"):
+        func.vmap(lambda single: triton_ops.mul_(single, vector))(rand(3))
+
+
+def test_vmap_of_the_registered_conversion():
+    assert_same(func.vmap(lambda row: torch.ops.triton_ops.to(row, f64))(x := rand(2, 3)), x.double())
+
+
+def test_writes_under_torch_func_invalidate_what_autograd_saved():
+    def loss(x):
+        y = x.detach() + 1
+        result = (x * y).sum()
+        triton_ops.add_(y, 1)
+        return result
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        func.grad(loss)(rand(3))
+
+
 def test_vmap_promotes_by_the_rank_that_the_function_sees():
     halves, singles = rand(5, dtype=torch.bfloat16), rand(3, dtype=torch.bfloat16).double()
     assert_same(
@@ -165,7 +186,15 @@ def test_tangent_has_the_precision_of_the_result():
 
 
 @each_op()
-def test_autocast_changes_nothing(entry):
-    operands = mixed_layouts(entry)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_autocast_as_eager(entry, dtype):
+    operands = mixed_layouts(entry, dtype, columns=2)
     with torch.autocast(DEVICE, torch.bfloat16):
-        assert_close(entry.ours(*operands, **entry.kwargs), entry.eager(*operands, **entry.kwargs))
+        ours, eager = (values_of(f(*operands, **entry.kwargs)) for f in (entry.ours, entry.eager))
+    assert ours.dtype == eager.dtype
+    assert_same(
+        ours,
+        values_of(
+            entry.ours(*(x.to(ours.dtype) if x.dtype == dtype else x for x in operands), **entry.kwargs)
+        ),
+    )

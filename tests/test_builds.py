@@ -1,11 +1,12 @@
 """What the compiler makes of the kernels, and how many variants there are."""
 
+import itertools
 import json
 import re
 
 import pytest
 import torch
-from helpers import run_python
+from helpers import ROOT, run_python
 from launches import bf16, f32, launch_of, meta
 
 TARGETS = {"sm80": ["cuda", 80, 32], "sm90": ["cuda", 90, 32], "gfx942": ["hip", "gfx942", 64]}
@@ -24,12 +25,14 @@ def test_ahead_of_time(target):
     for name in ("dense", "dense_64", "rows", "rows_64", "tiled", "tiled_64"):
         assert count(name, wide_load) == 4 or (target == "gfx942" and count(name, wide_load)), name
         assert count(name, wide_store), name
+    for name in ("scan", "scan_ragged", "scan_columns", "scan_flattened_64"):
+        assert count(name, wide_load) and count(name, wide_store), name
     assert count("odd", wide_load), "the dense operand beside an awkward one"
     assert count("copy", wide_load) == count("copy", wide_store), "copy_ must not read its target"
 
     for name, build in built.items():
         assert not count(name, r"^(div|rem)\.[su]64"), name
-        if not name.endswith("_64"):
+        if not name.endswith("_64") and not name.startswith("scan"):  # the board has 64-bit offsets
             assert not [op for op, kind in build["ir"] if kind == "i64" and re.search("div|rem|mul", op)], (
                 name
             )
@@ -55,6 +58,8 @@ CALL_SITES = {
     "to_channels_first": lambda n, t: contiguous(meta(4, n, 512, dtype=t).mT),
     "from_channels_first": lambda n, t: contiguous(meta(4, 512, n, dtype=t).mT),
     "heads_first": lambda n, t: contiguous(meta(4, 8, 64, n, dtype=t).mT),
+    "scan_rows": lambda n, t: launch_of("cumsum", meta(64, n, dtype=t), dim=1),
+    "scan_columns": lambda n, t: launch_of("cumsum", meta(4, n, 512, dtype=t), dim=1),
     "symmetrise": lambda n, t: launch_of("add", meta(4, n, n, dtype=t), meta(4, n, n, dtype=t).mT),
     "mixed_orders": lambda n, t: launch_of("add", meta(4, n, 96, dtype=t), meta(4, 96, n, dtype=t).mT),
 }
@@ -64,3 +69,27 @@ CALL_SITES = {
 @pytest.mark.parametrize("site", CALL_SITES)
 def test_500_sequence_lengths_need_few_variants(site, dtype):
     assert len({CALL_SITES[site](length, dtype).variant for length in range(1, 501)}) <= 8
+
+
+def test_no_kernel_reads_a_global_constexpr():
+    """See triton_ops/kernels/__init__.py."""
+    sources = [path.read_text() for path in (ROOT / "triton_ops").rglob("*.py")]
+    assert sources and not any(re.search(r"^\w+.* = tl\.constexpr\(", text, re.MULTILINE) for text in sources)
+
+
+LINES = [(1, n, 1) for n in (9000, 2 * 10**5, 2**33)] + [
+    (4, 2**24, 1),
+    (2**22, 16, 1),
+    (1, 2**19, 64),
+    (1, 2**22, 2),
+]
+LINES += [(1, 8192, 8192), (1024, 256, 256), (3, 700, 4096), (1, 3, 2**24), (64, 128256, 1), (1, 10**6, 24)]
+
+
+@pytest.mark.parametrize("op", ["cumsum", "cumprod", "cummax", "logcumsumexp"])
+def test_scans_fill_the_gpu_with_little_scratch(op):
+    for shape, dtype in itertools.product(LINES, [torch.bool, bf16, f32, torch.float64]):
+        if (op, dtype) != ("logcumsumexp", torch.bool):
+            launch = launch_of(op, x := meta(*shape, dtype=dtype), dim=1)
+            assert 8 * launch.scratch_words <= 0.02 * x.nbytes, (shape, dtype)
+            assert launch.programs >= min(4 * 132, x.numel() // 2**15), (shape, dtype)

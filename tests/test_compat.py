@@ -20,9 +20,11 @@ def test_plain_calls_skip_the_second_dispatch(monkeypatch):
 
 
 def test_autograd_state():
-    assert not _compat.forward_ad_active() and not _compat.transforms_active()
+    assert not _compat.forward_ad_possible() and not _compat.transforms_active()
     with forward_ad.dual_level():
-        assert _compat.forward_ad_active()
+        dual = forward_ad.make_dual(rand(2), rand(2))
+        assert _compat.forward_ad_possible() and _compat.has_tangent(dual)
+        assert not _compat.has_tangent(_compat.primal(dual))
     assert torch.func.grad(lambda x: x * _compat.transforms_active())(torch.ones(())) == 1
     with _compat.set_autograd_modes(False, False):
         assert _compat.autograd_modes() == (False, False)

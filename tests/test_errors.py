@@ -39,6 +39,15 @@ BAD_CALLS = {
     "silu_int": lambda ns, x, i: ns.silu(i),
     "condition": lambda ns, x, i: ns.where(x, x, x),
     "memory_format": lambda ns, x, i: ns.clone(x, memory_format=torch.channels_last),
+    "scan_dim": lambda ns, x, i: ns.cumsum_(x, 2),
+    "scan_dim_of_empty": lambda ns, x, i: ns.cumprod(x[:0], -3),
+    "scan_dim_of_single": lambda ns, x, i: ns.logcumsumexp(x[0, 0], 1),
+    "scan_dtype_and_out": lambda ns, x, i: ns.cumsum(i, 0, dtype=torch.int64, out=x),
+    "scan_dtype_in_place": lambda ns, x, i: ns.cumsum_(x, 0, dtype=torch.float64),
+    "scan_to_bool": lambda ns, x, i: ns.cumsum(i, 0, dtype=torch.bool),
+    "logcumsumexp_int": lambda ns, x, i: ns.logcumsumexp(i, 0),
+    "indices_dtype": lambda ns, x, i: ns.cummax(2 * x, 0, out=(x, i)),
+    "one_out_for_two": lambda ns, x, i: ns.cummax(2 * x, 0, out=x),
     "string": lambda ns, x, i: ns.add_(x, "1"),
     "number_for_tensor": lambda ns, x, i: ns.neg(1),
     "devices": lambda ns, x, i: ns.add(x, x.to("meta" if DEVICE == "cpu" else "cpu")),
@@ -56,7 +65,7 @@ BAD_CALLS = {
 def error_of(call, ns):
     x, i = rand(4, 4), rand(4, 4, dtype=torch.int32)
     before = x.clone(), i.clone()
-    with pytest.raises((RuntimeError, TypeError)) as raised:
+    with pytest.raises((RuntimeError, TypeError, IndexError)) as raised:
         call(ns, x, i)
     assert_same((x.detach(), i), before)
     assert x._version == i._version == 0 or ns is not triton_ops
@@ -96,6 +105,15 @@ triton_ops.div: expected rounding_mode to be one of None, 'trunc', or 'floor' bu
 triton_ops.silu: not implemented for int32
 triton_ops.where: expected condition to be a boolean tensor, but got dtype torch.float32
 triton_ops.clone: required rank 4 tensor to use channels_last format
+triton_ops.cumsum: Dimension out of range (expected to be in range of [-2, 1], but got 2)
+triton_ops.cumprod: Dimension out of range (expected to be in range of [-2, 1], but got -3)
+triton_ops.logcumsumexp: Dimension out of range (expected to be in range of [-1, 0], but got 1)
+triton_ops.cumsum: expected out to be torch.int64, but it is torch.float32
+triton_ops.cumsum: expected out to be torch.float64, but it is torch.float32
+triton_ops.cumsum: not implemented for a bool result
+triton_ops.logcumsumexp: not implemented for int32
+triton_ops.cummax: expected indices to be torch.int64, but it is torch.int32
+triton_ops.cummax: out must be 2 tensor(s)
 triton_ops.add: argument 'other' cannot be a str
 triton_ops.neg: expected a Tensor, but got (int)
 triton_ops.add_: unsupported operation: some elements of the input tensor and the written-to tensor refer to a single memory location. Please clone() the tensor before performing the operation.
@@ -114,10 +132,21 @@ triton_ops.add: functions with out=... arguments don't support automatic differe
     [
         lambda x: triton_ops.add_(x[:, 1:], x[:, :-1]),
         lambda x: triton_ops.sub_(x, x[:, :1]),
+        lambda x: triton_ops.cumsum(x[:-1], 0, out=x[1:]),
+        lambda x: triton_ops.cumsum(x.t(), None, out=x.flatten()),
+        lambda x: triton_ops.cummax(rand(4, 2, dtype=torch.int64), 0, out=(x.view(torch.int64),) * 2),
         lambda x: triton_ops.neg_(x.flatten().unfold(0, 3, 2)),
         lambda x: triton_ops.copy_(x, x.view(torch.int16)[:, :4]),
     ],
-    ids=["shifted_columns", "own_column", "windows", "narrower_elements"],
+    ids=[
+        "shifted_columns",
+        "own_column",
+        "shifted_scan",
+        "flattened_scan",
+        "one_tensor_for_both",
+        "windows",
+        "narrower_elements",
+    ],
 )
 def test_overlap_that_eager_lets_race(call):
     assert "single memory location" in str(error_of(lambda ns, x, i: call(x), triton_ops))

@@ -54,6 +54,23 @@ def test_fallbacks_write_differentiate_and_compile():
         assert_same(triton_ops.neg(b, out=torch.empty_like(b)), -b)
 
 
+def test_fallbacks_under_vmap_keep_imaginary_parts():
+    real, batch = rand(3), complex_tensor()
+    with flags.override(allow_fallback=True):
+        assert_same(torch.vmap(lambda z: triton_ops.mul(real, z))(batch), real * batch[:, None])
+        assert_same(torch.vmap(lambda z: triton_ops.add_(z, 1))(batch.clone()), batch + 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_nested_tensors_and_sparse_gradients_fall_back():
+    nested, weight = torch.nested.nested_tensor([rand(2), rand(3)]), rand(4, 2).requires_grad_()
+    with flags.override(allow_fallback=True):
+        assert_same(triton_ops.mul(nested, 2).unbind(), (nested * 2).unbind())
+        rows = torch.tensor([1, 1], device=DEVICE)
+        torch.nn.functional.embedding(rows, triton_ops.div(weight, 2), sparse=True).sum().backward()
+    assert weight.grad.to_dense()[:, 0].tolist() == [0, 1, 0, 0]
+
+
 @pytest.mark.gpu
 def test_transfers_fall_back():
     x = torch.randn(5, requires_grad=True)

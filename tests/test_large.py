@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import DEVICE, assert_same, each_op, operands_for, paths_taken, rand, tensor
+from helpers import DEVICE, assert_same, each_op, each_pointwise, operands_for, paths_taken, rand, tensor
+from torch.utils._pytree import tree_map
 
 import triton_ops
 
@@ -30,13 +31,14 @@ def test_few_elements_with_huge_strides(entry):
     )
     far = [spread(x, (2**30 + 8, 1)) for x in dense]
     expected = entry.ours(*dense, **entry.kwargs)
-    assert paths_taken() == {"dense, 32-bit"}
+    assert all(path.endswith("32-bit") for path in paths_taken())
     assert_same(entry.ours(*far, **entry.kwargs), expected)
     if entry.has_out:
-        assert_same(entry.ours(*dense, out=spread(expected * 0, (2**30 + 8, 1)), **entry.kwargs), expected)
+        out = tree_map(lambda x: spread(x * 0, (2**30 + 8, 1)), expected)
+        assert_same(entry.ours(*dense, out=out, **entry.kwargs), expected)
     if entry.has_in_place:
         assert_same(entry.ours_in_place(*far, **entry.kwargs), expected)
-    assert paths_taken() == {"flat, 64-bit"}
+    assert all(path.endswith("64-bit") for path in paths_taken())
 
 
 @pytest.mark.parametrize("batch_stride", [2**31 - 1024, 2**31 + 1024, 2**32 + 1024])
@@ -80,7 +82,7 @@ def test_long_vectors(size):
 
 
 @pytest.mark.big
-@each_op()
+@each_pointwise()
 def test_every_op_past_two_to_the_31(entry):
     def make(_, dtype):
         values = random_bytes(2**31 + 5)
@@ -114,3 +116,47 @@ def test_transposes_past_two_to_the_32():
     image = random_bytes(2**31 + 64, 3).t()
     assert_equal_in_pieces(triton_ops.clone(image, memory_format=torch.contiguous_format), torch.clone, image)
     assert paths_taken() == {"tiled, 64-bit", "narrow, 64-bit"}
+
+
+def test_scan_of_a_few_columns_with_huge_strides():
+    values = tensor([[1, -2], [3, 4], [5, -6]], f16)
+    assert_same(
+        triton_ops.cumsum(spread(values, (2**30 + 8, 1)), 0, reverse=True),
+        tensor([[9, -4], [8, -2], [5, -6]], f16),
+    )
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("size", [2**30 + 1, 2**31 - 1, 2**31 + 5, 2**32 + 5])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_long_scans(size, reverse):
+    x = random_bytes(size)
+    buffer = torch.full((size + 8192,), 7, dtype=torch.int32, device=DEVICE)
+    ours = triton_ops.cumsum(x, 0, reverse=reverse, out=buffer[4096:-4096])
+    # Differences that are the input, from the right start, leave only one sequence.
+    later, earlier, terms = (ours[:-1], ours[1:], x[:-1]) if reverse else (ours[1:], ours[:-1], x[1:])
+    assert_equal_in_pieces(later, torch.add, earlier, terms)
+    assert ours[-reverse] == x[-reverse]
+    assert (buffer[:4096] == 7).all() and (buffer[-4096:] == 7).all()
+
+
+@pytest.mark.big
+def test_scan_indices_past_two_to_the_32():
+    x = torch.ones(2**32 + 5, dtype=u8, device=DEVICE)
+    marks = [0, 2**31 + 1, 2**32 + 2]
+    for value, mark in enumerate(marks, start=2):
+        x[mark] = value
+    values, indices = triton_ops.cummax(x, 0)
+    for value, (mark, end) in enumerate(zip(marks, [*marks[1:], None]), start=2):
+        assert (values[mark:end] == value).all() and (indices[mark:end] == mark).all()
+
+
+@pytest.mark.big
+def test_scans_whose_dims_fit_32_bits_but_not_their_product():
+    assert not triton_ops.cumsum(torch.zeros(309504, 1, 16384, device=DEVICE), 1).any()
+    x = random_bytes(65600, 65539)
+    for dim in (0, 1):
+        ours = triton_ops.cumsum(x, dim, dtype=u8)
+        later, earlier = (ours.narrow(dim, start, x.shape[dim] - 1) for start in (1, 0))
+        assert_equal_in_pieces(later, torch.add, earlier, x.narrow(dim, 1, x.shape[dim] - 1), dim=0)
+        assert_same(ours.select(dim, 0), x.select(dim, 0))

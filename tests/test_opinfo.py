@@ -21,7 +21,7 @@ def call_of(entry, sample):
     args = [sample.input, *sample.args]
     if entry.takes_condition and len(args) > 1:  # the OpInfo follows Tensor.where
         args[:2] = args[1], args[0]
-    return args, {**entry.kwargs, **sample.kwargs}
+    return args, sample.kwargs if entry.is_scan else {**entry.kwargs, **sample.kwargs}
 
 
 def unfused_error(args, kwargs):
@@ -45,6 +45,11 @@ def test_samples(entry, dtype):
     assert samples
     for sample in samples:
         args, kwargs = call_of(entry, sample)
+        if kwargs.get("dtype") == torch.bool:  # a sample that eager refuses too
+            for function in (entry.eager, entry.ours):
+                with pytest.raises(NotImplementedError):
+                    function(*args, **kwargs)
+            continue
         assert_matches(entry.ours, entry.eager, *args, atol=unfused_error(args, kwargs), **kwargs)
 
 

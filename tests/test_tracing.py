@@ -2,12 +2,14 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import DEVICE, assert_same, each_op, mixed_layouts, rand, run_python
+from helpers import DEVICE, assert_same, each_op, mixed_layouts, rand, run_python, tensor, values_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import metrics
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import triton_ops
@@ -83,6 +85,24 @@ _copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor
 copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)
 _copy.Scalar(Tensor self, Scalar src, bool non_blocking=False) -> Tensor
 copy_.Scalar(Tensor(a!) self, Scalar src, bool non_blocking=False) -> Tensor(a!)
+_recurrence(Tensor a, Tensor b, int? dim=None, *, bool reverse=False, bool exclusive=False) -> Tensor
+linear_recurrence(Tensor a, Tensor b, int dim) -> Tensor
+cumsum(Tensor self, int? dim=None, *, ScalarType? dtype=None, bool reverse=False, bool exclusive=False) -> Tensor
+cumsum_(Tensor(a!) self, int? dim=None, *, ScalarType? dtype=None, bool reverse=False, bool exclusive=False) -> Tensor(a!)
+cumsum.out(Tensor self, int? dim=None, *, ScalarType? dtype=None, bool reverse=False, bool exclusive=False, Tensor(a!) out) -> Tensor(a!)
+_mul_unless_zero(Tensor self, Tensor other) -> Tensor
+cumprod(Tensor self, int? dim=None, *, ScalarType? dtype=None, bool reverse=False, bool exclusive=False) -> Tensor
+cumprod_(Tensor(a!) self, int? dim=None, *, ScalarType? dtype=None, bool reverse=False, bool exclusive=False) -> Tensor(a!)
+cumprod.out(Tensor self, int? dim=None, *, ScalarType? dtype=None, bool reverse=False, bool exclusive=False, Tensor(a!) out) -> Tensor(a!)
+_weighted_sum(Tensor x, Tensor outer, Tensor inner, int? dim=None, *, bool reverse=False, bool exclusive=False) -> Tensor
+logcumsumexp(Tensor self, int? dim=None, *, bool reverse=False, bool exclusive=False) -> Tensor
+logcumsumexp.out(Tensor self, int? dim=None, *, bool reverse=False, bool exclusive=False, Tensor(a!) out) -> Tensor(a!)
+_spread_runs(Tensor x, Tensor indices, int? dim=None) -> Tensor
+_collect_runs(Tensor x, Tensor indices, int? dim=None) -> Tensor
+cummax(Tensor self, int? dim=None) -> (Tensor values, Tensor indices)
+cummax.out(Tensor self, int? dim=None, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
+cummin(Tensor self, int? dim=None) -> (Tensor values, Tensor indices)
+cummin.out(Tensor self, int? dim=None, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
 where.self(Tensor condition, Tensor self, Tensor other) -> Tensor
 where.out(Tensor condition, Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
 where.ScalarOther(Tensor condition, Tensor self, Scalar other) -> Tensor
@@ -105,11 +125,15 @@ def test_opcheck(overload):
         if name in overload.numbers:
             return 1.5
         x = rand(4, 3).t() if position % 2 == 0 else rand(3, 4)
+        if name == "indices":
+            return x.cummax(1).indices
         return x > 0 if name == "condition" else x.requires_grad_(overload.form == "new")
 
     args = [operand(*pair) for pair in enumerate(overload.op.operands)]
     kwargs = {"dtype": torch.float64} if overload.name == "_to_copy" else {}
-    kwargs |= {"out": rand(3, 4)} if overload.form == "out" else {}
+    kwargs |= {"dim": 1} if "dim" in overload.positions else {}
+    if overload.form == "out":
+        kwargs |= dict(zip(overload.op.outputs, [rand(3, 4), rand(3, 4, dtype=torch.int64)]))
     assert set(torch.library.opcheck(overload.handle, args, kwargs).values()) == {"SUCCESS"}
 
 
@@ -117,12 +141,12 @@ def test_opcheck(overload):
 def test_compiles_once_for_all_sizes(entry):
     backend = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(
-        lambda *xs: entry.ours(*xs, **entry.kwargs), backend=backend, fullgraph=True, dynamic=True
+        lambda *xs: values_of(entry.ours(*xs, **entry.kwargs)), backend=backend, fullgraph=True, dynamic=True
     )
     for rows, columns in ((5, 7), (9, 4), (3, 11)):
         operands = mixed_layouts(entry, rows=rows, columns=columns)
         leaves = [x.requires_grad_() for x in operands if x.is_floating_point()]
-        ours, eager = compiled(*operands), entry.eager(*operands, **entry.kwargs)
+        ours, eager = compiled(*operands), values_of(entry.eager(*operands, **entry.kwargs))
         assert_close(ours, eager, check_stride=True)
         assert_close(torch.autograd.grad(ours.sum(), leaves), torch.autograd.grad(eager.sum(), leaves))
     assert backend.frame_count == 1
@@ -182,10 +206,67 @@ def test_compiled_with_changing_numbers_and_sizes_as_operands():
         assert_close(compiled(x := rand(size), factor), scale(x, factor))
 
 
+def test_inductor_follows_a_changing_alpha():
+    compiled = torch.compile(lambda x, s: triton_ops.add(triton_ops.mul(x, s), x, alpha=s), fullgraph=True)
+    assert [compiled(tensor([1.0]), s).item() for s in (1.5, 2.5, 3.5, 4.5)] == [3, 5, 7, 9]
+
+
+def test_compiled_with_a_numpy_scalar():
+    compiled = torch.compile(lambda x: triton_ops.div(x, np.sqrt(64)), backend="aot_eager", fullgraph=True)
+    assert_same(compiled(x := rand(3, dtype=torch.bfloat16)), x / 8)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_forward_mode(backend):
+    def by_transform(x):
+        return torch.func.jvp(lambda a: triton_ops.mul(a, a) + a, (x,), (torch.ones_like(x),))[1]
+
+    def by_duals(x):
+        with forward_ad.dual_level():
+            a = forward_ad.make_dual(x, torch.ones_like(x))
+            return forward_ad.unpack_dual(triton_ops.mul(a, a) + a).tangent
+
+    for function in (by_duals, by_transform):
+        assert torch.compile(function, backend=backend, fullgraph=True)(tensor([1.0, 2, 3])).tolist() == [
+            3,
+            5,
+            7,
+        ]
+
+
+def test_scans_stay_our_kernels_under_inductor():
+    def step(x, out):
+        y = triton_ops.cumsum_(x.t() * 2, 1, reverse=True)
+        triton_ops.cummin(out * 2, 0, out=(out, torch.empty_like(out, dtype=torch.int64)))
+        return triton_ops.cummax(triton_ops.logcumsumexp(y, None), 0).values.sum()
+
+    x, out = rand(5, 6).requires_grad_(), rand(5)
+    expected = torch.autograd.grad(step(x, eager_out := out.clone()), x)
+    triton_ops.report(reset=True)
+    assert_close(torch.autograd.grad(torch.compile(step, fullgraph=True, dynamic=True)(x, out), x), expected)
+    assert_same(out, eager_out)
+    ran = {row.op for row in triton_ops.report().rows if row.where != "compiler"}
+    assert ran == {"cumsum", "logcumsumexp", "cummax", "cummin", "_weighted_sum", "_collect_runs"}
+
+
+def test_exported_scans_survive_decomposition():
+    class Scan(torch.nn.Module):
+        def forward(self, x):
+            return triton_ops.cumsum(x, None, exclusive=True)
+
+    program = torch.export.export(
+        Scan(), (rand(3, 4),), dynamic_shapes=({0: torch.export.Dim("rows", min=2)},)
+    )
+    torch.export.save(program.run_decompositions(), stored := io.BytesIO())
+    loaded = torch.export.load(stored)
+    assert ops.cumsum.default in {node.target for node in loaded.graph.nodes}
+    assert_same(loaded.module()(x := rand(5, 4)), Scan()(x))
+
+
 def test_compiled_with_a_size_that_depends_on_data():
     def doubled(x):
         picked = x[x > 0]
-        return triton_ops.add(picked, picked)
+        return triton_ops.cumsum(triton_ops.add(picked, picked), 0)
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert_same(torch.compile(doubled, backend="aot_eager", fullgraph=True)(x := rand(20)), doubled(x))

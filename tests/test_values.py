@@ -6,7 +6,17 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import DEVICE, assert_matches, assert_same, each_op, mixed_layouts, operands_for, rand, tensor
+from helpers import (
+    DEVICE,
+    assert_matches,
+    assert_same,
+    each_op,
+    each_pointwise,
+    mixed_layouts,
+    operands_for,
+    rand,
+    tensor,
+)
 
 import triton_ops
 from triton_ops import dtypes
@@ -18,7 +28,8 @@ every_float = pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=dtypes.short_n
 @each_op()
 def test_every_dtype(entry):
     for dtype in entry.dtypes:
-        assert_matches(entry.ours, entry.eager, *mixed_layouts(entry, dtype), **entry.kwargs)
+        operands = mixed_layouts(entry, dtype)
+        assert_matches(entry.ours, entry.eager, *operands, **entry.kwargs)
 
 
 def test_result_type_is_torchs():
@@ -78,7 +89,7 @@ def special_values(dtype):
     return tensor([*magnitudes, *(-m for m in magnitudes), math.nan], dtype)
 
 
-@each_op(lambda entry: not entry.takes_condition)
+@each_pointwise(lambda entry: not entry.takes_condition)
 def test_special_values(entry):
     for dtype in set(entry.dtypes) - {torch.bool}:
         values = special_values(dtype)

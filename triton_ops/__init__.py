@@ -8,6 +8,9 @@ from triton_ops.ledger import FallbackError, report
 from triton_ops.ops.activation import silu, silu_
 from triton_ops.ops.arithmetic import add, add_, div, div_, mul, mul_, neg, neg_, sub, sub_
 from triton_ops.ops.copies import clone, copy_, to
+from triton_ops.ops.cumulative import cumprod, cumprod_, cumsum, cumsum_, logcumsumexp
+from triton_ops.ops.extrema import cummax, cummin
+from triton_ops.ops.recurrence import linear_recurrence
 from triton_ops.ops.where import where
 
 __all__ = [
@@ -16,9 +19,17 @@ __all__ = [
     "add_",
     "clone",
     "copy_",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumprod_",
+    "cumsum",
+    "cumsum_",
     "div",
     "div_",
     "flags",
+    "linear_recurrence",
+    "logcumsumexp",
     "mul",
     "mul_",
     "neg",

@@ -1,7 +1,7 @@
 """Every private torch or Triton API that we use. tests/test_compat.py notices when one changes."""
 
 import contextlib
-import functools
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -67,8 +67,30 @@ SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 """An autograd.Function that acts on one torch.func level, as the derivative of an aten op does."""
 
 
-def forward_ad_active() -> bool:
-    return forward_ad._current_level >= 0
+_traced_forward_ad = False
+
+
+def forward_ad_possible() -> bool:
+    """Dynamo's graphs enter a dual level without telling `forward_ad`. Only their tracing shows it."""
+    global _traced_forward_ad
+    if forward_ad._current_level < 0:
+        return _traced_forward_ad or transforms_active()
+    _traced_forward_ad |= torch._guards.TracingContext.try_get() is not None
+    return True
+
+
+def _may_be_dual(value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    return value.layout is torch.strided and not value.is_nested and not value.is_inference()
+
+
+def has_tangent(value: Any) -> bool:
+    return _may_be_dual(value) and torch._unpack_dual(value, 0)[1] is not None
+
+
+def primal(value: Any) -> Any:
+    return torch._unpack_dual(value, 0)[0] if _may_be_dual(value) else value
 
 
 def apply_single_level(function: Any, *args: Any) -> Any:
@@ -160,7 +182,43 @@ INTERPRETING: bool = not isinstance(triton.language.zeros, triton.JITFunction)
 """Whether Triton was imported under TRITON_INTERPRET=1."""
 
 _launch_hooks = triton.knobs.runtime
-interpreter_lock = threading.RLock()
+_interpreter_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def interpreting() -> Iterator[None]:
+    """Around an interpreted launch: the interpreter keeps its state in globals.
+
+    Most of its time would go into overflow checks that nothing reads, and into patching
+    `triton.language` anew for every call of a device function. Once for each module is enough.
+    """
+    from triton.runtime import interpreter
+
+    with _interpreter_lock:
+        patch, patched = interpreter._patch_lang, {}
+
+        def patch_once(function: Any) -> Any:
+            if function.__module__ not in patched:
+                patched[function.__module__] = patch(function)
+            return patched[function.__module__]
+
+        builder = interpreter.interpreter_builder
+        options = builder.options
+        interpreter._patch_lang = patch_once
+        builder.options = dataclasses.replace(options, sanitize_overflow=False)
+        try:
+            yield
+        finally:
+            interpreter._patch_lang, builder.options = patch, options
+
+
+@triton.language.core.builtin
+def associative_scan(
+    parts: Any, axis: Any, combine: Any, _semantic: Any = None, _generator: Any = None
+) -> Any:
+    """`tl.associative_scan`, which fails on a function that arrived as a constexpr argument."""
+    function = getattr(combine, "value", combine)
+    return triton.language.associative_scan(parts, axis, function, _semantic=_semantic, _generator=_generator)
 
 
 def compile_kernel(
@@ -174,18 +232,16 @@ def compile_kernel(
     """Compile one specialisation. The dicts are keyed by an argument's path through nested tuples."""
     hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
     source = ASTSource(kernel, dict(zip(kernel.arg_names, signature)), constants, hints)
-    hashing = _start_hashing_triton()
-    target = target or triton.runtime.driver.active.get_current_target()
-    hashing.join()
     return triton.compile(source, target, options)
 
 
-@functools.cache
-def _start_hashing_triton() -> threading.Thread:
-    """A first compilation hashes Triton's files and builds its driver. This lets the two overlap."""
-    thread = threading.Thread(target=triton.runtime.cache.triton_key)
-    thread.start()
-    return thread
+def current_target() -> Any:
+    """The first call builds Triton's driver. A thread meanwhile hashes Triton's files for its cache."""
+    hashing = threading.Thread(target=triton.runtime.cache.triton_key)
+    hashing.start()
+    target = triton.runtime.driver.active.get_current_target()
+    hashing.join()
+    return target
 
 
 def load_kernel(compiled: Any, types: Sequence[str]) -> None:

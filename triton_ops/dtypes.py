@@ -31,25 +31,31 @@ def dtype_of(operand: Operand) -> torch.dtype:
 
 
 def result_type(operands: Iterable[Operand]) -> torch.dtype:
-    """`torch.result_type` for any number of real operands.
+    """`torch.result_type` for any number of operands.
 
     Tensors with dims outrank 0-dim tensors, which outrank numbers. A lower rank has a say only
-    if it brings a higher kind: bool < integer < float.
+    if it brings a higher kind: bool < integer < float < complex.
     """
     by_rank: dict[int, torch.dtype] = {}
     for operand in operands:
         rank = 2 if not isinstance(operand, Tensor) else 1 if operand.ndim == 0 else 0
         dtype = dtype_of(operand)
         by_rank[rank] = torch.promote_types(by_rank.get(rank, dtype), dtype)
-    return max((by_rank[rank] for rank in sorted(by_rank)), key=_kind)
+    ranked = [by_rank[rank] for rank in sorted(by_rank)]
+    result, real = max(ranked, key=_kind), next((each for each in ranked if not is_integral(each)), None)
+    return real.to_complex() if real and result.is_complex else result
 
 
 def _kind(dtype: torch.dtype) -> int:
-    return 2 if dtype.is_floating_point else 0 if dtype == torch.bool else 1
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else 0 if dtype == torch.bool else 1
+
+
+def is_integral(dtype: torch.dtype) -> bool:
+    return _kind(dtype) < 2
 
 
 def floating(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+    return torch.get_default_dtype() if is_integral(dtype) else dtype
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:
@@ -61,7 +67,7 @@ def number_range(dtype: torch.dtype) -> tuple[float, float]:
     """The finite numbers that eager converts to `dtype` without an overflow error."""
     if dtype == torch.bool:
         return -math.inf, math.inf
-    if dtype.is_floating_point:
+    if not is_integral(dtype):
         return torch.finfo(dtype).min, torch.finfo(dtype).max
     info = torch.iinfo(dtype)
     return info.min or -info.max, info.max  # negative numbers wrap around in unsigned types

@@ -180,6 +180,18 @@ def iterate(shape: Ints, operands: tuple[Layout, ...]) -> Dims:
     return coalesce(sorted(map(Dim, shape, strides), key=lambda dim: dim.strides[0]))
 
 
+@functools.lru_cache(maxsize=CACHED_PLANS)
+def split(shape: Ints, operands: tuple[Layout, ...], chosen: Ints, lead: int) -> tuple[Dims, Dims]:
+    """The `chosen` dims in logical order, and the others in the memory order of the operand `lead`.
+
+    Both come fastest first. The first operand orders the dims that `lead` is broadcast over.
+    """
+    dims = list(map(Dim, shape, zip(*(operand.broadcast_to(shape) for operand in operands))))
+    others = [dim for position, dim in enumerate(dims) if position not in chosen]
+    others.sort(key=lambda dim: dim.strides[lead] or dim.strides[0])
+    return coalesce([dims[position] for position in reversed(chosen)]), coalesce(others)
+
+
 def index_bits(dims: Dims, overhang: int) -> int:
     """32 if every offset fits, and every index up to `overhang` past the last; otherwise 64."""
     reaches = zip(*([(dim.size - 1) * stride for stride in dim.strides] for dim in dims))

@@ -1,4 +1,4 @@
-"""Interleaves a few channels, or separates them, without leaving a thread's registers."""
+"""Interleaves blocks, or separates them, without leaving a thread's registers."""
 
 import triton
 import triton.language as tl
@@ -6,26 +6,38 @@ import triton.language as tl
 
 @triton.jit
 def regroup(blocks: tl.tuple, vector: tl.constexpr, to_packed: tl.constexpr) -> tl.tuple:
-    """Turn C planar blocks into C packed ones, or back. `vector` is 1, 2, 4 or 8.
+    """Turn C planar blocks into C packed ones, or back.
 
     Planar block k holds channel k of `vector` neighbouring pixels in each of its vectors. The
     matching vectors of the packed blocks, end to end, hold the same values pixel by pixel.
     """
     channels: tl.constexpr = len(blocks)
-    halvings: tl.constexpr = (vector > 1) + (vector > 2) + (vector > 4)
     lanes: tl.tuple = ()
     for k in tl.static_range(channels):
-        parts = (blocks[k],)
-        for _ in tl.static_range(halvings):
-            parts = _unzip(parts)
-        lanes += parts
+        lanes += deal(blocks[k], vector)
     result: tl.tuple = ()
     for k in tl.static_range(channels):
-        picked = _pick(lanes, k * vector, vector, channels, to_packed)
-        for _ in tl.static_range(halvings):
-            picked = _zip(picked)
-        result += picked
+        result += (merge(_pick(lanes, k * vector, vector, channels, to_packed)),)
     return result
+
+
+@triton.jit
+def deal(block: tl.tensor, count: tl.constexpr) -> tl.tuple:
+    """``(block[0::count], block[1::count], ...)``, for a power of two up to 32."""
+    parts = (block,)
+    for level in tl.static_range(5):
+        if (1 << level) < count:
+            parts = _unzip(parts)
+    return parts
+
+
+@triton.jit
+def merge(parts: tl.tuple) -> tl.tensor:
+    """The inverse of `deal`."""
+    for _ in tl.static_range(5):
+        if len(parts) > 1:
+            parts = _zip(parts)
+    return parts[0]
 
 
 @triton.jit

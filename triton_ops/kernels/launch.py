@@ -7,15 +7,17 @@ call. Planners know which facts pay for a compiled variant, and state them once.
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton.language as tl
 
 from triton_ops import _compat
+from triton_ops.iterator import Layout
 
 VECTOR_BYTES = 16
+WARP = 32
 
 TRITON_TYPES = {
     torch.bool: tl.int1,
@@ -30,8 +32,18 @@ TRITON_TYPES = {
     torch.float64: tl.float64,
 }
 
-# Without this libdevice flushes subnormals to zero, which eager does not.
-_OPTIONS = {"enable_reflect_ftz": False}
+# As in eager, libdevice keeps subnormals, and integers wrap around even under TRITON_DEBUG=1.
+_OPTIONS = {"enable_reflect_ftz": False, "sanitize_overflow": False}
+
+
+class Stream(NamedTuple):
+    """An output or an input, as the kernel meets it."""
+
+    layout: Layout
+    dtype: torch.dtype  # of a number: that of its word
+    computed_as: torch.dtype
+    aligned: bool = False  # to VECTOR_BYTES
+    is_number: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +92,11 @@ _loaded: dict[tuple[Any, ...], Any] = {}
 _loading = threading.Lock()
 
 
+def processor_count(device: torch.device) -> int:
+    """Without a GPU, plans are those of an H100."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
+
+
 def compiled_variants() -> int:
     """How many specialisations this process has loaded."""
     return len(_loaded)
@@ -98,6 +115,7 @@ class Launch:
     warps: int
     args: tuple[Any, ...]
     path: str  # how `triton_ops.report` names it
+    scratch_words: int = 0  # if any, the last operand is this many int64 zeros
 
     @property
     def variant(self) -> tuple[Any, ...]:
@@ -121,7 +139,9 @@ class Launch:
             return leaf.type
 
         signature = _map_leaves(declare, self.args)
-        options = {**_OPTIONS, "num_warps": self.warps}
+        target = target or _compat.current_target()
+        # Plans count on their number of threads, also where a warp has 64.
+        options = {**_OPTIONS, "num_warps": max(1, self.warps * WARP // target.warp_size)}
         return _compat.compile_kernel(self.kernel, signature, constants, multiples, target, options)
 
     def runner(self, device: torch.device) -> Runner:
@@ -149,8 +169,7 @@ class Launch:
         fixed = _map_leaves(value, self.args[1:])
 
         def run(*operands: Any) -> None:
-            # The interpreter keeps its state in globals, and computes masked lanes with NumPy.
-            with _compat.interpreter_lock, np.errstate(all="ignore"):
+            with _compat.interpreting(), np.errstate(all="ignore"):  # NumPy computes masked lanes too
                 self.kernel[(self.programs,)](operands, *fixed)
 
         return run

@@ -1,4 +1,7 @@
-"""Conversions and maths that give eager's results, on the GPU and in the interpreter alike."""
+"""Conversions and maths that give eager's results, on the GPU and in the interpreter alike.
+
+The interpreter has no libdevice, and converts to and from bf16 wrongly.
+"""
 
 import struct
 
@@ -7,9 +10,6 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from triton_ops import _compat
-
-# The interpreter has no libdevice, and converts to and from bf16 wrongly.
-_INTERPRETING = tl.constexpr(_compat.INTERPRETING)
 
 _pack_double = struct.Struct("d").pack
 _unpack_word = struct.Struct("q").unpack
@@ -31,14 +31,14 @@ def from_word(word: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`Tensor.to(dtype)`."""
     if x.dtype != dtype:
-        if _INTERPRETING and x.dtype == tl.bfloat16:
+        if _compat.INTERPRETING and x.dtype == tl.bfloat16:
             x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
         elif x.dtype.is_floating() and x.dtype.primitive_bitwidth == 16:
             x = x.to(tl.float32)
 
         if dtype == tl.int1:
             x = x != 0
-        elif _INTERPRETING and dtype == tl.bfloat16:
+        elif _compat.INTERPRETING and dtype == tl.bfloat16:
             x = x.to(tl.float32)
             bits = x.to(tl.uint32, bitcast=True)
             nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -65,7 +65,7 @@ def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    if _INTERPRETING:
+    if _compat.INTERPRETING:
         return tl.exp(x)
     else:
         return libdevice.exp(x)
@@ -74,7 +74,16 @@ def exp(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Exact, which a compiled `%` is not."""
-    if _INTERPRETING:
+    if _compat.INTERPRETING:
         return a % b
     else:
         return libdevice.fmod(a, b)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    if _compat.INTERPRETING:
+        rounded = 1 + x
+        return tl.where(rounded == 1, x, tl.log(rounded) * (x / (rounded - 1)))  # cancels the rounding
+    else:
+        return libdevice.log1p(x)

@@ -6,20 +6,27 @@ therefore fall into a few classes, and are either multiples of a whole vector or
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 from triton_ops import flags, iterator
-from triton_ops.iterator import Dim, Dims, Layout, count
+from triton_ops.iterator import Dim, Dims, count
 from triton_ops.kernels.axis import make_axis, moves_in_vectors, operand_strides
-from triton_ops.kernels.launch import TRITON_TYPES, VECTOR_BYTES, Launch, Runtime, integer, pointer
+from triton_ops.kernels.launch import (
+    TRITON_TYPES,
+    VECTOR_BYTES,
+    WARP,
+    Launch,
+    Runtime,
+    Stream,
+    integer,
+    pointer,
+)
 from triton_ops.kernels.pointwise import Recipe, flat_kernel, narrow_kernel, tiled_kernel
 from triton_ops.kernels.tiling import SHORT_SIDE, Tiling, choose_tiling
 
-WARP = 32
 FLAT_WARPS = 4
 VECTORS_PER_THREAD = 2
 TILE_WARPS = 8
@@ -28,16 +35,6 @@ SMALL_MATRIX_BYTES = 4096
 NARROW_CHANNELS = 4
 # A warp's stores to packed channels leave gaps that the next ones fill; wider ones halve the speed.
 NARROW_VECTOR_BYTES = 8
-
-
-class Stream(NamedTuple):
-    """The output or an input, as the kernel meets it."""
-
-    layout: Layout
-    dtype: torch.dtype  # of a number: that of its word
-    computed_as: torch.dtype
-    aligned: bool = False  # to VECTOR_BYTES
-    is_number: bool = False
 
 
 def plan(function: Any, options: tuple[Any, ...], streams: Sequence[Stream]) -> Launch:

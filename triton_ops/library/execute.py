@@ -4,10 +4,9 @@ All that follows from metadata is worked out once, into a routine. A call then c
 an allocation and a launch.
 """
 
-import itertools
-import operator
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,133 +15,140 @@ from torch import Tensor
 from triton_ops import _compat, flags, iterator, ledger
 from triton_ops.kernels.launch import VECTOR_BYTES, pass_tensor
 from triton_ops.library import writes
-from triton_ops.library.op import Feeds, Output, Values, layout_of
-from triton_ops.library.overload import Overload
+from triton_ops.library.op import Feeds, Output, Outs, Values, is_aligned, layout_of
+from triton_ops.library.overload import Overload, as_result, as_tensors
 
-Routine = Callable[[Values, Any], Tensor]
+Routine = Callable[[Values, Outs], Any]
 
 _routines: dict[tuple[Any, ...], Routine] = {}
 _inserting = threading.Lock()
 
 
-def execute(overload: Overload, values: Values, out: Tensor | None) -> Tensor:
+def execute(overload: Overload, values: Values, outs: Outs) -> Any:
     key = [overload, flags.use_stride_compute_kernel, flags.force_int64_index, torch.get_default_dtype()]
-    for kind, value in zip(overload.types, values):
+    for kind, x in zip(overload.types, values):
         if kind == "Tensor":
-            key += (
-                value.shape,
-                value.stride(),
-                value.dtype,
-                value.get_device(),
-                value.data_ptr() % VECTOR_BYTES,
-            )
+            key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
         else:
-            key.append(type(value) if kind == "Scalar" else value)
-    if out is not None:
-        key += (out.shape, out.stride(), out.dtype, out.get_device(), out.data_ptr() % VECTOR_BYTES)
-        key += map(operator.is_, values, itertools.repeat(out))
+            key.append(type(x) if kind == "Scalar" else x)
+    for x in outs:
+        key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
     routine = _routines.get(signature := tuple(key))
     if routine is None:
-        routine = _prepare(overload, values, out)
+        routine = _prepare(overload, values, outs)
         with _inserting:
             if len(_routines) >= iterator.CACHED_PLANS:
                 del _routines[next(iter(_routines))]
             _routines[signature] = routine
-    return routine(values, out)
+    return routine(values, outs)
 
 
-def fall_back(overload: Overload, why: str, values: Values, out: Tensor | None) -> Tensor:
+def fall_back(overload: Overload, why: str, values: Values, outs: Outs) -> Any:
     ledger.count_fallback(overload.name, why)
-    return overload.call_aten(values, out)
+    return overload.call_aten(values, outs)
 
 
-def _prepare(overload: Overload, values: Values, out: Tensor | None) -> Routine:
-    op = overload.op
-    if why := op.unsupported(values, out):
-        return lambda values, out: fall_back(overload, why, values, out)
-    output = op.describe(values, out)
-    if output.device.type == "cpu" and not _compat.INTERPRETING:
-        return _on_cpu(overload, output)
-    if out is not None and writes.needs_resize(overload.name, values, out, output):
-        return _resizing(overload, output)
+def _prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
+    if why := overload.op.unsupported(values, outs):
+        return lambda values, outs: fall_back(overload, why, values, outs)
+    outputs = overload.describe(values, outs)
+    if outputs[0].device.type == "cpu" and not _compat.INTERPRETING:
+        return _on_cpu(overload, outputs)
+    if any(writes.needs_resize(overload.name, values, *pair) for pair in zip(outs, outputs)):
+        return _resizing(overload, outputs)
     if not flags.use_stride_compute_kernel:
-        if not all(value.is_contiguous() for value in (*values, out) if isinstance(value, Tensor)):
-            return _staging(overload, values, out)
-    return _launching(overload, values, out, output)
+        if not all(value.is_contiguous() for value in values + outs if isinstance(value, Tensor)):
+            return _staging(overload, values, outs)
+    return _launching(overload, values, outs, outputs)
 
 
-def _on_cpu(overload: Overload, output: Output) -> Routine:
-    def routine(values: Values, out: Tensor | None) -> Tensor:
-        result = fall_back(overload, "CPU tensors without TRITON_INTERPRET=1", values, out)
-        return result if out is not None or flags.use_stride_compute_kernel else restride(result, output)
+def _on_cpu(overload: Overload, outputs: Sequence[Output]) -> Routine:
+    def routine(values: Values, outs: Outs) -> Any:
+        result = fall_back(overload, "CPU tensors without TRITON_INTERPRET=1", values, outs)
+        keep = outs or (overload.op.fuses and flags.use_stride_compute_kernel)
+        return result if keep else restride(result, outputs)
 
     return routine
 
 
-def restride(result: Tensor, output: Output) -> Tensor:
+def restride(result: Any, outputs: Sequence[Output]) -> Any:
     """aten's result, with the strides that our op promises."""
-    if all(size == 1 or a == b for size, a, b in zip(result.shape, result.stride(), output.layout.strides)):
-        return result
-    return result.new_empty_strided(*output.layout).copy_(result)
+
+    def one(tensor: Tensor, output: Output) -> Tensor:
+        if all(
+            size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), output.layout.strides)
+        ):
+            return tensor
+        return output.allocate().copy_(tensor)
+
+    return as_result(list(map(one, as_tensors(result), outputs)))
 
 
-def _resizing(overload: Overload, output: Output) -> Routine:
-    def routine(values: Values, out: Tensor) -> Tensor:
-        writes.resize(overload.name, out, output.layout)
-        return execute(overload, values, out)
+def _resizing(overload: Overload, outputs: Sequence[Output]) -> Routine:
+    def routine(values: Values, outs: Outs) -> Any:
+        writes.fit(overload.name, values, outs, outputs)
+        return execute(overload, values, outs)
 
     return routine
 
 
-def _staging(overload: Overload, values: Values, out: Tensor | None) -> Routine:
+def _staging(overload: Overload, values: Values, outs: Outs) -> Routine:
     """The safe path: aten makes every strided read and write."""
-    check = writes.guard(overload.name, values, out) if out is not None else None
+    check = writes.guard(overload.name, values, outs)
     copies = ledger.tally(overload.name, "copy", "use_stride_compute_kernel is off")
 
-    def routine(values: Values, out: Tensor | None) -> Tensor:
-        if check and out is not None:
-            check(values, out)
+    def routine(values: Values, outs: Outs) -> Any:
+        check(values, outs)
         copies.calls += 1
         staged = tuple(value.contiguous() if isinstance(value, Tensor) else value for value in values)
-        if out is None or out.is_contiguous():
-            return execute(overload, staged, out)
-        buffer = staged[0] if overload.form == "in_place" else out.new_empty(out.shape)
-        return out.copy_(execute(overload, staged, buffer))
+        if overload.form == "in_place":
+            buffers = staged[:1]
+        else:
+            buffers = tuple(out if out.is_contiguous() else out.new_empty(out.shape) for out in outs)
+        result = execute(overload, staged, buffers)
+        return as_result(list(map(Tensor.copy_, outs, buffers))) if outs else result
 
     return routine
 
 
-def _launching(overload: Overload, values: Values, out: Tensor | None, output: Output) -> Routine:
-    check = None
-    if out is not None:
-        check = writes.guard(overload.name, values, out)
-        output = Output(layout_of(out), out.dtype, out.device)
-    (shape, strides), dtype, device = output
+def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence[Output]) -> Routine:
+    check = writes.guard(overload.name, values, outs)
+    targets = [Output(layout_of(out), out.dtype, out.device, is_aligned(out)) for out in outs] or outputs
+    device = targets[0].device
     where = "interpreter" if _compat.INTERPRETING else "triton"
 
     feeds: Feeds
-    if 0 in shape:
-        feeds, run, tally = (), lambda *_: None, ledger.tally(overload.name, where, "empty")
+    if 0 in targets[0].layout.shape:
+        feeds, run, path, scratch_words = (), lambda *_: None, "empty", 0
     else:
-        launch, feeds = overload.op.plan(values, output, out is None or out.data_ptr() % VECTOR_BYTES == 0)
-        run, tally = launch.runner(device), ledger.tally(overload.name, where, launch.path)
+        launch, feeds = overload.op.plan(values, targets)
+        run, path, scratch_words = launch.runner(device), launch.path, launch.scratch_words
+    tally = ledger.tally(overload.name, where, path)
 
     index = device.index if device.type == "cuda" else None
+    allocators = [
+        target.allocate
+        if index is None
+        else functools.partial(_compat.empty_on_current_device, *target.layout, target.dtype)
+        for target in targets
+    ]
+    allocate, single = allocators[0], len(targets) == 1
 
-    def routine(values: Values, out: Any) -> Tensor:
+    def routine(values: Values, outs: Outs) -> Any:
         if index is not None and _compat.current_device() != index:
             with torch.cuda.device(index):
-                return routine(values, out)
+                return routine(values, outs)
         inputs = [encode(values[position]) for position, encode in feeds]
-        if check:
-            check(values, out)
-            _compat.increment_version((out,))
+        if outs:
+            check(values, outs)
+            _compat.increment_version(outs)
         else:
-            out = (
-                output.allocate() if index is None else _compat.empty_on_current_device(shape, strides, dtype)
-            )
-        run(pass_tensor(out), *inputs)
+            outs = (allocate(),) if single else tuple(each() for each in allocators)
+        if scratch_words:  # new for each call, so that streams and graph replays cannot meet in it
+            scratch = torch.zeros(scratch_words, dtype=torch.int64, device=device)
+            inputs.append(pass_tensor(scratch))
+        run(*map(pass_tensor, outs), *inputs)
         tally.calls += 1
-        return out
+        return outs[0] if single else outs
 
     return routine

@@ -11,12 +11,16 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops.iterator import SCALAR, Layout
-from triton_ops.kernels.launch import Launch
+from triton_ops.kernels.launch import VECTOR_BYTES, Launch
 
 Values = tuple[Any, ...]
-"""The arguments of a call in schema order, defaults filled in, without `out`."""
+"""The arguments of a call in schema order, defaults filled in, without those to be written."""
+
+Outs = tuple[Tensor, ...]
+"""The tensors that a call writes: none, or one for each output."""
 
 REQUIRED: Any = inspect.Parameter.empty
+NOT_STRIDED = "not a strided tensor"
 _SUPPORTED = frozenset(dtypes.SUPPORTED)
 
 
@@ -33,13 +37,14 @@ class Output(NamedTuple):
     layout: Layout
     dtype: torch.dtype
     device: torch.device
+    aligned: bool = True
 
     def allocate(self) -> Tensor:
         return torch.empty_strided(*self.layout, dtype=self.dtype, device=self.device)
 
 
 Feeds = Sequence[tuple[int, Callable[[Any], Any]]]
-"""For each kernel operand after the output: which value it comes from, and how to encode that."""
+"""For each kernel operand after the outputs: which value it comes from, and how to encode that."""
 
 
 class Plan(NamedTuple):
@@ -48,9 +53,10 @@ class Plan(NamedTuple):
 
 
 class Derivative:
-    """A formula whose first parameter is the incoming gradient.
+    """A formula whose first parameter is an incoming gradient or tangent.
 
-    Its other parameters name the arguments of the op that it needs. Only those are saved.
+    Its other parameters name what it needs, and only that is saved: the op's arguments and outputs,
+    or `shape` for that of the first operand.
     """
 
     def __init__(self, formula: Callable[..., Tensor]) -> None:
@@ -65,6 +71,19 @@ def layout_of(operand: Any) -> Layout:
     return Layout(tuple(operand.shape), operand.stride()) if isinstance(operand, Tensor) else SCALAR
 
 
+def is_strided(value: Any) -> bool:
+    """True also of what is no tensor."""
+    return not isinstance(value, Tensor) or (value.layout is torch.strided and not value.is_nested)
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % VECTOR_BYTES == 0
+
+
+def derivatives_from(formulas: Sequence[Callable[..., Tensor] | None]) -> tuple[Derivative | None, ...]:
+    return tuple(Derivative(formula) if formula else None for formula in formulas)
+
+
 @dataclass(eq=False, kw_only=True)
 class Op(ABC):
     name: str
@@ -73,13 +92,21 @@ class Op(ABC):
     overloads: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: {"default": ()})
     """Overload name -> the operands that it takes as Python numbers."""
     params: tuple[Param, ...] = ()
-    reference: Callable[..., Tensor]
+    outputs: tuple[str, ...] = ("out",)
+    """Only the first is differentiable."""
+    reference: Callable[..., Any]
     """The same op in aten. It gets operands by position, and params and `out` by keyword."""
     in_place: Callable[..., Tensor] | None = None
     """aten's in-place form, if it has one. Ours takes its name."""
     has_out: bool = False
     derivatives: tuple[Derivative | None, ...]
     """For each operand, from the output's gradient to that operand's."""
+    tangents: tuple[Derivative | None, ...]
+    """For each operand, from its tangent to its share of the output's."""
+    fuses: bool = False
+    """Whether torch.compile should get aten's ops instead, to fuse them."""
+    autocast: Callable[[Values], Values] | None = None
+    """What CUDA autocast does to the arguments."""
 
     @property
     def argument_names(self) -> tuple[str, ...]:
@@ -90,12 +117,12 @@ class Op(ABC):
         count = len(self.operands)
         return values[:count], {param.name: value for param, value in zip(self.params, values[count:])}
 
-    def unsupported(self, values: Values, out: Tensor | None) -> str | None:
+    def unsupported(self, values: Values, outs: Outs) -> str | None:
         """Why no kernel could run this call on any device."""
-        for value in (*values, out):
+        for value in (*values, *outs):
             if isinstance(value, Tensor):
-                if value.layout is not torch.strided or value.is_nested:
-                    return "not a strided tensor"
+                if not is_strided(value):
+                    return NOT_STRIDED
                 value = value.dtype
             elif type(value) is complex:
                 value = torch.complex128
@@ -103,21 +130,52 @@ class Op(ABC):
                 return f"dtype {dtypes.short_name(value)}"
         return None
 
-    @abstractmethod
-    def describe(self, values: Values, out: Tensor | None) -> Output:
-        """Check the call and say what a new output would be. Sizes may be symbolic.
+    def values_for(self, values: Values, outs: Outs) -> Values:
+        """Arguments with which the form without `outs` computes what belongs in them."""
+        return values
 
-        `out` is the tensor to be written, if there is one. Its shape is the library's concern.
+    @abstractmethod
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        """Check the call and say what new outputs would be. Sizes may be symbolic.
+
+        The shapes of `outs` are the library's concern.
         """
 
     @abstractmethod
-    def plan(self, values: Values, target: Output, aligned: bool) -> Plan:
-        """How to fill `target`, which is not empty. This is cached, so numbers must not decide it."""
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        """How to fill `targets`, which are not empty. This is cached, so numbers must not decide it."""
 
     @abstractmethod
-    def tangent(self, tangents: Sequence[Tensor | None], saved: Mapping[str, Any]) -> Tensor:
-        """Forward mode: the output's tangent, up to broadcasting and dtype."""
+    def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
+        """vmap: arguments for one call that does the whole batch, along the outputs' first dim.
 
-    @abstractmethod
-    def batch(self, values: Values, batch_dims: Sequence[int | None]) -> Values:
-        """vmap: arguments for one call that does the whole batch, along the output's first dim."""
+        `samples` are the arguments as the mapped function sees them.
+        """
+
+
+def common_device(operands: Values, outs: Outs) -> torch.device:
+    """A 0-dim input on the CPU goes with any device, as a number does."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    devices = {tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu}
+    return one_device(devices | {out.device for out in outs} or {torch.device("cpu")})
+
+
+def one_device(devices: set[torch.device]) -> torch.device:
+    if len(devices) > 1:
+        found = " and ".join(sorted(map(str, devices)))
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found {found}")
+    return devices.pop()
+
+
+def check_dtype(name: str, out: Tensor, dtype: torch.dtype) -> None:
+    if out.dtype != dtype:
+        raise RuntimeError(f"expected {name} to be {dtype}, but it is {out.dtype}")
+
+
+def batch_first(operands: Values, samples: Values, batch_dims: Sequence[int | None]) -> list[Any]:
+    """The operands with their batch dims first, and with the rest lined up to broadcast as the samples do."""
+    rank = max(sample.ndim for sample in samples if isinstance(sample, Tensor))
+    return [
+        x if dim is None else x.movedim(dim, 0)[(slice(None), *[None] * (rank - sample.ndim))]
+        for x, sample, dim in zip(operands, samples, batch_dims)
+    ]

@@ -1,13 +1,13 @@
 """The schemas of an op: one for each form and each choice of operands given as numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from triton_ops.library.op import REQUIRED, Op, Values
+from triton_ops.library.op import REQUIRED, Op, Output, Outs, Values
 
 NAMESPACE = "triton_ops"
 
@@ -43,32 +43,57 @@ class Overload:
         for name, kind, default, keyword_only in self.op.params:
             text = f"{kind} {name}" if default is REQUIRED else f"{kind} {name}={default!r}"
             (keywords if keyword_only else positional).append(text)
+        names = self.op.outputs
+        types = ["Tensor" if self.form == "new" else f"Tensor({alias}!)" for alias, _ in zip("ab", names)]
+        named = [f"{kind} {name}" for kind, name in zip(types, names)]
         if self.form == "in_place":
-            positional[0] = positional[0].replace("Tensor", "Tensor(a!)")
+            positional[0] = positional[0].replace("Tensor", types[0])
         elif self.form == "out":
-            keywords.append("Tensor(a!) out")
+            keywords += named
         arguments = ", ".join([*positional, "*", *keywords] if keywords else positional)
-        return f"{self.full_name}({arguments}) -> {'Tensor' if self.form == 'new' else 'Tensor(a!)'}"
+        returns = types[0] if len(names) == 1 else f"({', '.join(named)})"
+        return f"{self.full_name}({arguments}) -> {returns}"
 
-    def bind(self, args: Values, kwargs: dict[str, Any]) -> tuple[Values, Tensor | None]:
-        """From the dispatcher's arguments: the values, and the tensor to be written."""
+    def bind(self, args: Values, kwargs: dict[str, Any]) -> tuple[Values, Outs]:
+        """From the dispatcher's arguments."""
         values = args + self.defaults[len(args) :]
         if kwargs:
             values = tuple(map(kwargs.get, self.positions, values))
-        return values, args[0] if self.form == "in_place" else kwargs.get("out")
+        if self.form == "out":
+            return values, tuple(kwargs[name] for name in self.op.outputs)
+        return values, args[:1] if self.form == "in_place" else ()
 
-    def unbind(self, values: Values, out: Tensor | None) -> tuple[Values, dict[str, Any]]:
+    def unbind(self, values: Values, outs: Outs) -> tuple[Values, dict[str, Any]]:
         operands, params = self.op.split(values)
-        return operands, {**params, "out": out} if self.form == "out" else params
+        return operands, params | dict(zip(self.op.outputs, outs)) if self.form == "out" else params
 
-    def call(self, values: Values, out: Tensor | None = None) -> Tensor:
-        args, kwargs = self.unbind(values, out)
-        return self.handle(*args, **kwargs)
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        try:
+            return self.op.describe(values, outs)
+        except (RuntimeError, IndexError) as error:
+            error.args = (f"triton_ops.{self.op.name.strip('_')}: {error}",)
+            raise
 
-    def call_aten(self, values: Values, out: Tensor | None) -> Tensor:
-        args, kwargs = self.unbind(values, out)
-        function = self.op.in_place if self.op.in_place and self.form == "in_place" else self.op.reference
-        return function(*args, **kwargs)
+    def call(self, values: Values) -> Any:
+        """Through the dispatcher, for the forms without `out`."""
+        operands, params = self.op.split(values)
+        return self.handle(*operands, **params)
+
+    def call_aten(self, values: Values, outs: Outs) -> Any:
+        operands, params = self.op.split(values)
+        # Even None selects another aten overload, and sparse tensors lack some of those.
+        params = {name: value for name, value in params.items() if value is not None}
+        if self.op.in_place and self.form == "in_place":
+            return self.op.in_place(*operands, **params)
+        return self.op.reference(*operands, **params, **({"out": as_result(outs)} if outs else {}))
+
+
+def as_result(tensors: Sequence[Tensor]) -> Any:
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def as_tensors(result: Any) -> Outs:
+    return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
 def overloads_of(op: Op) -> Iterator[Overload]:
@@ -94,15 +119,18 @@ class Caller:
             for each in overloads
         }
 
-    def __call__(self, *operands: Any, out: Tensor | None = None, **params: Any) -> Tensor:
+    def __call__(self, *operands: Any, out: Any = None, **params: Any) -> Any:
         if out is None:
             return self._call("new", operands, params)
-        return self._call("out", operands, {**params, "out": out})
+        outs = tuple(out) if isinstance(out, (tuple, list)) else (out,)
+        if len(outs) != len(self.op.outputs) or not all(isinstance(each, Tensor) for each in outs):
+            raise TypeError(f"triton_ops.{self.op.name}: out must be {len(self.op.outputs)} tensor(s)")
+        return self._call("out", operands, {**params, **dict(zip(self.op.outputs, outs))})
 
     def in_place(self, *operands: Any, **params: Any) -> Tensor:
         return self._call("in_place", operands, params)
 
-    def _call(self, form: Form, operands: Values, params: dict[str, Any]) -> Tensor:
+    def _call(self, form: Form, operands: Values, params: dict[str, Any]) -> Any:
         are_tensors = [isinstance(operand, Tensor) for operand in operands]
         if False in are_tensors:
             operands = tuple(self._operand(name, value) for name, value in zip(self.op.operands, operands))
@@ -120,8 +148,8 @@ def as_number(op: str, name: str, value: Any) -> Any:
     """Accepts what torch's functions accept for a number; schemas take only Python's own."""
     if isinstance(value, _NUMBERS):
         return value
-    if isinstance(value, np.generic) or (
-        isinstance(value, Tensor) and not (value.ndim or value.requires_grad)
-    ):
+    if isinstance(value, (np.generic, np.ndarray)) and not value.ndim:  # Dynamo shows the first as the second
+        return value.item()
+    if isinstance(value, Tensor) and not (value.ndim or value.requires_grad):
         return value.item()
     raise TypeError(f"triton_ops.{op}: argument {name!r} cannot be a {type(value).__name__}")

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from triton_ops import _compat
 from triton_ops.library import tracing
@@ -32,23 +31,27 @@ def register(op: Op) -> Caller:
 
 def _implement(overload: Overload) -> None:
     @_compat.hide_from_dynamo
-    def on_cpu_or_cuda(*args: Any, **kwargs: Any) -> Tensor:
+    def on_cpu_or_cuda(*args: Any, **kwargs: Any) -> Any:
         return execute(overload, *overload.bind(args, kwargs))
 
     @_compat.hide_from_dynamo
-    def elsewhere(*args: Any, **kwargs: Any) -> Tensor:
-        values, out = overload.bind(args, kwargs)
-        why = overload.op.unsupported(values, out) or "no CPU or CUDA tensor"
-        return fall_back(overload, why, values, out)
+    def elsewhere(*args: Any, **kwargs: Any) -> Any:
+        values, outs = overload.bind(args, kwargs)
+        why = overload.op.unsupported(values, outs) or "no CPU or CUDA tensor"
+        return fall_back(overload, why, values, outs)
 
     name, handle = overload.full_name, overload.handle
     LIBRARY.impl(name, on_cpu_or_cuda, "CPU")
     LIBRARY.impl(name, on_cpu_or_cuda, "CUDA")
-    LIBRARY.impl(name, elsewhere, "CompositeExplicitAutograd")
+    for key in ("CompositeExplicitAutograd", "NestedTensorCPU", "NestedTensorCUDA"):
+        LIBRARY.impl(name, elsewhere, key)
     LIBRARY.impl(name, autograd_kernel(overload), "Autograd", with_keyset=True)
     torch.library.register_fake(handle, partial(tracing.fake, overload), lib=LIBRARY)
-    rule = partial(tracing.decompose, overload)
-    torch.library.register_torch_dispatch(handle, _compat.FunctionalTensorMode, rule, lib=LIBRARY)
+    if overload.op.fuses or overload.form != "new":
+        rule = partial(tracing.decompose, overload)
+        torch.library.register_torch_dispatch(handle, _compat.FunctionalTensorMode, rule, lib=LIBRARY)
+    if overload.op.autocast and overload.form == "new":
+        LIBRARY.impl(name, partial(tracing.autocast, overload), "AutocastCUDA")
     if overload.form != "new":
         LIBRARY.impl(name, partial(tracing.functionalize, overload), "Functionalize")
     if overload.form != "out":

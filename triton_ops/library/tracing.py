@@ -1,81 +1,106 @@
-"""What an overload does on fake, functional and batched tensors."""
+"""What an overload does on fake, functional and batched tensors, and under autocast."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from triton_ops import _compat, flags, ledger
 from triton_ops.library import writes
 from triton_ops.library.execute import restride
-from triton_ops.library.op import Output, Values
-from triton_ops.library.overload import Overload
+from triton_ops.library.op import Output, Outs, Values
+from triton_ops.library.overload import Overload, as_result, as_tensors
 
 
-def _describe(overload: Overload, values: Values, out: Tensor | None) -> Output | None:
-    """None where only aten can say: it has the kernel, or the means to reason about unknown sizes."""
-    _compat.specialise_trace_on(flags, "use_stride_compute_kernel")
-    tensors = [value for value in (*values, out) if isinstance(value, Tensor)]
-    if overload.op.unsupported(values, out) or any(map(_compat.has_data_dependent_size, tensors)):
-        return None
-    output = overload.op.describe(values, out)
-    if out is not None and writes.needs_resize(overload.name, values, out, output):
-        writes.resize(overload.name, out, output.layout)
-    return output
+def _describe(overload: Overload, values: Values, outs: Outs) -> Sequence[Output]:
+    """Nothing where only aten can say: it has the kernel, or the means to order unknown strides."""
+    op = overload.op
+    if op.unsupported(values, outs):
+        return ()
+    if op.fuses:
+        _compat.specialise_trace_on(flags, "use_stride_compute_kernel")
+        if any(_compat.has_data_dependent_size(x) for x in values + outs if isinstance(x, Tensor)):
+            return ()
+    outputs = overload.describe(values, outs)
+    writes.fit(overload.name, values, outs, outputs)
+    return outputs
 
 
-def _in_aten(overload: Overload, values: Values, out: Tensor | None, output: Output | None) -> Tensor:
-    result = overload.call_aten(values, out)
-    if out is not None or flags.use_stride_compute_kernel or overload.op.unsupported(values, out):
+def _in_aten(overload: Overload, values: Values, outs: Outs, outputs: Sequence[Output]) -> Any:
+    result = overload.call_aten(values, outs)
+    if outs or flags.use_stride_compute_kernel or overload.op.unsupported(values, outs):
         return result
-    return restride(result, output) if output else result.contiguous()
+    return restride(result, outputs) if outputs else result.contiguous()
+
+
+def _write_through(compute: Callable[[Values], Any], overload: Overload, values: Values, outs: Outs) -> Any:
+    results = as_tensors(compute(overload.op.values_for(values, outs)))
+    return as_result([out.copy_(result) for out, result in zip(outs, results)])
 
 
 @_compat.hide_from_dynamo
-def fake(overload: Overload, *args: Any, **kwargs: Any) -> Tensor:
-    values, out = overload.bind(args, kwargs)
-    output = _describe(overload, values, out)
-    if output is None:
-        return _in_aten(overload, values, out, output)
-    return out if out is not None else output.allocate()
+def fake(overload: Overload, *args: Any, **kwargs: Any) -> Any:
+    values, outs = overload.bind(args, kwargs)
+    outputs = _describe(overload, values, outs)
+    if not outputs:
+        return _in_aten(overload, values, outs, outputs)
+    return as_result(outs or [output.allocate() for output in outputs])
 
 
 @_compat.hide_from_dynamo
 def decompose(
     overload: Overload, mode: Any, _op: Any, _types: Any, args: Values, kwargs: dict[str, Any]
-) -> Tensor:
-    """Under torch.compile the op becomes aten's, which Inductor can fuse with its neighbours."""
-    values, out = overload.bind(tuple(args), kwargs)
-    ledger.tally(overload.name, "compiler", "traced as aten ops, for fusion").calls += 1
+) -> Any:
+    """Under torch.compile a write becomes a new tensor and a copy, and an op that fuses becomes aten's."""
     with mode:
-        output = _describe(overload, values, out)
-        if out is None:
-            return _in_aten(overload, values, out, output)
-        return out.copy_(overload.functional.call_aten(values, None))
+        if not overload.op.fuses:
+            return functionalize(overload, *args, **kwargs)
+        ledger.tally(overload.name, "compiler", "traced as aten ops, for fusion").calls += 1
+        values, outs = overload.bind(tuple(args), kwargs)
+        outputs = _describe(overload, values, outs)
+        if not outs:
+            return _in_aten(overload, values, outs, outputs)
+        return _write_through(
+            lambda values: overload.functional.call_aten(values, ()), overload, values, outs
+        )
 
 
 @_compat.hide_from_dynamo
-def functionalize(overload: Overload, *args: Any, **kwargs: Any) -> Tensor:
-    """A write as a new tensor and a copy, for `torch.func.functionalize`."""
-    values, out = overload.bind(args, kwargs)
-    assert out is not None
-    _describe(overload, values, out)
-    return out.copy_(overload.functional.call(values))
+def functionalize(overload: Overload, *args: Any, **kwargs: Any) -> Any:
+    values, outs = overload.bind(args, kwargs)
+    _describe(overload, values, outs)
+    return _write_through(overload.functional.call, overload, values, outs)
 
 
 @_compat.hide_from_dynamo
-def vmap(
-    overload: Overload, _info: Any, dims: tuple[int | None, ...], *args: Any, **kwargs: Any
-) -> tuple[Tensor, int]:
-    values, out = overload.bind(args, kwargs)
+def autocast(overload: Overload, *args: Any, **kwargs: Any) -> Any:
+    assert overload.op.autocast
+    values = overload.op.autocast(overload.bind(args, kwargs)[0])
+    with torch.autocast("cuda", enabled=False):
+        return overload.call(values)
+
+
+@_compat.hide_from_dynamo
+def vmap(overload: Overload, info: Any, dims: tuple[int | None, ...], *args: Any, **kwargs: Any) -> Any:
+    op = overload.op
+    values, outs = overload.bind(args, kwargs)
     dims = (*dims, *[None] * (len(values) - len(dims)))
-    batched = overload.op.batch(values, dims)
-    if out is None:
-        return overload.call(batched), 0
-    if dims[0] is None:
+    if outs and dims[0] is None:
         raise RuntimeError(f"vmap: triton_ops.{overload.name} cannot write a batch into an unbatched tensor")
-    target = out.movedim(dims[0], 0)
-    if target.dtype == batched[0].dtype:
+    samples = tuple(
+        x if dim is None else x.new_empty(()).expand(x.movedim(dim, 0).shape[1:])
+        for x, dim in zip(values, dims)
+    )
+    output = overload.describe(samples, samples[: len(outs)])[0]
+    shape = (info.batch_size, *output.layout.shape)
+    batched = op.batch(op.values_for(values, outs), samples, dims)
+    if not outs:
+        return as_result([result.view(shape) for result in as_tensors(overload.call(batched))]), 0
+    writes.needs_resize(overload.name, samples, samples[0], output)
+    target = outs[0].movedim(dims[0] or 0, 0)
+    if (target.dtype, target.shape) == (batched[0].dtype, batched[0].shape):
         overload.call((target, *batched[1:]))
-    else:  # a batch of 0-dim tensors, which promote differently from the batch as a whole
-        target.copy_(overload.functional.call(batched))
-    return out, dims[0]
+    else:  # a batch of 0-dim tensors is not like the 1-dim tensor that holds it
+        target.copy_(overload.functional.call(batched).view(shape))
+    return outs[0], dims[0]

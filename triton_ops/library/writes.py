@@ -1,14 +1,14 @@
-"""Checks on a tensor that a call is about to write."""
+"""Checks on the tensors that a call is about to write."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from triton_ops import overlap
 from triton_ops.iterator import Layout
-from triton_ops.library.op import Output, Values, layout_of
+from triton_ops.library.op import Output, Outs, Values, layout_of
 
 _ADVICE = "Please clone() the tensor before performing the operation."
 
@@ -25,7 +25,7 @@ def needs_resize(name: str, values: Values, out: Tensor, output: Output) -> bool
     return True
 
 
-def resize(name: str, out: Tensor, layout: Layout) -> None:
+def _resize(name: str, out: Tensor, layout: Layout) -> None:
     if out.numel():
         warnings.warn(
             f"triton_ops.{name}: An output with one or more elements was resized since it had shape "
@@ -35,8 +35,24 @@ def resize(name: str, out: Tensor, layout: Layout) -> None:
     out.resize_(layout.shape).as_strided_(*layout)
 
 
-def guard(name: str, values: Values, out: Tensor) -> Callable[[Values, Tensor], None]:
+def fit(name: str, values: Values, outs: Outs, outputs: Sequence[Output]) -> None:
+    misfits = [pair for pair in zip(outs, outputs) if needs_resize(name, values, *pair)]
+    for out, output in misfits:
+        _resize(name, out, output.layout)
+
+
+def guard(name: str, values: Values, outs: Outs) -> Callable[[Values, Outs], None]:
     """Checks what layouts decide now, and returns the check of what each call's addresses decide."""
+    checks = [_guard_one(name, values, outs[:position], out) for position, out in enumerate(outs)]
+
+    def check(values: Values, outs: Outs) -> None:
+        for check_one, out in zip(checks, outs):
+            check_one(values + outs, out)
+
+    return check
+
+
+def _guard_one(name: str, values: Values, earlier: Outs, out: Tensor) -> Callable[[Values, Tensor], None]:
     target, itemsize = layout_of(out), out.itemsize
     if overlap.may_overlap_itself(target):
         raise RuntimeError(
@@ -45,8 +61,14 @@ def guard(name: str, values: Values, out: Tensor) -> Callable[[Values, Tensor], 
         )
     end = target.span * itemsize
     inputs = [
-        (position, layout, value.itemsize, -layout.span * value.itemsize, _in_step(value, out))
-        for position, value in enumerate(values)
+        (
+            position,
+            layout,
+            value.itemsize,
+            -layout.span * value.itemsize,
+            position < len(values) and _in_step(value, out),
+        )
+        for position, value in enumerate(values + earlier)
         if isinstance(value, Tensor)
         and value.device == out.device
         and end
@@ -73,5 +95,7 @@ def guard(name: str, values: Values, out: Tensor) -> Callable[[Values, Tensor], 
 
 def _in_step(source: Tensor, out: Tensor) -> bool:
     """Whether, from one address, each element would be read only to compute itself."""
+    if source.ndim > out.ndim:  # flattened
+        return source.itemsize == out.itemsize and source.is_contiguous() and out.is_contiguous()
     strides = zip(out.shape, layout_of(source).broadcast_to(tuple(out.shape)), out.stride())
     return source.itemsize == out.itemsize and all(size == 1 or own == its for size, own, its in strides)

@@ -1,5 +1,7 @@
 """add, sub, mul, div and neg."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,7 +30,7 @@ def _add_types(self: Operand, other: Operand, alpha: Number) -> Types:
     given = dtypes.dtype_of(alpha)
     if given == torch.bool and result != torch.bool:
         raise RuntimeError("Boolean alpha only supported for Boolean results.")
-    if given.is_floating_point and not result.is_floating_point:
+    if given.is_floating_point and dtypes.is_integral(result):
         raise RuntimeError("For integral input tensors, argument alpha must not be a floating point number.")
     scale = torch.bool if result == torch.bool else compute
     return Types(result, (compute, compute, scale), {2: dtypes.number_range(scale)})
@@ -44,12 +46,23 @@ def _sub_types(self: Operand, other: Operand, alpha: Number) -> Types:
     return types._replace(ranges={2: (-high, -low)})  # eager adds -alpha
 
 
+def _in_aten(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def reference(self: Any, other: Any, alpha: Any, **out: Tensor) -> Tensor:
+        if isinstance(alpha, torch.SymFloat):  # Inductor 2.11 keeps using the value that it first saw
+            result = dtypes.result_type((self, other))
+            other = other.to(result) if isinstance(other, Tensor) else other
+            other, alpha = operator.mul(other, alpha), 1
+        return function(self, other, alpha=alpha, **out)
+
+    return reference
+
+
 def _scaled(gradient: Tensor, factor: Any) -> Tensor:
     return gradient if isinstance(factor, int) and factor == 1 else mul(gradient, factor)
 
 
 @pointwise(
-    torch.add,
+    _in_aten(torch.add),
     in_place=Tensor.add_,
     params=_ALPHA,
     types=_add_types,
@@ -62,7 +75,7 @@ def _add(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
 
 
 @pointwise(
-    torch.sub,
+    _in_aten(torch.sub),
     in_place=Tensor.sub_,
     params=_ALPHA,
     types=_sub_types,

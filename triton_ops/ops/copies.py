@@ -10,7 +10,7 @@ from torch import Tensor
 from triton_ops import flags, iterator
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints
-from triton_ops.library import Param, Values
+from triton_ops.library import Outs, Param, Values
 from triton_ops.library.op import layout_of
 from triton_ops.library.register import LIBRARY
 from triton_ops.ops.pointwise import PointwiseOp, Types, pointwise
@@ -63,7 +63,7 @@ def _to_copy(x: tl.tensor) -> tl.tensor:
 
 
 class _Copy(PointwiseOp):
-    def unsupported(self, values: Values, out: Tensor | None) -> str | None:
+    def unsupported(self, values: Values, outs: Outs) -> str | None:
         target, source, _ = values
         if (
             isinstance(source, Tensor)
@@ -71,7 +71,7 @@ class _Copy(PointwiseOp):
             and (source.ndim or not source.is_cpu)
         ):
             return "a transfer between devices"
-        return super().unsupported(values, out)
+        return super().unsupported(values, outs)
 
 
 def _aten_copy(self: Tensor, src: Operand, non_blocking: bool) -> Tensor:
@@ -114,6 +114,7 @@ LIBRARY.define(
     "MemoryFormat? memory_format=None) -> Tensor(a)"
 )
 LIBRARY.impl("to.dtype", _to, "CompositeImplicitAutograd")
+LIBRARY.impl("to.dtype", _to, "FuncTorchBatchedDecomposition")
 
 
 def clone(input: Tensor, *, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:

@@ -12,11 +12,18 @@ from torch import Tensor
 from triton_ops import dtypes, flags, iterator
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels import pointwise_plan
-from triton_ops.kernels.launch import VECTOR_BYTES, pass_tensor, wrap
+from triton_ops.kernels.launch import Stream, pass_tensor, wrap
 from triton_ops.kernels.numerics import double_bits
-from triton_ops.kernels.pointwise_plan import Stream
-from triton_ops.library import Derivative, Op, Output, Values, register
-from triton_ops.library.op import Plan, layout_of
+from triton_ops.library import Op, Output, Outs, Values, register
+from triton_ops.library.op import (
+    Plan,
+    batch_first,
+    check_dtype,
+    common_device,
+    derivatives_from,
+    is_aligned,
+    layout_of,
+)
 from triton_ops.library.overload import Caller
 
 
@@ -38,7 +45,7 @@ def common_type(*operands: Any) -> Types:
 
 def floats_only(*operands: Any) -> Types:
     types = common_type(*operands)
-    if not types.result.is_floating_point:
+    if dtypes.is_integral(types.result):
         raise NotImplementedError(f"not implemented for {dtypes.short_name(types.result)}")
     return types
 
@@ -59,36 +66,30 @@ class PointwiseOp(Op):
     """From the output's shape and the op's arguments."""
     casts_to_out: bool = False
     """Whether `out` may have another dtype than the result."""
+    fuses: bool = True
 
-    def describe(self, values: Values, out: Tensor | None) -> Output:
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         operands, params = self.split(values)
-        try:
-            dtype = self.types(*operands, **params).result
-            device = _common_device(operands, out)
-            shape = _broadcast(operands)
-            strides = self.strides(shape, *operands, **params)
-            if out is not None and out.dtype != dtype:
-                if not self.casts_to_out:
-                    raise RuntimeError(f"expected out to be {dtype}, but it is {out.dtype}")
-                if not torch.can_cast(dtype, out.dtype):
-                    raise RuntimeError(
-                        f"result type {dtype} can't be cast to the desired output type {out.dtype}"
-                    )
-        except RuntimeError as error:
-            error.args = (f"triton_ops.{self.name.strip('_')}: {error}",)
-            raise
-        return Output(Layout(shape, strides), dtype, device)
+        dtype = self.types(*operands, **params).result
+        device = common_device(operands, outs)
+        shape = _broadcast(operands)
+        for out in outs:
+            if not self.casts_to_out:
+                check_dtype("out", out, dtype)
+            elif not torch.can_cast(dtype, out.dtype):
+                raise RuntimeError(
+                    f"result type {dtype} can't be cast to the desired output type {out.dtype}"
+                )
+        return (Output(Layout(shape, self.strides(shape, *operands, **params)), dtype, device),)
 
-    def plan(self, values: Values, target: Output, aligned: bool) -> Plan:
-        operands, params = self.split(values)
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        (target,), (operands, params) = targets, self.split(values)
         types = self.types(*operands, **params)
-        streams = [Stream(target.layout, target.dtype, types.result, aligned)]
+        streams = [Stream(target.layout, target.dtype, types.result, target.aligned)]
         feeds = []
         for position, (value, dtype) in enumerate(zip(values, types.inputs)):
             if isinstance(value, Tensor) and value.device == target.device:
-                streams.append(
-                    Stream(layout_of(value), value.dtype, dtype, value.data_ptr() % VECTOR_BYTES == 0)
-                )
+                streams.append(Stream(layout_of(value), value.dtype, dtype, is_aligned(value)))
                 feeds.append((position, pass_tensor))
                 continue
             as_double = dtype.is_floating_point or dtypes.dtype_of(value).is_floating_point
@@ -122,29 +123,14 @@ class PointwiseOp(Op):
         # Not floats: a cache would take -0.0 for 0.0.
         return encode_in_range if isinstance(example, float) else functools.lru_cache(1)(encode_in_range)
 
-    def tangent(self, tangents: Sequence[Tensor | None], saved: Mapping[str, Any]) -> Tensor:
-        # The Jacobians are diagonal, so each formula serves both directions.
-        pairs = zip(self.derivatives, tangents)
-        terms = [
-            derivative(tangent, saved) for derivative, tangent in pairs if derivative and tangent is not None
-        ]
-        return functools.reduce(torch.ops.triton_ops.add, terms)
-
-    def batch(self, values: Values, batch_dims: Sequence[int | None]) -> Values:
+    def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         operands, params = self.split(values)
-        # Promotion goes by the rank that the user sees.
-        samples = [
-            x if dim is None else x.new_empty((1,) * (x.ndim - 1)) for x, dim in zip(operands, batch_dims)
-        ]
-        rank = max(sample.ndim for sample in samples if isinstance(sample, Tensor))
-        types = self.types(*samples, **params)
-        batched = [
-            x if dim is None else x.movedim(dim, 0)[(slice(None), *[None] * (rank - sample.ndim))]
-            for x, sample, dim in zip(operands, samples, batch_dims)
-        ]
-        if self.types(*batched, **params).result != types.result:
+        batched = batch_first(operands, samples, batch_dims)
+        # Promotion goes by the rank that the mapped function sees.
+        result = self.types(*samples[: len(operands)], **params).result
+        if self.types(*batched, **params).result != result:
             batched = [
-                x.to(types.result) if isinstance(x, Tensor) and x.dtype != torch.bool else x for x in batched
+                x.to(result) if isinstance(x, Tensor) and x.dtype != torch.bool else x for x in batched
             ]
         return (*batched, *params.values())
 
@@ -154,18 +140,6 @@ def _broadcast(operands: Values) -> Ints:
         return iterator.broadcast_shapes([layout_of(operand).shape for operand in operands])
     except ValueError as error:
         raise RuntimeError(str(error)) from None
-
-
-def _common_device(operands: Values, out: Tensor | None) -> torch.device:
-    """A 0-dim input on the CPU goes with any device, as a number does."""
-    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-    devices = {tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu}
-    if out is not None:
-        devices.add(out.device)
-    if len(devices) > 1:
-        found = " and ".join(sorted(map(str, devices)))
-        raise RuntimeError(f"Expected all tensors to be on the same device, but found {found}")
-    return devices.pop() if devices else torch.device("cpu")
 
 
 def pointwise(
@@ -185,7 +159,8 @@ def pointwise(
             operands=operands,
             reference=reference,
             function=function,
-            derivatives=tuple(Derivative(formula) if formula else None for formula in grads),
+            derivatives=derivatives_from(grads),
+            tangents=derivatives_from(grads),  # the Jacobians are diagonal
             **fields,
         )
         return register(op)

@@ -14,6 +14,7 @@ class Case:
     inputs: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    is_scan: bool = False
 
 
 def built_in_cases(device: str) -> Iterator[Case]:
@@ -62,3 +63,14 @@ def built_in_cases(device: str) -> Iterator[Case]:
     yield Case("clone", "HWC to CHW, uint8", (hwc.permute(0, 3, 1, 2),), contiguous)
     yield Case("copy_", "transposed fp32 into bf16", (r(n, n, dtype=bf16), r(n, n).t()))
     yield Case("to", "sliced bf16 to fp32", (r(n, 2 * n, dtype=bf16)[:, :n], torch.float32))
+
+    long, many = (100_000_000, 4 << 20) if real else (13_000, 300)
+    for op, inputs, args in (
+        ("cumsum", "one long row, fp32", lambda: (r(long), 0)),
+        ("cumsum", "rows of 16, fp32", lambda: (r(many, 16), 1)),
+        ("cumsum", "down columns, bf16", lambda: (r(n, n, dtype=bf16), 0)),
+        ("cumprod", "transposed, int32", lambda: (r(n, n, dtype=torch.int32).t() | 1, 1)),
+        ("logcumsumexp", "rows, fp32", lambda: (r(n, n), 1)),
+        ("cummax", "one row, fp32", lambda: (r(many), 0)),
+    ):
+        yield Case(op, inputs, args(), is_scan=True)

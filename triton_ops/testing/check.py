@@ -8,10 +8,10 @@ from torch import Tensor
 
 from triton_ops import flags, ledger
 from triton_ops.testing.cases import Case
-from triton_ops.testing.compare import mismatch
+from triton_ops.testing.compare import mismatch, scan_mismatch
 from triton_ops.testing.timing import device_microseconds
 
-_ROW = "{:<6} {:<33} {:<15} {:<7}"
+_ROW = "{:<12} {:<32} {:<21} {:<6}"
 _TIMES = " {:>9} {:>9} {:>9}"
 
 
@@ -53,6 +53,8 @@ def _problem(case: Case, ours: Callable[..., Tensor], eager: Callable[..., Tenso
         return call if case.op.endswith("_") else function
 
     result = on_a_copy(ours)(*case.args, **case.kwargs)
+    if case.is_scan:
+        return scan_mismatch(result, eager, case.args, dict(case.kwargs))
     strides = flags.use_stride_compute_kernel
     return mismatch(result, on_a_copy(eager), case.args, dict(case.kwargs), strides=strides)
 

@@ -6,8 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triton_ops import dtypes
+
 MARGIN_ULPS = 2
 """By how many units in the last place our error may exceed eager's, element by element."""
+
+NOISE_ULPS = 16
+"""The error allowed to a running result: in the last place of its accumulator, at its largest."""
 
 _CHUNK = 1 << 26
 
@@ -60,6 +65,26 @@ def _is_accurate(ours: Tensor, eager: Tensor, exact: Tensor, atol: float) -> Ten
     )
     close = exact.isfinite() & ((ours - exact).abs() <= allowed)
     return close | (ours == rounded) | (ours.isnan() & exact.isnan())
+
+
+def running_mismatch(ours: Tensor, exact: Tensor) -> str | None:
+    """For scans. Their errors carry over between elements, and eager's are too large to go by."""
+    if not ours.is_floating_point() or not ours.numel():
+        return value_mismatch(ours, exact.to(ours.dtype), lambda: exact)
+    largest = exact.abs().nan_to_num(0, 0).max().item()
+    noise = NOISE_ULPS * torch.finfo(dtypes.compute_type(ours.dtype)).eps * largest
+    return value_mismatch(ours, exact.to(ours.dtype), lambda: exact, noise)
+
+
+def scan_mismatch(
+    ours: Any, reference: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> str | None:
+    """`mismatch` for a scan, which may also return indices."""
+    results = ours, reference(*args, **kwargs), in_float64(reference, args, kwargs)
+    for mine, eager, exact in zip(*(each if isinstance(each, tuple) else (each,) for each in results)):
+        if problem := metadata_mismatch(mine, eager.contiguous()) or running_mismatch(mine, exact):
+            return problem
+    return None
 
 
 def mismatch(

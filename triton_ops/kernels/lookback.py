@@ -1,0 +1,114 @@
+"""How the programs that share a long scan learn what came before them, in one pass and repeatably.
+
+Each program publishes its tile's total on a board. The totals form a fixed tree: the last tile of
+each `fan` publishes the total of that group on the next level, and so on. A tile's prefix is what
+precedes it in its group on every level, so no result depends on the order of arrival.
+
+Tiles are numbered by an atomic counter and wait only for lower numbers. Those belong to programs that
+are already running, so no scheduling of blocks can deadlock.
+
+A word of the board holds 32 bits of a state and a ready bit. One store writes both: no fence is needed.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_ops.kernels import states
+
+
+def words_per_state(dtypes: Sequence[torch.dtype]) -> int:
+    return sum(dtype.itemsize // 4 for dtype in dtypes)
+
+
+def board_entries(tiles: int, fan: int) -> int:
+    """The entries for one chain of tiles. Nobody reads the last node of a level."""
+    return 0 if tiles == 1 else tiles - 1 + board_entries(triton.cdiv(tiles, fan), fan)
+
+
+@triton.jit
+def _ready(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int64) | (1 << 32)
+
+
+@triton.jit
+def _to_words(state: tl.tuple) -> tl.tuple:
+    words: tl.tuple = ()
+    for p in tl.static_range(len(state)):
+        if state[p].dtype.primitive_bitwidth == 32:
+            words += (_ready(state[p].to(tl.uint32, bitcast=True)),)
+        else:
+            bits = state[p].to(tl.int64, bitcast=True)
+            words += (_ready(bits.to(tl.uint32)), _ready((bits >> 32).to(tl.uint32)))
+    return words
+
+
+@triton.jit
+def _from_words(words: tl.tuple, like: tl.tuple) -> tl.tuple:
+    state: tl.tuple = ()
+    used: tl.tuple = ()
+    for p in tl.static_range(len(like)):
+        low = words[len(used)].to(tl.uint32)
+        if like[p].dtype.primitive_bitwidth == 32:
+            state += (low.to(like[p].dtype, bitcast=True),)
+            used += (low,)
+        else:
+            state += (((words[len(used) + 1] << 32) | low.to(tl.int64)).to(like[p].dtype, bitcast=True),)
+            used += (low, low)
+    return state
+
+
+@triton.jit
+def _poll(at: tl.tensor, wanted: tl.tensor, count: tl.constexpr, width: tl.constexpr) -> tl.tuple:
+    words: tl.tuple = ()
+    ready = tl.full(at.shape, 1, tl.int32)
+    for w in tl.static_range(count):
+        words += (tl.load(at + w * width, wanted, other=1 << 32, volatile=True),)
+        ready &= (words[w] >> 32).to(tl.int32)
+    return words, tl.min(ready)
+
+
+@triton.jit
+def look_back(
+    board: tl.tensor,
+    tile: tl.tensor,
+    tiles: tl.tensor,
+    total: tl.tuple,
+    nothing: tl.tuple,
+    combine: tl.constexpr,
+    fan: tl.constexpr,
+) -> tl.tuple:
+    """Publish `total`, and return the combined totals of the tiles before `tile`.
+
+    ``fan * width`` must be at least the number of threads. Otherwise several threads would poll
+    one word, and only one of them would be asked whether it was ready.
+    """
+    width: tl.constexpr = total[0].shape[0]
+    count: tl.constexpr = len(_to_words(total))
+    lane = tl.arange(0, width)
+    index = tl.arange(0, fan * width)
+    prefix = nothing
+    node, nodes = tile, tiles
+    closes = tile >= 0  # whether this tile is the last one under its node
+    while nodes > 1:
+        mine = _to_words(total)
+        for w in tl.static_range(count):
+            at = board + (node.to(tl.int64) * count + w) * width + lane
+            tl.atomic_add(at, mine[w], mask=closes & (node < nodes - 1), sem="relaxed")
+        place = node % fan
+        if place > 0:
+            group = board + (node - place).to(tl.int64) * (count * width)
+            theirs = group + (index // width * (count * width) + index % width)
+            words, ready = _poll(theirs, index // width < place, count, width)
+            while ready == 0:
+                words, ready = _poll(theirs, index // width < place, count, width)
+            running = states.scan(_from_words(words, total), combine, fan, width)
+            before = states.take(running, (place - 1) * width + lane)
+            prefix = combine(*before, *prefix)
+            total = combine(*before, *total)
+        closes &= place == fan - 1
+        board += (nodes - 1).to(tl.int64) * (count * width)
+        node, nodes = node // fan, (nodes + fan - 1) // fan
+    return prefix

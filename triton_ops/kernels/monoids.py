@@ -1,0 +1,248 @@
+"""What the scans compute. Each is three scalar functions over a state, and that state's identity.
+
+- ``lift(*inputs, position, state_types)`` makes the state of one element.
+- ``combine(*earlier, *later)`` joins two neighbouring runs.
+- ``finish(*state, inputs, position)`` gives the outputs at one element.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_ops.kernels import numerics
+
+POSITION: Any = "position"
+"""In place of a dtype: as wide as the kernel's indices."""
+
+
+class Monoid(NamedTuple):
+    lift: Any
+    combine: Any
+    finish: Any
+    state: tuple[torch.dtype, ...]
+    identity: tuple[float, ...]
+    costly: bool = False  # bound by arithmetic, so many threads serve it better than large tiles
+
+
+def _accumulator(dtype: torch.dtype) -> torch.dtype:
+    """Narrower integers wrap around in int32 to the low bits that int64 would give."""
+    if dtype.itemsize == 8:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int32
+
+
+@triton.jit
+def _itself(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
+    return (numerics.convert(x, types[0]),)
+
+
+@triton.jit
+def _the_state(x: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
+    return (x,)
+
+
+@triton.jit
+def _add(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return (a + b,)
+
+
+@triton.jit
+def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return (a * b,)
+
+
+def total(dtype: torch.dtype) -> Monoid:
+    return Monoid(_itself, _add, _the_state, (_accumulator(dtype),), (0,))
+
+
+# A float product keeps its exponent apart. A run's product may overflow where no prefix does, as in
+# [0, 1e30, 1e30], and would then turn the prefix 0 into NaN.
+
+
+@triton.jit
+def _power_of_two(exponent: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    bits: tl.constexpr = tl.int32 if dtype == tl.float32 else tl.int64
+    return ((exponent + dtype.exponent_bias).to(bits) << dtype.fp_mantissa_width).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _split_exponent(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
+    dtype: tl.constexpr = types[0]
+    bits: tl.constexpr = tl.int32 if dtype == tl.float32 else tl.int64
+    x = numerics.convert(x, dtype)
+    tiny = tl.abs(x) < 2.0**-64  # among them the subnormals, whose exponent field says nothing
+    x *= tl.where(tiny, 2.0**64, 1.0)
+    field = (tl.abs(x).to(bits, bitcast=True) >> dtype.fp_mantissa_width).to(tl.int32)
+    exponent = tl.minimum(
+        tl.maximum(field - dtype.exponent_bias, 1 - dtype.exponent_bias), dtype.exponent_bias
+    )
+    return x * _power_of_two(1 - exponent, dtype) * 0.5, exponent - tl.where(tiny, 64, 0)
+
+
+@triton.jit
+def _multiply_split(a: tl.tensor, a_exponent: tl.tensor, b: tl.tensor, b_exponent: tl.tensor) -> tl.tuple:
+    product = a * b
+    carries = tl.abs(product) >= 2
+    exponent = a_exponent + b_exponent + carries.to(tl.int32)
+    return tl.where(carries, product * 0.5, product), tl.minimum(tl.maximum(exponent, -(1 << 29)), 1 << 29)
+
+
+@triton.jit
+def _join_exponent(x: tl.tensor, exponent: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
+    bias: tl.constexpr = x.dtype.exponent_bias
+    exponent = tl.minimum(tl.maximum(exponent, 2 - 2 * bias), 2 * bias)
+    half = exponent >> 1
+    return (x * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype),)
+
+
+def product(dtype: torch.dtype) -> Monoid:
+    if dtype.is_floating_point:
+        return Monoid(
+            _split_exponent, _multiply_split, _join_exponent, (_accumulator(dtype), torch.int32), (1, 0)
+        )
+    return Monoid(_itself, _multiply, _the_state, (_accumulator(dtype),), (1,))
+
+
+# A sum of exponentials is exp(peak) * (1 + rest). Leaving the 1 out keeps results near 0 accurate.
+
+
+@triton.jit
+def _as_peak(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
+    return numerics.convert(x, types[0]), tl.full(x.shape, 0, types[1])
+
+
+@triton.jit
+def _ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """exp(lower - higher), also for two equal infinities."""
+    distance = tl.where(a == b, 0, tl.abs(a - b))
+    if a.dtype == tl.float32:  # the quick form adds about as much error as the subtraction did
+        return tl.exp2(distance * -1.4426950408889634)
+    else:
+        return numerics.exp(-distance)
+
+
+@triton.jit
+def _add_exponentials(a: tl.tensor, a_rest: tl.tensor, b: tl.tensor, b_rest: tl.tensor) -> tl.tuple:
+    ratio = _ratio(a, b)
+    rest = tl.where(a > b, a_rest, b_rest) + (ratio * tl.where(a > b, b_rest, a_rest) + ratio)
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL), rest
+
+
+@triton.jit
+def _logarithm(peak: tl.tensor, rest: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
+    return (peak + numerics.log1p(rest),)
+
+
+def log_sum_exp(dtype: torch.dtype) -> Monoid:
+    return Monoid(
+        _as_peak, _add_exponentials, _logarithm, (_accumulator(dtype),) * 2, (-math.inf, 0), costly=True
+    )
+
+
+@triton.jit
+def _weigh(
+    x: tl.tensor, outer: tl.tensor, inner: tl.tensor, position: tl.tensor, types: tl.tuple
+) -> tl.tuple:
+    return numerics.convert(inner, types[0]), numerics.convert(x, types[1])
+
+
+@triton.jit
+def _add_weighted(a: tl.tensor, a_sum: tl.tensor, b: tl.tensor, b_sum: tl.tensor) -> tl.tuple:
+    scaled = tl.where(a > b, a_sum, b_sum) + _ratio(a, b) * tl.where(a > b, b_sum, a_sum)
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL), scaled
+
+
+@triton.jit
+def _unweigh(peak: tl.tensor, scaled: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
+    outer = numerics.convert(inputs[1], peak.dtype)
+    weightless = tl.minimum(outer, peak, propagate_nan=tl.PropagateNan.ALL) == -float("inf")
+    return (tl.where(weightless, 0, scaled * numerics.exp(outer + peak)),)
+
+
+def weighted_sum(dtype: torch.dtype) -> Monoid:
+    """Of (x, outer, inner): the sum over the run of ``x[s] * exp(outer[t] + inner[s])``."""
+    return Monoid(_weigh, _add_weighted, _unweigh, (_accumulator(dtype),) * 2, (-math.inf, 0), costly=True)
+
+
+@triton.jit
+def _with_position(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
+    return numerics.convert(x, types[0]), position
+
+
+@triton.jit
+def _greater(a: tl.tensor, a_at: tl.tensor, b: tl.tensor, b_at: tl.tensor) -> tl.tuple:
+    later = ((b >= a) | (b != b)) & (b_at >= 0)  # as in eager, ties and further NaNs move the index on
+    return tl.where(later, b, a), tl.where(later, b_at, a_at)
+
+
+@triton.jit
+def _lesser(a: tl.tensor, a_at: tl.tensor, b: tl.tensor, b_at: tl.tensor) -> tl.tuple:
+    later = ((b <= a) | (b != b)) & (b_at >= 0)
+    return tl.where(later, b, a), tl.where(later, b_at, a_at)
+
+
+@triton.jit
+def _both(x: tl.tensor, at: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
+    return x, at
+
+
+def extremum(dtype: torch.dtype, *, largest: bool) -> Monoid:
+    wide = _accumulator(dtype)
+    low, high = (
+        (-math.inf, math.inf) if wide.is_floating_point else (torch.iinfo(wide).min, torch.iinfo(wide).max)
+    )
+    combine, loser = (_greater, low) if largest else (_lesser, high)
+    return Monoid(_with_position, combine, _both, (wide, POSITION), (loser, -1))
+
+
+# The indices of cummax and cummin form runs, each of which starts at the position that it names.
+
+
+@triton.jit
+def _keyed(x: tl.tensor, key: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
+    return numerics.convert(x, types[0]), key.to(types[1])
+
+
+@triton.jit
+def _keyed_if_first(x: tl.tensor, key: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
+    return tl.where(key == position, numerics.convert(x, types[0]), 0), key.to(types[1])
+
+
+@triton.jit
+def _add_within_run(a: tl.tensor, a_key: tl.tensor, b: tl.tensor, b_key: tl.tensor) -> tl.tuple:
+    return tl.where((a_key == b_key) | (b_key < 0), a + b, b), tl.where(b_key < 0, a_key, b_key)
+
+
+@triton.jit
+def _if_first(x: tl.tensor, key: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
+    return (tl.where(key == position, x, 0),)
+
+
+@triton.jit
+def _first_part(x: tl.tensor, other: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
+    return (x,)
+
+
+def runs(dtype: torch.dtype, *, collect: bool) -> Monoid:
+    """Spreads a run's first element over it, or with `collect`, scanning backwards, sums it into that one."""
+    lift, finish = (_keyed, _if_first) if collect else (_keyed_if_first, _first_part)
+    return Monoid(lift, _add_within_run, finish, (_accumulator(dtype), POSITION), (0, -1))
+
+
+@triton.jit
+def _affine(a: tl.tensor, b: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
+    gain = numerics.convert(a, types[1])
+    return tl.where(gain != gain, gain, numerics.convert(b, types[0])), gain
+
+
+@triton.jit
+def _compose(h: tl.tensor, gain: tl.tensor, next_h: tl.tensor, next_gain: tl.tensor) -> tl.tuple:
+    # A run's gain may overflow while the state is still 0, and that must not make NaN.
+    return tl.where(h == 0, next_h, next_gain * h + next_h), gain * next_gain
+
+
+def recurrence(dtype: torch.dtype) -> Monoid:
+    return Monoid(_affine, _compose, _first_part, (_accumulator(dtype),) * 2, (0, 1))

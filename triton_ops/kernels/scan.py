@@ -1,0 +1,242 @@
+"""The scan kernel. `scan_plan` chooses its tile and makes its arguments.
+
+A *lane* is one independent sequence, and the *line* is the axis along it. A tile has `width` lanes, each
+cut into `segments` of `steps` elements. A segment is scanned in one thread's registers, so that
+only the segments' totals cross threads.
+
+`operands` holds the outputs' pointers, then the inputs', and last the board if the line is split.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels import states
+from triton_ops.kernels.axis import Axis, offsets
+from triton_ops.kernels.interleave import deal, merge
+from triton_ops.kernels.lookback import look_back
+from triton_ops.kernels.numerics import convert
+
+
+class Tile(NamedTuple):
+    """All of it is known at compile time."""
+
+    width: Any
+    segments: Any
+    steps: Any
+    across: Any  # neighbouring threads take neighbouring lanes, not neighbouring segments
+    fan: Any  # of the look-back tree; 0 if one program walks the whole line
+    ragged: Any  # the line ends inside a vector
+    runs: Any  # for each operand: how many steps of a segment one load or store covers
+    packed: Any  # for each operand: a store covers whole segments of a few lanes, in memory order
+    vectors: Any  # for each operand: this many neighbours in such an access are an aligned vector
+
+
+class Recipe(NamedTuple):
+    """All of it is known at compile time."""
+
+    reverse: Any
+    exclusive: Any
+    outputs: Any  # their number
+    casts: Any  # for each operand; an input is converted to this type first
+    state: Any  # the types of the state's parts
+    identity: Any  # the state of an empty run
+
+
+class Window(NamedTuple):
+    """Where a tile lies."""
+
+    lanes: Any
+    line: Any
+    first_lane: Any
+    start: Any
+
+
+@triton.jit
+def _place(slot: tl.tensor, tile: Tile, recipe: Recipe) -> tl.tuple:
+    """The lane of a slot within the tile, and the position at which its segment starts."""
+    if tile.across:
+        lane, segment = slot % tile.width, slot // tile.width
+    else:
+        lane, segment = slot // tile.segments, slot % tile.segments
+    if recipe.reverse:
+        segment ^= tile.segments - 1
+    return lane, segment * tile.steps
+
+
+@triton.jit
+def _locate(
+    operands: tl.tuple,
+    i: tl.constexpr,
+    step: tl.constexpr,
+    window: Window,
+    whole: tl.constexpr,
+    tile: Tile,
+    recipe: Recipe,
+) -> tl.tuple:
+    """Pointers and mask for the run of operand `i` that starts at `step` in every segment."""
+    index = tl.arange(0, tile.width * tile.segments * tile.runs[i])
+    if tile.packed[i]:
+        slot = index // (tile.width * tile.steps) * tile.width + index % tile.width
+        within = index // tile.width % tile.steps
+    else:
+        slot, within = index // tile.runs[i], index % tile.runs[i]
+    lane, position = _place(slot, tile, recipe)
+    lane += window.first_lane
+    position += window.start + step + within
+    pointers = operands[i] + (offsets(lane, window.lanes)[i] + offsets(position, window.line)[i])
+    if tile.vectors[i] > 1:
+        itemsize: tl.constexpr = (operands[i].dtype.element_ty.primitive_bitwidth + 7) // 8
+        pointers = tl.max_contiguous(tl.multiple_of(pointers, tile.vectors[i] * itemsize), tile.vectors[i])
+    mask = lane < window.lanes.size
+    if not whole:
+        mask &= position < window.line.size
+    return pointers, mask
+
+
+@triton.jit
+def _load(operands: tl.tuple, window: Window, whole: tl.constexpr, tile: Tile, recipe: Recipe) -> tl.tuple:
+    """For each input, one tensor for each step."""
+    loaded: tl.tuple = ()
+    for i in tl.static_range(recipe.outputs, len(recipe.casts)):
+        values = ()  # type: tl.tuple
+        for step in tl.static_range(0, tile.steps, tile.runs[i]):
+            pointers, mask = _locate(operands, i, step, window, whole, tile, recipe)
+            values += deal(convert(tl.load(pointers, mask), recipe.casts[i]), tile.runs[i])
+        loaded += (values,)
+    return loaded
+
+
+@triton.jit
+def _store(
+    operands: tl.tuple, results: tl.tuple, window: Window, whole: tl.constexpr, tile: Tile, recipe: Recipe
+) -> None:
+    for i in tl.static_range(recipe.outputs):
+        for step in tl.static_range(0, tile.steps, tile.runs[i]):
+            run = ()  # type: tl.tuple
+            for k in tl.static_range(step, step + tile.runs[i]):
+                run += (results[k][i],)
+            values = convert(merge(run), operands[i].dtype.element_ty)
+            if tile.packed[i]:
+                by_lane = tl.reshape(values, (tile.segments, tile.width, tile.steps))
+                values = tl.reshape(tl.permute(by_lane, (0, 2, 1)), values.shape)
+            pointers, mask = _locate(operands, i, step, window, whole, tile, recipe)
+            tl.store(pointers, values, mask)
+
+
+@triton.jit
+def _identity(size: tl.constexpr, recipe: Recipe) -> tl.tuple:
+    state: tl.tuple = ()
+    for p in tl.static_range(len(recipe.state)):
+        state += (tl.full((size,), recipe.identity[p], recipe.state[p]),)
+    return state
+
+
+@triton.jit
+def _step_inputs(loaded: tl.tuple, k: tl.constexpr) -> tl.tuple:
+    return [values[k] for values in loaded]
+
+
+@triton.jit
+def _scan_tile(
+    operands: tl.tuple,
+    window: Window,
+    carry: tl.tuple,
+    link: tl.tuple,
+    lift: tl.constexpr,
+    combine: tl.constexpr,
+    finish: tl.constexpr,
+    tile: Tile,
+    recipe: Recipe,
+) -> tl.tuple:
+    """Returns the state after this tile. The one before it is `carry`, or comes through `link`."""
+    slots: tl.constexpr = tile.width * tile.segments
+    last: tl.constexpr = tile.steps - 1
+    # The mask of a ragged line would split vectors, so its whole tiles go without.
+    whole = window.start + tile.segments * tile.steps <= window.line.size
+    if tile.ragged and whole:
+        loaded = _load(operands, window, True, tile, recipe)
+    else:
+        loaded = _load(operands, window, False, tile, recipe)
+    slot = tl.arange(0, slots)
+    lane, first = _place(slot, tile, recipe)
+    first_position = window.start + first
+    nothing = _identity(slots, recipe)
+
+    running: tl.tuple = ()  # in the order of the scan
+    for turn in tl.static_range(tile.steps):
+        position = first_position + (last - turn if recipe.reverse else turn)
+        state = lift(*_step_inputs(loaded, last - turn if recipe.reverse else turn), position, recipe.state)
+        if recipe.reverse:  # going forwards, what lies past the end reaches no result
+            state = states.choose(position < window.line.size, state, nothing)
+        if turn > 0:
+            state = combine(*running[turn - 1], *state)
+        running += (state,)
+
+    stride: tl.constexpr = tile.width if tile.across else 1
+    lane_stride: tl.constexpr = 1 if tile.across else tile.segments
+    totals = states.scan(running[last], combine, tile.segments, stride)
+    total = states.take(totals, tl.arange(0, tile.width) * lane_stride + (tile.segments - 1) * stride)
+    has_earlier = slot // stride % tile.segments > 0
+    earlier = states.choose(has_earlier, states.take(totals, tl.maximum(slot - stride, 0)), nothing)
+    if tile.fan:
+        carry = look_back(*link, total, carry, combine, tile.fan)
+    prefix = combine(*states.take(carry, lane), *earlier)
+
+    results: tl.tuple = ()
+    for k in tl.static_range(tile.steps):
+        if (last - k if recipe.reverse else k) < recipe.exclusive:
+            state = prefix
+        else:
+            state = combine(*prefix, *running[(last - k if recipe.reverse else k) - recipe.exclusive])
+        results += (finish(*state, _step_inputs(loaded, k), first_position + k),)
+    if tile.ragged and whole:
+        _store(operands, results, window, True, tile, recipe)
+    else:
+        _store(operands, results, window, False, tile, recipe)
+    return combine(*carry, *total)
+
+
+@triton.jit
+def _start(
+    turn: tl.tensor, tiles: tl.tensor, index_type: tl.constexpr, tile: Tile, recipe: Recipe
+) -> tl.tensor:
+    return (tiles - 1 - turn if recipe.reverse else turn).to(index_type) * (tile.segments * tile.steps)
+
+
+@triton.jit
+def scan_kernel(
+    operands: tl.tuple,
+    lift: tl.constexpr,
+    combine: tl.constexpr,
+    finish: tl.constexpr,
+    recipe: Recipe,
+    index_type: tl.constexpr,
+    lanes: Axis,
+    line: Axis,
+    tile: Tile,
+    chains: tl.tensor,
+    tiles: tl.tensor,
+    board_words: tl.tensor,
+) -> None:
+    """Each of the `chains` groups of lanes is a chain of `tiles` along the line."""
+    carry = _identity(tile.width, recipe)
+    # The windows stay unnamed: an assignment would turn their constants into tensors.
+    if tile.fan:
+        # Chains take turns, which gives a tile's predecessors the longest head start.
+        ticket = tl.atomic_add(operands[len(operands) - 1], 1, sem="relaxed").to(tl.int32)
+        chain, turn = ticket % chains, ticket // chains
+        link = (operands[len(operands) - 1] + 1 + chain.to(tl.int64) * board_words, turn, tiles)
+        first, start = chain.to(index_type) * tile.width, _start(turn, tiles, index_type, tile, recipe)
+        _scan_tile(
+            operands, Window(lanes, line, first, start), carry, link, lift, combine, finish, tile, recipe
+        )
+    else:
+        first, turn = tl.program_id(0).to(index_type) * tile.width, tiles * 0
+        while turn < tiles:
+            start = _start(turn, tiles, index_type, tile, recipe)
+            carry = _scan_tile(
+                operands, Window(lanes, line, first, start), carry, None, lift, combine, finish, tile, recipe
+            )
+            turn += 1

@@ -1,0 +1,204 @@
+"""Chooses a scan's tile, and whether to split its line over programs, from the operands' layouts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_ops import flags, iterator
+from triton_ops.iterator import Dims, count
+from triton_ops.kernels.axis import make_axis, moves_in_vectors, operand_strides
+from triton_ops.kernels.launch import TRITON_TYPES, VECTOR_BYTES, WARP, Launch, Stream, integer, pointer
+from triton_ops.kernels.lookback import board_entries, words_per_state
+from triton_ops.kernels.monoids import POSITION, Monoid
+from triton_ops.kernels.scan import Recipe, Tile, scan_kernel
+
+WARPS = 4
+THREAD_ELEMENTS = 32  # few enough registers for several programs on a processor
+THREAD_BYTES = 256  # a split program idles while it looks back, so it must have more to read at once
+SEGMENT_BYTES = 64
+SECTOR_BYTES = 32
+LANE_BYTES = 128  # a cache line
+LEAST_FAN = 8
+CHAINS_PER_PROCESSOR = 8  # with this many, one program for each chain keeps the GPU full
+SCRATCH_SHARE = 0.02  # of the input
+# Few lengths keep the variants few. A tile walks on along a line up to twice as long.
+TILE_LENGTHS = (4, 16, 64, 256, 1024, 4096)
+TUNE: dict[str, Any] = {}
+
+
+class Scan(NamedTuple):
+    monoid: Monoid
+    dims: tuple[int, ...]  # along which the line runs, slowest first
+    reverse: bool
+    exclusive: bool
+    outputs: int
+
+
+def plan(scan: Scan, streams: Sequence[Stream], processors: int) -> Launch:
+    """`streams` are the outputs, which are not empty, and then the inputs."""
+    layouts = tuple(stream.layout for stream in streams)
+    line, lanes = iterator.split(layouts[0].shape, layouts, scan.dims, lead=0)
+    if not _is_crosswise(line, lanes, 0):  # the order of the lanes is then all the same to the output
+        line, lanes = iterator.split(layouts[0].shape, layouts, scan.dims, lead=len(layouts) - 1)
+    overhang = WARPS * WARP * THREAD_BYTES  # no tile is larger
+    bits = 64 if flags.force_int64_index else iterator.index_bits(line + lanes, overhang)
+    return _Job(scan, streams, line, lanes, bits).launch(processors)
+
+
+def _is_crosswise(line: Dims, lanes: Dims, operand: int) -> bool:
+    """Whether neighbouring lanes are closer in memory than neighbouring elements of one lane."""
+    if not lanes or not lanes[0].strides[operand]:
+        return False
+    return not line or not 0 < line[0].strides[operand] <= lanes[0].strides[operand]
+
+
+@dataclass(frozen=True)
+class _Job:
+    scan: Scan
+    streams: Sequence[Stream]
+    line: Dims
+    lanes: Dims
+    bits: int
+
+    @property
+    def state(self) -> list[torch.dtype]:
+        index = torch.int32 if self.bits == 32 else torch.int64
+        return [index if part is POSITION else part for part in self.scan.monoid.state]
+
+    @property
+    def input_size(self) -> int:
+        return max(stream.dtype.itemsize for stream in self.streams[self.scan.outputs :])
+
+    @property
+    def across(self) -> bool:
+        return any(_is_crosswise(self.line, self.lanes, i) for i in range(len(self.streams)))
+
+    def is_lengthwise(self, operand: int) -> bool:
+        return not _is_crosswise(self.line, self.lanes, operand) and operand_strides(self.line, operand) != (
+            0,
+        )
+
+    def vector(self, operand: int, wanted: int) -> int:
+        """`wanted` if the operand can be accessed in such vectors along its faster axis, else 1."""
+        along, others = (self.line, self.lanes) if self.is_lengthwise(operand) else (self.lanes, self.line)
+        aligned = self.streams[operand].aligned and all(dim.strides[operand] % wanted == 0 for dim in others)
+        return wanted if aligned and moves_in_vectors(along, operand, wanted) else 1
+
+    def thread_elements(self, large: bool) -> int:
+        if "elems" in TUNE:
+            return TUNE["elems"]
+        words = words_per_state(self.state)
+        if large and words == 1:
+            return THREAD_BYTES // max(4 if self.across else 2, self.input_size)
+        return THREAD_ELEMENTS // 2 if self.scan.monoid.costly or words > 2 else THREAD_ELEMENTS
+
+    def shape(self, elements: int, split: bool) -> tuple[int, int]:
+        """The tile's width and length."""
+        area = TUNE.get("warps", WARPS) * WARP * elements
+        width = 1
+        if self.across:
+            widths = (4, 16, max(16, LANE_BYTES // self.input_size))
+            width = next((w for w in widths if self.lanes[0].size <= w), widths[-1])
+            width = min(TUNE.get("Width", width), area // TILE_LENGTHS[0])
+        if split:
+            width = min(width, triton.next_power_of_2(count(self.lanes)))
+            entry_bytes = 8 * words_per_state(self.state) * LEAST_FAN / (LEAST_FAN - 1)
+            element_bytes = sum(stream.dtype.itemsize for stream in self.streams[self.scan.outputs :])
+            lanes = count(self.lanes)
+            budget = SCRATCH_SHARE * element_bytes * lanes
+            while width > 1 and entry_bytes * triton.cdiv(lanes, width) * width > budget * (area // width):
+                width //= 2
+        length = min(area // width, next((n for n in TILE_LENGTHS if count(self.line) <= 2 * n), area))
+        return area // length, length
+
+    def choose(self, processors: int) -> tuple[int, int, bool]:
+        """The tile's width and length, and whether each tile gets a program of its own."""
+        width, length = self.shape(self.thread_elements(large=self.across), split=False)
+        enough = triton.cdiv(count(self.lanes), width) >= CHAINS_PER_PROCESSOR * processors
+        if not TUNE.get("split", not (enough or count(self.line) <= 2 * length)):
+            return width, length, False
+        # Large tiles would leave a small input with too few programs.
+        large = self.across or count(self.line + self.lanes) >= 64 * processors * width * length
+        return *self.shape(self.thread_elements(large), split=True), True
+
+    def tile(self, width: int, length: int, split: bool) -> tuple[Tile, int, int]:
+        """Also what the kernel may take the number of lanes and the length of the line to be multiples of."""
+        threads, operands = TUNE.get("warps", WARPS) * WARP, range(len(self.streams))
+        elements = width * length // threads
+        itemsizes = [stream.dtype.itemsize for stream in self.streams]
+        lengthwise = [i for i in operands if self.is_lengthwise(i)]
+
+        lane_vector = min(VECTOR_BYTES // max(itemsizes), width, elements // 2)
+        # A warp's stores would leave gaps where neighbouring lanes fill less than a sector.
+        narrow = (
+            self.across
+            and not lengthwise
+            and width <= 16
+            and self.lanes[0].size * itemsizes[0] < SECTOR_BYTES
+        )
+        if narrow or lengthwise or count(self.lanes) % lane_vector or self.vector(0, lane_vector) == 1:
+            lane_vector = 1
+        longest = 32 if elements > 2 * THREAD_ELEMENTS else 16
+        steps = min(SEGMENT_BYTES // self.input_size if lengthwise else longest, longest)
+        steps = min(TUNE.get("k", 4 if narrow else steps), length, elements // lane_vector)
+
+        def line_vector(i: int) -> int:
+            # The shortest tiles have no aligned variant.
+            return self.vector(i, min(VECTOR_BYTES // itemsizes[i], steps)) if length > TILE_LENGTHS[0] else 1
+
+        for i in lengthwise:
+            if i >= self.scan.outputs and line_vector(i) == 1 and not self.across:
+                # A warp's scalar loads are a segment apart, and must stay within a few cache lines.
+                steps = min(steps, max(4, VECTOR_BYTES // itemsizes[i]))
+        vectors = tuple(line_vector(i) if i in lengthwise else self.vector(i, lane_vector) for i in operands)
+        # Loads that leave gaps meet in the L1 cache. Stores do not, so they cover whole segments.
+        packed = tuple(narrow and i < self.scan.outputs for i in operands)
+        runs = tuple(
+            steps
+            if i < self.scan.outputs and (narrow or i in lengthwise)
+            else vectors[i]
+            if i in lengthwise
+            else 1
+            for i in operands
+        )
+        multiple = max((vectors[i] for i in lengthwise), default=1)
+        ragged = count(self.line) % multiple != 0
+        fan = max(LEAST_FAN, threads // width) if split else 0
+        tile = Tile(width, length // steps, steps, self.across, fan, ragged, runs, packed, vectors)
+        return tile, lane_vector, 1 if ragged else multiple
+
+    def launch(self, processors: int) -> Launch:
+        width, length, split = self.choose(processors)
+        tile, lane_multiple, line_multiple = self.tile(width, length, split)
+        chains, tiles = triton.cdiv(count(self.lanes), width), triton.cdiv(count(self.line), length)
+        board_words = board_entries(tiles, tile.fan) * words_per_state(self.state) * width if split else 0
+        recipe = Recipe(
+            reverse=self.scan.reverse,
+            exclusive=int(self.scan.exclusive),
+            outputs=self.scan.outputs,
+            casts=tuple(TRITON_TYPES[stream.computed_as] for stream in self.streams),
+            state=tuple(TRITON_TYPES[part] for part in self.state),
+            identity=self.scan.monoid.identity,
+        )
+        no_hints = [1] * len(self.streams)  # the kernel marks whole vectors itself
+        args = (
+            (*(pointer(stream.dtype) for stream in self.streams), *[pointer(torch.int64)] * split),
+            self.scan.monoid.lift,
+            self.scan.monoid.combine,
+            self.scan.monoid.finish,
+            recipe,
+            tl.int32 if self.bits == 32 else tl.int64,
+            make_axis(self.lanes, self.bits, no_hints, size_multiple=lane_multiple),
+            make_axis(self.line, self.bits, no_hints, size_multiple=line_multiple),
+            tile,
+            integer(chains, 32),
+            integer(tiles, 32),
+            integer(board_words, 64),
+        )
+        path = f"{'split ' * split}{'columns' if self.across else 'rows'}, {self.bits}-bit"
+        programs, scratch_words = (chains * tiles, 1 + chains * board_words) if split else (chains, 0)
+        return Launch(scan_kernel, programs, TUNE.get("warps", WARPS), args, path, scratch_words)

@@ -1,0 +1,224 @@
+"""cumsum, cumprod and logcumsumexp."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from triton_ops import dtypes
+from triton_ops.kernels import monoids
+from triton_ops.library import Param, Values
+from triton_ops.ops import scans_in_aten
+from triton_ops.ops.arithmetic import mul, neg
+from triton_ops.ops.copies import to
+from triton_ops.ops.pointwise import pointwise
+from triton_ops.ops.recurrence import DIM, OPTIONS, adjoint, float_result, recur, widened
+from triton_ops.ops.scan import scan
+
+
+def flattened(x: Tensor, dim: int | None) -> Tensor:
+    """An operand in the shape of the result."""
+    return x.flatten() if dim is None else x
+
+
+def _sum_type(self: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    if dtype == torch.bool:
+        raise NotImplementedError("not implemented for a bool result")
+    return dtype or (torch.int64 if dtypes.is_integral(self.dtype) else self.dtype)
+
+
+def _in_float32(values: Values) -> Values:
+    self, dim, dtype, *options = values
+    eligible = self.is_cuda and self.is_floating_point() and self.dtype != torch.float64
+    return self, dim, dtype or (torch.float32 if eligible else None), *options
+
+
+def _accumulating(name: str, identity: int) -> dict[str, Any]:
+    reference = scans_in_aten.cumulative(getattr(torch, name), identity)
+    return {
+        "name": name,
+        "reference": reference,
+        "in_place": scans_in_aten.in_place(reference, f"{name}_"),
+        "has_out": True,
+        "params": (DIM, Param("dtype", "ScalarType?", None), *OPTIONS),
+        "result_type": _sum_type,
+        "autocast": _in_float32,
+    }
+
+
+def _cumsum_grad(g: Tensor, shape: torch.Size, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
+    return cumsum(g, dim, dtype=g.dtype, reverse=not reverse, exclusive=exclusive).view(shape)
+
+
+def _cumsum_tangent(t: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
+    return cumsum(t, dim, reverse=reverse, exclusive=exclusive)
+
+
+_cumsum = scan(
+    monoid=monoids.total, grads=(_cumsum_grad,), tangents=(_cumsum_tangent,), **_accumulating("cumsum", 0)
+)
+
+
+@pointwise(
+    lambda self, other: torch.where(self == 0, 0, self * other),
+    name="_mul_unless_zero",
+    operands=("self", "other"),
+    grads=(lambda g, other: mul(g, other), lambda g, self: mul(g, self)),
+)
+@triton.jit
+def _mul_unless_zero(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """0 where `a` is 0, even if `b` has overflowed."""
+    return tl.where(a == 0, 0, a * b)
+
+
+def _products_before(self: Tensor, like: Tensor, dim: int | None, reverse: bool) -> tuple[Tensor, Tensor]:
+    factors = to(flattened(self, dim), dtypes.compute_type(like.dtype))
+    return factors, cumprod(factors, dim, reverse=reverse, exclusive=True)
+
+
+def _cumprod_grad(g: Tensor, self: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
+    # The factors before an element times those after it. Nothing is divided, so zeros are no special case.
+    factors, before = _products_before(self, g, dim, reverse)
+    return _mul_unless_zero(before, adjoint(g, factors, dim, reverse, exclusive)).view(self.shape)
+
+
+def _cumprod_tangent(t: Tensor, self: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
+    factors, before = _products_before(self, t, dim, reverse)
+    return recur(factors, mul(before, widened(flattened(t, dim))), dim, reverse, exclusive)
+
+
+_cumprod = scan(
+    monoid=monoids.product,
+    grads=(_cumprod_grad,),
+    tangents=(_cumprod_tangent,),
+    **_accumulating("cumprod", 1),
+)
+
+
+def _weigh(
+    x: Tensor, outer: Tensor, inner: Tensor, dim: int | None, reverse: bool, exclusive: bool
+) -> Tensor:
+    return _weighted_sum(x, outer, inner, dim=dim, reverse=reverse, exclusive=exclusive)
+
+
+def _weigh_back(
+    g: Tensor, outer: Tensor, inner: Tensor, dim: int | None, reverse: bool, exclusive: bool
+) -> Tensor:
+    return _weigh(g, inner, outer, dim, not reverse, exclusive)
+
+
+def _weigh_grad_inner(
+    g: Tensor, x: Tensor, outer: Tensor, inner: Tensor, dim: int | None, reverse: bool, exclusive: bool
+) -> Tensor:
+    return mul(x, _weigh_back(g, outer, inner, dim, reverse, exclusive))
+
+
+def _weigh_tangent_inner(
+    t: Tensor, x: Tensor, outer: Tensor, inner: Tensor, dim: int | None, reverse: bool, exclusive: bool
+) -> Tensor:
+    return _weigh(mul(t, x), outer, inner, dim, reverse, exclusive)
+
+
+_weighted_sum = scan(
+    "_weighted_sum",
+    monoids.weighted_sum,
+    scans_in_aten.weighted_sum,
+    operands=("x", "outer", "inner"),
+    params=(DIM, *OPTIONS),
+    result_type=lambda x, outer, inner: float_result(x),
+    grads=(_weigh_back, lambda g, out: mul(g, out), _weigh_grad_inner),
+    tangents=(_weigh, lambda t, out: mul(t, out), _weigh_tangent_inner),
+)
+
+
+def _logcumsumexp_grad(
+    g: Tensor, self: Tensor, out: Tensor, dim: int | None, reverse: bool, exclusive: bool
+) -> Tensor:
+    return _weigh_back(g, neg(out), flattened(self, dim), dim, reverse, exclusive).view(self.shape)
+
+
+def _logcumsumexp_tangent(
+    t: Tensor, self: Tensor, out: Tensor, dim: int | None, reverse: bool, exclusive: bool
+) -> Tensor:
+    return _weigh(flattened(t, dim), neg(out), flattened(self, dim), dim, reverse, exclusive)
+
+
+_logcumsumexp = scan(
+    "logcumsumexp",
+    monoids.log_sum_exp,
+    scans_in_aten.cumulative(torch.logcumsumexp, -math.inf),
+    params=(DIM, *OPTIONS),
+    has_out=True,
+    result_type=float_result,
+    grads=(_logcumsumexp_grad,),
+    tangents=(_logcumsumexp_tangent,),
+)
+
+
+def cumsum(
+    input: Tensor,
+    dim: int | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    reverse: bool = False,
+    exclusive: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Running sums, as `torch.cumsum`.
+
+    `dim=None` scans the flattened tensor, `reverse` starts from the end, and `exclusive` leaves each
+    element out of its own sum.
+    """
+    return _cumsum(input, dim=dim, dtype=dtype, reverse=reverse, exclusive=exclusive, out=out)
+
+
+def cumsum_(
+    input: Tensor,
+    dim: int,
+    *,
+    dtype: torch.dtype | None = None,
+    reverse: bool = False,
+    exclusive: bool = False,
+) -> Tensor:
+    """`cumsum`, written into `input`."""
+    return _cumsum.in_place(input, dim=dim, dtype=dtype, reverse=reverse, exclusive=exclusive)
+
+
+def cumprod(
+    input: Tensor,
+    dim: int | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    reverse: bool = False,
+    exclusive: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Running products, as `torch.cumprod`, with the options of `cumsum`."""
+    return _cumprod(input, dim=dim, dtype=dtype, reverse=reverse, exclusive=exclusive, out=out)
+
+
+def cumprod_(
+    input: Tensor,
+    dim: int,
+    *,
+    dtype: torch.dtype | None = None,
+    reverse: bool = False,
+    exclusive: bool = False,
+) -> Tensor:
+    """`cumprod`, written into `input`."""
+    return _cumprod.in_place(input, dim=dim, dtype=dtype, reverse=reverse, exclusive=exclusive)
+
+
+def logcumsumexp(
+    input: Tensor,
+    dim: int | None = None,
+    *,
+    reverse: bool = False,
+    exclusive: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``log(cumsum(exp(input)))`` without overflow, as `torch.logcumsumexp`, with the options of `cumsum`."""
+    return _logcumsumexp(input, dim=dim, reverse=reverse, exclusive=exclusive, out=out)

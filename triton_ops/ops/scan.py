@@ -1,0 +1,134 @@
+"""The scan family: an op is a monoid, a dtype rule and its derivatives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops import iterator
+from triton_ops.iterator import Layout
+from triton_ops.kernels import scan_plan
+from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
+from triton_ops.kernels.monoids import Monoid
+from triton_ops.library import Op, Output, Outs, Values, register
+from triton_ops.library.op import (
+    Plan,
+    batch_first,
+    check_dtype,
+    derivatives_from,
+    is_aligned,
+    layout_of,
+    one_device,
+)
+from triton_ops.library.overload import Caller
+
+
+@dataclass(eq=False, kw_only=True)
+class ScanOp(Op):
+    """Its params are `dim`, and any of `dtype`, `reverse` and `exclusive`. A second output holds indices."""
+
+    monoid: Callable[[torch.dtype], Monoid]
+    result_type: Callable[..., torch.dtype]
+    """From the operands, and from `dtype` if that is a param. It also raises the op's own errors."""
+    reverse: bool = False
+    """Where that is no param."""
+
+    def values_for(self, values: Values, outs: Outs) -> Values:
+        operands, params = self.split(values)
+        if outs and params.get("dtype", True) is None:
+            params["dtype"] = outs[0].dtype
+        return (*operands, *params.values())
+
+    def _result_type(self, values: Values) -> torch.dtype:
+        operands, params = self.split(values)
+        return self.result_type(*operands, **{name: params[name] for name in params.keys() & {"dtype"}})
+
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        operands, params = self.split(values)
+        device = one_device({x.device for x in operands + outs})
+        shape = _common_shape(operands)
+        _scanned_dims(params["dim"], len(shape))
+        types = (self._result_type(self.values_for(values, outs)), torch.int64)[: len(self.outputs)]
+        for name, out, dtype in zip(self.outputs, outs, types):
+            check_dtype(name, out, dtype)
+        # A meta tensor knows the contiguous strides of sizes that depend on data, too.
+        like = torch.empty(shape, device="meta")
+        layout = layout_of(like.flatten() if params["dim"] is None else like)
+        return tuple(Output(layout, dtype, device) for dtype in types)
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        operands, params = self.split(values)
+        shape, dtype = _common_shape(operands), targets[0].dtype
+        streams = []
+        for layout, target_type, _, aligned in targets:
+            if params["dim"] is None:
+                layout = Layout(
+                    shape, tuple(n * layout.strides[0] for n in iterator.contiguous_strides(shape))
+                )
+            streams.append(Stream(layout, target_type, target_type, aligned))
+        # As in eager, `dtype` applies to the input before the scan.
+        streams += [
+            Stream(layout_of(x), x.dtype, dtype if "dtype" in params else x.dtype, is_aligned(x))
+            for x in operands
+        ]
+        scan = scan_plan.Scan(
+            self.monoid(dtype),
+            _scanned_dims(params["dim"], len(shape)),
+            reverse=params.get("reverse", self.reverse),
+            exclusive=params.get("exclusive", False),
+            outputs=len(targets),
+        )
+        launch = scan_plan.plan(scan, streams, processor_count(targets[0].device))
+        return Plan(launch, [(position, pass_tensor) for position in range(len(operands))])
+
+    def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
+        operands, params = self.split(values)
+        batched: Sequence[Tensor] = torch.broadcast_tensors(*batch_first(operands, samples, batch_dims))
+        result = self._result_type((*samples[: len(operands)], *params.values()))
+        if self._result_type((*batched, *params.values())) != result:
+            batched = [x.to(result) for x in batched]
+        if params["dim"] is None or batched[0].ndim == 1:
+            batched, dim = [x.unsqueeze(1).flatten(1) for x in batched], 1
+        else:
+            dim = params["dim"] % (batched[0].ndim - 1) + 1
+        return (*batched, *(params | {"dim": dim}).values())
+
+
+def _common_shape(operands: Values) -> iterator.Ints:
+    return tuple(torch.broadcast_tensors(*operands)[0].shape if operands[1:] else operands[0].shape)
+
+
+def _scanned_dims(dim: int | None, rank: int) -> iterator.Ints:
+    if dim is None:
+        return tuple(range(rank))
+    bound = max(rank, 1)
+    if not -bound <= dim < bound:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-bound}, {bound - 1}], but got {dim})"
+        )
+    return (dim % rank,) if rank else ()
+
+
+def scan(
+    name: str,
+    monoid: Callable[[torch.dtype], Monoid],
+    reference: Callable[..., Any],
+    *,
+    grads: Sequence[Callable[..., Tensor] | None],
+    tangents: Sequence[Callable[..., Tensor] | None],
+    operands: tuple[str, ...] = ("self",),
+    **fields: Any,
+) -> Caller:
+    """Register a scan. `fields` are those of `ScanOp`."""
+    op = ScanOp(
+        name=name,
+        monoid=monoid,
+        reference=reference,
+        operands=operands,
+        derivatives=derivatives_from(grads),
+        tangents=derivatives_from(tangents),
+        **fields,
+    )
+    return register(op)

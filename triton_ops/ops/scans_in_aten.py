@@ -1,0 +1,111 @@
+"""The scans with their options, in aten's ops: what a call falls back to."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops import dtypes
+
+
+def _with_options(
+    scan: Callable[..., Tensor],
+    identity: float,
+    operands: Any,
+    dim: int | None,
+    reverse: bool,
+    exclusive: bool,
+) -> Tensor:
+    operands = torch.broadcast_tensors(*operands)
+    if dim is None:
+        operands, dim = [x.flatten() for x in operands], 0
+    result = scan(*(x.flip(dim) if reverse else x for x in operands), dim)
+    if exclusive and result.numel():
+        result = result.roll(1, dim) if result.ndim else result.clone()
+        (result.select(dim, 0) if result.ndim else result).fill_(identity)
+    return (result.flip(dim) if reverse else result).contiguous()
+
+
+def cumulative(function: Callable[..., Tensor], identity: float) -> Callable[..., Tensor]:
+    def reference(
+        self: Tensor,
+        dim: int | None = None,
+        reverse: bool = False,
+        exclusive: bool = False,
+        out: Tensor | None = None,
+        **dtype: torch.dtype,
+    ) -> Tensor:
+        if out is not None and function is not torch.logcumsumexp:
+            dtype.setdefault("dtype", out.dtype)
+        result = _with_options(
+            lambda x, d: function(x, d, **dtype), identity, [self], dim, reverse, exclusive
+        )
+        return result if out is None else out.resize_(result.shape).copy_(result)
+
+    return reference
+
+
+def in_place(reference: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
+    def write(self: Tensor, **params: Any) -> Tensor:
+        return self.copy_(reference(self.clone(), **{"dtype": self.dtype, **params}))
+
+    write.__name__ = name
+    return write
+
+
+def extremum(function: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
+    def reference(self: Tensor, dim: int | None = None, **out: Any) -> tuple[Tensor, ...]:
+        return tuple(function(self.flatten(), 0, **out) if dim is None else function(self, dim, **out))
+
+    return reference
+
+
+def _doubling(
+    combine: Callable[..., tuple[Tensor, ...]], state: tuple[Tensor, ...], dim: int
+) -> tuple[Tensor, ...]:
+    state = tuple(part.to(dtypes.compute_type(part.dtype)) for part in state)
+    length, reach = state[0].shape[dim] if state[0].ndim else 1, 1
+    while reach < length:
+        joined = combine(*(part.narrow(dim, start, length - reach) for start in (0, reach) for part in state))
+        state = tuple(torch.cat([part.narrow(dim, 0, reach), rest], dim) for part, rest in zip(state, joined))
+        reach *= 2
+    return state
+
+
+def recurrence(
+    a: Tensor, b: Tensor, dim: int | None = None, reverse: bool = False, exclusive: bool = False
+) -> Tensor:
+    dtype = torch.result_type(a, b)
+
+    def combine(h: Tensor, gain: Tensor, next_h: Tensor, next_gain: Tensor) -> tuple[Tensor, ...]:
+        return torch.where((h == 0) & ~next_gain.isfinite(), 0, next_gain) * h + next_h, gain * next_gain
+
+    def scan(a: Tensor, b: Tensor, dim: int) -> Tensor:
+        return _doubling(combine, (torch.where(a.isnan(), a, b).to(dtype), a.to(dtype)), dim)[0].to(dtype)
+
+    return _with_options(scan, 0, [a, b], dim, reverse, exclusive)
+
+
+def weighted_sum(x: Tensor, outer: Tensor, inner: Tensor, dim: int | None = None, **options: bool) -> Tensor:
+    def combine(a: Tensor, a_sum: Tensor, b: Tensor, b_sum: Tensor) -> tuple[Tensor, ...]:
+        ratio = torch.where(a == b, 0, -(a - b).abs()).exp()
+        return a.maximum(b), torch.where(a > b, a_sum + ratio * b_sum, b_sum + ratio * a_sum)
+
+    outer = outer.flatten() if dim is None else outer
+    peak, scaled = (
+        _with_options(
+            lambda *args, p=p: _doubling(combine, args[:2], args[2])[p], empty, [inner, x], dim, **options
+        )
+        for p, empty in enumerate((-math.inf, 0))
+    )
+    return torch.where(outer.minimum(peak) == -math.inf, 0, scaled * (outer + peak).exp()).to(x.dtype)
+
+
+def spread_runs(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    return x.gather(dim or 0, indices)
+
+
+def collect_runs(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    return x.new_zeros(x.shape).scatter_add_(dim or 0, indices, x)
