@@ -44,6 +44,7 @@ def builds():
     yield "scan_columns", launch_of("linear_recurrence", meta(9, 4000, 64), meta(9, 4000, 64), dim=1)
     yield "scan_narrow", launch_of("cummin", meta(10**5, 3, dtype=u8), dim=0)
     yield "scan_transposed", launch_of("logcumsumexp", meta(300, 70, dtype=f64).t(), dim=1)
+    yield "scan_flattened", launch_of("cumsum", meta(5, 2).t(), dim=None)
     yield "scan_flattened_64", launch_of("cummax", meta(2**16, 2**16 + 8)[:, 8:], dim=None)
     yield "one_element", launch_of("sub", meta(1, dtype=torch.int8), 1)
     yield "double_number", launch_of("mul", meta(100, dtype=f64), 0.1)

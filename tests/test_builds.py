@@ -9,6 +9,8 @@ import torch
 from helpers import ROOT, run_python
 from launches import bf16, f32, launch_of, meta
 
+from triton_ops import _compat
+
 TARGETS = {"sm80": ["cuda", 80, 32], "sm90": ["cuda", 90, 32], "gfx942": ["hip", "gfx942", 64]}
 
 
@@ -93,3 +95,18 @@ def test_scans_fill_the_gpu_with_little_scratch(op):
             launch = launch_of(op, x := meta(*shape, dtype=dtype), dim=1)
             assert 8 * launch.scratch_words <= 0.02 * x.nbytes, (shape, dtype)
             assert launch.programs >= min(4 * 132, x.numel() // 2**15), (shape, dtype)
+
+
+ONE_WARP = """
+from launches import launch_of, meta, u8
+from triton.backends.compiler import GPUTarget
+from triton_ops.kernels import scan_plan
+scan_plan.WARPS, scan_plan.THREAD_ELEMENTS, scan_plan.SCRATCH_SHARE = 1, 8, 100
+launch_of("cummin", meta(2, 80000, 8, dtype=u8), dim=1).compile(GPUTarget("cuda", 90, 32))
+"""
+
+
+def test_a_kernel_that_triton_would_miscompile_is_refused():
+    """With 3.6 this one stores element 1 of each segment in the place of element 2."""
+    done = run_python("-c", ONE_WARP, TRITON_INTERPRET=None)
+    assert "may miscompile" in done.stderr if _compat.SHUFFLES_BYTES_WRONGLY else done.returncode == 0

@@ -25,8 +25,8 @@ OPTIONS = [{"reverse": r, "exclusive": e} for r, e in itertools.product([False, 
 def small_tiles(monkeypatch):
     """Small inputs then take several tiles, and several levels of the look-back tree."""
     monkeypatch.setattr(execute, "_routines", {})
-    smaller = {"WARPS": 1, "THREAD_ELEMENTS": 8, "THREAD_BYTES": 64, "LEAST_FAN": 2, "SCRATCH_SHARE": 100}
-    for name, value in (smaller | ({"WARP": 2} if DEVICE == "cpu" else {})).items():
+    smaller = {"WARPS": 2, "THREAD_ELEMENTS": 8, "THREAD_BYTES": 64, "LEAST_FAN": 2, "SCRATCH_SHARE": 100}
+    for name, value in (smaller | ({"WARP": 1} if DEVICE == "cpu" else {})).items():
         monkeypatch.setattr(scan_plan, name, value)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -232,7 +233,22 @@ def compile_kernel(
     """Compile one specialisation. The dicts are keyed by an argument's path through nested tuples."""
     hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
     source = ASTSource(kernel, dict(zip(kernel.arg_names, signature)), constants, hints)
-    return triton.compile(source, target, options)
+    compiled = triton.compile(source, target, options)
+    if SHUFFLES_BYTES_WRONGLY and _shuffles_bytes(compiled):
+        raise RuntimeError(
+            f"Triton {triton.__version__} may miscompile triton_ops' kernel for this layout of 1-byte elements. "
+            "Make the tensors contiguous, or upgrade to Triton 3.9."
+        )
+    return compiled
+
+
+SHUFFLES_BYTES_WRONGLY = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
+"""3.6 picks wrong bytes in some changes of layout within a warp. No plan is known to need one."""
+
+
+def _shuffles_bytes(compiled: Any) -> bool:
+    moves_bytes = re.search(r"convert_layout \S+ : tensor<[\dx]+i[18],", compiled.asm.get("ttgir", ""))
+    return bool(moves_bytes) and "nvvm.prmt" in compiled.asm["llir"]
 
 
 def current_target() -> Any:

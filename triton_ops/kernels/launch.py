@@ -32,8 +32,8 @@ TRITON_TYPES = {
     torch.float64: tl.float64,
 }
 
-# As in eager, libdevice keeps subnormals, and integers wrap around even under TRITON_DEBUG=1.
-_OPTIONS = {"enable_reflect_ftz": False, "sanitize_overflow": False}
+# As in eager: libdevice keeps subnormals, a * b + c rounds once, and integers wrap around.
+_OPTIONS = {"enable_reflect_ftz": False, "enable_fp_fusion": True, "sanitize_overflow": False}
 
 
 class Stream(NamedTuple):

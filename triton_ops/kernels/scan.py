@@ -49,8 +49,7 @@ class Window(NamedTuple):
 
     lanes: Any
     line: Any
-    first_lane: Any
-    start: Any
+    corner: Any  # the first lane and position. Not fields: Triton 3.6 would then lose the axes' constants
 
 
 @triton.jit
@@ -83,8 +82,8 @@ def _locate(
     else:
         slot, within = index // tile.runs[i], index % tile.runs[i]
     lane, position = _place(slot, tile, recipe)
-    lane += window.first_lane
-    position += window.start + step + within
+    lane += window.corner[0]
+    position += window.corner[1] + step + within
     pointers = operands[i] + (offsets(lane, window.lanes)[i] + offsets(position, window.line)[i])
     if tile.vectors[i] > 1:
         itemsize: tl.constexpr = (operands[i].dtype.element_ty.primitive_bitwidth + 7) // 8
@@ -154,14 +153,14 @@ def _scan_tile(
     slots: tl.constexpr = tile.width * tile.segments
     last: tl.constexpr = tile.steps - 1
     # The mask of a ragged line would split vectors, so its whole tiles go without.
-    whole = window.start + tile.segments * tile.steps <= window.line.size
+    whole = window.corner[1] + tile.segments * tile.steps <= window.line.size
     if tile.ragged and whole:
         loaded = _load(operands, window, True, tile, recipe)
     else:
         loaded = _load(operands, window, False, tile, recipe)
     slot = tl.arange(0, slots)
     lane, first = _place(slot, tile, recipe)
-    first_position = window.start + first
+    first_position = window.corner[1] + first
     nothing = _identity(slots, recipe)
 
     running: tl.tuple = ()  # in the order of the scan
@@ -230,13 +229,21 @@ def scan_kernel(
         link = (operands[len(operands) - 1] + 1 + chain.to(tl.int64) * board_words, turn, tiles)
         first, start = chain.to(index_type) * tile.width, _start(turn, tiles, index_type, tile, recipe)
         _scan_tile(
-            operands, Window(lanes, line, first, start), carry, link, lift, combine, finish, tile, recipe
+            operands, Window(lanes, line, (first, start)), carry, link, lift, combine, finish, tile, recipe
         )
     else:
         first, turn = tl.program_id(0).to(index_type) * tile.width, tiles * 0
         while turn < tiles:
             start = _start(turn, tiles, index_type, tile, recipe)
             carry = _scan_tile(
-                operands, Window(lanes, line, first, start), carry, None, lift, combine, finish, tile, recipe
+                operands,
+                Window(lanes, line, (first, start)),
+                carry,
+                None,
+                lift,
+                combine,
+                finish,
+                tile,
+                recipe,
             )
             turn += 1

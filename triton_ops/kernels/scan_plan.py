@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -27,7 +27,6 @@ CHAINS_PER_PROCESSOR = 8  # with this many, one program for each chain keeps the
 SCRATCH_SHARE = 0.02  # of the input
 # Few lengths keep the variants few. A tile walks on along a line up to twice as long.
 TILE_LENGTHS = (4, 16, 64, 256, 1024, 4096)
-TUNE: dict[str, Any] = {}
 
 
 class Scan(NamedTuple):
@@ -89,8 +88,6 @@ class _Job:
         return wanted if aligned and moves_in_vectors(along, operand, wanted) else 1
 
     def thread_elements(self, large: bool) -> int:
-        if "elems" in TUNE:
-            return TUNE["elems"]
         words = words_per_state(self.state)
         if large and words == 1:
             return THREAD_BYTES // max(4 if self.across else 2, self.input_size)
@@ -98,12 +95,12 @@ class _Job:
 
     def shape(self, elements: int, split: bool) -> tuple[int, int]:
         """The tile's width and length."""
-        area = TUNE.get("warps", WARPS) * WARP * elements
+        area = WARPS * WARP * elements
         width = 1
         if self.across:
             widths = (4, 16, max(16, LANE_BYTES // self.input_size))
             width = next((w for w in widths if self.lanes[0].size <= w), widths[-1])
-            width = min(TUNE.get("Width", width), area // TILE_LENGTHS[0])
+            width = min(width, area // TILE_LENGTHS[0])
         if split:
             width = min(width, triton.next_power_of_2(count(self.lanes)))
             entry_bytes = 8 * words_per_state(self.state) * LEAST_FAN / (LEAST_FAN - 1)
@@ -119,7 +116,7 @@ class _Job:
         """The tile's width and length, and whether each tile gets a program of its own."""
         width, length = self.shape(self.thread_elements(large=self.across), split=False)
         enough = triton.cdiv(count(self.lanes), width) >= CHAINS_PER_PROCESSOR * processors
-        if not TUNE.get("split", not (enough or count(self.line) <= 2 * length)):
+        if enough or count(self.line) <= 2 * length:
             return width, length, False
         # Large tiles would leave a small input with too few programs.
         large = self.across or count(self.line + self.lanes) >= 64 * processors * width * length
@@ -127,7 +124,7 @@ class _Job:
 
     def tile(self, width: int, length: int, split: bool) -> tuple[Tile, int, int]:
         """Also what the kernel may take the number of lanes and the length of the line to be multiples of."""
-        threads, operands = TUNE.get("warps", WARPS) * WARP, range(len(self.streams))
+        threads, operands = WARPS * WARP, range(len(self.streams))
         elements = width * length // threads
         itemsizes = [stream.dtype.itemsize for stream in self.streams]
         lengthwise = [i for i in operands if self.is_lengthwise(i)]
@@ -144,7 +141,7 @@ class _Job:
             lane_vector = 1
         longest = 32 if elements > 2 * THREAD_ELEMENTS else 16
         steps = min(SEGMENT_BYTES // self.input_size if lengthwise else longest, longest)
-        steps = min(TUNE.get("k", 4 if narrow else steps), length, elements // lane_vector)
+        steps = min(4 if narrow else steps, length, elements // lane_vector)
 
         def line_vector(i: int) -> int:
             # The shortest tiles have no aligned variant.
@@ -201,4 +198,4 @@ class _Job:
         )
         path = f"{'split ' * split}{'columns' if self.across else 'rows'}, {self.bits}-bit"
         programs, scratch_words = (chains * tiles, 1 + chains * board_words) if split else (chains, 0)
-        return Launch(scan_kernel, programs, TUNE.get("warps", WARPS), args, path, scratch_words)
+        return Launch(scan_kernel, programs, WARPS, args, path, scratch_words)

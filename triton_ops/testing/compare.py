@@ -21,6 +21,8 @@ def in_float64(function: Callable[..., Tensor], args: Sequence[Any], kwargs: dic
     def widen(value: Any) -> Any:
         return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
+    if (dtype := kwargs.get("dtype")) and dtype.is_floating_point:  # it applies to the first argument
+        args, kwargs = (args[0].to(dtype), *args[1:]), {**kwargs, "dtype": torch.float64}
     return function(*map(widen, args), **kwargs)
 
 
