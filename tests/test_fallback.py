@@ -81,12 +81,16 @@ def test_transfers_fall_back():
 
 
 ON_THE_CPU = """
-import torch, triton_ops
+import pytest, torch, triton_ops
 x = torch.ones(3, 4).t().requires_grad_()
 triton_ops.mul(x, x).sum().backward()
 assert (x.grad == 2).all() and triton_ops.neg(x).stride() == (1, 4)
 triton_ops.flags.use_stride_compute_kernel = False
 assert triton_ops.neg(x).is_contiguous()
+y = torch.ones(2, 2)
+for bad in (lambda: triton_ops.cumsum(y, out=y), lambda: triton_ops.cumsum(y.view(4)[1:], out=y.view(4)[:-1])):
+    pytest.raises(RuntimeError, bad)
+assert y.tolist() == [[1, 1], [1, 1]]
 assert not torch.cuda.is_initialized()
 print(triton_ops.report())
 """

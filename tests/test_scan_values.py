@@ -8,6 +8,7 @@ from helpers import DEVICE, assert_same, rand, tensor, values_of
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
+import registry
 import triton_ops
 from triton_ops import _compat, dtypes, flags
 from triton_ops.library.register import REGISTERED
@@ -124,6 +125,31 @@ def test_recurrence_from_a_zero_state_survives_large_gains():
     ]
 
 
+@both_widths
+def test_recurrence_survives_the_range_of_its_gains(dtype):
+    large = 2.0 ** math.floor(math.log2(torch.finfo(dtype).max) - 3)
+    for a, b in (
+        ([1] * 4 + [1 / large, 1 / large, large, 1], [large] + [0] * 7),
+        ([1] * 16 + [large, large, 0, large, large, 3], [1 / large] + [0] * 19 + [1, 1]),
+        ([1, inf, 1], [0, 1, 1]),
+    ):
+        a, b = tensor(a, dtype), tensor(b, dtype)
+        assert_same(triton_ops.linear_recurrence(a, b, 0), registry.SCANS[-1].eager(a, b, 0))
+
+
+def test_a_single_gain_keeps_its_precision():
+    b = torch.ones(2, 2000, dtype=bf16, device=DEVICE)
+    for gain in (0.999, tensor(0.999), torch.tensor(0.999)):
+        assert triton_ops.linear_recurrence(gain, b, 1)[0, -1] == 864
+    gain = tensor(0.999)
+    assert_same(
+        torch.vmap(lambda row: triton_ops.linear_recurrence(gain, row, 0))(b),
+        triton_ops.linear_recurrence(gain, b, 1),
+    )
+    assert REGISTERED["linear_recurrence"].op.reference(gain, b, dim=1)[0, -1] == 864
+    assert triton_ops.linear_recurrence(tensor([2.0, 2, 2]), 1, 0).tolist() == [1, 3, 7]
+
+
 def test_recurrence_broadcasts_and_promotes():
     h = triton_ops.linear_recurrence(tensor(0.5, f64), torch.ones(2, 4, dtype=bf16, device=DEVICE), 1)
     assert_same(h, tensor([[1, 1.5, 1.75, 1.875]] * 2, bf16))
@@ -169,6 +195,28 @@ def test_cumprod_gradient_with_zeros():
     assert gradgradcheck(lambda x: triton_ops.cumprod(x, 1), [x], fast_mode=True)
     steep = tensor([0] + [1e20] * 5).requires_grad_()
     assert not torch.autograd.grad(triton_ops.cumprod(steep, 0).sum(), steep)[0][1:].any()
+
+
+@pytest.mark.parametrize(
+    ("values", "used", "expected"),
+    [
+        ([2, 0] + [1e20] * 30, 32, [1, inf, 0]),
+        ([2, 0, inf], 3, [1, inf, 0]),
+        ([2, 3, 0, inf, 5], 2, [4, 2, 0]),
+        ([2.0**-100, 2.0**100, 2.0**100, 2.0**-100], 4, [inf, 1, 1]),
+        ([2.0**-50, 2.0**-50, 2.0**100, 2.0**100], 4, [inf, inf, 1]),
+        ([2.0**-100, 2.0**40, 2.0**100, 2.0**50], 4, [inf, 2.0**50, 2.0**-10]),
+    ],
+)
+def test_cumprod_gradient_where_partial_products_overflow(values, used, expected):
+    x = tensor(values, f32).requires_grad_()
+    assert torch.autograd.grad(triton_ops.cumprod(x, 0)[:used].sum(), x)[0][:3].tolist() == expected
+
+
+def test_cumsum_gradient_has_the_range_of_the_input():
+    x = rand(100).requires_grad_()
+    y = triton_ops.cumsum(x, 0, dtype=torch.float16)
+    assert torch.autograd.grad(y, x, torch.full_like(y, 1000))[0][:2].tolist() == [100_000, 99_000]
 
 
 def test_logcumsumexp_gradient_with_masked_and_distant_inputs():
@@ -230,6 +278,10 @@ def test_complex_scans_fall_back():
         assert_close(triton_ops.cumprod_(z * 1, 0), z.cumprod(0))
         assert_close(triton_ops.linear_recurrence(z, z, 0)[1], z[1] * z[0] + z[1])
         assert triton_ops.report().fallbacks == 3
+        with pytest.raises(RuntimeError, match="expected the input to be"):
+            triton_ops.cumsum_(rand(3), 0, dtype=torch.complex64)
+        with pytest.raises(RuntimeError, match="expected out to be"):
+            triton_ops.cumsum(rand(5), 0, dtype=f32, out=z.detach())
         assert gradcheck(lambda z: triton_ops.linear_recurrence(z, z, 0), [z], fast_mode=True)
 
 

@@ -85,12 +85,12 @@ _copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor
 copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)
 _copy.Scalar(Tensor self, Scalar src, bool non_blocking=False) -> Tensor
 copy_.Scalar(Tensor(a!) self, Scalar src, bool non_blocking=False) -> Tensor(a!)
+_mul_absorbing(Tensor self, Tensor other) -> Tensor
 _recurrence(Tensor a, Tensor b, int? dim=None, *, bool reverse=False, bool exclusive=False) -> Tensor
 linear_recurrence(Tensor a, Tensor b, int dim) -> Tensor
 cumsum(Tensor self, int? dim=None, *, ScalarType? dtype=None, bool reverse=False, bool exclusive=False) -> Tensor
 cumsum_(Tensor(a!) self, int? dim=None, *, ScalarType? dtype=None, bool reverse=False, bool exclusive=False) -> Tensor(a!)
 cumsum.out(Tensor self, int? dim=None, *, ScalarType? dtype=None, bool reverse=False, bool exclusive=False, Tensor(a!) out) -> Tensor(a!)
-_mul_unless_zero(Tensor self, Tensor other) -> Tensor
 cumprod(Tensor self, int? dim=None, *, ScalarType? dtype=None, bool reverse=False, bool exclusive=False) -> Tensor
 cumprod_(Tensor(a!) self, int? dim=None, *, ScalarType? dtype=None, bool reverse=False, bool exclusive=False) -> Tensor(a!)
 cumprod.out(Tensor self, int? dim=None, *, ScalarType? dtype=None, bool reverse=False, bool exclusive=False, Tensor(a!) out) -> Tensor(a!)

@@ -236,7 +236,7 @@ def compile_kernel(
     compiled = triton.compile(source, target, options)
     if SHUFFLES_BYTES_WRONGLY and _shuffles_bytes(compiled):
         raise RuntimeError(
-            f"Triton {triton.__version__} may miscompile triton_ops' kernel for this layout of 1-byte elements. "
+            f"Triton {triton.__version__} may miscompile our kernel for this layout of 1-byte elements. "
             "Make the tensors contiguous, or upgrade to Triton 3.9."
         )
     return compiled

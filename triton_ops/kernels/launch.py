@@ -116,6 +116,7 @@ class Launch:
     args: tuple[Any, ...]
     path: str  # how `triton_ops.report` names it
     scratch_words: int = 0  # if any, the last operand is this many int64 zeros
+    registers: int | None = None  # the most for a thread, on NVIDIA
 
     @property
     def variant(self) -> tuple[Any, ...]:
@@ -124,7 +125,7 @@ class Launch:
         def facts(leaf: Any, _: Any) -> Any:
             return (leaf.type, leaf.multiple_of) if isinstance(leaf, Runtime) else leaf
 
-        return self.kernel, self.warps, _map_leaves(facts, self.args)
+        return self.kernel, self.warps, self.registers, _map_leaves(facts, self.args)
 
     def compile(self, target: Any = None) -> Any:
         """For `target`, or for the current device."""
@@ -141,7 +142,8 @@ class Launch:
         signature = _map_leaves(declare, self.args)
         target = target or _compat.current_target()
         # Plans count on their number of threads, also where a warp has 64.
-        options = {**_OPTIONS, "num_warps": max(1, self.warps * WARP // target.warp_size)}
+        warps = max(1, self.warps * WARP // target.warp_size)
+        options = {**_OPTIONS, "num_warps": warps, "maxnreg": self.registers}
         return _compat.compile_kernel(self.kernel, signature, constants, multiples, target, options)
 
     def runner(self, device: torch.device) -> Runner:

@@ -3,6 +3,8 @@
 - ``lift(*inputs, position, state_types)`` makes the state of one element.
 - ``combine(*earlier, *later)`` joins two neighbouring runs.
 - ``finish(*state, inputs, position)`` gives the outputs at one element.
+
+Optionally ``advance(*state, *inputs)`` adds one element, where that is much cheaper than `combine`.
 """
 
 import math
@@ -24,6 +26,7 @@ class Monoid(NamedTuple):
     finish: Any
     state: tuple[torch.dtype, ...]
     identity: tuple[float, ...]
+    advance: Any = None
     costly: bool = False  # bound by arithmetic, so many threads serve it better than large tiles
 
 
@@ -69,10 +72,10 @@ def _power_of_two(exponent: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _split_exponent(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
-    dtype: tl.constexpr = types[0]
+def _split_exponent(x: tl.tensor) -> tl.tuple:
+    """x as m * 2**e, with |m| in [1, 2) unless x is 0, infinite or NaN."""
+    dtype: tl.constexpr = x.dtype
     bits: tl.constexpr = tl.int32 if dtype == tl.float32 else tl.int64
-    x = numerics.convert(x, dtype)
     tiny = tl.abs(x) < 2.0**-64  # among them the subnormals, whose exponent field says nothing
     x *= tl.where(tiny, 2.0**64, 1.0)
     field = (tl.abs(x).to(bits, bitcast=True) >> dtype.fp_mantissa_width).to(tl.int32)
@@ -80,6 +83,11 @@ def _split_exponent(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tu
         tl.maximum(field - dtype.exponent_bias, 1 - dtype.exponent_bias), dtype.exponent_bias
     )
     return x * _power_of_two(1 - exponent, dtype) * 0.5, exponent - tl.where(tiny, 64, 0)
+
+
+@triton.jit
+def _as_split(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
+    return _split_exponent(numerics.convert(x, types[0]))
 
 
 @triton.jit
@@ -91,18 +99,23 @@ def _multiply_split(a: tl.tensor, a_exponent: tl.tensor, b: tl.tensor, b_exponen
 
 
 @triton.jit
-def _join_exponent(x: tl.tensor, exponent: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
+def _scale(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """x * 2**exponent, in three steps: enough to get from the least float to the greatest."""
     bias: tl.constexpr = x.dtype.exponent_bias
-    exponent = tl.minimum(tl.maximum(exponent, 2 - 2 * bias), 2 * bias)
-    half = exponent >> 1
-    return (x * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype),)
+    exponent = tl.minimum(tl.maximum(exponent, 9 - 3 * bias), 3 * bias - 9)
+    third = exponent // 3
+    step = _power_of_two(third, x.dtype)
+    return x * step * step * _power_of_two(exponent - 2 * third, x.dtype)
+
+
+@triton.jit
+def _join_exponent(x: tl.tensor, exponent: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
+    return (_scale(x, exponent),)
 
 
 def product(dtype: torch.dtype) -> Monoid:
     if dtype.is_floating_point:
-        return Monoid(
-            _split_exponent, _multiply_split, _join_exponent, (_accumulator(dtype), torch.int32), (1, 0)
-        )
+        return Monoid(_as_split, _multiply_split, _join_exponent, (_accumulator(dtype), torch.int32), (1, 0))
     return Monoid(_itself, _multiply, _the_state, (_accumulator(dtype),), (1,))
 
 
@@ -232,17 +245,68 @@ def runs(dtype: torch.dtype, *, collect: bool) -> Monoid:
     return Monoid(lift, _add_within_run, finish, (_accumulator(dtype), POSITION), (0, -1))
 
 
+# A run of the recurrence is its last state from h = 0, and its gain: a product, with its exponent apart.
+
+
 @triton.jit
 def _affine(a: tl.tensor, b: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
-    gain = numerics.convert(a, types[1])
-    return tl.where(gain != gain, gain, numerics.convert(b, types[0])), gain
+    gain, exponent = _as_split(a, position, types)
+    return numerics.convert(b, types[0]), gain, exponent
 
 
 @triton.jit
-def _compose(h: tl.tensor, gain: tl.tensor, next_h: tl.tensor, next_gain: tl.tensor) -> tl.tuple:
-    # A run's gain may overflow while the state is still 0, and that must not make NaN.
-    return tl.where(h == 0, next_h, next_gain * h + next_h), gain * next_gain
+def _compose(
+    h: tl.tensor,
+    gain: tl.tensor,
+    exponent: tl.tensor,
+    next_h: tl.tensor,
+    next_gain: tl.tensor,
+    next_exponent: tl.tensor,
+) -> tl.tuple:
+    gain, exponent = _multiply_split(gain, exponent, next_gain, next_exponent)
+    # The exponent of a zero gain means nothing, and must not overflow the state that it erases.
+    return _scale(h, tl.where(next_gain == 0, 0, next_exponent)) * next_gain + next_h, gain, exponent
 
 
-def recurrence(dtype: torch.dtype) -> Monoid:
-    return Monoid(_affine, _compose, _first_part, (_accumulator(dtype),) * 2, (0, 1))
+@triton.jit
+def _compose_absorbing(
+    h: tl.tensor,
+    gain: tl.tensor,
+    exponent: tl.tensor,
+    next_h: tl.tensor,
+    next_gain: tl.tensor,
+    next_exponent: tl.tensor,
+) -> tl.tuple:
+    joined_h, joined_gain, exponent = _compose(h, gain, exponent, next_h, next_gain, next_exponent)
+    cut = next_gain == 0
+    return tl.where(cut | (h == 0), next_h, joined_h), tl.where(cut | (gain == 0), 0, joined_gain), exponent
+
+
+@triton.jit
+def _advance(h: tl.tensor, gain: tl.tensor, exponent: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    a = numerics.convert(a, h.dtype)
+    gain, exponent = _multiply_split(gain, exponent, *_split_exponent(a))
+    return a * h + numerics.convert(b, h.dtype), gain, exponent
+
+
+@triton.jit
+def _advance_absorbing(
+    h: tl.tensor, gain: tl.tensor, exponent: tl.tensor, a: tl.tensor, b: tl.tensor
+) -> tl.tuple:
+    a, b = numerics.convert(a, h.dtype), numerics.convert(b, h.dtype)
+    next_h, next_gain, exponent = _advance(h, gain, exponent, a, b)
+    return tl.where((a == 0) | (h == 0), b, next_h), tl.where((a == 0) | (gain == 0), 0, next_gain), exponent
+
+
+@triton.jit
+def _last_state(
+    h: tl.tensor, gain: tl.tensor, exponent: tl.tensor, inputs: tl.tuple, position: tl.tensor
+) -> tl.tuple:
+    return (h,)
+
+
+def recurrence(dtype: torch.dtype, *, zero_absorbs: bool = False) -> Monoid:
+    """With `zero_absorbs`, 0 times anything is 0: in a derivative, what is cut off has no say."""
+    combine, advance = (_compose_absorbing, _advance_absorbing) if zero_absorbs else (_compose, _advance)
+    state = (_accumulator(dtype), _accumulator(dtype), torch.int32)
+    return Monoid(_affine, combine, _last_state, state, (0, 1, 0), advance)

@@ -65,6 +65,15 @@ def _place(slot: tl.tensor, tile: Tile, recipe: Recipe) -> tl.tuple:
 
 
 @triton.jit
+def _extent(window: Window, tile: Tile) -> tl.tensor:
+    """How many of the tile's positions exist. Comparing with it takes 32 bits at any index width."""
+    remaining = window.line.size - window.corner[1]
+    return tl.where(remaining < tile.segments * tile.steps, remaining, tile.segments * tile.steps).to(
+        tl.int32
+    )
+
+
+@triton.jit
 def _locate(
     operands: tl.tuple,
     i: tl.constexpr,
@@ -83,14 +92,15 @@ def _locate(
         slot, within = index // tile.runs[i], index % tile.runs[i]
     lane, position = _place(slot, tile, recipe)
     lane += window.corner[0]
-    position += window.corner[1] + step + within
-    pointers = operands[i] + (offsets(lane, window.lanes)[i] + offsets(position, window.line)[i])
+    position += step + within
+    at = offsets(lane, window.lanes)[i] + offsets(window.corner[1] + position, window.line)[i]
+    pointers = operands[i] + at
     if tile.vectors[i] > 1:
         itemsize: tl.constexpr = (operands[i].dtype.element_ty.primitive_bitwidth + 7) // 8
         pointers = tl.max_contiguous(tl.multiple_of(pointers, tile.vectors[i] * itemsize), tile.vectors[i])
     mask = lane < window.lanes.size
     if not whole:
-        mask &= position < window.line.size
+        mask &= position < _extent(window, tile)
     return pointers, mask
 
 
@@ -145,6 +155,7 @@ def _scan_tile(
     link: tl.tuple,
     lift: tl.constexpr,
     combine: tl.constexpr,
+    advance: tl.constexpr,
     finish: tl.constexpr,
     tile: Tile,
     recipe: Recipe,
@@ -153,24 +164,29 @@ def _scan_tile(
     slots: tl.constexpr = tile.width * tile.segments
     last: tl.constexpr = tile.steps - 1
     # The mask of a ragged line would split vectors, so its whole tiles go without.
-    whole = window.corner[1] + tile.segments * tile.steps <= window.line.size
+    extent = _extent(window, tile)
+    whole = extent == tile.segments * tile.steps
     if tile.ragged and whole:
         loaded = _load(operands, window, True, tile, recipe)
     else:
         loaded = _load(operands, window, False, tile, recipe)
     slot = tl.arange(0, slots)
     lane, first = _place(slot, tile, recipe)
-    first_position = window.corner[1] + first
     nothing = _identity(slots, recipe)
 
-    running: tl.tuple = ()  # in the order of the scan
+    # Going forwards, what lies past the end reaches no result. Going backwards it must count as nothing.
+    running: tl.tuple = ()  # within the segment, in the order of the scan
     for turn in tl.static_range(tile.steps):
-        position = first_position + (last - turn if recipe.reverse else turn)
-        state = lift(*_step_inputs(loaded, last - turn if recipe.reverse else turn), position, recipe.state)
-        if recipe.reverse:  # going forwards, what lies past the end reaches no result
-            state = states.choose(position < window.line.size, state, nothing)
-        if turn > 0:
-            state = combine(*running[turn - 1], *state)
+        position = first + (last - turn if recipe.reverse else turn)
+        inputs = _step_inputs(loaded, last - turn if recipe.reverse else turn)
+        if turn == 0:
+            state = lift(*inputs, window.corner[1] + position, recipe.state)
+        elif advance is None:
+            state = combine(*running[turn - 1], *lift(*inputs, window.corner[1] + position, recipe.state))
+        else:
+            state = advance(*running[turn - 1], *inputs)
+        if recipe.reverse:
+            state = states.choose(position < extent, state, nothing)
         running += (state,)
 
     stride: tl.constexpr = tile.width if tile.across else 1
@@ -183,13 +199,19 @@ def _scan_tile(
         carry = look_back(*link, total, carry, combine, tile.fan)
     prefix = combine(*states.take(carry, lane), *earlier)
 
+    reached: tl.tuple = (prefix,)  # before the segment, and after each of its steps
+    for turn in tl.static_range(tile.steps):
+        if advance is None:
+            state = combine(*prefix, *running[turn])
+        else:
+            state = advance(*reached[turn], *_step_inputs(loaded, last - turn if recipe.reverse else turn))
+            if recipe.reverse:
+                state = states.choose(first + last - turn < extent, state, nothing)
+        reached += (state,)
     results: tl.tuple = ()
     for k in tl.static_range(tile.steps):
-        if (last - k if recipe.reverse else k) < recipe.exclusive:
-            state = prefix
-        else:
-            state = combine(*prefix, *running[(last - k if recipe.reverse else k) - recipe.exclusive])
-        results += (finish(*state, _step_inputs(loaded, k), first_position + k),)
+        state = reached[(last - k if recipe.reverse else k) + 1 - recipe.exclusive]
+        results += (finish(*state, _step_inputs(loaded, k), window.corner[1] + first + k),)
     if tile.ragged and whole:
         _store(operands, results, window, True, tile, recipe)
     else:
@@ -209,6 +231,7 @@ def scan_kernel(
     operands: tl.tuple,
     lift: tl.constexpr,
     combine: tl.constexpr,
+    advance: tl.constexpr,
     finish: tl.constexpr,
     recipe: Recipe,
     index_type: tl.constexpr,
@@ -229,7 +252,16 @@ def scan_kernel(
         link = (operands[len(operands) - 1] + 1 + chain.to(tl.int64) * board_words, turn, tiles)
         first, start = chain.to(index_type) * tile.width, _start(turn, tiles, index_type, tile, recipe)
         _scan_tile(
-            operands, Window(lanes, line, (first, start)), carry, link, lift, combine, finish, tile, recipe
+            operands,
+            Window(lanes, line, (first, start)),
+            carry,
+            link,
+            lift,
+            combine,
+            advance,
+            finish,
+            tile,
+            recipe,
         )
     else:
         first, turn = tl.program_id(0).to(index_type) * tile.width, tiles * 0
@@ -242,6 +274,7 @@ def scan_kernel(
                 None,
                 lift,
                 combine,
+                advance,
                 finish,
                 tile,
                 recipe,

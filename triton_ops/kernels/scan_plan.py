@@ -22,6 +22,7 @@ THREAD_BYTES = 256  # a split program idles while it looks back, so it must have
 SEGMENT_BYTES = 64
 SECTOR_BYTES = 32
 LANE_BYTES = 128  # a cache line
+MOST_REGISTERS = 168  # leaves room for three split programs on a processor; two cannot cover their waits
 LEAST_FAN = 8
 CHAINS_PER_PROCESSOR = 8  # with this many, one program for each chain keeps the GPU full
 SCRATCH_SHARE = 0.02  # of the input
@@ -91,7 +92,7 @@ class _Job:
         words = words_per_state(self.state)
         if large and words == 1:
             return THREAD_BYTES // max(4 if self.across else 2, self.input_size)
-        return THREAD_ELEMENTS // 2 if self.scan.monoid.costly or words > 2 else THREAD_ELEMENTS
+        return THREAD_ELEMENTS // 2 if self.scan.monoid.costly or words > 3 else THREAD_ELEMENTS
 
     def shape(self, elements: int, split: bool) -> tuple[int, int]:
         """The tile's width and length."""
@@ -186,6 +187,7 @@ class _Job:
             (*(pointer(stream.dtype) for stream in self.streams), *[pointer(torch.int64)] * split),
             self.scan.monoid.lift,
             self.scan.monoid.combine,
+            self.scan.monoid.advance,
             self.scan.monoid.finish,
             recipe,
             tl.int32 if self.bits == 32 else tl.int64,
@@ -198,4 +200,6 @@ class _Job:
         )
         path = f"{'split ' * split}{'columns' if self.across else 'rows'}, {self.bits}-bit"
         programs, scratch_words = (chains * tiles, 1 + chains * board_words) if split else (chains, 0)
-        return Launch(scan_kernel, programs, WARPS, args, path, scratch_words)
+        # Only for the largest tiles: given a limit, the compiler also uses it up.
+        registers = MOST_REGISTERS if width * length > 2 * THREAD_ELEMENTS * WARPS * WARP else None
+        return Launch(scan_kernel, programs, WARPS, args, path, scratch_words, registers)

@@ -108,7 +108,7 @@ def _make_function(overload: Overload) -> Any:
 
         tensors = call.tensors
         if call.from_outputs:
-            call.constants["shape"] = values[0].shape
+            call.constants.update(shape=values[0].shape, input_dtype=values[0].dtype)
             named = zip(op.outputs, as_tensors(result))
             tensors = tensors | {name: output for name, output in named if name in call.from_outputs}
         ctx.tensor_names, ctx.constants = tuple(tensors), call.constants

@@ -52,18 +52,19 @@ def _prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
     if why := overload.op.unsupported(values, outs):
         return lambda values, outs: fall_back(overload, why, values, outs)
     outputs = overload.describe(values, outs)
-    if outputs[0].device.type == "cpu" and not _compat.INTERPRETING:
-        return _on_cpu(overload, outputs)
     if any(writes.needs_resize(overload.name, values, *pair) for pair in zip(outs, outputs)):
         return _resizing(overload, outputs)
+    if outputs[0].device.type == "cpu" and not _compat.INTERPRETING:
+        return _on_cpu(overload, writes.guard(overload.name, values, outs), outputs)
     if not flags.use_stride_compute_kernel:
         if not all(value.is_contiguous() for value in values + outs if isinstance(value, Tensor)):
             return _staging(overload, values, outs)
     return _launching(overload, values, outs, outputs)
 
 
-def _on_cpu(overload: Overload, outputs: Sequence[Output]) -> Routine:
+def _on_cpu(overload: Overload, check: Callable[[Values, Outs], None], outputs: Sequence[Output]) -> Routine:
     def routine(values: Values, outs: Outs) -> Any:
+        check(values, outs)
         result = fall_back(overload, "CPU tensors without TRITON_INTERPRET=1", values, outs)
         keep = outs or (overload.op.fuses and flags.use_stride_compute_kernel)
         return result if keep else restride(result, outputs)

@@ -56,7 +56,7 @@ class Derivative:
     """A formula whose first parameter is an incoming gradient or tangent.
 
     Its other parameters name what it needs, and only that is saved: the op's arguments and outputs,
-    or `shape` for that of the first operand.
+    or `shape` and `input_dtype` for those of the first operand.
     """
 
     def __init__(self, formula: Callable[..., Tensor]) -> None:

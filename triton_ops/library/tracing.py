@@ -92,12 +92,13 @@ def vmap(overload: Overload, info: Any, dims: tuple[int | None, ...], *args: Any
         x if dim is None else x.new_empty(()).expand(x.movedim(dim, 0).shape[1:])
         for x, dim in zip(values, dims)
     )
-    output = overload.describe(samples, samples[: len(outs)])[0]
-    shape = (info.batch_size, *output.layout.shape)
+    outputs = overload.describe(samples, samples[: len(outs)])
+    shape = (info.batch_size, *outputs[0].layout.shape)
     batched = op.batch(op.values_for(values, outs), samples, dims)
     if not outs:
-        return as_result([result.view(shape) for result in as_tensors(overload.call(batched))]), 0
-    writes.needs_resize(overload.name, samples, samples[0], output)
+        results = zip(as_tensors(overload.call(batched)), outputs)
+        return as_result([result.view(shape).to(output.dtype) for result, output in results]), 0
+    writes.needs_resize(overload.name, samples, samples[0], outputs[0])
     target = outs[0].movedim(dims[0] or 0, 0)
     if (target.dtype, target.shape) == (batched[0].dtype, batched[0].shape):
         overload.call((target, *batched[1:]))

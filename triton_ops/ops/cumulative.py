@@ -4,8 +4,6 @@ import math
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
@@ -14,8 +12,7 @@ from triton_ops.library import Param, Values
 from triton_ops.ops import scans_in_aten
 from triton_ops.ops.arithmetic import mul, neg
 from triton_ops.ops.copies import to
-from triton_ops.ops.pointwise import pointwise
-from triton_ops.ops.recurrence import DIM, OPTIONS, adjoint, float_result, recur, widened
+from triton_ops.ops.recurrence import DIM, OPTIONS, adjoint, float_result, mul_absorbing, recur
 from triton_ops.ops.scan import scan
 
 
@@ -49,8 +46,11 @@ def _accumulating(name: str, identity: int) -> dict[str, Any]:
     }
 
 
-def _cumsum_grad(g: Tensor, shape: torch.Size, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
-    return cumsum(g, dim, dtype=g.dtype, reverse=not reverse, exclusive=exclusive).view(shape)
+def _cumsum_grad(
+    g: Tensor, shape: torch.Size, input_dtype: torch.dtype, dim: int | None, reverse: bool, exclusive: bool
+) -> Tensor:
+    dtype = input_dtype if input_dtype.itemsize >= g.dtype.itemsize else g.dtype
+    return cumsum(g, dim, dtype=dtype, reverse=not reverse, exclusive=exclusive).view(shape)
 
 
 def _cumsum_tangent(t: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
@@ -62,32 +62,22 @@ _cumsum = scan(
 )
 
 
-@pointwise(
-    lambda self, other: torch.where(self == 0, 0, self * other),
-    name="_mul_unless_zero",
-    operands=("self", "other"),
-    grads=(lambda g, other: mul(g, other), lambda g, self: mul(g, self)),
-)
-@triton.jit
-def _mul_unless_zero(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """0 where `a` is 0, even if `b` has overflowed."""
-    return tl.where(a == 0, 0, a * b)
-
-
-def _products_before(self: Tensor, like: Tensor, dim: int | None, reverse: bool) -> tuple[Tensor, Tensor]:
-    factors = to(flattened(self, dim), dtypes.compute_type(like.dtype))
+def _products_before(self: Tensor, dim: int | None, reverse: bool) -> tuple[Tensor, Tensor]:
+    """In fp64: the products before and after an element may leave fp32's range while theirs does not."""
+    factors = to(flattened(self, dim), torch.float64)
     return factors, cumprod(factors, dim, reverse=reverse, exclusive=True)
 
 
 def _cumprod_grad(g: Tensor, self: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
     # The factors before an element times those after it. Nothing is divided, so zeros are no special case.
-    factors, before = _products_before(self, g, dim, reverse)
-    return _mul_unless_zero(before, adjoint(g, factors, dim, reverse, exclusive)).view(self.shape)
+    factors, before = _products_before(self, dim, reverse)
+    after = adjoint(g, factors, dim, reverse, exclusive)
+    return mul_absorbing(before, after).view(self.shape)
 
 
 def _cumprod_tangent(t: Tensor, self: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
-    factors, before = _products_before(self, t, dim, reverse)
-    return recur(factors, mul(before, widened(flattened(t, dim))), dim, reverse, exclusive)
+    factors, before = _products_before(self, dim, reverse)
+    return recur(factors, mul(before, flattened(t, dim)), dim, reverse, exclusive)
 
 
 _cumprod = scan(

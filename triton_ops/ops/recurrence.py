@@ -1,15 +1,21 @@
 """linear_recurrence, and the form with options from which other scans' derivatives are built."""
 
+from functools import partial
+
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
+from triton_ops.dtypes import Operand
 from triton_ops.kernels import monoids
 from triton_ops.library import Param
+from triton_ops.library.overload import as_number
 from triton_ops.ops import scans_in_aten
 from triton_ops.ops.arithmetic import add, mul
 from triton_ops.ops.copies import to
-from triton_ops.ops.pointwise import floats_only
+from triton_ops.ops.pointwise import floats_only, pointwise
 from triton_ops.ops.scan import scan
 
 DIM = Param("dim", "int?", None, keyword_only=False)
@@ -20,9 +26,16 @@ def float_result(*operands: Tensor) -> torch.dtype:
     return floats_only(*operands).result
 
 
-def widened(x: Tensor) -> Tensor:
-    """Between the steps of a derivative, a half would lose precision and range."""
-    return to(x, dtypes.compute_type(x.dtype))
+@pointwise(
+    lambda self, other: torch.where((self == 0) | (other == 0), 0, self * other),
+    name="_mul_absorbing",
+    operands=("self", "other"),
+    grads=(lambda g, other: mul(g, other), lambda g, self: mul(g, self)),
+)
+@triton.jit
+def mul_absorbing(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """0 where either factor is 0, even if the other has overflowed."""
+    return tl.where((a == 0) | (b == 0), 0, a * b)
 
 
 def recur(a: Tensor, b: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
@@ -31,10 +44,10 @@ def recur(a: Tensor, b: Tensor, dim: int | None, reverse: bool, exclusive: bool)
 
 def adjoint(g: Tensor, a: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
     """The gradient of b. Each element of g reaches back through the gains from its own position on."""
-    g = widened(g)
+    g = to(g, dtypes.compute_type(g.dtype))  # a half would lose precision and range between the steps
     if exclusive:
         return recur(a, g, dim, not reverse, True)
-    return add(g, recur(a, mul(a, g), dim, not reverse, True))
+    return add(g, recur(a, mul_absorbing(a, g), dim, not reverse, True))
 
 
 def _grad_a(g: Tensor, a: Tensor, b: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
@@ -51,8 +64,8 @@ def _tangent_b(t: Tensor, a: Tensor, dim: int | None, reverse: bool, exclusive: 
 
 _recurrence = scan(
     "_recurrence",
-    monoids.recurrence,
-    scans_in_aten.recurrence,
+    partial(monoids.recurrence, zero_absorbs=True),
+    partial(scans_in_aten.recurrence, zero_absorbs=True),
     operands=("a", "b"),
     params=(DIM, *OPTIONS),
     result_type=float_result,
@@ -78,6 +91,19 @@ _linear_recurrence = scan(
 )
 
 
-def linear_recurrence(a: Tensor, b: Tensor, dim: int) -> Tensor:
-    """``h[t] = a[t] * h[t - 1] + b[t]`` along `dim`, from h = 0. `a` and `b` broadcast."""
+def _beside(name: str, operand: Operand, other: Tensor) -> Tensor:
+    """A number, or a 0-dim tensor on the CPU, as a tensor on the other operand's device."""
+    if isinstance(operand, Tensor):
+        return operand.to(other.device) if operand.is_cpu and not operand.ndim else operand
+    number = as_number("linear_recurrence", name, operand)
+    dtype = dtypes.result_type((other, number))
+    return other.new_full((), number, dtype=dtypes.compute_type(dtype) if other.ndim else dtype)
+
+
+def linear_recurrence(a: Operand, b: Operand, dim: int) -> Tensor:
+    """``h[t] = a[t] * h[t - 1] + b[t]`` along `dim`, from h = 0. Operands may broadcast or be numbers."""
+    if isinstance(b, Tensor):
+        a = _beside("a", a, b)
+    if isinstance(a, Tensor):
+        b = _beside("b", b, a)
     return _linear_recurrence(a, b, dim=dim)

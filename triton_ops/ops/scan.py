@@ -86,9 +86,6 @@ class ScanOp(Op):
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         operands, params = self.split(values)
         batched: Sequence[Tensor] = torch.broadcast_tensors(*batch_first(operands, samples, batch_dims))
-        result = self._result_type((*samples[: len(operands)], *params.values()))
-        if self._result_type((*batched, *params.values())) != result:
-            batched = [x.to(result) for x in batched]
         if params["dim"] is None or batched[0].ndim == 1:
             batched, dim = [x.unsqueeze(1).flatten(1) for x in batched], 1
         else:

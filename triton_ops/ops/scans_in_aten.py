@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_ops import dtypes
+from triton_ops.library.op import check_dtype
 
 
 def _with_options(
@@ -42,14 +43,19 @@ def cumulative(function: Callable[..., Tensor], identity: float) -> Callable[...
         result = _with_options(
             lambda x, d: function(x, d, **dtype), identity, [self], dim, reverse, exclusive
         )
-        return result if out is None else out.resize_(result.shape).copy_(result)
+        if out is None:
+            return result
+        check_dtype("out", out, result.dtype)
+        return (out if out is self or out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
     return reference
 
 
 def in_place(reference: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
     def write(self: Tensor, **params: Any) -> Tensor:
-        return self.copy_(reference(self.clone(), **{"dtype": self.dtype, **params}))
+        result = reference(self.clone(), **{"dtype": self.dtype, **params})
+        check_dtype("the input", self, result.dtype)
+        return self.copy_(result)
 
     write.__name__ = name
     return write
@@ -74,16 +80,30 @@ def _doubling(
     return state
 
 
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    """A run's gain may overflow where the state is 0, and that must not make NaN."""
+    return torch.where(((a == 0) & b.isinf()) | (a.isinf() & (b == 0)), 0, a * b)
+
+
 def recurrence(
-    a: Tensor, b: Tensor, dim: int | None = None, reverse: bool = False, exclusive: bool = False
+    a: Tensor,
+    b: Tensor,
+    dim: int | None = None,
+    reverse: bool = False,
+    exclusive: bool = False,
+    zero_absorbs: bool = False,
 ) -> Tensor:
-    dtype = torch.result_type(a, b)
+    dtype = dtypes.result_type((a, b))
+    # Double precision stands in for the kernel's separate exponent.
+    wide = torch.promote_types(dtype, torch.float64 if b.is_cpu else torch.float32)
 
     def combine(h: Tensor, gain: Tensor, next_h: Tensor, next_gain: Tensor) -> tuple[Tensor, ...]:
-        return torch.where((h == 0) & ~next_gain.isfinite(), 0, next_gain) * h + next_h, gain * next_gain
+        if zero_absorbs:
+            h = torch.where((next_gain == 0) & h.isnan(), 0, h)
+        return _times(next_gain, h) + next_h, _times(gain, next_gain)
 
     def scan(a: Tensor, b: Tensor, dim: int) -> Tensor:
-        return _doubling(combine, (torch.where(a.isnan(), a, b).to(dtype), a.to(dtype)), dim)[0].to(dtype)
+        return _doubling(combine, (b.to(wide), a.to(wide)), dim)[0].to(dtype)
 
     return _with_options(scan, 0, [a, b], dim, reverse, exclusive)
 
