@@ -126,11 +126,13 @@ def test_recurrence_from_a_zero_state_survives_large_gains():
 
 
 @both_widths
-def test_recurrence_survives_the_range_of_its_gains(dtype):
-    large = 2.0 ** math.floor(math.log2(torch.finfo(dtype).max) - 3)
+def test_recurrence_survives_gains_outside_the_range_of_fp32(dtype):
+    large = 2.0**124
     for a, b in (
         ([1] * 4 + [1 / large, 1 / large, large, 1], [large] + [0] * 7),
         ([1] * 16 + [large, large, 0, large, large, 3], [1 / large] + [0] * 19 + [1, 1]),
+        ([large] * 40 + [0] + [large] * 40 + [2, 2], [0] * 81 + [1, 1]),
+        ([1] * 16 + [inf] + [1] * 20, [0] * 16 + [1] * 21),
         ([1, inf, 1], [0, 1, 1]),
     ):
         a, b = tensor(a, dtype), tensor(b, dtype)

@@ -72,9 +72,10 @@ def _power_of_two(exponent: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _split_exponent(x: tl.tensor) -> tl.tuple:
+def _split_exponent(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
     """x as m * 2**e, with |m| in [1, 2) unless x is 0, infinite or NaN."""
-    dtype: tl.constexpr = x.dtype
+    dtype: tl.constexpr = types[0]
+    x = numerics.convert(x, dtype)
     bits: tl.constexpr = tl.int32 if dtype == tl.float32 else tl.int64
     tiny = tl.abs(x) < 2.0**-64  # among them the subnormals, whose exponent field says nothing
     x *= tl.where(tiny, 2.0**64, 1.0)
@@ -86,11 +87,6 @@ def _split_exponent(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _as_split(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
-    return _split_exponent(numerics.convert(x, types[0]))
-
-
-@triton.jit
 def _multiply_split(a: tl.tensor, a_exponent: tl.tensor, b: tl.tensor, b_exponent: tl.tensor) -> tl.tuple:
     product = a * b
     carries = tl.abs(product) >= 2
@@ -99,23 +95,18 @@ def _multiply_split(a: tl.tensor, a_exponent: tl.tensor, b: tl.tensor, b_exponen
 
 
 @triton.jit
-def _scale(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """x * 2**exponent, in three steps: enough to get from the least float to the greatest."""
-    bias: tl.constexpr = x.dtype.exponent_bias
-    exponent = tl.minimum(tl.maximum(exponent, 9 - 3 * bias), 3 * bias - 9)
-    third = exponent // 3
-    step = _power_of_two(third, x.dtype)
-    return x * step * step * _power_of_two(exponent - 2 * third, x.dtype)
-
-
-@triton.jit
 def _join_exponent(x: tl.tensor, exponent: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
-    return (_scale(x, exponent),)
+    bias: tl.constexpr = x.dtype.exponent_bias
+    exponent = tl.minimum(tl.maximum(exponent, 2 - 2 * bias), 2 * bias)
+    half = exponent >> 1
+    return (x * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype),)
 
 
 def product(dtype: torch.dtype) -> Monoid:
     if dtype.is_floating_point:
-        return Monoid(_as_split, _multiply_split, _join_exponent, (_accumulator(dtype), torch.int32), (1, 0))
+        return Monoid(
+            _split_exponent, _multiply_split, _join_exponent, (_accumulator(dtype), torch.int32), (1, 0)
+        )
     return Monoid(_itself, _multiply, _the_state, (_accumulator(dtype),), (1,))
 
 
@@ -245,68 +236,48 @@ def runs(dtype: torch.dtype, *, collect: bool) -> Monoid:
     return Monoid(lift, _add_within_run, finish, (_accumulator(dtype), POSITION), (0, -1))
 
 
-# A run of the recurrence is its last state from h = 0, and its gain: a product, with its exponent apart.
+# A run of the recurrence is its last state from h = 0, and its gain. The gain is in fp64: it may leave
+# fp32's range while the states do not. A separate exponent would do too, at two thirds of the speed.
+
+
+@triton.jit
+def _advance(h: tl.tensor, gain: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    a = numerics.convert(a, h.dtype)
+    return a * h + numerics.convert(b, h.dtype), gain * a.to(tl.float64)
 
 
 @triton.jit
 def _affine(a: tl.tensor, b: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
-    gain, exponent = _as_split(a, position, types)
-    return numerics.convert(b, types[0]), gain, exponent
+    return _advance(tl.full(a.shape, 0, types[0]), tl.full(a.shape, 1, types[1]), a, b)
 
 
 @triton.jit
-def _compose(
-    h: tl.tensor,
-    gain: tl.tensor,
-    exponent: tl.tensor,
-    next_h: tl.tensor,
-    next_gain: tl.tensor,
-    next_exponent: tl.tensor,
-) -> tl.tuple:
-    gain, exponent = _multiply_split(gain, exponent, next_gain, next_exponent)
-    # The exponent of a zero gain means nothing, and must not overflow the state that it erases.
-    return _scale(h, tl.where(next_gain == 0, 0, next_exponent)) * next_gain + next_h, gain, exponent
+def _compose(h: tl.tensor, gain: tl.tensor, next_h: tl.tensor, next_gain: tl.tensor) -> tl.tuple:
+    # A NaN gain is an overflow times a zero, or comes from an input whose NaN is in next_h already.
+    carried = (h.to(tl.float64) * tl.where(next_gain != next_gain, 0, next_gain)).to(h.dtype)
+    return tl.where(h == 0, next_h, carried + next_h), gain * next_gain
 
 
 @triton.jit
-def _compose_absorbing(
-    h: tl.tensor,
-    gain: tl.tensor,
-    exponent: tl.tensor,
-    next_h: tl.tensor,
-    next_gain: tl.tensor,
-    next_exponent: tl.tensor,
-) -> tl.tuple:
-    joined_h, joined_gain, exponent = _compose(h, gain, exponent, next_h, next_gain, next_exponent)
-    cut = next_gain == 0
-    return tl.where(cut | (h == 0), next_h, joined_h), tl.where(cut | (gain == 0), 0, joined_gain), exponent
-
-
-@triton.jit
-def _advance(h: tl.tensor, gain: tl.tensor, exponent: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
-    a = numerics.convert(a, h.dtype)
-    gain, exponent = _multiply_split(gain, exponent, *_split_exponent(a))
-    return a * h + numerics.convert(b, h.dtype), gain, exponent
-
-
-@triton.jit
-def _advance_absorbing(
-    h: tl.tensor, gain: tl.tensor, exponent: tl.tensor, a: tl.tensor, b: tl.tensor
-) -> tl.tuple:
+def _advance_absorbing(h: tl.tensor, gain: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
     a, b = numerics.convert(a, h.dtype), numerics.convert(b, h.dtype)
-    next_h, next_gain, exponent = _advance(h, gain, exponent, a, b)
-    return tl.where((a == 0) | (h == 0), b, next_h), tl.where((a == 0) | (gain == 0), 0, next_gain), exponent
+    next_h, next_gain = _advance(h, gain, a, b)
+    return tl.where((a == 0) | (h == 0), b, next_h), next_gain
 
 
 @triton.jit
-def _last_state(
-    h: tl.tensor, gain: tl.tensor, exponent: tl.tensor, inputs: tl.tuple, position: tl.tensor
-) -> tl.tuple:
-    return (h,)
+def _affine_absorbing(a: tl.tensor, b: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
+    return numerics.convert(b, types[0]), numerics.convert(a, types[1])
+
+
+@triton.jit
+def _compose_absorbing(h: tl.tensor, gain: tl.tensor, next_h: tl.tensor, next_gain: tl.tensor) -> tl.tuple:
+    return _compose(tl.where(tl.abs(next_gain) > 0, h, 0), gain, next_h, next_gain)
 
 
 def recurrence(dtype: torch.dtype, *, zero_absorbs: bool = False) -> Monoid:
     """With `zero_absorbs`, 0 times anything is 0: in a derivative, what is cut off has no say."""
-    combine, advance = (_compose_absorbing, _advance_absorbing) if zero_absorbs else (_compose, _advance)
-    state = (_accumulator(dtype), _accumulator(dtype), torch.int32)
-    return Monoid(_affine, combine, _last_state, state, (0, 1, 0), advance)
+    state = (_accumulator(dtype), torch.float64)
+    if zero_absorbs:
+        return Monoid(_affine_absorbing, _compose_absorbing, _first_part, state, (0, 1), _advance_absorbing)
+    return Monoid(_affine, _compose, _first_part, state, (0, 1), _advance)

@@ -23,6 +23,7 @@ SEGMENT_BYTES = 64
 SECTOR_BYTES = 32
 LANE_BYTES = 128  # a cache line
 MOST_REGISTERS = 168  # leaves room for three split programs on a processor; two cannot cover their waits
+LEAST_STEPS = 16
 LEAST_FAN = 8
 CHAINS_PER_PROCESSOR = 8  # with this many, one program for each chain keeps the GPU full
 SCRATCH_SHARE = 0.02  # of the input
@@ -92,6 +93,8 @@ class _Job:
         words = words_per_state(self.state)
         if large and words == 1:
             return THREAD_BYTES // max(4 if self.across else 2, self.input_size)
+        if self.across and self.scan.monoid.advance and self.input_size <= 4:  # it holds inputs, not states
+            return 2 * THREAD_ELEMENTS
         return THREAD_ELEMENTS // 2 if self.scan.monoid.costly or words > 3 else THREAD_ELEMENTS
 
     def shape(self, elements: int, split: bool) -> tuple[int, int]:
@@ -130,7 +133,9 @@ class _Job:
         itemsizes = [stream.dtype.itemsize for stream in self.streams]
         lengthwise = [i for i in operands if self.is_lengthwise(i)]
 
-        lane_vector = min(VECTOR_BYTES // max(itemsizes), width, elements // 2)
+        # A wide state is costly to pass between threads, so long segments come before wide vectors.
+        least_steps = min(elements, LEAST_STEPS) if words_per_state(self.state) > 1 else 2
+        lane_vector = min(VECTOR_BYTES // max(itemsizes), width, elements // least_steps)
         # A warp's stores would leave gaps where neighbouring lanes fill less than a sector.
         narrow = (
             self.across

@@ -94,8 +94,9 @@ def recurrence(
     zero_absorbs: bool = False,
 ) -> Tensor:
     dtype = dtypes.result_type((a, b))
-    # Double precision stands in for the kernel's separate exponent.
-    wide = torch.promote_types(dtype, torch.float64 if b.is_cpu else torch.float32)
+    wide = torch.promote_types(
+        dtype, torch.float64 if b.is_cpu else torch.float32
+    )  # not all devices have fp64
 
     def combine(h: Tensor, gain: Tensor, next_h: Tensor, next_gain: Tensor) -> tuple[Tensor, ...]:
         if zero_absorbs:
