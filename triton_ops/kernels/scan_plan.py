@@ -19,11 +19,11 @@ from triton_ops.kernels.scan import Recipe, Tile, scan_kernel
 WARPS = 4
 THREAD_ELEMENTS = 32  # few enough registers for several programs on a processor
 THREAD_BYTES = 256  # a split program idles while it looks back, so it must have more to read at once
-SEGMENT_BYTES = 64
+SEGMENT_STEPS = 16
+SEGMENT_BYTES = 64  # along the line
 SECTOR_BYTES = 32
 LANE_BYTES = 128  # a cache line
 MOST_REGISTERS = 168  # leaves room for three split programs on a processor; two cannot cover their waits
-LEAST_STEPS = 16
 LEAST_FAN = 8
 CHAINS_PER_PROCESSOR = 8  # with this many, one program for each chain keeps the GPU full
 SCRATCH_SHARE = 0.02  # of the input
@@ -79,9 +79,8 @@ class _Job:
         return any(_is_crosswise(self.line, self.lanes, i) for i in range(len(self.streams)))
 
     def is_lengthwise(self, operand: int) -> bool:
-        return not _is_crosswise(self.line, self.lanes, operand) and operand_strides(self.line, operand) != (
-            0,
-        )
+        moves = any(operand_strides(self.line, operand))
+        return moves and not _is_crosswise(self.line, self.lanes, operand)
 
     def vector(self, operand: int, wanted: int) -> int:
         """`wanted` if the operand can be accessed in such vectors along its faster axis, else 1."""
@@ -133,8 +132,8 @@ class _Job:
         itemsizes = [stream.dtype.itemsize for stream in self.streams]
         lengthwise = [i for i in operands if self.is_lengthwise(i)]
 
-        # A wide state is costly to pass between threads, so long segments come before wide vectors.
-        least_steps = min(elements, LEAST_STEPS) if words_per_state(self.state) > 1 else 2
+        # Where a step costs much less than a combine, long segments come before wide vectors.
+        least_steps = min(elements, SEGMENT_STEPS) if self.scan.monoid.advance else 2
         lane_vector = min(VECTOR_BYTES // max(itemsizes), width, elements // least_steps)
         # A warp's stores would leave gaps where neighbouring lanes fill less than a sector.
         narrow = (
@@ -145,7 +144,7 @@ class _Job:
         )
         if narrow or lengthwise or count(self.lanes) % lane_vector or self.vector(0, lane_vector) == 1:
             lane_vector = 1
-        longest = 32 if elements > 2 * THREAD_ELEMENTS else 16
+        longest = SEGMENT_STEPS * (2 if elements > 2 * THREAD_ELEMENTS else 1)
         steps = min(SEGMENT_BYTES // self.input_size if lengthwise else longest, longest)
         steps = min(4 if narrow else steps, length, elements // lane_vector)
 
@@ -158,16 +157,15 @@ class _Job:
                 # A warp's scalar loads are a segment apart, and must stay within a few cache lines.
                 steps = min(steps, max(4, VECTOR_BYTES // itemsizes[i]))
         vectors = tuple(line_vector(i) if i in lengthwise else self.vector(i, lane_vector) for i in operands)
-        # Loads that leave gaps meet in the L1 cache. Stores do not, so they cover whole segments.
         packed = tuple(narrow and i < self.scan.outputs for i in operands)
-        runs = tuple(
-            steps
-            if i < self.scan.outputs and (narrow or i in lengthwise)
-            else vectors[i]
-            if i in lengthwise
-            else 1
-            for i in operands
-        )
+
+        def run(i: int) -> int:
+            if not (packed[i] or i in lengthwise):
+                return 1
+            # Loads that leave gaps meet in the L1 cache. Stores do not, so they cover whole segments.
+            return steps if i < self.scan.outputs else vectors[i]
+
+        runs = tuple(map(run, operands))
         multiple = max((vectors[i] for i in lengthwise), default=1)
         ragged = count(self.line) % multiple != 0
         fan = max(LEAST_FAN, threads // width) if split else 0
