@@ -1,8 +1,9 @@
+import gc
 import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
@@ -11,10 +12,16 @@ import triton_ops
 from triton_ops import _compat
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    phases=[Phase.generate],
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # the interpreter makes millions of short-lived objects
 
 
 def pytest_collection_modifyitems(items):
