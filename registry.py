@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -25,12 +25,15 @@ class Entry:
     has_in_place: bool = True
     has_out: bool = True
     takes_condition: bool = False  # as its first operand
-    is_scan: bool = False
+    family: Literal["pointwise", "scan", "reduction"] = "pointwise"
+    differentiable: bool = True
+    mirrors: bool = False  # the entry before it, whose derivatives and tracing it shares
+    form: str = ""  # tells entries of one name apart
     deviations: str = ""
 
     @property
     def id(self) -> str:
-        return "-".join(filter(None, [self.name, self.kwargs.get("rounding_mode")]))
+        return "-".join(filter(None, [self.name, self.kwargs.get("rounding_mode"), self.form]))
 
     @property
     def ours(self) -> Callable[..., Any]:
@@ -114,7 +117,7 @@ def _recurrence_by_steps(a: Tensor, b: Tensor, dim: int) -> Tensor:
 
 
 def _scan(name: str, **fields: Any) -> Entry:
-    return Entry(name, getattr(torch, name), 1, (name, ""), kwargs={"dim": -1}, is_scan=True, **fields)
+    return Entry(name, getattr(torch, name), 1, (name, ""), kwargs={"dim": -1}, family="scan", **fields)
 
 
 SCANS = (
@@ -124,7 +127,7 @@ SCANS = (
     ),
     _scan("logcumsumexp", dtypes=dtypes.FLOATS, has_in_place=False, deviations="As `cumsum`."),
     _scan("cummax", has_in_place=False, deviations="Has `dim=None`."),
-    _scan("cummin", has_in_place=False, deviations="Has `dim=None`."),
+    _scan("cummin", mirrors=True, has_in_place=False, deviations="Has `dim=None`."),
     Entry(
         "linear_recurrence",
         _recurrence_by_steps,
@@ -132,22 +135,67 @@ SCANS = (
         None,
         dtypes.FLOATS,
         {"dim": -1},
-        is_scan=True,
+        family="scan",
         has_in_place=False,
         has_out=False,
         deviations="Not in torch.",
     ),
 )
 
-OPS = (*POINTWISE, *SCANS)
+
+def _reduction(name: str, variant: str = "", **fields: Any) -> Entry:
+    defaults = {"eager": getattr(torch, name, None), "opinfo": (name, variant), "kwargs": {"dim": -1}}
+    return Entry(name, operands=1, family="reduction", has_in_place=False, **(defaults | fields))
+
+
+def _both_ways(name: str, variant: str = "", **fields: Any) -> tuple[Entry, Entry]:
+    mirrored = _reduction(name.replace("max", "min"), variant, mirrors=True, **fields)
+    return _reduction(name, variant, **fields), mirrored
+
+
+REDUCTIONS = (
+    _reduction("sum"),
+    _reduction("mean", dtypes=dtypes.FLOATS),
+    _reduction("prod", deviations="Takes several dims. Right whenever the product fits, in any order."),
+    _reduction("logsumexp", deviations="Has `dtype` and `dim=None`."),
+    *_both_ways("amax"),
+    *_both_ways("argmax", dtypes=NOT_BOOL, differentiable=False),
+    *_both_ways("max", "reduction_no_dim", kwargs={}, deviations="The form with two tensors falls back."),
+    *_both_ways("max", "reduction_with_dim", form="dim"),
+    _reduction("any", differentiable=False),
+    _reduction("all", differentiable=False, mirrors=True),
+    _reduction(
+        "vector_norm",
+        eager=torch.linalg.vector_norm,
+        opinfo=("linalg.vector_norm", ""),
+        dtypes=dtypes.FLOATS,
+        kwargs={"ord": 2.3, "dim": -1},
+        deviations="Right whenever the norm fits.",
+    ),
+)
+
+TOTAL_NORM = Entry(
+    "total_norm",
+    torch.nn.utils.get_total_norm,
+    1,
+    None,
+    dtypes.FLOATS,
+    has_in_place=False,
+    has_out=False,
+    deviations="As `vector_norm`. Differentiable. With `p=0` it counts elements, not tensors.",
+)
+"""Apart from the others, because it takes a list."""
+
+OPS = (*POINTWISE, *SCANS, *REDUCTIONS)
 
 
 def table() -> str:
     kinds = {dtypes.SUPPORTED: "all", NOT_BOOL: "all but bool", dtypes.FLOATS: "floats"}
     lines = ["| op | other forms | dtypes | differences from eager |", "|---|---|---|---|"]
-    for entry in (*POINTWISE, COPY, *SCANS):
+    for entry in (*POINTWISE, COPY, *SCANS, *REDUCTIONS, TOTAL_NORM):
         mode = entry.kwargs.get("rounding_mode")
         title = f"`{entry.name}`" + (f' with `rounding_mode="{mode}"`' if mode else "")
+        title += f" with `{entry.form}`" if entry.form else ""
         forms = [f"`{entry.name}_`"] * entry.has_in_place + ["`out=`"] * entry.has_out
         lines.append(f"| {title} | {', '.join(forms)} | {kinds[entry.dtypes]} | {entry.deviations} |")
     return "\n".join(lines)

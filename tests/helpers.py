@@ -9,10 +9,12 @@ import torch
 import registry
 import triton_ops
 from triton_ops import _compat
-from triton_ops.testing.compare import mismatch, scan_mismatch
+from triton_ops.testing.compare import mismatch, reduction_mismatch, scan_mismatch
 
 DEVICE = "cpu" if _compat.INTERPRETING else "cuda"
 ROOT = Path(__file__).parents[1]
+JUDGES = {entry.ours: scan_mismatch for entry in registry.SCANS}
+JUDGES |= {entry.ours: reduction_mismatch for entry in registry.REDUCTIONS}
 
 
 def each_op(keep=lambda entry: True):
@@ -20,11 +22,15 @@ def each_op(keep=lambda entry: True):
 
 
 def each_pointwise(keep=lambda entry: True):
-    return each_op(lambda entry: not entry.is_scan and keep(entry))
+    return each_op(lambda entry: entry.family == "pointwise" and keep(entry))
 
 
 def each_scan(keep=lambda entry: True):
-    return each_op(lambda entry: entry.is_scan and keep(entry))
+    return each_op(lambda entry: entry.family == "scan" and keep(entry))
+
+
+def each_reduction(keep=lambda entry: True):
+    return each_op(lambda entry: entry.family == "reduction" and keep(entry))
 
 
 def values_of(result):
@@ -64,8 +70,8 @@ def assert_matches(ours, eager, *args, atol=0, **kwargs):
     result = ours(*args, **kwargs)
     after = triton_ops.report()
     assert after.kernel_calls > before.kernel_calls and after.fallbacks == before.fallbacks
-    if ours in [entry.ours for entry in registry.SCANS]:
-        problem = scan_mismatch(result, eager, args, kwargs)
+    if judge := JUDGES.get(ours):
+        problem = judge(result, eager, args, kwargs)
         assert problem is None, problem
         return result
     in_place = triton_ops.flags.use_stride_compute_kernel

@@ -7,6 +7,9 @@ import sys
 import torch
 
 import triton_ops
+from triton_ops.kernels import norms, reduce_list
+from triton_ops.kernels.launch import Stages, Stream
+from triton_ops.library.op import layout_of
 from triton_ops.library.register import REGISTERED
 
 f64, f32, bf16, u8 = torch.float64, torch.float32, torch.bfloat16, torch.uint8
@@ -20,6 +23,29 @@ def launch_of(name, *operands, **params):
     op = REGISTERED[name].op
     values = (*operands, *(params.get(param.name, param.default) for param in op.params))
     return op.plan(values, op.describe(values, ())).launch
+
+
+def launches_of(plan):
+    return [launch for launch, _ in plan.steps] if isinstance(plan, Stages) else [plan]
+
+
+def list_plan(tensors, p=2.0):
+    streams = [Stream(layout_of(x), x.dtype, x.dtype, True) for x in (meta(), *tensors)]
+    return reduce_list.plan(norms.norm(f32, p), streams, processors=132)
+
+
+def reductions():
+    """Every reducer, and every way to read."""
+    yield "norm", launch_of("vector_norm", meta(10**8, dtype=bf16))
+    yield "norm_double", launch_of("vector_norm", meta(9999, 4096, dtype=f64), ord=2.3, dim=[1])
+    yield "norm_peeled", launch_of("vector_norm", meta(9999, 301), ord=-1.5, dim=[1])
+    yield "sum_columns", launch_of("sum", meta(40000, 256, dtype=bf16), dim=[0])
+    yield "mean_channels_64", launch_of("mean", meta(2**11, 2**10, 2**11), dim=[0, 2])
+    yield "max_rows", launch_of("max.dim", meta(9999, 128, dtype=u8), dim=1)
+    yield "prod_narrow", launch_of("prod", meta(9999, 3), dim=[1])
+    yield "any_columns", launch_of("any", meta(9, 4096, dtype=torch.bool), dim=[0])
+    yield "logsumexp", launch_of("logsumexp", meta(9999, 16), dim=[1])
+    yield "list", list_plan([meta(5000, 64, dtype=bf16)[:, :32]])
 
 
 def builds():
@@ -46,6 +72,10 @@ def builds():
     yield "scan_transposed", launch_of("logcumsumexp", meta(300, 70, dtype=f64).t(), dim=1)
     yield "scan_flattened", launch_of("cumsum", meta(5, 2).t(), dim=None)
     yield "scan_flattened_64", launch_of("cummax", meta(2**16, 2**16 + 8)[:, 8:], dim=None)
+    for name, plan in reductions():
+        yield from zip([f"reduce_{name}", f"reduce_{name}_last"], launches_of(plan))
+    slope = {"power": 1.3, "odd": True, "linear": False}
+    yield "norm_slope_double", launch_of("_norm_slope", *[meta(9, dtype=f64)] * 3, **slope)
     yield "one_element", launch_of("sub", meta(1, dtype=torch.int8), 1)
     yield "double_number", launch_of("mul", meta(100, dtype=f64), 0.1)
     yield "copy", launch_of("_copy", meta(5001, dtype=f32), meta(5001, dtype=f32))
@@ -70,5 +100,9 @@ if __name__ == "__main__":
         found[name] = {
             "instructions": re.findall(r"^\s+(?:@!?%p\d+ )?([a-z][\w.]+)", code, re.MULTILINE),
             "ir": re.findall(r"\b(arith\.\w+)\b.*(i64|i32|f64)\b", asm["ttir"]),
+            "signature": re.findall(
+                r"%(\w+)[\w.]*: ([\w!.<>]+)", re.search(r"tt.func public.*", asm["ttir"])[0]
+            ),
+            "has_fp32": "f32" in asm["ttir"],
         }
     print(json.dumps(found))

@@ -20,7 +20,10 @@ def differentiable(entry, function):
     return [lambda *xs, f=f: values_of(f(*fixed, *xs, **kwargs)) for f in function], floats
 
 
-@each_op()
+each_derivative = each_op(lambda entry: entry.differentiable and not entry.mirrors)
+
+
+@each_derivative
 def test_against_finite_differences(entry):
     (ours,), inputs = differentiable(entry, [entry.ours])
     inputs = [x.requires_grad_() for x in inputs]
@@ -51,7 +54,7 @@ TRANSFORMS = {
 }
 
 
-@each_op()
+@each_derivative
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_torch_func(entry, transform):
     (ours, eager), inputs = differentiable(entry, [entry.ours, entry.eager])
@@ -165,6 +168,16 @@ def test_gradients_take_their_operands_dtype_and_device():
     assert_close(gradients(triton_ops), gradients(torch))
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (4, 1), (1, 3, 1, 5), (2, 1, 4, 5)])
+def test_gradients_of_broadcast_operands_reduce_in_our_kernels(shape):
+    x, y, g = rand(*shape).requires_grad_(), rand(2, 3, 4, 5), rand(2, 3, 4, 5)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ours = torch.autograd.grad(triton_ops.mul(x, y), x, g)
+    assert_close(ours, torch.autograd.grad(x * y, x, g))
+    assert "sum" in {row.op for row in triton_ops.report().rows}
+    assert "aten::sum" not in {event.name for event in profile.events()}
+
+
 def test_conversion_derivatives():
     x = rand(3).requires_grad_()
     assert not triton_ops.to(x, torch.int32).requires_grad
@@ -185,16 +198,12 @@ def test_tangent_has_the_precision_of_the_result():
     assert ours.dtype == eager.dtype
 
 
-@each_op()
+@each_op(lambda entry: DEVICE == "cuda" or entry.name != "prod")  # we follow CUDA, where the CPU differs
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_autocast_as_eager(entry, dtype):
     operands = mixed_layouts(entry, dtype, columns=2)
     with torch.autocast(DEVICE, torch.bfloat16):
         ours, eager = (values_of(f(*operands, **entry.kwargs)) for f in (entry.ours, entry.eager))
     assert ours.dtype == eager.dtype
-    assert_same(
-        ours,
-        values_of(
-            entry.ours(*(x.to(ours.dtype) if x.dtype == dtype else x for x in operands), **entry.kwargs)
-        ),
-    )
+    cast = [x.to(ours.dtype) if x.dtype == dtype and ours.is_floating_point() else x for x in operands]
+    assert_same(ours, values_of(entry.ours(*cast, **entry.kwargs)))

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 from helpers import ROOT, run_python
-from launches import bf16, f32, launch_of, meta
+from launches import bf16, f32, launch_of, launches_of, meta
 
 from triton_ops import _compat
 
@@ -29,6 +29,9 @@ def test_ahead_of_time(target):
         assert count(name, wide_store), name
     for name in ("scan", "scan_ragged", "scan_columns", "scan_flattened_64"):
         assert count(name, wide_load) and count(name, wide_store), name
+    for name in ("norm", "norm_double", "norm_peeled", "sum_columns", "mean_channels_64", "max_rows", "list"):
+        assert count(f"reduce_{name}", wide_load), name
+    assert count("reduce_norm_last", r"griddepcontrol\.wait") == (target == "sm90")
     assert count("odd", wide_load), "the dense operand beside an awkward one"
     assert count("copy", wide_load) == count("copy", wide_store), "copy_ must not read its target"
 
@@ -40,6 +43,9 @@ def test_ahead_of_time(target):
             )
     assert ["arith.mulf", "f64"] in built["double_number"]["ir"]
     assert not count("double_number", r"cvt.*f32"), "a number must not pass through fp32"
+    assert ["word", "i64"] in built["reduce_norm_double"]["signature"], "p arrives as the bits of a double"
+    assert built["norm_slope_double"]["signature"][4] == ["operands", "i64"]
+    assert not built["reduce_norm_double"]["has_fp32"] and not built["norm_slope_double"]["has_fp32"]
     if target != "gfx942":
         assert not count("narrow", r"shared|shfl"), "channels are regrouped in registers"
         assert count("div_None", r"div\.rn\.f32") and not count("div_floor", r"div\.rn\.ftz")
@@ -71,6 +77,47 @@ CALL_SITES = {
 @pytest.mark.parametrize("site", CALL_SITES)
 def test_500_sequence_lengths_need_few_variants(site, dtype):
     assert len({CALL_SITES[site](length, dtype).variant for length in range(1, 501)}) <= 8
+
+
+REDUCTION_SITES = {
+    "rows": lambda n, t: launch_of("sum", meta(4096, n, dtype=t), dim=[1]),
+    "hidden": lambda n, t: launch_of("vector_norm", meta(4, n, 512, dtype=t), dim=[2]),
+    "bias": lambda n, t: launch_of("sum", meta(4, n, 512, dtype=t), dim=[0, 1]),
+    "pool": lambda n, t: launch_of("mean", meta(4, n, 512, dtype=t), dim=[1]),
+    "loss": lambda n, t: launch_of("mean", meta(4, n, 512, dtype=t)),
+}
+
+
+@pytest.mark.parametrize("dtype", [f32, bf16], ids=str)
+@pytest.mark.parametrize("site", REDUCTION_SITES)
+def test_500_sequence_lengths_need_few_reduction_variants(site, dtype):
+    plans = [REDUCTION_SITES[site](length, dtype) for length in range(1, 501)]
+    assert len({launch.variant for plan in plans for launch in launches_of(plan)}) <= 8
+
+
+def test_a_new_p_is_no_new_variant():
+    orders = [2.3, 3.0, 4.0, 0.5, 1e-3, 1e9, -1.0, -2.0, -0.3]
+    assert len({launch_of("vector_norm", meta(64, 512), ord=p, dim=[1]).variant for p in orders}) == 1
+
+
+SHAPES = [
+    (1, 2**33, 1),
+    (4, 2**24, 1),
+    (2**22, 3, 1),
+    (1, 2**19, 64),
+    (1, 2**22, 2),
+    (1, 8192, 8192),
+    (3, 700, 4096),
+]
+
+
+@pytest.mark.parametrize("op", ["sum", "vector_norm", "max.dim"])
+def test_reductions_fill_the_gpu_with_little_scratch(op):
+    for shape, dtype in itertools.product(SHAPES, [bf16, f32, torch.float64]):
+        plan = launch_of(op, x := meta(*shape, dtype=dtype), dim=1)
+        scratch = sum(size * kind.itemsize for size, kind in getattr(plan, "temporaries", ()))
+        assert scratch <= max(0.01 * x.nbytes, 2**21), (shape, dtype)
+        assert launches_of(plan)[0].programs >= 2 * 132, (shape, dtype)
 
 
 def test_no_kernel_reads_a_global_constexpr():

@@ -12,6 +12,8 @@ class Eager:
     def __getattr__(self, name):
         if name == "silu":
             return torch.nn.functional.silu
+        if name == "vector_norm":
+            return torch.linalg.vector_norm
         return getattr(torch.Tensor if name.endswith("_") else torch, name)
 
 
@@ -47,6 +49,26 @@ BAD_CALLS = {
     "scan_to_bool": lambda ns, x, i: ns.cumsum(i, 0, dtype=torch.bool),
     "logcumsumexp_int": lambda ns, x, i: ns.logcumsumexp(i, 0),
     "indices_dtype": lambda ns, x, i: ns.cummax(2 * x, 0, out=(x, i)),
+    "reduction_dim": lambda ns, x, i: ns.sum(x, (0, 2)),
+    "reduction_dim_twice": lambda ns, x, i: ns.amax(x, (1, -1)),
+    "reduction_dim_of_empty": lambda ns, x, i: ns.any(x[:0], 2),
+    "reduction_dtype_and_out": lambda ns, x, i: ns.sum(i, 0, dtype=torch.int64, out=x[0]),
+    "mean_int": lambda ns, x, i: ns.mean(i),
+    "mean_into_int": lambda ns, x, i: ns.mean(x, 0, out=i[0]),
+    "logsumexp_into_int": lambda ns, x, i: ns.logsumexp(x, 0, out=i[0]),
+    "amax_out_dtype": lambda ns, x, i: ns.amax(i, 0, out=x[0]),
+    "amax_of_nothing": lambda ns, x, i: ns.amax(x[:0]),
+    "max_of_nothing": lambda ns, x, i: ns.max(x[:0]),
+    "max_along_nothing": lambda ns, x, i: ns.max(x[:0], 0),
+    "argmax_of_nothing": lambda ns, x, i: ns.argmax(x[:0]),
+    "argmax_bool": lambda ns, x, i: ns.argmax(x > 0),
+    "argmax_out_dtype": lambda ns, x, i: ns.argmax(x, 0, out=i[0]),
+    "any_out_dtype": lambda ns, x, i: ns.any(x, 0, out=i[0]),
+    "norm_int": lambda ns, x, i: ns.vector_norm(i),
+    "norm_narrowed": lambda ns, x, i: ns.vector_norm(x, dtype=torch.float16),
+    "norm_complex_order": lambda ns, x, i: ns.vector_norm(x, 1j),
+    "norm_named_order": lambda ns, x, i: ns.vector_norm(x, "fro"),
+    "norm_without_identity": lambda ns, x, i: ns.vector_norm(x[:0], -1.5, 0, out=x[1]),
     "one_out_for_two": lambda ns, x, i: ns.cummax(2 * x, 0, out=x),
     "string": lambda ns, x, i: ns.add_(x, "1"),
     "number_for_tensor": lambda ns, x, i: ns.neg(1),

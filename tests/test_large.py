@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from helpers import DEVICE, assert_same, each_op, each_pointwise, operands_for, paths_taken, rand, tensor
+from helpers import (
+    DEVICE,
+    assert_same,
+    each_op,
+    each_pointwise,
+    operands_for,
+    paths_taken,
+    rand,
+    tensor,
+    values_of,
+)
 from torch.utils._pytree import tree_map
 
 import triton_ops
@@ -33,8 +43,8 @@ def test_few_elements_with_huge_strides(entry):
     expected = entry.ours(*dense, **entry.kwargs)
     assert all(path.endswith("32-bit") for path in paths_taken())
     assert_same(entry.ours(*far, **entry.kwargs), expected)
-    if entry.has_out:
-        out = tree_map(lambda x: spread(x * 0, (2**30 + 8, 1)), expected)
+    if entry.has_out and values_of(expected).ndim:
+        out = tree_map(lambda x: spread(torch.zeros_like(x), (2**30 + 8, 1)[: x.ndim]), expected)
         assert_same(entry.ours(*dense, out=out, **entry.kwargs), expected)
     if entry.has_in_place:
         assert_same(entry.ours_in_place(*far, **entry.kwargs), expected)
@@ -160,3 +170,50 @@ def test_scans_whose_dims_fit_32_bits_but_not_their_product():
         later, earlier = (ours.narrow(dim, start, x.shape[dim] - 1) for start in (1, 0))
         assert_equal_in_pieces(later, torch.add, earlier, x.narrow(dim, 1, x.shape[dim] - 1), dim=0)
         assert_same(ours.select(dim, 0), x.select(dim, 0))
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("size", [2**30 + 1, 2**31 - 1, 2**31 + 5, 2**32 + 5])
+def test_long_reductions(size):
+    x = random_bytes(size + 1).clamp_(1, 200)[1:]
+    assert triton_ops.sum(x) == sum(piece.sum() for piece in x.split(2**28))
+    assert triton_ops.all(x)
+    x[-2], x[-3], x[-1] = 255, 0, 255
+    assert triton_ops.argmax(x) == size - 2 and triton_ops.amax(x) == 255
+    assert [each.item() for each in triton_ops.min(x, 0)] == [0, size - 3]
+    assert not triton_ops.all(x)
+
+
+@pytest.mark.big
+def test_norms_past_two_to_the_32():
+    size = 2**32 + 5
+    x = torch.zeros(size, dtype=f16, device=DEVICE)
+    x[2**31 + 1], x[-1] = 3, -4
+    for p, expected in ((0, 2), (1, 7), (2, 5), (0.5, (3**0.5 + 2) ** 2), (float("inf"), 4)):
+        assert triton_ops.vector_norm(x, p) == triton_ops.total_norm([x[:9], x], p) == tensor(expected, f16)
+    ones = torch.ones(1, device=DEVICE).expand(size)
+    assert triton_ops.vector_norm(ones) == 2**16 and triton_ops.mean(ones) == 1
+    assert triton_ops.sum(ones.bool()[:1].expand(size)) == size
+    (gradient,) = torch.autograd.grad(triton_ops.vector_norm(x.requires_grad_()), x)
+    assert_same(gradient[[0, 2**31 + 1, -1]], tensor([0, 0.6, -0.8], f16))
+
+
+@pytest.mark.big
+def test_gradient_of_a_maximum_past_two_to_the_31():
+    x = torch.zeros(2**31 + 5, dtype=f16, device=DEVICE)
+    x[-2] = 1
+    (gradient,) = torch.autograd.grad(triton_ops.max(x.requires_grad_(), 0).values, x)
+    assert torch.equal(gradient, x)
+
+
+@pytest.mark.big
+def test_reductions_whose_dims_fit_32_bits_but_not_their_product():
+    x = random_bytes(65600, 65539)
+    rows = x.split(4096)
+    assert_same(triton_ops.sum(x, 1), torch.cat([each.sum(1) for each in rows]))
+    assert_same(triton_ops.sum(x, 0), sum(each.sum(0) for each in rows))
+    x.clamp_(max=254)[-1, -2] = 255
+    assert triton_ops.argmax(x.t()) == 65537 * 65600 + 65599
+    pairs = x.view(-1, 2)
+    for ours, piece in zip(triton_ops.amax(pairs, 1).split(2**28), pairs.split(2**28)):
+        assert torch.equal(ours, torch.maximum(*piece.unbind(1)))

@@ -21,7 +21,7 @@ def call_of(entry, sample):
     args = [sample.input, *sample.args]
     if entry.takes_condition and len(args) > 1:  # the OpInfo follows Tensor.where
         args[:2] = args[1], args[0]
-    return args, sample.kwargs if entry.is_scan else {**entry.kwargs, **sample.kwargs}
+    return args, {**entry.kwargs, **sample.kwargs} if entry.family == "pointwise" else sample.kwargs
 
 
 def unfused_error(args, kwargs):

@@ -1,6 +1,7 @@
 """Schemas, opcheck, torch.export and torch.compile."""
 
 import io
+import math
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import metrics
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import triton_ops
 from triton_ops import flags
@@ -27,7 +29,9 @@ def fresh_compiler():
 
 def test_schemas():
     """Stored graphs name these: add to the list, but change nothing in it."""
-    schemas = [str(each.handle._schema) for each in OVERLOADS] + [str(ops.to.dtype._schema)]
+    schemas = [str(each.handle._schema) for each in OVERLOADS] + [
+        str(each._schema) for each in (ops.to.dtype, ops.total_norm.default)
+    ]
     assert_expected_inline(
         "\n".join(schema.removeprefix("triton_ops::") for schema in schemas),
         """\
@@ -131,13 +135,15 @@ def test_opcheck(overload):
 
     args = [operand(*pair) for pair in enumerate(overload.op.operands)]
     kwargs = {"dtype": torch.float64} if overload.name == "_to_copy" else {}
-    kwargs |= {"dim": 1} if "dim" in overload.positions else {}
+    examples = {"dim": 1, "power": 1.3, "odd": True, "linear": False}
+    kwargs |= {name: value for name, value in examples.items() if name in overload.positions}
     if overload.form == "out":
-        kwargs |= dict(zip(overload.op.outputs, [rand(3, 4), rand(3, 4, dtype=torch.int64)]))
+        results = tree_leaves(overload.functional.handle(*args, **kwargs))
+        kwargs |= dict(zip(overload.op.outputs, map(torch.ones_like, results)))
     assert set(torch.library.opcheck(overload.handle, args, kwargs).values()) == {"SUCCESS"}
 
 
-@each_op()
+@each_op(lambda entry: not entry.mirrors)
 def test_compiles_once_for_all_sizes(entry):
     backend = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(
@@ -148,7 +154,8 @@ def test_compiles_once_for_all_sizes(entry):
         leaves = [x.requires_grad_() for x in operands if x.is_floating_point()]
         ours, eager = compiled(*operands), values_of(entry.eager(*operands, **entry.kwargs))
         assert_close(ours, eager, check_stride=True)
-        assert_close(torch.autograd.grad(ours.sum(), leaves), torch.autograd.grad(eager.sum(), leaves))
+        if entry.differentiable:
+            assert_close(torch.autograd.grad(ours.sum(), leaves), torch.autograd.grad(eager.sum(), leaves))
     assert backend.frame_count == 1
 
 
@@ -249,6 +256,48 @@ def test_scans_stay_our_kernels_under_inductor():
     assert ran == {"cumsum", "logcumsumexp", "cummax", "cummin", "_weighted_sum", "_collect_runs"}
 
 
+def test_inductor_fuses_plain_reductions():
+    def normalised(x):
+        centred = triton_ops.sub(x, triton_ops.mean(x, 1, True))
+        return triton_ops.sum(triton_ops.mul(centred, centred), 1), triton_ops.argmax(x)
+
+    x = rand(40, 6).t()
+    metrics.reset()
+    with torch._inductor.config.patch(force_disable_caches=True):
+        result = torch.compile(normalised, fullgraph=True)(x)
+    assert metrics.generated_kernel_count <= 3
+    assert {row.where for row in triton_ops.report().rows} == {"compiler"}
+    assert_close(result, normalised(x))
+
+
+def test_norms_give_the_same_bits_under_inductor():
+    def norms(x, p):
+        return triton_ops.vector_norm(x, p, 1), triton_ops.total_norm([x, x.t()[1:]], p)
+
+    compiled = torch.compile(norms, fullgraph=True, dynamic=True)
+    for rows, p in ((3, 2.3), (4, 2.3), (5, 3.7)):
+        x = (rand(rows, 7) * 1e20).requires_grad_()
+        ours, eager = compiled(x, p), norms(x, p)
+        assert_same(ours, eager)
+        assert ours[0].isfinite().all()
+        assert_same(torch.autograd.grad(ours[0].sum(), x), torch.autograd.grad(eager[0].sum(), x))
+
+
+def test_exported_reductions():
+    class Reductions(torch.nn.Module):
+        def forward(self, x):
+            norms = triton_ops.vector_norm(x, -math.inf, 0), triton_ops.total_norm([x, x[0]], math.pi)
+            return *norms, triton_ops.max(x, 1).indices, triton_ops.prod(x, (0, 1))
+
+    rows = {0: torch.export.Dim("rows", min=2)}
+    program = torch.export.export(Reductions(), (rand(3, 4),), dynamic_shapes=(rows,))
+    torch.export.save(program, stored := io.BytesIO())
+    loaded, x = torch.export.load(stored), rand(5, 4, dtype=torch.float32)
+    assert {ops.vector_norm.default, ops.max.dim} <= {node.target for node in loaded.graph.nodes}
+    assert_same(loaded.module()(x), Reductions()(x))
+    assert_close(program.run_decompositions().module()(x), Reductions()(x))
+
+
 def test_exported_scans_survive_decomposition():
     class Scan(torch.nn.Module):
         def forward(self, x):
@@ -266,7 +315,7 @@ def test_exported_scans_survive_decomposition():
 def test_compiled_with_a_size_that_depends_on_data():
     def doubled(x):
         picked = x[x > 0]
-        return triton_ops.cumsum(triton_ops.add(picked, picked), 0)
+        return triton_ops.cumsum(triton_ops.add(picked, triton_ops.vector_norm(picked)), 0)
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert_same(torch.compile(doubled, backend="aot_eager", fullgraph=True)(x := rand(20)), doubled(x))

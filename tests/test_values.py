@@ -192,7 +192,13 @@ def test_out_of_a_wider_dtype_gets_the_rounded_result():
 @pytest.mark.parametrize("shape", [(), (1,), (0,), (3, 0, 2), (1, 1, 5, 1)])
 def test_degenerate_shapes(entry, shape, path_flags):
     operands = operands_for(entry, lambda _, dtype: rand(*shape, dtype=dtype))
-    assert_matches(entry.ours, entry.eager, *operands, **entry.kwargs)
+    try:
+        entry.eager(*operands, **entry.kwargs)
+    except (IndexError, RuntimeError) as error:  # no elements have no maximum
+        with pytest.raises(type(error), match="Expected reduction dim"):
+            entry.ours(*operands, **entry.kwargs)
+    else:
+        assert_matches(entry.ours, entry.eager, *operands, **entry.kwargs)
 
 
 def test_lazily_negated_views():

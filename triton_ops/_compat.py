@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from triton.compiler import ASTSource
+from triton.language.extra import cuda
 
 __all__ = ["FunctionalTensorMode"]
 
@@ -222,6 +223,37 @@ def associative_scan(
     return triton.language.associative_scan(parts, axis, function, _semantic=_semantic, _generator=_generator)
 
 
+@triton.language.core.builtin
+def reduce(parts: Any, axis: Any, combine: Any, _semantic: Any = None, _generator: Any = None) -> Any:
+    """`tl.reduce`, for the same reason."""
+    function = getattr(combine, "value", combine)
+    return triton.language.reduce(parts, axis, function, _semantic=_semantic, _generator=_generator)
+
+
+@triton.language.core.builtin
+def compiling_ptx(_semantic: Any = None) -> Any:
+    """`tl.target_info` describes the current device, and not the target of a build."""
+    return triton.language.constexpr(_semantic.builder.options.backend_name == "cuda")
+
+
+def overlaps_launches(backend: str, arch: Any) -> bool:
+    """Whether the target has programmatic dependent launch."""
+    return backend == "cuda" and int(str(arch).removeprefix("sm")) >= 90
+
+
+def _if_launches_overlap(instruction: Any) -> Any:
+    @triton.language.core.builtin
+    def emit(_semantic: Any = None) -> None:
+        if overlaps_launches(_semantic.builder.options.backend_name, _semantic.builder.options.arch):
+            instruction(_semantic=_semantic)
+
+    return (lambda: None) if INTERPRETING else emit
+
+
+let_next_launch_start = _if_launches_overlap(cuda.gdc_launch_dependents)
+wait_for_previous_launch = _if_launches_overlap(cuda.gdc_wait)
+
+
 def compile_kernel(
     kernel: Any,
     signature: tuple[Any, ...],
@@ -275,7 +307,7 @@ def launcher(compiled: Any, device: int, programs: int, fixed: tuple[int, ...]) 
     settings: tuple[Any, ...] = (compiled.function, compiled.packed_metadata, None, None, None)
     if triton.__version__.startswith("3.6.") and compiled.metadata.target.backend == "cuda":
         if not (run.global_scratch_size or run.profile_scratch_size):  # skips a layer of Python
-            run, settings = run.launch, (settings[0], False, False, None, None, *settings[1:])
+            run, settings = run.launch, (settings[0], False, run.launch_pdl, None, None, *settings[1:])
 
     def launch(*operands: int) -> None:
         if getattr(_launch_hooks.launch_enter_hook, "calls", True):  # a profiler is listening

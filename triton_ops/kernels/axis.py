@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from triton_ops import iterator
+from triton_ops import flags, iterator
 from triton_ops.iterator import Dims
 from triton_ops.kernels.launch import integer
 
@@ -21,6 +21,10 @@ class Axis(NamedTuple):
     divisors: Any  # (size, multiplier, shift) for every dim but the last
     strides: Any  # for each operand a stride for every dim, or a single one for the flat index
     run: Any  # aligned groups of this many indices stay in one row of the first dim
+
+
+def index_bits(dims: Dims, overhang: int) -> int:
+    return 64 if flags.force_int64_index else iterator.index_bits(dims, overhang)
 
 
 def operand_strides(dims: Dims, operand: int) -> tuple[int, ...]:
@@ -85,3 +89,13 @@ def offsets(index: tl.tensor, axis: Axis) -> tl.tuple:
                 offset += coordinates[dim] * axis.strides[operand][dim]
         result += (offset,)
     return result
+
+
+@triton.jit
+def in_vectors(base: tl.tensor, at: tl.tensor, vector: tl.constexpr) -> tl.tensor:
+    """Pointers, with the promise that each group of `vector` is an aligned run of neighbours."""
+    pointers = base + at  # here: a hint on a function's argument is lost
+    if vector > 1:
+        itemsize: tl.constexpr = (pointers.dtype.element_ty.primitive_bitwidth + 7) // 8
+        pointers = tl.max_contiguous(tl.multiple_of(pointers, vector * itemsize), vector)
+    return pointers

@@ -4,6 +4,8 @@
 call. Planners know which facts pay for a compiled variant, and state them once.
 """
 
+import functools
+import operator
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -97,6 +99,13 @@ def processor_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
 
 
+def allocator(layout: Layout, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """Makes new tensors, when called with `device` current."""
+    if device.type == "cuda":
+        return functools.partial(_compat.empty_on_current_device, *layout, dtype)
+    return functools.partial(torch.empty_strided, *layout, dtype=dtype, device=device)
+
+
 def compiled_variants() -> int:
     """How many specialisations this process has loaded."""
     return len(_loaded)
@@ -117,6 +126,7 @@ class Launch:
     path: str  # how `triton_ops.report` names it
     scratch_words: int = 0  # if any, the last operand is this many int64 zeros
     registers: int | None = None  # the most for a thread, on NVIDIA
+    starts_early: bool = False  # the kernel itself waits for the launch before it, where the GPU can
 
     @property
     def variant(self) -> tuple[Any, ...]:
@@ -125,7 +135,7 @@ class Launch:
         def facts(leaf: Any, _: Any) -> Any:
             return (leaf.type, leaf.multiple_of) if isinstance(leaf, Runtime) else leaf
 
-        return self.kernel, self.warps, self.registers, _map_leaves(facts, self.args)
+        return self.kernel, self.warps, self.registers, self.starts_early, _map_leaves(facts, self.args)
 
     def compile(self, target: Any = None) -> Any:
         """For `target`, or for the current device."""
@@ -144,6 +154,8 @@ class Launch:
         # Plans count on their number of threads, also where a warp has 64.
         warps = max(1, self.warps * WARP // target.warp_size)
         options = {**_OPTIONS, "num_warps": warps, "maxnreg": self.registers}
+        if self.starts_early and _compat.overlaps_launches(target.backend, target.arch):
+            options["launch_pdl"] = True
         return _compat.compile_kernel(self.kernel, signature, constants, multiples, target, options)
 
     def runner(self, device: torch.device) -> Runner:
@@ -173,5 +185,27 @@ class Launch:
         def run(*operands: Any) -> None:
             with _compat.interpreting(), np.errstate(all="ignore"):  # NumPy computes masked lanes too
                 self.kernel[(self.programs,)](operands, *fixed)
+
+        return run
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Launches that run one after another, each on some of the call's operands and temporaries."""
+
+    steps: tuple[tuple[Launch, tuple[int, ...]], ...]  # the temporaries are numbered after the operands
+    temporaries: tuple[tuple[int, torch.dtype], ...]  # the number and type of elements; not initialised
+    path: str
+    scratch_words = 0
+
+    def runner(self, device: torch.device) -> Runner:
+        steps = [(launch.runner(device), operator.itemgetter(*picks)) for launch, picks in self.steps]
+        allocators = [allocator(Layout((size,), (1,)), dtype, device) for size, dtype in self.temporaries]
+
+        def run(*operands: Any) -> None:
+            temporaries = [allocate() for allocate in allocators]
+            operands += tuple(map(pass_tensor, temporaries))
+            for launch, pick in steps:
+                launch(*pick(operands))
 
         return run

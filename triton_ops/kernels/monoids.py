@@ -14,10 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_ops.kernels import numerics
-
-POSITION: Any = "position"
-"""In place of a dtype: as wide as the kernel's indices."""
+from triton_ops.kernels import exponents, numerics, states
+from triton_ops.kernels.states import POSITION, accumulator
 
 
 class Monoid(NamedTuple):
@@ -30,13 +28,6 @@ class Monoid(NamedTuple):
     costly: bool = False  # bound by arithmetic, so many threads serve it better than large tiles
 
 
-def _accumulator(dtype: torch.dtype) -> torch.dtype:
-    """Narrower integers wrap around in int32 to the low bits that int64 would give."""
-    if dtype.itemsize == 8:
-        return dtype
-    return torch.float32 if dtype.is_floating_point else torch.int32
-
-
 @triton.jit
 def _itself(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
     return (numerics.convert(x, types[0]),)
@@ -47,18 +38,8 @@ def _the_state(x: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
     return (x,)
 
 
-@triton.jit
-def _add(a: tl.tensor, b: tl.tensor) -> tl.tuple:
-    return (a + b,)
-
-
-@triton.jit
-def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tuple:
-    return (a * b,)
-
-
 def total(dtype: torch.dtype) -> Monoid:
-    return Monoid(_itself, _add, _the_state, (_accumulator(dtype),), (0,))
+    return Monoid(_itself, states.add, _the_state, (accumulator(dtype),), (0,))
 
 
 # A float product keeps its exponent apart. A run's product may overflow where no prefix does, as in
@@ -66,48 +47,27 @@ def total(dtype: torch.dtype) -> Monoid:
 
 
 @triton.jit
-def _power_of_two(exponent: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    bits: tl.constexpr = tl.int32 if dtype == tl.float32 else tl.int64
-    return ((exponent + dtype.exponent_bias).to(bits) << dtype.fp_mantissa_width).to(dtype, bitcast=True)
-
-
-@triton.jit
 def _split_exponent(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
-    """x as m * 2**e, with |m| in [1, 2) unless x is 0, infinite or NaN."""
-    dtype: tl.constexpr = types[0]
-    x = numerics.convert(x, dtype)
-    bits: tl.constexpr = tl.int32 if dtype == tl.float32 else tl.int64
-    tiny = tl.abs(x) < 2.0**-64  # among them the subnormals, whose exponent field says nothing
-    x *= tl.where(tiny, 2.0**64, 1.0)
-    field = (tl.abs(x).to(bits, bitcast=True) >> dtype.fp_mantissa_width).to(tl.int32)
-    exponent = tl.minimum(
-        tl.maximum(field - dtype.exponent_bias, 1 - dtype.exponent_bias), dtype.exponent_bias
-    )
-    return x * _power_of_two(1 - exponent, dtype) * 0.5, exponent - tl.where(tiny, 64, 0)
+    return exponents.split(numerics.convert(x, types[0]))
 
 
 @triton.jit
 def _multiply_split(a: tl.tensor, a_exponent: tl.tensor, b: tl.tensor, b_exponent: tl.tensor) -> tl.tuple:
-    product = a * b
-    carries = tl.abs(product) >= 2
-    exponent = a_exponent + b_exponent + carries.to(tl.int32)
-    return tl.where(carries, product * 0.5, product), tl.minimum(tl.maximum(exponent, -(1 << 29)), 1 << 29)
+    product, exponent = exponents.multiply(a, a_exponent, b, b_exponent)
+    return product, exponents.clamp(exponent, -(1 << 29), 1 << 29)
 
 
 @triton.jit
 def _join_exponent(x: tl.tensor, exponent: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
-    bias: tl.constexpr = x.dtype.exponent_bias
-    exponent = tl.minimum(tl.maximum(exponent, 2 - 2 * bias), 2 * bias)
-    half = exponent >> 1
-    return (x * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype),)
+    return (exponents.join(x, exponent),)
 
 
 def product(dtype: torch.dtype) -> Monoid:
     if dtype.is_floating_point:
         return Monoid(
-            _split_exponent, _multiply_split, _join_exponent, (_accumulator(dtype), torch.int32), (1, 0)
+            _split_exponent, _multiply_split, _join_exponent, (accumulator(dtype), torch.int32), (1, 0)
         )
-    return Monoid(_itself, _multiply, _the_state, (_accumulator(dtype),), (1,))
+    return Monoid(_itself, states.multiply, _the_state, (accumulator(dtype),), (1,))
 
 
 # A sum of exponentials is exp(peak) * (1 + rest). Leaving the 1 out keeps results near 0 accurate.
@@ -142,7 +102,7 @@ def _logarithm(peak: tl.tensor, rest: tl.tensor, inputs: tl.tuple, position: tl.
 
 def log_sum_exp(dtype: torch.dtype) -> Monoid:
     return Monoid(
-        _as_peak, _add_exponentials, _logarithm, (_accumulator(dtype),) * 2, (-math.inf, 0), costly=True
+        _as_peak, _add_exponentials, _logarithm, (accumulator(dtype),) * 2, (-math.inf, 0), costly=True
     )
 
 
@@ -168,7 +128,7 @@ def _unweigh(peak: tl.tensor, scaled: tl.tensor, inputs: tl.tuple, position: tl.
 
 def weighted_sum(dtype: torch.dtype) -> Monoid:
     """Of (x, outer, inner): the sum over the run of ``x[s] * exp(outer[t] + inner[s])``."""
-    return Monoid(_weigh, _add_weighted, _unweigh, (_accumulator(dtype),) * 2, (-math.inf, 0), costly=True)
+    return Monoid(_weigh, _add_weighted, _unweigh, (accumulator(dtype),) * 2, (-math.inf, 0), costly=True)
 
 
 @triton.jit
@@ -194,12 +154,9 @@ def _both(x: tl.tensor, at: tl.tensor, inputs: tl.tuple, position: tl.tensor) ->
 
 
 def extremum(dtype: torch.dtype, *, largest: bool) -> Monoid:
-    wide = _accumulator(dtype)
-    low, high = (
-        (-math.inf, math.inf) if wide.is_floating_point else (torch.iinfo(wide).min, torch.iinfo(wide).max)
-    )
-    combine, loser = (_greater, low) if largest else (_lesser, high)
-    return Monoid(_with_position, combine, _both, (wide, POSITION), (loser, -1))
+    wide = accumulator(dtype)
+    combine = _greater if largest else _lesser
+    return Monoid(_with_position, combine, _both, (wide, POSITION), (states.loser(wide, largest), -1))
 
 
 # The indices of cummax and cummin form runs, each of which starts at the position that it names.
@@ -233,7 +190,7 @@ def _first_part(x: tl.tensor, other: tl.tensor, inputs: tl.tuple, position: tl.t
 def runs(dtype: torch.dtype, *, collect: bool) -> Monoid:
     """Spreads a run's first element over it, or with `collect`, scanning backwards, sums it into that one."""
     lift, finish = (_keyed, _if_first) if collect else (_keyed_if_first, _first_part)
-    return Monoid(lift, _add_within_run, finish, (_accumulator(dtype), POSITION), (0, -1))
+    return Monoid(lift, _add_within_run, finish, (accumulator(dtype), POSITION), (0, -1))
 
 
 # A run of the recurrence is its last state from h = 0, and its gain. The gain is in fp64: it may leave
@@ -277,7 +234,7 @@ def _compose_absorbing(h: tl.tensor, gain: tl.tensor, next_h: tl.tensor, next_ga
 
 def recurrence(dtype: torch.dtype, *, zero_absorbs: bool = False) -> Monoid:
     """With `zero_absorbs`, 0 times anything is 0: in a derivative, what is cut off has no say."""
-    state = (_accumulator(dtype), torch.float64)
+    state = (accumulator(dtype), torch.float64)
     if zero_absorbs:
         return Monoid(_affine_absorbing, _compose_absorbing, _first_part, state, (0, 1), _advance_absorbing)
     return Monoid(_affine, _compose, _first_part, state, (0, 1), _advance)

@@ -87,3 +87,50 @@ def log1p(x: tl.tensor) -> tl.tensor:
         return tl.where(rounded == 1, x, tl.log(rounded) * (x / (rounded - 1)))  # cancels the rounding
     else:
         return libdevice.log1p(x)
+
+
+@triton.jit
+def sqrt(x: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `tl.sqrt` is not for fp32."""
+    if x.dtype == tl.float32:
+        return tl.sqrt_rn(x)
+    else:
+        return tl.sqrt(x)
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """For a base of at least 0."""
+    if _compat.INTERPRETING:
+        return tl.exp2(tl.log2(base) * exponent)
+    else:
+        return libdevice.pow(base, exponent)
+
+
+@triton.jit
+def quick_log2(x: tl.tensor) -> tl.tensor:
+    """In fp32 on NVIDIA, off by up to 2**-22 between 0.5 and 2, and with subnormals taken for 0."""
+    if not _compat.INTERPRETING and x.dtype == tl.float32 and _compat.compiling_ptx():
+        return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        return tl.log2(x)
+
+
+@triton.jit
+def quick_exp2(x: tl.tensor) -> tl.tensor:
+    """In fp32 on NVIDIA, off by up to 2 units in the last place, and 0 in place of a subnormal."""
+    if not _compat.INTERPRETING and x.dtype == tl.float32 and _compat.compiling_ptx():
+        return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        return tl.exp2(x)
+
+
+@triton.jit
+def quick_reciprocal(x: tl.tensor) -> tl.tensor:
+    """To about a unit in the last place, for a normal number with a normal inverse."""
+    if not _compat.INTERPRETING and x.dtype == tl.float64 and _compat.compiling_ptx():
+        guess = tl.inline_asm_elementwise("rcp.approx.ftz.f64 $0, $1;", "=d,d", [x], tl.float64, True, 1)
+        error = 1 - x * guess
+        return guess + guess * (error + error * error)
+    else:
+        return 1 / x

@@ -11,9 +11,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from triton_ops import flags, iterator
+from triton_ops import iterator
 from triton_ops.iterator import Dim, Dims, count
-from triton_ops.kernels.axis import make_axis, moves_in_vectors, operand_strides
+from triton_ops.kernels.axis import index_bits, make_axis, moves_in_vectors, operand_strides
 from triton_ops.kernels.launch import (
     TRITON_TYPES,
     VECTOR_BYTES,
@@ -68,9 +68,6 @@ class _Job:
         """One width for all, set by the widest type, keeps an element in one thread from load to store."""
         return vector_bytes // max(self.itemsizes)
 
-    def index_bits(self, overhang: int) -> int:
-        return 64 if flags.force_int64_index else iterator.index_bits(self.dims, overhang)
-
     def width(self, operand: int, vector: int, along: Dims, other_strides: Sequence[int] = ()) -> int:
         """`vector` if the operand can be read in whole aligned vectors along these dims, else 1."""
         aligned = self.streams[operand].aligned and all(stride % vector == 0 for stride in other_strides)
@@ -95,7 +92,7 @@ class _Job:
         operands = range(len(self.streams))
         vector = self.vector()
         block = WARP * FLAT_WARPS * VECTORS_PER_THREAD * vector
-        bits = self.index_bits(block)
+        bits = index_bits(self.dims, block)
         widths = [self.width(i, vector, self.dims) for i in operands]
         path = "dense" if all(operand_strides(self.dims, i) in ((0,), (1,)) for i in operands) else "flat"
         axis = make_axis(self.dims, bits, widths, run=vector)
@@ -118,7 +115,7 @@ class _Job:
         vectors = Dim(pixel.size // vector, tuple(stride * vector for stride in pixel.strides))
         walk = iterator.coalesce((lanes, vectors, *self.dims[2:]))
         block = WARP * FLAT_WARPS * vector
-        bits = self.index_bits(block * channel.size)
+        bits = index_bits(self.dims, block * channel.size)
         steps = [vector if p else stride for p, stride in zip(packed, channel.strides)]
         widths = [self.width(i, vector, walk, [step]) for i, step in enumerate(steps)]
         pixels = make_axis(walk, bits, widths, run=vector, size_multiple=vector)
@@ -146,7 +143,7 @@ class _Job:
             widths.append(self.width(i, multiple, along, [dim.strides[i] for dim in others]))
 
         height, width = _tile_shape(count(columns), count(rows), downwards, aligned_output=widths[0] > 1)
-        bits = self.index_bits(max(height, width))
+        bits = index_bits(self.dims, max(height, width))
         axes = (
             make_axis(columns, bits, widths, column_multiple, column_multiple),
             make_axis(rows, bits, widths, row_multiple, row_multiple),

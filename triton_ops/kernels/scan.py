@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels import states
-from triton_ops.kernels.axis import Axis, offsets
+from triton_ops.kernels.axis import Axis, in_vectors, offsets
 from triton_ops.kernels.interleave import deal, merge
 from triton_ops.kernels.lookback import look_back
 from triton_ops.kernels.numerics import convert
@@ -94,10 +94,7 @@ def _locate(
     lane += window.corner[0]
     position += step + within
     at = offsets(lane, window.lanes)[i] + offsets(window.corner[1] + position, window.line)[i]
-    pointers = operands[i] + at
-    if tile.vectors[i] > 1:
-        itemsize: tl.constexpr = (operands[i].dtype.element_ty.primitive_bitwidth + 7) // 8
-        pointers = tl.max_contiguous(tl.multiple_of(pointers, tile.vectors[i] * itemsize), tile.vectors[i])
+    pointers = in_vectors(operands[i], at, tile.vectors[i])
     mask = lane < window.lanes.size
     if not whole:
         mask &= position < _extent(window, tile)
@@ -135,14 +132,6 @@ def _store(
 
 
 @triton.jit
-def _identity(size: tl.constexpr, recipe: Recipe) -> tl.tuple:
-    state: tl.tuple = ()
-    for p in tl.static_range(len(recipe.state)):
-        state += (tl.full((size,), recipe.identity[p], recipe.state[p]),)
-    return state
-
-
-@triton.jit
 def _step_inputs(loaded: tl.tuple, k: tl.constexpr) -> tl.tuple:
     return [values[k] for values in loaded]
 
@@ -172,7 +161,7 @@ def _scan_tile(
         loaded = _load(operands, window, False, tile, recipe)
     slot = tl.arange(0, slots)
     lane, first = _place(slot, tile, recipe)
-    nothing = _identity(slots, recipe)
+    nothing = states.filled(slots, recipe.identity, recipe.state)
 
     # Going forwards, what lies past the end reaches no result. Going backwards it must count as nothing.
     running: tl.tuple = ()  # within the segment, in the order of the scan
@@ -243,7 +232,7 @@ def scan_kernel(
     board_words: tl.tensor,
 ) -> None:
     """Each of the `chains` groups of lanes is a chain of `tiles` along the line."""
-    carry = _identity(tile.width, recipe)
+    carry = states.filled(tile.width, recipe.identity, recipe.state)
     # The windows stay unnamed: an assignment would turn their constants into tensors.
     if tile.fan:
         # Chains take turns, which gives a tile's predecessors the longest head start.

@@ -8,13 +8,14 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_ops import flags, iterator
+from triton_ops import iterator
 from triton_ops.iterator import Dims, count
-from triton_ops.kernels.axis import make_axis, moves_in_vectors, operand_strides
+from triton_ops.kernels.axis import index_bits, make_axis, moves_in_vectors, operand_strides
 from triton_ops.kernels.launch import TRITON_TYPES, VECTOR_BYTES, WARP, Launch, Stream, integer, pointer
 from triton_ops.kernels.lookback import board_entries, words_per_state
-from triton_ops.kernels.monoids import POSITION, Monoid
+from triton_ops.kernels.monoids import Monoid
 from triton_ops.kernels.scan import Recipe, Tile, scan_kernel
+from triton_ops.kernels.states import POSITION
 
 WARPS = 4
 THREAD_ELEMENTS = 32  # few enough registers for several programs on a processor
@@ -46,8 +47,7 @@ def plan(scan: Scan, streams: Sequence[Stream], processors: int) -> Launch:
     if not _is_crosswise(line, lanes, 0):  # the order of the lanes is then all the same to the output
         line, lanes = iterator.split(layouts[0].shape, layouts, scan.dims, lead=len(layouts) - 1)
     overhang = WARPS * WARP * THREAD_BYTES  # no tile is larger
-    bits = 64 if flags.force_int64_index else iterator.index_bits(line + lanes, overhang)
-    return _Job(scan, streams, line, lanes, bits).launch(processors)
+    return _Job(scan, streams, line, lanes, index_bits(line + lanes, overhang)).launch(processors)
 
 
 def _is_crosswise(line: Dims, lanes: Dims, operand: int) -> bool:

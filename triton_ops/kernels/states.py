@@ -1,12 +1,61 @@
-"""Operations on scan states: tuples of equally long one-dimensional tensors.
+"""Operations on the states of scans and reductions: tuples of tensors of one shape.
 
 `combine(*earlier, *later)` is associative, but need not be commutative.
 """
 
+import math
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
 from triton_ops import _compat
+
+POSITION: Any = "position"
+"""In place of a dtype: as wide as the kernel's indices."""
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """Narrower integers wrap around in int32 to the low bits that int64 would give."""
+    if dtype.itemsize == 8:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int32
+
+
+def loser(dtype: torch.dtype, largest: bool) -> float:
+    """The identity of a maximum, or of a minimum."""
+    if dtype.is_floating_point:
+        return -math.inf if largest else math.inf
+    return torch.iinfo(dtype).min if largest else torch.iinfo(dtype).max
+
+
+@triton.jit
+def add(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return (a + b,)
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return (a * b,)
+
+
+@triton.jit
+def greater(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return (tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL),)
+
+
+@triton.jit
+def lesser(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return (tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL),)
+
+
+@triton.jit
+def filled(size: tl.constexpr, values: tl.tuple, types: tl.tuple) -> tl.tuple:
+    state: tl.tuple = ()
+    for p in tl.static_range(len(types)):
+        state += (tl.full((size,), values[p], types[p]),)
+    return state
 
 
 @triton.jit
@@ -45,3 +94,26 @@ def scan(state: tl.tuple, combine: tl.constexpr, length: tl.constexpr, stride: t
     else:
         columns = _compat.associative_scan([tl.reshape(part, (length, stride)) for part in state], 0, combine)
         return [tl.reshape(part, (size,)) for part in columns]
+
+
+@triton.jit
+def _halve(state: tl.tuple, combine: tl.constexpr) -> tl.tuple:
+    evens: tl.tuple = ()
+    odds: tl.tuple = ()
+    for p in tl.static_range(len(state)):
+        even, odd = tl.split(tl.reshape(state[p], (state[p].shape[0], state[p].shape[1] // 2, 2)))
+        evens += (even,)
+        odds += (odd,)
+    return combine(*evens, *odds)
+
+
+@triton.jit
+def fold(state: tl.tuple, combine: tl.constexpr, local: tl.constexpr) -> tl.tuple:
+    """One state for each row. `combine` must be commutative. With `local`, one thread holds a row."""
+    if local or _compat.INTERPRETING:  # Triton would go element by element: less accurate, or slow
+        for _ in tl.static_range(10):
+            if state[0].shape[1] > 1:
+                state = _halve(state, combine)
+        return [tl.reshape(part, (part.shape[0],)) for part in state]
+    else:
+        return _compat.reduce(state, 1, combine)

@@ -91,6 +91,20 @@ class _Call:
     from_outputs: set[str]  # the needs that are no argument
 
 
+def _sum_to(gradient: Tensor, shape: torch.Size) -> Tensor:
+    """The gradient of an operand that was broadcast from `shape`."""
+    added = gradient.ndim - len(shape)
+    kept = (1,) * added + shape
+    dims = [dim for dim, size in enumerate(gradient.shape) if _is_one(kept[dim]) and not _is_one(size)]
+    if dims:
+        gradient = torch.ops.triton_ops.sum.default(gradient, dims, True, dtype=gradient.dtype)
+    return gradient.squeeze(tuple(range(added))) if added > 0 else gradient
+
+
+def _is_one(size: Any) -> bool:
+    return isinstance(size, int) and size == 1  # tracing makes no symbol of a size of 1
+
+
 def _make_function(overload: Overload) -> Any:
     op, in_place = overload.op, overload.form == "in_place"
 
@@ -114,6 +128,8 @@ def _make_function(overload: Overload) -> Any:
         ctx.tensor_names, ctx.constants = tuple(tensors), call.constants
         ctx.save_for_backward(*tensors.values())
         ctx.set_materialize_grads(False)
+        if len(op.operands) > 1:
+            ctx.shapes = [getattr(value, "shape", None) for value in values]
         if call.forward:
             ctx.save_for_forward(*tensors.values())
             ctx.result = as_tensors(result)[0].shape, as_tensors(result)[0].dtype
@@ -123,13 +139,14 @@ def _make_function(overload: Overload) -> Any:
         return {**ctx.constants, **dict(zip(ctx.tensor_names, ctx.saved_tensors))}
 
     def backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        # The engine sums each gradient over broadcast dims, and casts it to its operand's dtype.
+        # The engine casts each gradient to its operand's dtype.
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if gradient is not None:
             values = saved(ctx)
             for position, derivative in enumerate(op.derivatives):
                 if derivative and ctx.needs_input_grad[position]:
-                    gradients[position] = derivative(gradient, values)
+                    full = derivative(gradient, values)
+                    gradients[position] = _sum_to(full, ctx.shapes[position]) if op.operands[1:] else full
         return tuple(gradients)
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:

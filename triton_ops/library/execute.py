@@ -4,7 +4,6 @@ All that follows from metadata is worked out once, into a routine. A call then c
 an allocation and a launch.
 """
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +12,9 @@ import torch
 from torch import Tensor
 
 from triton_ops import _compat, flags, iterator, ledger
-from triton_ops.kernels.launch import VECTOR_BYTES, pass_tensor
+from triton_ops.kernels.launch import VECTOR_BYTES, allocator, pass_tensor
 from triton_ops.library import writes
-from triton_ops.library.op import Feeds, Output, Outs, Values, is_aligned, layout_of
+from triton_ops.library.op import Feeds, Op, Output, Outs, Values, is_aligned, layout_of
 from triton_ops.library.overload import Overload, as_result, as_tensors
 
 Routine = Callable[[Values, Outs], Any]
@@ -30,7 +29,7 @@ def execute(overload: Overload, values: Values, outs: Outs) -> Any:
         if kind == "Tensor":
             key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
         else:
-            key.append(type(x) if kind == "Scalar" else x)
+            key.append(type(x) if kind == "Scalar" else tuple(x) if type(x) is list else x)
     for x in outs:
         key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
     routine = _routines.get(signature := tuple(key))
@@ -66,10 +65,13 @@ def _on_cpu(overload: Overload, check: Callable[[Values, Outs], None], outputs: 
     def routine(values: Values, outs: Outs) -> Any:
         check(values, outs)
         result = fall_back(overload, "CPU tensors without TRITON_INTERPRET=1", values, outs)
-        keep = outs or (overload.op.fuses and flags.use_stride_compute_kernel)
-        return result if keep else restride(result, outputs)
+        return result if outs or has_atens_strides(overload.op) else restride(result, outputs)
 
     return routine
+
+
+def has_atens_strides(op: Op) -> bool:
+    return op.fuses and op.follows_strides and flags.use_stride_compute_kernel
 
 
 def restride(result: Any, outputs: Sequence[Output]) -> Any:
@@ -127,12 +129,7 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
     tally = ledger.tally(overload.name, where, path)
 
     index = device.index if device.type == "cuda" else None
-    allocators = [
-        target.allocate
-        if index is None
-        else functools.partial(_compat.empty_on_current_device, *target.layout, target.dtype)
-        for target in targets
-    ]
+    allocators = [allocator(target.layout, target.dtype, device) for target in targets]
     allocate, single = allocators[0], len(targets) == 1
 
     def routine(values: Values, outs: Outs) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops.iterator import SCALAR, Layout
-from triton_ops.kernels.launch import VECTOR_BYTES, Launch
+from triton_ops.kernels.launch import VECTOR_BYTES, Launch, Stages
 
 Values = tuple[Any, ...]
 """The arguments of a call in schema order, defaults filled in, without those to be written."""
@@ -48,7 +48,7 @@ Feeds = Sequence[tuple[int, Callable[[Any], Any]]]
 
 
 class Plan(NamedTuple):
-    launch: Launch
+    launch: Launch | Stages
     feeds: Feeds
 
 
@@ -99,12 +99,18 @@ class Op(ABC):
     in_place: Callable[..., Tensor] | None = None
     """aten's in-place form, if it has one. Ours takes its name."""
     has_out: bool = False
+    out_variant: str = "out"
+    """The name of the overload that takes tensors and `out`."""
     derivatives: tuple[Derivative | None, ...]
     """For each operand, from the output's gradient to that operand's."""
     tangents: tuple[Derivative | None, ...]
     """For each operand, from its tangent to its share of the output's."""
     fuses: bool = False
     """Whether torch.compile should get aten's ops instead, to fuse them."""
+    follows_strides: bool = False
+    """Whether new outputs follow the operands' strides, so that they depend on the flag."""
+    batched_as: Callable[..., Any] | None = None
+    """For an op that cannot be told to leave a dim alone: what vmap calls with the result of `batch`."""
     autocast: Callable[[Values], Values] | None = None
     """What CUDA autocast does to the arguments."""
 
@@ -165,6 +171,16 @@ def one_device(devices: set[torch.device]) -> torch.device:
         found = " and ".join(sorted(map(str, devices)))
         raise RuntimeError(f"Expected all tensors to be on the same device, but found {found}")
     return devices.pop()
+
+
+def wrap_dim(dim: int, rank: int) -> int:
+    """As in eager, a 0-dim tensor accepts 0 and -1."""
+    bound = max(rank, 1)
+    if not -bound <= dim < bound:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-bound}, {bound - 1}], but got {dim})"
+        )
+    return dim % bound
 
 
 def check_dtype(name: str, out: Tensor, dtype: torch.dtype) -> None:

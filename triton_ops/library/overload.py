@@ -24,7 +24,7 @@ class Overload:
         self.op, self.form = op, form
         self.name = op.in_place.__name__.split(".")[0] if op.in_place and form == "in_place" else op.name
         self.numbers = op.overloads[variant]
-        self.variant = variant if form != "out" else f"{variant}_out" if self.numbers else "out"
+        self.variant = variant if form != "out" else f"{variant}_out" if self.numbers else op.out_variant
         self.defaults = (None,) * len(op.operands) + tuple(param.default for param in op.params)
         self.positions = {name: position for position, name in enumerate(op.argument_names)}
         self.types = (

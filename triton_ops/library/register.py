@@ -16,6 +16,7 @@ LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
 REGISTERED: dict[str, Caller] = {}
+"""By name. A second op of one name, such as `max.dim`, goes by its overload's."""
 
 
 def register(op: Op) -> Caller:
@@ -25,8 +26,9 @@ def register(op: Op) -> Caller:
     for overload in overloads:
         overload.handle = getattr(getattr(getattr(torch.ops, NAMESPACE), overload.name), overload.variant)
         _implement(overload)
-    REGISTERED[op.name] = Caller(op, overloads)
-    return REGISTERED[op.name]
+    caller = Caller(op, overloads)
+    REGISTERED[overloads[0].full_name if op.name in REGISTERED else op.name] = caller
+    return caller
 
 
 def _implement(overload: Overload) -> None:

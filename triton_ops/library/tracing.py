@@ -8,7 +8,7 @@ from torch import Tensor
 
 from triton_ops import _compat, flags, ledger
 from triton_ops.library import writes
-from triton_ops.library.execute import restride
+from triton_ops.library.execute import has_atens_strides, restride
 from triton_ops.library.op import Output, Outs, Values
 from triton_ops.library.overload import Overload, as_result, as_tensors
 
@@ -18,8 +18,9 @@ def _describe(overload: Overload, values: Values, outs: Outs) -> Sequence[Output
     op = overload.op
     if op.unsupported(values, outs):
         return ()
-    if op.fuses:
+    if op.follows_strides:
         _compat.specialise_trace_on(flags, "use_stride_compute_kernel")
+    if op.fuses or op.follows_strides:
         if any(_compat.has_data_dependent_size(x) for x in values + outs if isinstance(x, Tensor)):
             return ()
     outputs = overload.describe(values, outs)
@@ -29,9 +30,9 @@ def _describe(overload: Overload, values: Values, outs: Outs) -> Sequence[Output
 
 def _in_aten(overload: Overload, values: Values, outs: Outs, outputs: Sequence[Output]) -> Any:
     result = overload.call_aten(values, outs)
-    if outs or flags.use_stride_compute_kernel or overload.op.unsupported(values, outs):
+    if outs or has_atens_strides(overload.op) or overload.op.unsupported(values, outs):
         return result
-    return restride(result, outputs) if outputs else result.contiguous()
+    return restride(result, outputs) if outputs else as_result([x.contiguous() for x in as_tensors(result)])
 
 
 def _write_through(compute: Callable[[Values], Any], overload: Overload, values: Values, outs: Outs) -> Any:
@@ -96,7 +97,9 @@ def vmap(overload: Overload, info: Any, dims: tuple[int | None, ...], *args: Any
     shape = (info.batch_size, *outputs[0].layout.shape)
     batched = op.batch(op.values_for(values, outs), samples, dims)
     if not outs:
-        results = zip(as_tensors(overload.call(batched)), outputs)
+        results = zip(
+            as_tensors(op.batched_as(*batched) if op.batched_as else overload.call(batched)), outputs
+        )
         return as_result([result.view(shape).to(output.dtype) for result, output in results]), 0
     writes.needs_resize(overload.name, samples, samples[0], outputs[0])
     target = outs[0].movedim(dims[0] or 0, 0)

@@ -95,6 +95,8 @@ def _guard_one(name: str, values: Values, earlier: Outs, out: Tensor) -> Callabl
 
 def _in_step(source: Tensor, out: Tensor) -> bool:
     """Whether, from one address, each element would be read only to compute itself."""
+    if source.numel() > out.numel():  # reduced
+        return False
     if source.ndim > out.ndim:  # flattened
         return source.itemsize == out.itemsize and source.is_contiguous() and out.is_contiguous()
     strides = zip(out.shape, layout_of(source).broadcast_to(tuple(out.shape)), out.stride())

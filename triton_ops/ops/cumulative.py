@@ -8,9 +8,10 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops.kernels import monoids
-from triton_ops.library import Param, Values
+from triton_ops.library import Param
 from triton_ops.ops import scans_in_aten
 from triton_ops.ops.arithmetic import mul, neg
+from triton_ops.ops.autocast import in_float32
 from triton_ops.ops.copies import to
 from triton_ops.ops.recurrence import DIM, OPTIONS, adjoint, float_result, mul_absorbing, recur
 from triton_ops.ops.scan import scan
@@ -27,12 +28,6 @@ def _sum_type(self: Tensor, dtype: torch.dtype | None) -> torch.dtype:
     return dtype or (torch.int64 if dtypes.is_integral(self.dtype) else self.dtype)
 
 
-def _in_float32(values: Values) -> Values:
-    self, dim, dtype, *options = values
-    eligible = self.is_cuda and self.is_floating_point() and self.dtype != torch.float64
-    return self, dim, dtype or (torch.float32 if eligible else None), *options
-
-
 def _accumulating(name: str, identity: int) -> dict[str, Any]:
     reference = scans_in_aten.cumulative(getattr(torch, name), identity)
     return {
@@ -42,7 +37,7 @@ def _accumulating(name: str, identity: int) -> dict[str, Any]:
         "has_out": True,
         "params": (DIM, Param("dtype", "ScalarType?", None), *OPTIONS),
         "result_type": _sum_type,
-        "autocast": _in_float32,
+        "autocast": in_float32(dtype_position=2),
     }
 
 

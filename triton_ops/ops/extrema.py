@@ -1,73 +1,233 @@
-"""cummax and cummin."""
+"""amax, amin, argmax, argmin, max and min."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from triton_ops.kernels import monoids
+from triton_ops import dtypes, ledger
+from triton_ops.kernels import reducers
+from triton_ops.library import Param
 from triton_ops.library.overload import Caller
-from triton_ops.ops import scans_in_aten
-from triton_ops.ops.cumulative import flattened
-from triton_ops.ops.recurrence import DIM
-from triton_ops.ops.scan import scan
-
-# Equal indices are neighbours, so the derivatives are scans too: no gather, and no atomic scatter.
-
-
-def _spread(x: Tensor, indices: Tensor, dim: int | None) -> Tensor:
-    return _spread_runs(flattened(x, dim), indices, dim=dim)
+from triton_ops.ops import totals
+from triton_ops.ops.arithmetic import div, mul
+from triton_ops.ops.copies import to
+from triton_ops.ops.cumulative import cumsum
+from triton_ops.ops.pointwise import common_type, pointwise
+from triton_ops.ops.reduction import KEEPDIM, Dims, empty_dims, reduction, with_dims_kept
+from triton_ops.ops.totals import sum_shares
+from triton_ops.ops.where import where
 
 
-def _collect(x: Tensor, indices: Tensor, dim: int | None) -> Tensor:
-    return _collect_runs(x, indices, dim=dim)
+def _aten_matches(self: Tensor, other: Tensor, nan_matches: bool, by_magnitude: bool) -> Tensor:
+    equal = (self.abs() if by_magnitude else self) == other
+    return equal | self.isnan() if nan_matches else equal
 
 
-def _runs(name: str, *, collect: bool) -> Caller:
-    itself, transposed = (_collect, _spread) if collect else (_spread, _collect)
-    return scan(
-        name,
-        partial(monoids.runs, collect=collect),
-        scans_in_aten.collect_runs if collect else scans_in_aten.spread_runs,
-        operands=("x", "indices"),
-        params=(DIM,),
-        reverse=collect,
-        result_type=lambda x, indices: x.dtype,
-        grads=(transposed, None),
-        tangents=(itself, None),
-    )
+@pointwise(
+    _aten_matches,
+    name="_matches",
+    operands=("self", "other"),
+    params=(Param("nan_matches", "bool", False), Param("by_magnitude", "bool", False)),
+    types=lambda self, other, **_: common_type(self, other)._replace(result=torch.bool),
+    grads=(None, None),
+)
+@triton.jit
+def matches(
+    x: tl.tensor, other: tl.tensor, nan_matches: tl.constexpr, by_magnitude: tl.constexpr
+) -> tl.tensor:
+    equal = (tl.abs(x) if by_magnitude else x) == other
+    if nan_matches:
+        equal |= x != x
+    return equal
 
 
-def _extremum(name: str, *, largest: bool) -> Caller:
-    return scan(
-        name,
-        partial(monoids.extremum, largest=largest),
-        scans_in_aten.extremum(getattr(torch, name)),
-        params=(DIM,),
-        outputs=("values", "indices"),
-        has_out=True,
-        result_type=lambda self: self.dtype,
-        grads=(lambda g, indices, shape, dim: _collect(g, indices, dim).view(shape),),
-        tangents=(_spread,),
-    )
+def share_among(weight: Tensor, ties: Tensor, count: Tensor) -> Tensor:
+    """Divided in fp32: a half could not hold the count."""
+    return mul(ties, to(div(to(weight, dtypes.compute_type(weight.dtype)), count), weight.dtype))
 
 
-_spread_runs = _runs("_spread_runs", collect=False)
-_collect_runs = _runs("_collect_runs", collect=True)
-_cummax = _extremum("cummax", largest=True)
-_cummin = _extremum("cummin", largest=False)
+def _by_ties(weight: Tensor, self: Tensor, best: Tensor, dim: Dims, nan_matches: bool = False) -> Tensor:
+    ties = matches(self, best, nan_matches=nan_matches)
+    return share_among(weight, ties, totals.sum(ties, dim, True))
 
 
-def cummax(
-    input: Tensor, dim: int | None = None, *, out: Sequence[Tensor] | None = None
-) -> torch.return_types.cummax:
-    """Running maxima and their indices, as `torch.cummax`. `dim=None` scans the flattened tensor."""
-    return torch.return_types.cummax(_cummax(input, dim=dim, out=out))
+def _amax_grad(g: Tensor, self: Tensor, out: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    g, out = (with_dims_kept(x, self.ndim, dim, keepdim) for x in (g, out))
+    return _by_ties(g, self, out, dim)
 
 
-def cummin(
-    input: Tensor, dim: int | None = None, *, out: Sequence[Tensor] | None = None
-) -> torch.return_types.cummin:
-    """Running minima and their indices, as `torch.cummin`. `dim=None` scans the flattened tensor."""
-    return torch.return_types.cummin(_cummin(input, dim=dim, out=out))
+def _amax_tangent(t: Tensor, self: Tensor, out: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    wide = to(t, dtypes.compute_type(t.dtype))
+    return sum_shares(_by_ties(wide, self, with_dims_kept(out, self.ndim, dim, keepdim), dim), dim, keepdim)
+
+
+def _max_grad(g: Tensor, self: Tensor, out: Tensor) -> Tensor:
+    """Unlike `amax`, eager's `max` counts NaN as a tie, and keeps an infinite gradient from the others."""
+    ties = matches(self, out, nan_matches=True)
+    return where(ties, to(div(to(g, dtypes.compute_type(g.dtype)), totals.sum(ties)), g.dtype), 0)
+
+
+def _max_tangent(t: Tensor, self: Tensor, out: Tensor) -> Tensor:
+    return sum_shares(_max_grad(to(t, dtypes.compute_type(t.dtype)), self, out), None, False)
+
+
+def _is_chosen(indices: Tensor, shape: torch.Size, dim: int, keepdim: bool) -> Tensor:
+    size = shape[dim] if shape else 1
+    if isinstance(size, int) and size > 2**31:  # CUDA's arange wraps at 2**32
+        positions = cumsum(
+            torch.ones(1, dtype=torch.int64, device=indices.device).expand(size), exclusive=True
+        )
+    else:
+        positions = torch.arange(size, device=indices.device)
+    along = positions.view([size if each == dim % len(shape) else 1 for each in range(len(shape))])
+    return matches(along, with_dims_kept(indices, len(shape), dim, keepdim))
+
+
+def _chosen_grad(g: Tensor, indices: Tensor, shape: torch.Size, dim: int, keepdim: bool) -> Tensor:
+    return where(_is_chosen(indices, shape, dim, keepdim), with_dims_kept(g, len(shape), dim, keepdim), 0)
+
+
+def _chosen_tangent(t: Tensor, indices: Tensor, shape: torch.Size, dim: int, keepdim: bool) -> Tensor:
+    return sum_shares(where(_is_chosen(indices, shape, dim, keepdim), t, 0), dim, keepdim)
+
+
+def _same_type(
+    self: Tensor, dim: Dims = None, error: type[Exception] = RuntimeError, **_: Any
+) -> torch.dtype:
+    if empty := empty_dims(self, dim):
+        if dim in (None, [], ()):
+            raise error("Expected reduction dim to be specified for input.numel() == 0.")
+        raise IndexError(f"Expected reduction dim {empty[0]} to have non-zero size.")
+    return self.dtype
+
+
+def _index_type(self: Tensor, dim: int | None, **_: Any) -> torch.dtype:
+    if _same_type(self, dim, IndexError) == torch.bool:
+        raise NotImplementedError("does not support bool input")
+    return torch.int64
+
+
+def _aten_whole(over_dims: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def reference(self: Tensor, out: Tensor | None = None) -> Tensor:
+        return over_dims(self) if out is None else out.resize_(()).copy_(over_dims(self))
+
+    return reference
+
+
+class _Extremum:
+    """The four ops of one direction."""
+
+    def __init__(self, name: str, *, largest: bool) -> None:
+        def value(self: Tensor, result: torch.dtype, **_: Any) -> reducers.Reducer:
+            return reducers.extremum(self.dtype, largest=largest)
+
+        def first(with_value: bool) -> Callable[..., reducers.Reducer]:
+            return lambda self, *_, **__: reducers.first_extremum(
+                self.dtype, largest=largest, with_value=with_value
+            )
+
+        self.name = name
+        self.over_dims: Caller = reduction(
+            f"a{name}",
+            value,
+            getattr(torch, f"a{name}"),
+            result_type=_same_type,
+            grad=_amax_grad,
+            tangent=_amax_tangent,
+        )
+        self.index = reduction(
+            f"arg{name}",
+            first(with_value=False),
+            getattr(torch, f"arg{name}"),
+            params=(Param("dim", "int?", None, keyword_only=False), KEEPDIM),
+            result_type=_index_type,
+        )
+        self._whole = reduction(
+            name,
+            value,
+            _aten_whole(getattr(torch, name)),
+            params=(),
+            result_type=_same_type,
+            other_out_types=dtypes.SUPPORTED,
+            batched_as=lambda x, dim: self.over_dims(x, dim=dim),
+            grad=_max_grad,
+            tangent=_max_tangent,
+        )
+        self._along = reduction(
+            name,
+            first(with_value=True),
+            getattr(torch, name),
+            overloads={"dim": ()},
+            out_variant=f"dim_{name}",
+            params=(Param("dim", "int", keyword_only=False), KEEPDIM),
+            outputs=("values", "indices"),
+            result_type=_same_type,
+            grad=_chosen_grad,
+            tangent=_chosen_tangent,
+        )
+
+    def __call__(self, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None, out: Any) -> Any:
+        if isinstance(dim, Tensor) or other is not None:
+            ledger.count_fallback(self.name, "the form with two tensors")
+            return getattr(torch, self.name)(input, dim if other is None else other, out=out)
+        if dim is None:
+            if keepdim:
+                raise TypeError(f"triton_ops.{self.name}: keepdim needs a dim")
+            return self._whole(input, out=out)
+        return getattr(torch.return_types, self.name)(self._along(input, dim=dim, keepdim=keepdim, out=out))
+
+
+_max = _Extremum("max", largest=True)
+_min = _Extremum("min", largest=False)
+
+
+def amax(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+    """The largest element over `dim`, or over all dims, as `torch.amax`."""
+    return _max.over_dims(input, dim=dim, keepdim=keepdim, out=out)
+
+
+def amin(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+    """The smallest element over `dim`, or over all dims, as `torch.amin`."""
+    return _min.over_dims(input, dim=dim, keepdim=keepdim, out=out)
+
+
+def argmax(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The index of the first largest element along `dim`, or in the flattened tensor, as `torch.argmax`."""
+    return _max.index(input, dim=dim, keepdim=keepdim, out=out)
+
+
+def argmin(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The index of the first smallest element along `dim`, or in the flattened tensor, as `torch.argmin`."""
+    return _min.index(input, dim=dim, keepdim=keepdim, out=out)
+
+
+def max(
+    input: Tensor,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+    out: Any = None,
+) -> Any:
+    """As `torch.max`: the largest element, or with `dim` the largest along it and their indices."""
+    return _max(input, dim, keepdim, other, out)
+
+
+def min(
+    input: Tensor,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+    out: Any = None,
+) -> Any:
+    """As `torch.min`: the smallest element, or with `dim` the smallest along it and their indices."""
+    return _min(input, dim, keepdim, other, out)

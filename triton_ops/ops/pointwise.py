@@ -67,6 +67,7 @@ class PointwiseOp(Op):
     casts_to_out: bool = False
     """Whether `out` may have another dtype than the result."""
     fuses: bool = True
+    follows_strides: bool = True
 
     def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         operands, params = self.split(values)

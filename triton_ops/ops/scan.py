@@ -21,6 +21,7 @@ from triton_ops.library.op import (
     is_aligned,
     layout_of,
     one_device,
+    wrap_dim,
 )
 from triton_ops.library.overload import Caller
 
@@ -41,16 +42,14 @@ class ScanOp(Op):
             params["dtype"] = outs[0].dtype
         return (*operands, *params.values())
 
-    def _result_type(self, values: Values) -> torch.dtype:
-        operands, params = self.split(values)
-        return self.result_type(*operands, **{name: params[name] for name in params.keys() & {"dtype"}})
-
     def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         operands, params = self.split(values)
         device = one_device({x.device for x in operands + outs})
         shape = _common_shape(operands)
         _scanned_dims(params["dim"], len(shape))
-        types = (self._result_type(self.values_for(values, outs)), torch.int64)[: len(self.outputs)]
+        asked = self.split(self.values_for(values, outs))[1]
+        result = self.result_type(*operands, **{name: asked[name] for name in asked.keys() & {"dtype"}})
+        types = (result, torch.int64)[: len(self.outputs)]
         for name, out, dtype in zip(self.outputs, outs, types):
             check_dtype(name, out, dtype)
         # A meta tensor knows the contiguous strides of sizes that depend on data, too.
@@ -100,12 +99,7 @@ def _common_shape(operands: Values) -> iterator.Ints:
 def _scanned_dims(dim: int | None, rank: int) -> iterator.Ints:
     if dim is None:
         return tuple(range(rank))
-    bound = max(rank, 1)
-    if not -bound <= dim < bound:
-        raise IndexError(
-            f"Dimension out of range (expected to be in range of [{-bound}, {bound - 1}], but got {dim})"
-        )
-    return (dim % rank,) if rank else ()
+    return (wrap_dim(dim, rank),)[:rank]
 
 
 def scan(

@@ -1,20 +1,23 @@
 """The built-in cases of `python -m triton_ops check`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from triton_ops.testing.compare import reduction_mismatch, scan_mismatch
+
 
 @dataclass(frozen=True)
 class Case:
-    op: str  # the same name under torch.ops.aten and torch.ops.triton_ops
+    op: str  # under torch.ops.triton_ops
     inputs: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    is_scan: bool = False
+    judge: Callable[..., str | None] | None = None  # in place of `mismatch`
+    aten: str = ""  # its name under torch.ops.aten, if that differs
 
 
 def built_in_cases(device: str) -> Iterator[Case]:
@@ -73,4 +76,19 @@ def built_in_cases(device: str) -> Iterator[Case]:
         ("logcumsumexp", "rows, fp32", lambda: (r(n, n), 1)),
         ("cummax", "one row, fp32", lambda: (r(many), 0)),
     ):
-        yield Case(op, inputs, args(), is_scan=True)
+        yield Case(op, inputs, args(), judge=scan_mismatch)
+
+    for op, inputs, args in (
+        ("sum", "down columns, bf16", lambda: (r(n, n, dtype=bf16), [0])),
+        (
+            "mean",
+            "over all but channels, fp16",
+            lambda: (r(batch, 256, image // 16, 56, dtype=f16), [0, 2, 3]),
+        ),
+        ("argmax", "unaligned rows, bf16", lambda: (r(n, n + 1, dtype=bf16), 1)),
+        ("logsumexp", "transposed, fp32", lambda: (r(n, n).t(), [1])),
+        ("vector_norm", "rows of 3, fp32", lambda: (r(4 * many, 3), 2, [1])),
+        ("vector_norm", "one long row, p = 2.3, fp32", lambda: (r(3 * long), 2.3)),
+    ):
+        aten = "linalg_vector_norm" if op == "vector_norm" else op
+        yield Case(op, inputs, args(), judge=reduction_mismatch, aten=aten)

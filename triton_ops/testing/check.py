@@ -8,7 +8,7 @@ from torch import Tensor
 
 from triton_ops import flags, ledger
 from triton_ops.testing.cases import Case
-from triton_ops.testing.compare import mismatch, scan_mismatch
+from triton_ops.testing.compare import mismatch
 from triton_ops.testing.timing import device_microseconds
 
 _ROW = "{:<12} {:<32} {:<21} {:<6}"
@@ -23,7 +23,7 @@ def run_cases(cases: Iterable[Case], *, timed: bool) -> bool:
     )
     passed = failed = 0
     for case in cases:
-        ours, eager = getattr(torch.ops.triton_ops, case.op), getattr(torch.ops.aten, case.op)
+        ours, eager = getattr(torch.ops.triton_ops, case.op), getattr(torch.ops.aten, case.aten or case.op)
         ledger.report(reset=True)
         try:
             with flags.override(allow_fallback=False):
@@ -53,8 +53,8 @@ def _problem(case: Case, ours: Callable[..., Tensor], eager: Callable[..., Tenso
         return call if case.op.endswith("_") else function
 
     result = on_a_copy(ours)(*case.args, **case.kwargs)
-    if case.is_scan:
-        return scan_mismatch(result, eager, case.args, dict(case.kwargs))
+    if case.judge:
+        return case.judge(result, eager, case.args, dict(case.kwargs))
     strides = flags.use_stride_compute_kernel
     return mismatch(result, on_a_copy(eager), case.args, dict(case.kwargs), strides=strides)
 

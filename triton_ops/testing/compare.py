@@ -40,7 +40,9 @@ def metadata_mismatch(ours: Tensor, eager: Tensor, *, strides: bool = True) -> s
     return None
 
 
-def value_mismatch(ours: Tensor, eager: Tensor, exact: Callable[[], Tensor], atol: float = 0) -> str | None:
+def value_mismatch(
+    ours: Tensor, eager: Tensor, exact: Callable[[], Tensor], atol: float | Tensor = 0
+) -> str | None:
     """`exact` gives the float64 result. It is called only if some element is not eager's."""
     if ours.numel() > _CHUNK and torch.equal(ours, eager):  # spares the temporaries below
         return None
@@ -58,7 +60,7 @@ def value_mismatch(ours: Tensor, eager: Tensor, exact: Callable[[], Tensor], ato
     )
 
 
-def _is_accurate(ours: Tensor, eager: Tensor, exact: Tensor, atol: float) -> Tensor:
+def _is_accurate(ours: Tensor, eager: Tensor, exact: Tensor, atol: float | Tensor) -> Tensor:
     info = torch.finfo(ours.dtype)
     rounded = exact.to(ours.dtype)
     exact = exact.double()
@@ -85,6 +87,28 @@ def scan_mismatch(
     results = ours, reference(*args, **kwargs), in_float64(reference, args, kwargs)
     for mine, eager, exact in zip(*(each if isinstance(each, tuple) else (each,) for each in results)):
         if problem := metadata_mismatch(mine, eager.contiguous()) or running_mismatch(mine, exact):
+            return problem
+    return None
+
+
+def reduction_mismatch(
+    ours: Any, reference: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> str | None:
+    """`mismatch` for a reduction. Terms may cancel, so its noise goes by the result for their magnitudes."""
+    x, *rest = args
+    magnitudes = (x.abs() if x.is_floating_point() else x, *rest)
+    exact, scale = (in_float64(reference, each, kwargs) for each in (args, magnitudes))
+    results = ours, reference(*args, **kwargs), exact, scale
+    for mine, eager, exact, scale in zip(*(each if isinstance(each, tuple) else (each,) for each in results)):
+        noise: float | Tensor = 0
+        if mine.is_floating_point():
+            noise = (
+                NOISE_ULPS * torch.finfo(dtypes.compute_type(mine.dtype)).eps * scale.abs().nan_to_num(0, 0)
+            )
+        problem = metadata_mismatch(mine, eager.contiguous()) or value_mismatch(
+            mine, eager, exact.clone, noise
+        )
+        if problem:
             return problem
     return None
 

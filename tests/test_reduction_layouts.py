@@ -1,0 +1,194 @@
+"""Every reduction, on generated layouts and on each way to read and split."""
+
+import math
+
+import pytest
+import torch
+from helpers import DEVICE, assert_same, each_reduction, paths_taken, rand
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from layouts import GUARD, View, shapes, views
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+import registry
+import triton_ops
+from triton_ops import _compat, dtypes, flags
+from triton_ops.kernels import reduce_plan, reduce_tiling
+from triton_ops.library import execute
+
+ENTRIES = {entry.id: entry for entry in registry.REDUCTIONS}
+ROUNDED = ("mean", "logsumexp", "vector_norm")
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Small inputs then take several tiles and pieces. The GPU gets large inputs instead."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(execute, "_routines", {})
+        monkeypatch.setattr(reduce_tiling, "WARP", 2)
+        monkeypatch.setattr(reduce_tiling, "LANE_BYTES", 32)
+        monkeypatch.setattr(reduce_plan, "UNSPLIT_TILES", 3)
+        monkeypatch.setattr("triton_ops.ops.reduction.processor_count", lambda device: 1)
+        monkeypatch.setattr(reduce_plan, "ROW_PROGRAMS_PER_PROCESSOR", 4)
+
+
+def make_exact(name, x):
+    """Sets values with which no order of evaluation rounds, and with ties."""
+    whole = x.as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0)
+    if name == "prod":
+        whole.copy_(torch.randint_like(whole, 2, dtype=torch.int8) * 2 - 1)
+    elif name in ("any", "all"):
+        whole.copy_((torch.rand(whole.shape, device=DEVICE) < 0.02) ^ (name == "all"))
+    else:
+        whole.copy_(torch.randint_like(whole, 0 if x.dtype == torch.uint8 else -99, 100, dtype=torch.int8))
+    return x
+
+
+def expected_of(entry, x, **options):
+    """In float64 or int64, on the CPU."""
+    wide = x.cpu().double() if x.is_floating_point() or entry.name in ROUNDED else x.cpu()
+    if entry.name != "prod":
+        return [each.to(DEVICE) for each in tree_leaves(entry.eager(wide, **options))]
+    dims = sorted({dim % x.ndim for dim in options["dim"]}, reverse=True) if x.ndim else [0]
+    for dim in dims:
+        wide = wide.prod(dim, options["keepdim"])
+    return [wide.to(DEVICE)]
+
+
+def assert_right(entry, results, expected):
+    for ours, exact in zip(tree_leaves(results), expected, strict=True):
+        tolerance = 4 * torch.finfo(ours.dtype).eps if entry.name in ROUNDED else 0
+        assert_close(ours, exact.to(ours.dtype), rtol=tolerance, atol=tolerance)
+
+
+def options_for(entry, dims, keepdim=False, p=2):
+    if not entry.kwargs:
+        return {}
+    takes_one = entry.name.startswith("arg") or entry.form == "dim"
+    dim = (None if dims[1:] and entry.form != "dim" else dims[0]) if takes_one else dims
+    return {"dim": dim, "keepdim": keepdim} | ({"ord": p} if entry.name == "vector_norm" else {})
+
+
+def draw_call(data, entry, shape):
+    x = make_exact(entry.name, data.draw(views(shape)).random(data.draw(st.sampled_from(entry.dtypes))))
+    rank = max(1, x.ndim)
+    dims = data.draw(st.lists(st.integers(-rank, rank - 1), min_size=1, unique_by=lambda dim: dim % rank))
+    p = data.draw(st.sampled_from([2, 2.3, 1, 0, math.inf, -math.inf, 7]))
+    return x, options_for(entry, dims, data.draw(st.booleans()), p)
+
+
+@each_reduction()
+@settings(max_examples=16)
+@given(data=st.data(), shape=shapes(most=3000 if DEVICE == "cpu" else 300_000), wide=st.booleans())
+def test_new_output(entry, data, shape, wide):
+    x, options = draw_call(data, entry, shape)
+    with flags.override(force_int64_index=wide):
+        results = entry.ours(x, **options)
+    assert all(result.is_contiguous() for result in tree_leaves(results))
+    assert_right(entry, results, expected_of(entry, x, **options))
+
+
+@each_reduction()
+@settings(max_examples=6)
+@given(data=st.data(), shape=shapes(most=200 if DEVICE == "cpu" else 6000), staged=st.booleans())
+def test_out(entry, small_tiles, data, shape, staged):
+    x, options = draw_call(data, entry, shape)
+    expected = expected_of(entry, x, **options)
+    targets = [data.draw(views(tuple(each.shape), broadcast=False)) for each in expected]
+    types = [dtypes.floating(x.dtype) if each.is_floating_point() else each.dtype for each in expected]
+    buffers = [rand(view.end + 2 * GUARD, dtype=dtype) for view, dtype in zip(targets, types)]
+    before = [buffer.clone() for buffer in buffers]
+    outs = [view.within(buffer) for view, buffer in zip(targets, buffers)]
+    with flags.override(use_stride_compute_kernel=not staged):
+        entry.ours(x, out=outs if outs[1:] else outs[0], **options)
+    assert_right(entry, outs, expected)
+    for view, out, untouched in zip(targets, outs, before):
+        view.within(untouched).copy_(out)
+    assert_same(buffers, before)
+
+
+N = 1 if DEVICE == "cpu" else 64  # the GPU's tiles are 16 times as large
+STRATEGIES = {
+    "three_wide": ("rows", View((70 * N, 3), (3, 1), 0), [1]),
+    "short_rows": ("rows", View((5 * N, 24), (24, 1), 0), [1]),
+    "walked_rows": ("rows", View((3, 264), (264, 1), 0), [1]),
+    "peeled_rows": ("rows", View((5, 261), (261, 1), 1), [1]),
+    "one_row": ("split rows", View((5120 * N,), (1,), 0), [0]),
+    "peeled_row": ("split rows", View((3072 * N + 2,), (1,), 3), [0]),
+    "huge_rows": ("split rows", View((2, 2101 * N + 1), (2101 * N + 1, 1), 0), [1]),
+    "stepped_row": ("split rows", View((1500 * N,), (2,), 0), [0]),
+    "transposed": ("split rows", View((40, 50 * N), (1, 40), 0), [0, 1]),
+    "channels": ("split rows", View((30 * N, 2, 48), (96, 48, 1), 0), [0, 2]),
+    "expanded": ("split rows", View((40 * N, 40), (0, 1), 0), [0, 1]),
+    "columns": ("columns", View((2, 9, 24), (216, 24, 1), 0), [1]),
+    "interleaved": ("columns", View((9, 20, 2), (40, 2, 1), 0), [0, 2]),
+    "long_columns": ("split columns", View((150 * N, 16), (16, 1), 0), [0]),
+    "three_columns": ("split columns", View((700 * N, 3), (3, 1), 0), [0]),
+}
+
+
+@pytest.mark.parametrize("op", ["sum", "argmin", "vector_norm"])
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_strategy(op, name, small_tiles):
+    entry, (path, view, dims) = ENTRIES[op], STRATEGIES[name]
+    for dtype, p in ((torch.float32, 2), (torch.bfloat16, 2.3)):
+        x, options = make_exact(op, view.random(dtype)), options_for(entry, dims, p=p)
+        with flags.override(force_int64_index=dtype == torch.bfloat16):
+            assert_right(entry, entry.ours(x, **options), expected_of(entry, x, **options))
+    if options["dim"] is not None or len(dims) == x.ndim:
+        assert {taken.split(",")[0] for taken in paths_taken()} == {path}
+
+
+@each_reduction()
+@pytest.mark.parametrize("name", ["peeled_row", "long_columns"])
+def test_every_state_crosses_programs_whole(entry, name, small_tiles):
+    _, view, dims = STRATEGIES[name]
+    for dtype in {torch.int64, torch.float64} & set(entry.dtypes):
+        x, options = make_exact(entry.name, view.random(dtype)), options_for(entry, dims, p=2.3)
+        if entry.name not in ("prod", "logsumexp"):
+            x *= 2**33 + 1
+        assert_right(entry, entry.ours(x, **options), expected_of(entry, x, **options))
+    assert all(path.startswith("split") for path in paths_taken())
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float64], ids=dtypes.short_name)
+def test_peeled_rows_read_each_element_once_and_nothing_else(dtype):
+    """Rows at every alignment, whose lengths end just before, at and after a tile."""
+    for length in (129, 255, 257, 256 + 15):
+        x = make_exact("sum", View((17, length), (length + 2, 1), 1).random(dtype))
+        assert_same(triton_ops.sum(x, 1, dtype=torch.float64), x.double().sum(1))
+        x.zero_()[range(17), [*range(8), *range(-9, 0)]] = 1
+        assert_same(triton_ops.argmax(x, 1), x.argmax(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("memory")
+def test_split_reductions_repeat_to_the_bit_under_stress():
+    """On two streams and from a graph, with inputs that change, while matrix products compete."""
+    inputs = [(rand(5_000_001), rand(40_000, 64)) for _ in range(2)]
+
+    def calls(row, columns):
+        norms = triton_ops.vector_norm(row, 2.3), triton_ops.total_norm([row, columns[:, :9]])
+        return torch.stack([*norms, triton_ops.sum(row), *triton_ops.sum(columns, 0)[:4]])
+
+    expected = [calls(*each) for each in inputs]
+    wrong, matrix = torch.zeros(3, dtype=torch.bool, device=DEVICE), rand(4096, 4096, dtype=torch.bfloat16)
+
+    def round_of_calls(slot):
+        for each, result in zip(inputs, expected):  # stale states would be those of the other input
+            wrong[slot] |= (calls(*each) != result).any()
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        round_of_calls(2)
+    jobs = [lambda: round_of_calls(0), lambda: round_of_calls(1), graph.replay, lambda: matrix @ matrix]
+    streams = [torch.cuda.Stream(priority=-(position % 2)) for position in range(len(jobs))]
+    torch.cuda.synchronize()
+    for turn in range(200):
+        for stream, job in zip(streams, jobs):
+            with torch.cuda.stream(stream):
+                if turn % 20 == 0:  # lets work pile up, so that the streams really overlap
+                    _compat.stall_device(50_000_000)
+                job()
+    torch.cuda.synchronize()
+    assert not wrong.any()

@@ -1,0 +1,173 @@
+"""A reduction as one launch sees it, and the tile that suits its layout."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from triton_ops.iterator import Dims, count
+from triton_ops.kernels.axis import moves_in_vectors
+from triton_ops.kernels.launch import VECTOR_BYTES, WARP, Stream
+from triton_ops.kernels.reduce import Tile
+from triton_ops.kernels.reducers import Reducer
+from triton_ops.kernels.states import POSITION
+
+
+class Crew(NamedTuple):
+    """The size of a program."""
+
+    warps: int
+    thread_elements: int
+
+
+WHOLE = Crew(4, 32)
+FIRST_OF_ROWS = Crew(8, 64)  # of the two launches of a split reduction
+FIRST_OF_COLUMNS = Crew(4, 64)
+LAST_OF_ONE = Crew(16, 8)  # one tile then holds all the states
+LAST_OF_MANY = Crew(4, 16)
+THREAD_BYTES = 128
+WIDE_THREAD_ELEMENTS = 32  # where each element takes several registers
+SECTOR_BYTES = 32
+LINE_BYTES = 128  # a cache line
+LANE_BYTES = 256
+MANY_LANES = 1 << 20  # enough to fill a GPU with threads that have their lanes to themselves
+# By the longest line that takes it. A short row is best read in one go, but each length is a variant.
+TILE_LENGTHS = {4: 4, 16: 16, 32: 32, 64: 64, 511: 128, 767: 512}
+LONG_TILE = 1024
+# Loads that leave the L2 cache as it is save writing it back, but stream a few percent slower.
+SPARE_CACHE_BELOW = 6 * (50 << 20)
+
+
+@dataclass(frozen=True)
+class Job:
+    """The lanes have strides for every stream. The line has them for the inputs, then the position."""
+
+    reducer: Reducer
+    streams: tuple[Stream, ...]
+    outputs: int
+    lanes: Dims
+    line: Dims
+    bits: int
+
+    @property
+    def index_type(self) -> torch.dtype:
+        return torch.int32 if self.bits == 32 else torch.int64
+
+    @property
+    def state(self) -> list[torch.dtype]:
+        return [self.index_type if part is POSITION else part for part in self.reducer.state]
+
+    @property
+    def reads_states(self) -> bool:
+        return self.reducer.lift is None
+
+    @property
+    def writes_states(self) -> bool:
+        return self.reducer.finish is None
+
+    @property
+    def inputs(self) -> range:
+        return range(self.outputs, len(self.streams))
+
+    @property
+    def itemsize(self) -> int:
+        return max(self.streams[i].dtype.itemsize for i in self.inputs)
+
+    @property
+    def across(self) -> bool:
+        """Whether neighbouring lanes are closer in memory than most of a lane's elements."""
+        between = self.lanes[0].strides[-1] if self.lanes else 0
+        interleaved = len(self.line) > 1 and between * self.itemsize < SECTOR_BYTES
+        return between > 0 and (interleaved or not 0 < self.line[0].strides[0] <= between)
+
+    @property
+    def chains(self) -> int:
+        """The groups of lanes that share a tile."""
+        return -(-count(self.lanes) // self.shape[0])
+
+    @property
+    def tiles(self) -> int:
+        """Along the line."""
+        return max(1, -(-count(self.line) // self.shape[1]))
+
+    @functools.cached_property
+    def crew(self) -> Crew:
+        if self.reads_states:
+            return LAST_OF_MANY if self.lanes else LAST_OF_ONE
+        warps, elements = (
+            (FIRST_OF_COLUMNS if self.across else FIRST_OF_ROWS) if self.writes_states else WHOLE
+        )
+        if self.reducer.costly and self.state[0].itemsize == 8:
+            elements = min(elements, WIDE_THREAD_ELEMENTS // 4)
+        elif self.reducer.costly or POSITION in self.reducer.state:
+            elements = min(elements, WIDE_THREAD_ELEMENTS)
+        return Crew(warps, min(elements, THREAD_BYTES // self.itemsize))
+
+    def _line_vector(self, wanted: int) -> int:
+        others = (count(self.line), *(dim.strides[-1] for dim in self.lanes))
+        aligned = self.streams[-1].aligned and all(n % wanted == 0 for n in others)
+        return wanted if aligned and not self.reads_states and moves_in_vectors(self.line, 0, wanted) else 1
+
+    def _lane_vector(self, i: int, wanted: int) -> int:
+        others = [dim.strides[i - self.outputs] for dim in self.line if i in self.inputs]
+        aligned = self.streams[i].aligned and all(n % wanted == 0 for n in (count(self.lanes), *others))
+        return wanted if aligned and moves_in_vectors(self.lanes, i, wanted) else 1
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, int]:
+        """The tile's width and length."""
+        area, size, lanes = math.prod(self.crew) * WARP, count(self.line), count(self.lanes)
+        if not self.lanes or (self.writes_states and not self.across):
+            return 1, area
+        longest = area
+        if self.across:
+            widths = (4,) if self.reads_states else (4, 16, LANE_BYTES // max(2, self.itemsize))
+            longest //= next((width for width in widths if self.lanes[0].size <= width), widths[-1])
+            if lanes >= MANY_LANES and self.lanes[0].size >= widths[-1] and size < LONG_TILE // 2:
+                longest = 4
+        elif self.reducer.costly and self.itemsize != 4 and lanes >= size // 8:
+            longest //= self.crew.warps  # a warp for each row: every thread of a lane works out its result
+        mostly_used = -size % longest <= size // 8
+        lengths = (length for most, length in TILE_LENGTHS.items() if size <= most)
+        length = next(lengths, longest if mostly_used else LONG_TILE)
+        if length == 32 and self._line_vector(VECTOR_BYTES // self.itemsize) == 1:
+            length = 64  # one variant fewer
+        return area // min(length, longest), min(length, longest)
+
+    @functools.cached_property
+    def tile(self) -> Tile:
+        threads, (width, length) = self.crew.warps * WARP, self.shape
+        vector = min(self.crew.thread_elements, VECTOR_BYTES // self.itemsize)
+        run = self._line_vector(min(vector, length)) if length > 4 else 1
+        gapless = len(self.line) == 1 and set(self.line[0].strides) == {1} and not self.reads_states
+        peels = run == 1 and gapless and not self.across and length > max(64, 8 * vector)
+        run = vector if peels else run
+        lane_vector = min(vector, width)
+        if not self.across or any(self._lane_vector(i, lane_vector) == 1 for i in self.inputs):
+            lane_vector = 1
+
+        segments = max(1, threads * lane_vector // width)
+        if not self.across and (run > 1 or length > 16):
+            # Neighbouring threads read a cache line at once. Narrow types cannot afford as many shuffles.
+            least_steps = 1 if self.itemsize >= 4 else 2
+            segments = max(segments, min(LINE_BYTES // VECTOR_BYTES, length // run // least_steps))
+        segments = min(segments, length // run)
+        vectors = tuple(
+            max(run, lane_vector)
+            if i in self.inputs
+            else self._lane_vector(i, min(lane_vector, VECTOR_BYTES // stream.dtype.itemsize))
+            for i, stream in enumerate(self.streams)
+        )
+        stretch = (width if self.across else segments) * run * self.itemsize
+        repeats = not all(dim.strides[0] for dim in self.line) or not all(
+            dim.strides[-1] for dim in self.lanes
+        )
+        reads_once = (
+            vectors[-1] > 1 and stretch >= 2 * SECTOR_BYTES and not (peels or repeats or self.reads_states)
+        )
+        small = count(self.lanes + self.line) * self.itemsize < SPARE_CACHE_BELOW
+        eviction = "evict_first" if reads_once and small else ""
+        steps = length // (segments * run)
+        return Tile(width, segments, steps, run, self.across, int(peels), eviction, vectors)

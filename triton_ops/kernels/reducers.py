@@ -1,0 +1,186 @@
+"""What the reductions compute. Each is three functions over a state, and that state's identity.
+
+- ``lift(x, position, state_types, number)`` makes the state of one element.
+- ``absorb(state, block, rule, local, number)`` adds each row of `block` to `state`, in any order.
+- ``finish(*state, number)`` gives the outputs.
+
+`number` is the reducer's one run-time argument, in fp64. `local` says that a thread holds a whole row.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_ops import dtypes
+from triton_ops.kernels import exponents, numerics, states
+from triton_ops.kernels.states import POSITION, accumulator
+
+
+class Reducer(NamedTuple):
+    lift: Any
+    absorb: Any
+    rule: Any  # a function that `absorb` is built on
+    finish: Any
+    state: tuple[torch.dtype, ...]
+    identity: tuple[Any, ...]  # POSITION stands for one that is after all others
+    reads_as: torch.dtype  # the input is converted to this first
+    number: float = 0
+    costly: bool = False  # bound by arithmetic and registers
+
+
+@triton.jit
+def itself(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
+    return (numerics.convert(x, types[0]),)
+
+
+@triton.jit
+def the_state(x: tl.tensor, number: tl.tensor) -> tl.tuple:
+    return (x,)
+
+
+@triton.jit
+def absorb_pairwise(
+    state: tl.tuple, block: tl.tuple, combine: tl.constexpr, local: tl.constexpr, number: tl.tensor
+) -> tl.tuple:
+    """The block's types may be narrower than the state's."""
+    return combine(*state, *states.fold(block, combine, local))
+
+
+@triton.jit
+def _as_int32(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
+    return (x.to(tl.int32),)
+
+
+def _before_arithmetic(source: torch.dtype, result: torch.dtype) -> torch.dtype:
+    """As in eager, the result's type applies to the input. Integers get the same low bits without."""
+    return source if dtypes.is_integral(source) and result in dtypes.INTEGERS else result
+
+
+def total(source: torch.dtype, result: torch.dtype) -> Reducer:
+    reads_as = _before_arithmetic(source, result)
+    state = accumulator(result) if result.is_floating_point else torch.int64
+    small = dtypes.is_integral(reads_as) and reads_as.itemsize <= 2  # a thread's share then fits 32 bits
+    return Reducer(
+        _as_int32 if small else itself, absorb_pairwise, states.add, the_state, (state,), (0,), reads_as
+    )
+
+
+@triton.jit
+def _average(x: tl.tensor, count: tl.tensor) -> tl.tuple:
+    return (numerics.divide(x, tl.broadcast_to(count.to(x.dtype), x.shape)),)
+
+
+def mean(result: torch.dtype, count: int) -> Reducer:
+    return total(result, result)._replace(finish=_average, number=count)
+
+
+@triton.jit
+def _split(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
+    return exponents.split(numerics.convert(x, types[0]))
+
+
+@triton.jit
+def _join(x: tl.tensor, exponent: tl.tensor, number: tl.tensor) -> tl.tuple:
+    return (exponents.join(x, exponent),)
+
+
+def product(source: torch.dtype, result: torch.dtype) -> Reducer:
+    """Floats keep their exponent apart, so that the order of the factors cannot make a product overflow."""
+    state, reads_as = accumulator(result), _before_arithmetic(source, result)
+    if result.is_floating_point:
+        return Reducer(
+            _split, absorb_pairwise, exponents.multiply, _join, (state, torch.int64), (1, 0), result
+        )
+    return Reducer(itself, absorb_pairwise, states.multiply, the_state, (state,), (1,), reads_as)
+
+
+def extremum(dtype: torch.dtype, *, largest: bool) -> Reducer:
+    wide = accumulator(dtype)
+    pick = states.greater if largest else states.lesser
+    return Reducer(itself, absorb_pairwise, pick, the_state, (wide,), (states.loser(wide, largest),), dtype)
+
+
+def logical(*, any_suffices: bool) -> Reducer:
+    return extremum(torch.bool, largest=any_suffices)._replace(identity=(int(not any_suffices),))
+
+
+@triton.jit
+def _with_position(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
+    return numerics.convert(x, types[0]), position
+
+
+@triton.jit
+def _if_best(x: tl.tensor, position: tl.tensor, best: tl.tensor) -> tl.tensor:
+    return tl.where((x == best) | (x != x), position, position.dtype.get_int_max_value())
+
+
+@triton.jit
+def _absorb_first_best(
+    state: tl.tuple, block: tl.tuple, pick: tl.constexpr, local: tl.constexpr, number: tl.tensor
+) -> tl.tuple:
+    (best,) = pick(state[0], *states.fold((block[0],), pick, local))
+    (first,) = states.fold((_if_best(block[0], block[1], best[:, None]),), states.lesser, local)
+    return best, tl.minimum(first, _if_best(state[0], state[1], best))
+
+
+@triton.jit
+def _both(x: tl.tensor, position: tl.tensor, number: tl.tensor) -> tl.tuple:
+    return x, position
+
+
+@triton.jit
+def _the_position(x: tl.tensor, position: tl.tensor, number: tl.tensor) -> tl.tuple:
+    return (position,)
+
+
+def first_extremum(dtype: torch.dtype, *, largest: bool, with_value: bool) -> Reducer:
+    """As in eager, NaN beats every number, and the lowest position wins a tie."""
+    plain = extremum(dtype, largest=largest)
+    return plain._replace(
+        lift=_with_position,
+        absorb=_absorb_first_best,
+        finish=_both if with_value else _the_position,
+        state=(*plain.state, POSITION),
+        identity=(*plain.identity, POSITION),
+    )
+
+
+@triton.jit
+def _share(log2_ratio: tl.tensor) -> tl.tensor:
+    return numerics.quick_exp2(tl.where(log2_ratio < 0, log2_ratio, 0))  # two equal infinities give NaN
+
+
+@triton.jit
+def absorb_scaled(
+    state: tl.tuple, block: tl.tuple, log2_ratio: tl.constexpr, local: tl.constexpr, number: tl.tensor
+) -> tl.tuple:
+    """For a sum of terms that grow with a key. A state is the largest key, and the sum over its term."""
+    (peak,) = states.greater(state[0], *states.fold((block[0],), states.greater, local))
+    terms = block[1] * _share(log2_ratio(block[0], peak[:, None], number))
+    (added,) = states.fold((terms,), states.add, local)
+    return peak, state[1] * _share(log2_ratio(state[0], peak, number)) + added
+
+
+@triton.jit
+def one_term(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
+    return numerics.convert(x, types[0]), tl.full(x.shape, 1, types[1])
+
+
+@triton.jit
+def _exponential_ratio(x: tl.tensor, peak: tl.tensor, number: tl.tensor) -> tl.tensor:
+    return (x - peak) * tl.full((), 1.4426950408889634, x.dtype)
+
+
+@triton.jit
+def _logarithm(peak: tl.tensor, scaled: tl.tensor, number: tl.tensor) -> tl.tuple:
+    return (peak + tl.log(scaled),)
+
+
+def log_sum_exp(source: torch.dtype, result: torch.dtype) -> Reducer:
+    wide = accumulator(torch.promote_types(source, result))
+    return Reducer(
+        one_term, absorb_scaled, _exponential_ratio, _logarithm, (wide, wide), (-math.inf, 0), wide
+    )

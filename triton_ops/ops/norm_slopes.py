@@ -1,0 +1,93 @@
+"""The derivative of a p-norm by its elements, as pointwise ops."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from triton_ops import dtypes
+from triton_ops.kernels import numerics, powers
+from triton_ops.library import Param
+from triton_ops.ops.arithmetic import div, mul
+from triton_ops.ops.extrema import matches
+from triton_ops.ops.pointwise import Types, floats_only, pointwise
+from triton_ops.ops.where import where
+
+_LARGEST_POWER = 1e30  # fits fp32, and leaves nothing but 0 and 1 already
+
+
+@triton.jit
+def _sign(x: tl.tensor) -> tl.tensor:
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@pointwise(
+    lambda self, weight: self.sign() * weight,
+    name="_times_sign",
+    operands=("self", "weight"),
+    types=floats_only,
+    grads=(lambda g: torch.zeros_like(g), lambda g, self: times_sign(self, g)),
+)
+@triton.jit
+def times_sign(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    return _sign(x) * weight
+
+
+def _types(self: Tensor, norm: Tensor, weight: Tensor, **_: Any) -> Types:
+    wide = dtypes.compute_type(torch.promote_types(self.dtype, norm.dtype))
+    return Types(floats_only(self, norm, weight).result, (wide, wide, wide, torch.float64))
+
+
+def _in_aten(self: Tensor, norm: Tensor, weight: Tensor, power: float, odd: bool, linear: bool) -> Tensor:
+    share = (self.abs().double() / norm) ** power * (self.sign() if odd else 1)
+    flat = (norm == 0) | ((self == 0) & ~norm.isnan() & (power != 0))
+    return (torch.where(flat, 0, share) * weight).to(_types(self, norm, weight).result)
+
+
+def _over_norm(x: Tensor, norm: Tensor) -> Tensor:
+    """For an x that is 0 where the norm is."""
+    return div(x, where(matches(norm, torch.zeros_like(norm)), 1, norm))
+
+
+def _by_self(g: Tensor, self: Tensor, norm: Tensor, weight: Tensor, power: float, odd: bool) -> Tensor:
+    return _over_norm(weighted_power(self, norm, mul(mul(g, weight), power), power - 1, not odd), norm)
+
+
+@pointwise(
+    _in_aten,
+    name="_norm_slope",
+    operands=("self", "norm", "weight"),
+    params=(Param("power", "Scalar"), Param("odd", "bool"), Param("linear", "bool")),
+    types=_types,
+    fuses=False,  # aten's ops would overflow
+    grads=(
+        _by_self,
+        lambda g, out, norm, power: _over_norm(mul(mul(g, out), -power), norm),
+        lambda g, self, norm, power, odd: weighted_power(self, norm, g, power, odd),
+    ),
+)
+@triton.jit
+def _norm_slope(
+    x: tl.tensor,
+    norm: tl.tensor,
+    weight: tl.tensor,
+    power: tl.tensor,
+    odd: tl.constexpr,
+    linear: tl.constexpr,
+) -> tl.tensor:
+    flat = (norm == 0) | ((x == 0) & (norm == norm) & (power != 0))
+    if linear:  # the GPU divides 0 on a slow path
+        slope = weight * numerics.divide(tl.where(flat, 1, x), norm)
+    else:
+        slope = tl.where(power == 0, weight, powers.times_ratio_power(weight, x, norm, power))
+        if odd:
+            slope *= _sign(x)
+    return tl.where(flat, weight * 0, slope)
+
+
+def weighted_power(x: Tensor, norm: Tensor, weight: Tensor, power: float, odd: bool = True) -> Tensor:
+    """``weight * |x / norm| ** power``, with the sign of x if `odd`. As in eager, 0 where x or norm is."""
+    power = max(min(power, _LARGEST_POWER), -_LARGEST_POWER)
+    return _norm_slope(x, norm, weight, power=power, odd=odd, linear=odd and power == 1)

@@ -1,0 +1,102 @@
+"""vector_norm."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops import dtypes
+from triton_ops.kernels import norms
+from triton_ops.library import Param
+from triton_ops.library.overload import as_number
+from triton_ops.ops import totals
+from triton_ops.ops.autocast import in_float32
+from triton_ops.ops.copies import to
+from triton_ops.ops.extrema import matches, share_among
+from triton_ops.ops.norm_slopes import times_sign, weighted_power
+from triton_ops.ops.reduction import DIMS, DTYPE, KEEPDIM, Dims, empty_dims, reduction, with_dims_kept
+
+
+def as_order(op: str, name: str, value: Any) -> Any:
+    if isinstance(number := as_number(op, name, value), complex):
+        raise RuntimeError(f"triton_ops.{op}: Expected a non-complex scalar as the order of norm.")
+    return number
+
+
+def has_identity(p: float) -> bool:
+    """Whether no elements have a norm."""
+    return not (p < 0 or p == math.inf)
+
+
+def _norm_type(self: Tensor, ord: float, dim: Dims, dtype: torch.dtype | None, **_: Any) -> torch.dtype:
+    result = dtype or self.dtype
+    if dtypes.is_integral(self.dtype) or dtypes.is_integral(result):
+        raise NotImplementedError(f"Expected floating point types, but got {self.dtype} and dtype={dtype}")
+    if torch.promote_types(self.dtype, result) != result:
+        raise RuntimeError(f"the input's {self.dtype} should be convertible without narrowing to {result}")
+    if not has_identity(ord) and (empty := empty_dims(self, dim)):
+        raise RuntimeError(
+            f"cannot compute the {ord} norm on the dimension {empty[0]} because this dimension is empty "
+            "and the operation does not have an identity"
+        )
+    return result
+
+
+def ties_with(x: Tensor, norm: Tensor) -> Tensor:
+    return matches(x, norm, nan_matches=True, by_magnitude=True)
+
+
+def weigh(weight: Tensor, x: Tensor, norm: Tensor, p: float, count: Callable[[Tensor], Tensor]) -> Tensor:
+    """`weight` times the norm's derivative by each element. `count` says how many share a mask's ties."""
+    if p == 0:
+        return torch.zeros_like(x)
+    if p == 1:
+        return times_sign(x, weight)
+    if math.isinf(p):
+        ties = ties_with(x, norm)
+        return times_sign(x, share_among(weight, ties, count(ties)))
+    return weighted_power(x, norm, weight, p - 1)
+
+
+def _weigh_over(weight: Tensor, self: Tensor, out: Tensor, ord: float, dim: Dims, keepdim: bool) -> Tensor:
+    norm = with_dims_kept(out, self.ndim, dim, keepdim)
+    return weigh(weight, self, norm, ord, lambda ties: totals.sum(ties, dim, True))
+
+
+def _grad(g: Tensor, self: Tensor, out: Tensor, ord: float, dim: Dims, keepdim: bool) -> Tensor:
+    return _weigh_over(with_dims_kept(g, self.ndim, dim, keepdim), self, out, ord, dim, keepdim)
+
+
+def _tangent(t: Tensor, self: Tensor, out: Tensor, ord: float, dim: Dims, keepdim: bool) -> Tensor:
+    shares = _weigh_over(to(t, dtypes.compute_type(t.dtype)), self, out, ord, dim, keepdim)
+    return totals.sum_shares(shares, dim, keepdim)
+
+
+_vector_norm = reduction(
+    "vector_norm",
+    lambda self, result, ord, **_: norms.norm(result, ord),
+    torch.linalg.vector_norm,
+    params=(Param("ord", "float", 2.0, keyword_only=False), DIMS, KEEPDIM, DTYPE),
+    result_type=_norm_type,
+    grad=_grad,
+    tangent=_tangent,
+    autocast=in_float32(dtype_position=4),
+    fuses=False,
+)
+
+
+def vector_norm(
+    x: Tensor,
+    ord: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The p-norm over `dim`, as `torch.linalg.vector_norm`, and right whenever it fits the result's type."""
+    return _vector_norm(
+        x, ord=as_order("vector_norm", "ord", ord), dim=dim, keepdim=keepdim, dtype=dtype, out=out
+    )

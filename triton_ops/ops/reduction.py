@@ -1,0 +1,149 @@
+"""The reduction family: an op is a reducer, a dtype rule and its derivatives."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops.iterator import Ints, Layout
+from triton_ops.kernels import reduce_plan
+from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
+from triton_ops.kernels.reducers import Reducer
+from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library.op import (
+    Plan,
+    check_dtype,
+    derivatives_from,
+    is_aligned,
+    layout_of,
+    one_device,
+    wrap_dim,
+)
+from triton_ops.library.overload import Caller
+
+Dims = int | Sequence[int] | None
+
+DIMS = Param("dim", "int[1]?", None, keyword_only=False)
+KEEPDIM = Param("keepdim", "bool", False, keyword_only=False)
+DTYPE = Param("dtype", "ScalarType?", None)
+
+
+def reduced_dims(dim: Dims, rank: int) -> Ints:
+    """In order. None and the empty list stand for all."""
+    listed = [wrap_dim(each, rank) for each in ([dim] if isinstance(dim, int) else dim or range(rank))]
+    for each in listed:
+        if listed.count(each) > 1:
+            raise RuntimeError(f"dim {each} appears multiple times in the list of dims")
+    return tuple(sorted(listed)) if rank else ()
+
+
+def reduced_count(shape: Sequence[int], dim: Dims) -> int:
+    return math.prod(shape[each] for each in reduced_dims(dim, len(shape)))
+
+
+def with_dims_kept(result: Tensor, rank: int, dim: Dims, keepdim: bool) -> Tensor:
+    """A result, or its gradient, lined up to broadcast against the input."""
+    for each in () if keepdim else reduced_dims(dim, rank):
+        result = result.unsqueeze(each)
+    return result
+
+
+def empty_dims(self: Tensor, dim: Dims) -> list[int]:
+    """Those among the reduced dims. A symbolic size that turns out to be 0 is caught when the op runs."""
+    sizes = {each: self.shape[each] for each in reduced_dims(dim, self.ndim)}
+    return [each for each, size in sizes.items() if isinstance(size, int) and size == 0]
+
+
+@dataclass(eq=False, kw_only=True)
+class ReductionOp(Op):
+    """It has one operand. Without a `dim` param it reduces all dims. A second output holds indices."""
+
+    reducer: Callable[..., Reducer]
+    """From the operand, the result's dtype and the params."""
+    result_type: Callable[..., torch.dtype]
+    """From the operand and the params. It also raises the op's own errors."""
+    out_sets_dtype: bool = False
+    """Whether `out` stands in for a missing `dtype`."""
+    other_out_types: tuple[torch.dtype, ...] = ()
+    """That `out` may have, beside the result's."""
+    no_dims_are_all: bool = True
+    """Otherwise an empty list reduces nothing."""
+
+    def values_for(self, values: Values, outs: Outs) -> Values:
+        operands, params = self.split(values)
+        if outs and self.out_sets_dtype and params["dtype"] is None:
+            params["dtype"] = outs[0].dtype
+        return (*operands, *params.values())
+
+    def _dims(self, params: dict[str, Any], rank: int) -> Ints:
+        dim = params.get("dim")
+        return () if dim in ([], ()) and not self.no_dims_are_all else reduced_dims(dim, rank)
+
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        (x,), params = self.split(self.values_for(values, outs))
+        device = one_device({each.device for each in (x, *outs)})
+        dims = self._dims(params, x.ndim)
+        types = (self.result_type(x, **params), torch.int64)[: len(self.outputs)]
+        for name, out, dtype in zip(self.outputs, outs, types):
+            if out.dtype not in self.other_out_types:
+                check_dtype(name, out, dtype)
+        kept = [
+            (each, size) for each, size in enumerate(x.shape) if params.get("keepdim") or each not in dims
+        ]
+        # A meta tensor knows the contiguous strides of sizes that depend on data, too.
+        layout = layout_of(torch.empty([1 if each in dims else size for each, size in kept], device="meta"))
+        return tuple(Output(layout, dtype, device) for dtype in types)
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        (x,), params = self.split(values)
+        dims = self._dims(params, x.ndim)
+        shape = tuple(1 if each in dims else size for each, size in enumerate(x.shape))
+        streams = []
+        for layout, dtype, _, aligned in targets:
+            given = iter(layout.strides)
+            strides = (
+                next(given) if params.get("keepdim") or each not in dims else 0 for each in range(x.ndim)
+            )
+            streams.append(Stream(Layout(shape, tuple(strides)), dtype, dtype, aligned))
+        streams.append(Stream(layout_of(x), x.dtype, x.dtype, is_aligned(x)))
+        reducer = self.reducer(x, targets[0].dtype, **params)
+        return Plan(reduce_plan.plan(reducer, dims, streams, processor_count(x.device)), [(0, pass_tensor)])
+
+    def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
+        (x,), params = self.split(values)
+        # The added dim keeps the list from being empty.
+        x = x.movedim(batch_dims[0], 0).unsqueeze(-1)
+        dims: Any = [each + 1 for each in self._dims(params, x.ndim - 2)] + [x.ndim - 1]
+        if "dim" in params and DIMS not in self.params:  # it takes a single dim
+            x, dims = (x.flatten(1) if params["dim"] is None else x), dims[0]
+        return (x, *(params | {"dim": dims}).values())
+
+
+def reduction(
+    name: str,
+    reducer: Callable[..., Reducer],
+    reference: Callable[..., Any],
+    *,
+    grad: Callable[..., Tensor] | None = None,
+    tangent: Callable[..., Tensor] | None = None,
+    params: tuple[Param, ...] = (DIMS, KEEPDIM),
+    fuses: bool = True,
+    **fields: Any,
+) -> Caller:
+    """Register a reduction. `fields` are those of `ReductionOp`."""
+    op = ReductionOp(
+        name=name,
+        reducer=reducer,
+        reference=reference,
+        operands=("self",),
+        params=params,
+        has_out=True,
+        fuses=fuses,
+        derivatives=derivatives_from([grad]),
+        tangents=derivatives_from([tangent]),
+        **fields,
+    )
+    return register(op)

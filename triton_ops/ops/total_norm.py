@@ -1,0 +1,110 @@
+"""total_norm."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops import dtypes, iterator
+from triton_ops.kernels import norms, reduce_list
+from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
+from triton_ops.library import Op, Output, Outs, Param, Values
+from triton_ops.library.lists import register_list_op
+from triton_ops.library.op import Plan, is_aligned, layout_of, one_device
+from triton_ops.ops import totals
+from triton_ops.ops.norms import as_order, has_identity, ties_with, vector_norm, weigh
+from triton_ops.ops.reduction import empty_dims
+
+
+def _common_type(tensors: Sequence[Tensor]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, {x.dtype for x in tensors})
+
+
+def _with_elements(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return [x for x in tensors if not empty_dims(x, None)]
+
+
+class _TotalNorm(Op):
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        *tensors, p = values
+        if not tensors:
+            raise RuntimeError("expected at least one tensor")
+        for position, x in enumerate(tensors):
+            if dtypes.is_integral(x.dtype):
+                raise NotImplementedError(
+                    f"expected floating point types, but tensor {position} has {x.dtype}"
+                )
+        if not has_identity(p) and not _with_elements(tensors):
+            raise RuntimeError(f"cannot compute the {p} norm of no elements")
+        return (Output(iterator.SCALAR, _common_type(tensors), one_device({x.device for x in tensors})),)
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        (*tensors, p), (target,) = values, targets
+        streams = [Stream(target.layout, target.dtype, target.dtype)]
+        streams += [Stream(layout_of(x), x.dtype, x.dtype, is_aligned(x)) for x in tensors]
+        launch = reduce_list.plan(norms.norm(target.dtype, p), streams, processor_count(target.device))
+        return Plan(launch, [(position, pass_tensor) for position in range(len(tensors))])
+
+    def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
+        raise AssertionError("vmap takes the composed form")
+
+
+def _joined(parts: Sequence[Tensor], p: float, norm: Callable[..., Tensor]) -> Tensor:
+    """From the norms of the parts."""
+    return norm(torch.stack([part.to(parts[0].device) for part in parts]), 1 if p == 0 else p)
+
+
+def _composed(tensors: Sequence[Tensor], p: float, norm: Callable[..., Tensor] = vector_norm) -> Tensor:
+    result = _common_type(tensors)
+    real = dtypes.compute_type(result.to_real())
+    parts = [
+        norm(x, p, dtype=real.to_complex() if x.is_complex() else real)
+        for x in _with_elements(tensors) or tensors
+    ]
+    return _joined(parts, p, norm).to(result.to_real())
+
+
+def _gradients(
+    g: Tensor, out: Tensor, wanted: Sequence[bool], tensors: Sequence[Tensor], p: float
+) -> list[Tensor | None]:
+    count: Any = None
+    if math.isinf(p):
+        count = totals.sum(torch.stack([totals.sum(ties_with(x, out)) for x in tensors]))
+    return [weigh(g, x, out, p, lambda _: count) if needed else None for x, needed in zip(tensors, wanted)]
+
+
+_total_norm = register_list_op(
+    "total_norm(Tensor[] tensors, float p=2.) -> Tensor",
+    lambda length: _TotalNorm(
+        name="total_norm",
+        operands=tuple(f"tensor_{position}" for position in range(length)),
+        params=(Param("p", "float", 2.0, keyword_only=False),),
+        reference=lambda *tensors, p: _composed(tensors, p, torch.linalg.vector_norm),
+        derivatives=(),
+        tangents=(),
+    ),
+    _gradients,
+    _composed,
+)
+
+
+def total_norm(tensors: Tensor | Iterable[Tensor], p: float | str = 2.0) -> Tensor:
+    """The p-norm of all the tensors' elements together, as `torch.nn.utils.get_total_norm`.
+
+    It is on the first tensor's device, in the dtype that the tensors promote to. No tensors give 0.
+    """
+    p = float(p) if isinstance(p, str) else as_order("total_norm", "p", p)
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for position, x in enumerate([tensors] if isinstance(tensors, Tensor) else tensors):
+        if not isinstance(x, Tensor):
+            raise TypeError(
+                f"triton_ops.total_norm: element {position} is a {type(x).__name__}, not a Tensor"
+            )
+        by_device.setdefault(x.device, []).append(x)
+    parts = [_total_norm(group, p) for group in by_device.values()]
+    if len(parts) > 1:
+        return _joined(parts, p, vector_norm)
+    return parts[0] if parts else torch.tensor(0.0)

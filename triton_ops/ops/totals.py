@@ -1,0 +1,229 @@
+"""sum, mean, prod and logsumexp."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from triton_ops import dtypes
+from triton_ops.kernels import numerics, reducers
+from triton_ops.ops.arithmetic import div, mul, neg
+from triton_ops.ops.autocast import in_float32
+from triton_ops.ops.copies import to
+from triton_ops.ops.cumulative import cumprod
+from triton_ops.ops.pointwise import floats_only, pointwise
+from triton_ops.ops.recurrence import mul_absorbing
+from triton_ops.ops.reduction import (
+    DIMS,
+    DTYPE,
+    KEEPDIM,
+    Dims,
+    reduced_count,
+    reduced_dims,
+    reduction,
+    with_dims_kept,
+)
+
+_WITH_DTYPE: dict[str, Any] = {"params": (DIMS, KEEPDIM, DTYPE), "out_sets_dtype": True}
+_IN_FLOAT32 = in_float32(dtype_position=3)
+
+
+def _widened(self: Tensor, dtype: torch.dtype | None, **_: Any) -> torch.dtype:
+    return dtype or (torch.int64 if dtypes.is_integral(self.dtype) else self.dtype)
+
+
+def _over_dims(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def reference(self: Tensor, dim: Dims = None, keepdim: bool = False, **rest: Any) -> Tensor:
+        if dim is None and not keepdim and "out" not in rest:  # all that sparse tensors have
+            return function(self, **rest)
+        return function(self, dim, keepdim, **rest)
+
+    return reference
+
+
+def _spread(g: Tensor, shape: torch.Size, input_dtype: torch.dtype, dim: Dims, keepdim: bool) -> Tensor:
+    return with_dims_kept(to(g, input_dtype), len(shape), dim, keepdim).expand(shape)
+
+
+def sum_shares(t: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    """A tangent of the result, from the shares of the input's elements."""
+    return _sum(t, dim=dim, keepdim=keepdim, dtype=t.dtype)
+
+
+_sum = reduction(
+    "sum",
+    lambda self, result, **_: reducers.total(self.dtype, result),
+    _over_dims(torch.sum),
+    result_type=_widened,
+    grad=_spread,
+    tangent=sum_shares,
+    autocast=_IN_FLOAT32,
+    **_WITH_DTYPE,
+)
+
+
+def _mean_type(self: Tensor, dtype: torch.dtype | None, **_: Any) -> torch.dtype:
+    if dtypes.is_integral(result := dtype or self.dtype):
+        raise NotImplementedError(f"the result must be a floating point type, but it is {result}")
+    return result
+
+
+def _mean_grad(g: Tensor, shape: torch.Size, input_dtype: torch.dtype, dim: Dims, keepdim: bool) -> Tensor:
+    wide = to(g, torch.promote_types(g.dtype, input_dtype))
+    return _spread(div(wide, reduced_count(shape, dim)), shape, input_dtype, dim, keepdim)
+
+
+_mean = reduction(
+    "mean",
+    lambda self, result, dim, **_: reducers.mean(result, reduced_count(self.shape, dim)),
+    _over_dims(torch.mean),
+    result_type=_mean_type,
+    grad=_mean_grad,
+    tangent=lambda t, dim, keepdim: mean(t, dim, keepdim),
+    **_WITH_DTYPE,
+)
+
+
+def _written(result: Tensor, out: Tensor | None) -> Tensor:
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _aten_prod(
+    self: Tensor, dim: Dims = None, keepdim: bool = False, out: Tensor | None = None, **dtype: torch.dtype
+) -> Tensor:
+    """aten takes one dim, or all."""
+    dims = reduced_dims(dim, self.ndim)
+    last = range(self.ndim - len(dims), self.ndim)
+    rows = self.movedim(dims, tuple(last)).unsqueeze(-1).flatten(last.start)
+    result = torch.prod(rows, -1, dtype=dtype.get("dtype", None if out is None else out.dtype))
+    return _written(with_dims_kept(result, self.ndim, dim, not keepdim), out)
+
+
+def _other_factors(self: Tensor, dim: Dims) -> Tensor:
+    """For each element, the product of the others. Nothing is divided, so zeros are no special case."""
+    dims = reduced_dims(dim, self.ndim)
+    first = self.ndim - len(dims)
+    last = tuple(range(first, self.ndim))
+    # In fp64: the products before and after an element may leave fp32's range while theirs does not.
+    moved = to(self.movedim(dims, last), torch.float64, memory_format=torch.contiguous_format)
+    rows = moved.unsqueeze(-1).flatten(first)
+    before, after = (cumprod(rows, -1, reverse=reverse, exclusive=True) for reverse in (False, True))
+    return mul_absorbing(before, after).view(moved.shape).movedim(last, dims)
+
+
+_prod = reduction(
+    "prod",
+    lambda self, result, **_: reducers.product(self.dtype, result),
+    _aten_prod,
+    result_type=_widened,
+    grad=lambda g, self, dim, keepdim: mul(
+        _other_factors(self, dim), with_dims_kept(g, self.ndim, dim, keepdim)
+    ),
+    tangent=lambda t, self, dim, keepdim: sum_shares(mul(t, _other_factors(self, dim)), dim, keepdim),
+    autocast=_IN_FLOAT32,
+    **_WITH_DTYPE,
+)
+
+
+@pointwise(
+    lambda self, total, weight: weight * (self - total).exp(),
+    name="_softmax_weighted",
+    operands=("self", "total", "weight"),
+    types=floats_only,
+    grads=(
+        lambda g, out: mul(g, out),
+        lambda g, out: neg(mul(g, out)),
+        lambda g, self, total: _softmax_weighted(self, total, g),
+    ),
+)
+@triton.jit
+def _softmax_weighted(x: tl.tensor, total: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    return weight * numerics.exp(x - total)
+
+
+def _aten_logsumexp(
+    self: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    dtype = dtype or (self.dtype if out is None else out.dtype)
+    dims = reduced_dims(dim, self.ndim) or (0,)
+    result = torch.logsumexp(self.to(torch.promote_types(self.dtype, dtype)), dims, keepdim)
+    return _written(result.to(dtypes.floating(dtype)), out)
+
+
+def _logsumexp_type(self: Tensor, dtype: torch.dtype | None, **_: Any) -> torch.dtype:
+    return _mean_type(self, dtype or dtypes.floating(self.dtype))
+
+
+def _logsumexp_grad(g: Tensor, self: Tensor, out: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    return _softmax_weighted(self, *(with_dims_kept(x, self.ndim, dim, keepdim) for x in (out, g)))
+
+
+def _logsumexp_tangent(t: Tensor, self: Tensor, out: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    return sum_shares(_softmax_weighted(self, with_dims_kept(out, self.ndim, dim, keepdim), t), dim, keepdim)
+
+
+_logsumexp = reduction(
+    "logsumexp",
+    lambda self, result, **_: reducers.log_sum_exp(self.dtype, result),
+    _aten_logsumexp,
+    result_type=_logsumexp_type,
+    grad=_logsumexp_grad,
+    tangent=_logsumexp_tangent,
+    autocast=_IN_FLOAT32,
+    **_WITH_DTYPE,
+)
+
+
+def sum(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The sum over `dim`, or over all dims, as `torch.sum`."""
+    return _sum(input, dim=dim, keepdim=keepdim, dtype=dtype, out=out)
+
+
+def mean(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The mean over `dim`, or over all dims, as `torch.mean`."""
+    return _mean(input, dim=dim, keepdim=keepdim, dtype=dtype, out=out)
+
+
+def prod(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The product, as `torch.prod`, but over any set of dims."""
+    return _prod(input, dim=dim, keepdim=keepdim, dtype=dtype, out=out)
+
+
+def logsumexp(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``log(sum(exp(input)))`` in one pass and without overflow, as `torch.logsumexp`."""
+    return _logsumexp(input, dim=dim, keepdim=keepdim, dtype=dtype, out=out)
