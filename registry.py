@@ -144,7 +144,11 @@ SCANS = (
 
 
 def _reduction(name: str, variant: str = "", **fields: Any) -> Entry:
-    defaults = {"eager": getattr(torch, name, None), "opinfo": (name, variant), "kwargs": {"dim": -1}}
+    defaults: dict[str, Any] = {
+        "eager": getattr(torch, name, None),
+        "opinfo": (name, variant),
+        "kwargs": {"dim": -1},
+    }
     return Entry(name, operands=1, family="reduction", has_in_place=False, **(defaults | fields))
 
 

@@ -10,7 +10,7 @@ import torch
 import triton
 
 import triton_ops
-from perf import device, host, render, scans
+from perf import device, host, models, norms, render, scans
 from perf.workloads import WORKLOADS
 
 
@@ -46,6 +46,13 @@ def main() -> int:
         "implementations": implementations,
         "workloads": [device.measure(workload, implementations, bandwidth, failures) for workload in covered],
     }
+    if any(workload.family == "reduce" for workload in covered):
+        pair = device.IMPLEMENTATIONS[:2]
+        results["recorded"] = [
+            device.measure(each, pair, bandwidth, {}) for each in models.recorded_reductions()
+        ]
+        results["total_norms"] = models.total_norms(bandwidth)
+        results["norm_errors"] = norms.errors_and_backward_times(bandwidth)
     if not options.only:
         results["cumsum_errors"] = scans.cumsum_errors()
         results["flag"] = device.flag_on_and_off()
@@ -57,9 +64,8 @@ def main() -> int:
     (options.out / "results.md").write_text(tables := render.markdown(results))
     render.chart(results, options.out / "chart.png")
     print(tables)
-    faults = [
-        (row["name"], row["ours"].get("failed") or row["ours"]["wrong"]) for row in results["workloads"]
-    ]
+    rows = results["workloads"] + results.get("recorded", [])
+    faults = [(row["name"], row["ours"].get("failed") or row["ours"]["wrong"]) for row in rows]
     for name, fault in faults:
         if fault:
             print(f"{name}: {fault}", file=sys.stderr)

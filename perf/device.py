@@ -14,7 +14,13 @@ from torch import Tensor
 import triton_ops
 from perf import scans
 from perf.workloads import WORKLOADS, Workload
-from triton_ops.testing.compare import in_float64, mismatch, running_mismatch, scan_mismatch
+from triton_ops.testing.compare import (
+    in_float64,
+    mismatch,
+    reduction_mismatch,
+    running_mismatch,
+    scan_mismatch,
+)
 from triton_ops.testing.timing import device_microseconds
 
 IMPLEMENTATIONS = ("ours", "eager", "compile")
@@ -100,6 +106,8 @@ def compile_in_parallel(workloads: Sequence[Workload], implementations: Sequence
 
 def _problem(workload: Workload, args: tuple[Tensor, ...], result: Any, implementation: str) -> str | None:
     call = functools.partial(workload.call, torch)
+    if re.search("reduce|l2", workload.name):
+        return reduction_mismatch(result, call, args, {})
     if not re.search("scan|recurrence", workload.name):
         return mismatch(result, call, args, {}, strides=implementation == "ours")
     if workload.family != "big" and implementation == "ours":

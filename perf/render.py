@@ -65,9 +65,66 @@ def markdown(results: Results) -> str:
             ),
         ),
     ]
+    if "recorded" in results:
+        parts += _reduction_tables(results)
     if "host_us" in results:
         parts += _side_tables(results)
     return "\n\n".join(parts) + "\n"
+
+
+def _reduction_tables(results: Results) -> list[str]:
+    pair = ("ours", "eager")
+
+    def timed(row: dict[str, Any], name: str) -> str:
+        return f"{row[name]['us']:.0f} ({share(row, name):.0%})"
+
+    return [
+        "### Reductions recorded in models, in µs",
+        _table(
+            ["call", "path", "floor", "triton_ops", "eager"],
+            (
+                [row["name"].removeprefix("reduce/"), row["path"], f"{row['floor_us']:.0f}"]
+                + [_cell(row, name) for name in pair]
+                for row in results["recorded"]
+            ),
+        ),
+        "### `total_norm` against `get_total_norm`",
+        _table(
+            [
+                "parameters of",
+                "tensors",
+                "our µs",
+                "eager's µs",
+                "wall µs, ours / eager",
+                "error, ours / eager",
+            ],
+            (
+                [
+                    row["name"],
+                    row["tensors"],
+                    *(timed(row, name) for name in pair),
+                    " / ".join(f"{row[name]['wall_us']:.0f}" for name in pair),
+                    " / ".join(f"{row[name]['error']:.1e}" for name in pair),
+                ]
+                for row in results["total_norms"]
+            ),
+        ),
+        "### `vector_norm` of 16,384 rows of 4,096 in fp32: errors, and the backward pass",
+        _table(
+            ["p", "error, ours / eager", "gradient's error, ours / eager", "our µs", "eager's µs"],
+            (
+                [
+                    row["p"],
+                    *(
+                        " / ".join(f"{row[name][key]:.1e}" for name in pair)
+                        for key in ("error", "gradient_error")
+                    ),
+                    *(timed(row, name) for name in pair),
+                ]
+                for row in results["norm_errors"]
+            ),
+        ),
+    ]
 
 
 def _side_tables(results: Results) -> list[str]:

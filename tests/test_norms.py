@@ -102,7 +102,8 @@ def test_special_values_and_ties_follow_torch(p, dtype):
     ours, eager = triton_ops.vector_norm(x, p, 1), torch.linalg.vector_norm(x, p, 1)
     assert_close(ours, eager, equal_nan=True)
     spread = x.detach().repeat_interleave(30, 1)
-    assert_close(triton_ops.vector_norm(spread, p, 1), torch.linalg.vector_norm(spread, p, 1), equal_nan=True)
+    expected = torch.linalg.vector_norm(spread.double(), p, 1).to(dtype)
+    assert_close(triton_ops.vector_norm(spread, p, 1), expected, equal_nan=True)
     gradients = (torch.autograd.grad(y.sum(), x, materialize_grads=True)[0] for y in (ours, eager))
     assert_close(*gradients, equal_nan=True)
 

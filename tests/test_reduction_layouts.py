@@ -146,7 +146,7 @@ def test_every_state_crosses_programs_whole(entry, name, small_tiles):
     _, view, dims = STRATEGIES[name]
     for dtype in {torch.int64, torch.float64} & set(entry.dtypes):
         x, options = make_exact(entry.name, view.random(dtype)), options_for(entry, dims, p=2.3)
-        if entry.name not in ("prod", "logsumexp"):
+        if entry.name not in ("prod", *ROUNDED):  # those show lost bits as they are
             x *= 2**33 + 1
         assert_right(entry, entry.ours(x, **options), expected_of(entry, x, **options))
     assert all(path.startswith("split") for path in paths_taken())

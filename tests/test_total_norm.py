@@ -16,6 +16,13 @@ f64, f32, f16, bf16 = torch.float64, torch.float32, torch.float16, torch.bfloat1
 LONG = 40_000 if DEVICE == "cpu" else 4_000_000
 
 
+@pytest.fixture(autouse=True)
+def short_launches(monkeypatch):
+    """The interpreter takes long over hundreds of arguments."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(reduce_list, "MOST_TENSORS", 4)
+
+
 def mixed():
     return [
         rand(LONG + 1)[1:],
@@ -45,15 +52,14 @@ def test_on_every_path(path_flags):
     assert_close(triton_ops.total_norm(tensors), concatenated(tensors, 2).float(), rtol=5e-7, atol=0)
 
 
-def test_more_tensors_than_a_launch_takes(monkeypatch):
-    if DEVICE == "cpu":
-        monkeypatch.setattr(reduce_list, "MOST_TENSORS", 8)
+def test_more_tensors_than_a_launch_takes():
     sizes = range(2, 2 * reduce_list.MOST_TENSORS + 5)
     tensors = [torch.full((size,), float(size), device=DEVICE) for size in sizes]
     assert triton_ops.total_norm(tensors, 1) == sum(size * size for size in sizes)
 
 
-def test_hundreds_of_tensors_take_a_few_launches():
+def test_hundreds_of_tensors_take_a_few_launches(monkeypatch):
+    monkeypatch.undo()
     kinds = [lambda n: meta(n, 64), lambda n: meta(7, n, dtype=bf16).t(), lambda n: meta(n, 64)[:, :32]]
     assert len(launches_of(list_plan([make(n) for make in kinds for n in range(2, 102)]))) <= 5
 

@@ -101,12 +101,15 @@ cumprod.out(Tensor self, int? dim=None, *, ScalarType? dtype=None, bool reverse=
 _weighted_sum(Tensor x, Tensor outer, Tensor inner, int? dim=None, *, bool reverse=False, bool exclusive=False) -> Tensor
 logcumsumexp(Tensor self, int? dim=None, *, bool reverse=False, bool exclusive=False) -> Tensor
 logcumsumexp.out(Tensor self, int? dim=None, *, bool reverse=False, bool exclusive=False, Tensor(a!) out) -> Tensor(a!)
-_spread_runs(Tensor x, Tensor indices, int? dim=None) -> Tensor
-_collect_runs(Tensor x, Tensor indices, int? dim=None) -> Tensor
-cummax(Tensor self, int? dim=None) -> (Tensor values, Tensor indices)
-cummax.out(Tensor self, int? dim=None, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
-cummin(Tensor self, int? dim=None) -> (Tensor values, Tensor indices)
-cummin.out(Tensor self, int? dim=None, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
+sum(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
+sum.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None, Tensor(a!) out) -> Tensor(a!)
+mean(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
+mean.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None, Tensor(a!) out) -> Tensor(a!)
+prod(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
+prod.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None, Tensor(a!) out) -> Tensor(a!)
+_softmax_weighted(Tensor self, Tensor total, Tensor weight) -> Tensor
+logsumexp(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
+logsumexp.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None, Tensor(a!) out) -> Tensor(a!)
 where.self(Tensor condition, Tensor self, Tensor other) -> Tensor
 where.out(Tensor condition, Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
 where.ScalarOther(Tensor condition, Tensor self, Scalar other) -> Tensor
@@ -115,7 +118,39 @@ where.ScalarSelf(Tensor condition, Scalar self, Tensor other) -> Tensor
 where.ScalarSelf_out(Tensor condition, Scalar self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
 where.Scalar(Tensor condition, Scalar self, Scalar other) -> Tensor
 where.Scalar_out(Tensor condition, Scalar self, Scalar other, *, Tensor(a!) out) -> Tensor(a!)
-to.dtype(Tensor(a) self, ScalarType dtype, bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)""",
+_matches(Tensor self, Tensor other, *, bool nan_matches=False, bool by_magnitude=False) -> Tensor
+amax(Tensor self, int[1]? dim=None, bool keepdim=False) -> Tensor
+amax.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, Tensor(a!) out) -> Tensor(a!)
+argmax(Tensor self, int? dim=None, bool keepdim=False) -> Tensor
+argmax.out(Tensor self, int? dim=None, bool keepdim=False, *, Tensor(a!) out) -> Tensor(a!)
+max(Tensor self) -> Tensor
+max.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)
+max.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)
+max.dim_max(Tensor self, int dim, bool keepdim=False, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
+amin(Tensor self, int[1]? dim=None, bool keepdim=False) -> Tensor
+amin.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, Tensor(a!) out) -> Tensor(a!)
+argmin(Tensor self, int? dim=None, bool keepdim=False) -> Tensor
+argmin.out(Tensor self, int? dim=None, bool keepdim=False, *, Tensor(a!) out) -> Tensor(a!)
+min(Tensor self) -> Tensor
+min.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)
+min.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)
+min.dim_min(Tensor self, int dim, bool keepdim=False, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
+any(Tensor self, int[1]? dim=None, bool keepdim=False) -> Tensor
+any.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, Tensor(a!) out) -> Tensor(a!)
+all(Tensor self, int[1]? dim=None, bool keepdim=False) -> Tensor
+all.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, Tensor(a!) out) -> Tensor(a!)
+_times_sign(Tensor self, Tensor weight) -> Tensor
+_norm_slope(Tensor self, Tensor norm, Tensor weight, *, Scalar power, bool odd, bool linear) -> Tensor
+vector_norm(Tensor self, float ord=2., int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
+vector_norm.out(Tensor self, float ord=2., int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None, Tensor(a!) out) -> Tensor(a!)
+_spread_runs(Tensor x, Tensor indices, int? dim=None) -> Tensor
+_collect_runs(Tensor x, Tensor indices, int? dim=None) -> Tensor
+cummax(Tensor self, int? dim=None) -> (Tensor values, Tensor indices)
+cummax.out(Tensor self, int? dim=None, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
+cummin(Tensor self, int? dim=None) -> (Tensor values, Tensor indices)
+cummin.out(Tensor self, int? dim=None, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
+to.dtype(Tensor(a) self, ScalarType dtype, bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)
+total_norm(Tensor[] tensors, float p=2.) -> Tensor""",
     )
 
 

@@ -86,7 +86,7 @@ def autocast(overload: Overload, *args: Any, **kwargs: Any) -> Any:
 def vmap(overload: Overload, info: Any, dims: tuple[int | None, ...], *args: Any, **kwargs: Any) -> Any:
     op = overload.op
     values, outs = overload.bind(args, kwargs)
-    dims = (*dims, *[None] * (len(values) - len(dims)))
+    dims = (*dims[: len(op.operands)], *[None] * len(op.params))
     if outs and dims[0] is None:
         raise RuntimeError(f"vmap: triton_ops.{overload.name} cannot write a batch into an unbatched tensor")
     samples = tuple(

@@ -23,12 +23,16 @@ def _sign(x: tl.tensor) -> tl.tensor:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
+def _signed(g: Tensor, self: Tensor) -> Tensor:
+    return times_sign(self, g)
+
+
 @pointwise(
     lambda self, weight: self.sign() * weight,
     name="_times_sign",
     operands=("self", "weight"),
     types=floats_only,
-    grads=(lambda g: torch.zeros_like(g), lambda g, self: times_sign(self, g)),
+    grads=(lambda g: torch.zeros_like(g), _signed),
 )
 @triton.jit
 def times_sign(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
@@ -42,7 +46,7 @@ def _types(self: Tensor, norm: Tensor, weight: Tensor, **_: Any) -> Types:
 
 def _in_aten(self: Tensor, norm: Tensor, weight: Tensor, power: float, odd: bool, linear: bool) -> Tensor:
     share = (self.abs().double() / norm) ** power * (self.sign() if odd else 1)
-    flat = (norm == 0) | ((self == 0) & ~norm.isnan() & (power != 0))
+    flat = (norm == 0) | ((self == 0) & norm.isfinite() & (power != 0))
     return (torch.where(flat, 0, share) * weight).to(_types(self, norm, weight).result)
 
 
@@ -77,7 +81,7 @@ def _norm_slope(
     odd: tl.constexpr,
     linear: tl.constexpr,
 ) -> tl.tensor:
-    flat = (norm == 0) | ((x == 0) & (norm == norm) & (power != 0))
+    flat = (norm == 0) | ((x == 0) & (norm < float("inf")) & (power != 0))
     if linear:  # the GPU divides 0 on a slow path
         slope = weight * numerics.divide(tl.where(flat, 1, x), norm)
     else:

@@ -128,6 +128,10 @@ _prod = reduction(
 )
 
 
+def _by_weight(g: Tensor, self: Tensor, total: Tensor) -> Tensor:
+    return _softmax_weighted(self, total, g)
+
+
 @pointwise(
     lambda self, total, weight: weight * (self - total).exp(),
     name="_softmax_weighted",
@@ -136,7 +140,7 @@ _prod = reduction(
     grads=(
         lambda g, out: mul(g, out),
         lambda g, out: neg(mul(g, out)),
-        lambda g, self, total: _softmax_weighted(self, total, g),
+        _by_weight,
     ),
 )
 @triton.jit

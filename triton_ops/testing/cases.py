@@ -78,7 +78,7 @@ def built_in_cases(device: str) -> Iterator[Case]:
     ):
         yield Case(op, inputs, args(), judge=scan_mismatch)
 
-    for op, inputs, args in (
+    reductions: tuple[tuple[str, str, Callable[[], tuple[Any, ...]]], ...] = (
         ("sum", "down columns, bf16", lambda: (r(n, n, dtype=bf16), [0])),
         (
             "mean",
@@ -89,6 +89,7 @@ def built_in_cases(device: str) -> Iterator[Case]:
         ("logsumexp", "transposed, fp32", lambda: (r(n, n).t(), [1])),
         ("vector_norm", "rows of 3, fp32", lambda: (r(4 * many, 3), 2, [1])),
         ("vector_norm", "one long row, p = 2.3, fp32", lambda: (r(3 * long), 2.3)),
-    ):
+    )
+    for op, inputs, make in reductions:
         aten = "linalg_vector_norm" if op == "vector_norm" else op
-        yield Case(op, inputs, args(), judge=reduction_mismatch, aten=aten)
+        yield Case(op, inputs, make(), judge=reduction_mismatch, aten=aten)
