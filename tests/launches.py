@@ -98,7 +98,7 @@ if __name__ == "__main__":
         asm = launch.compile(target).asm
         code = asm["ptx" if target.backend == "cuda" else "amdgcn"]
         found[name] = {
-            "instructions": re.findall(r"^\s+(?:@!?%p\d+ )?([a-z][\w.]+)", code, re.MULTILINE),
+            "instructions": re.findall(r"^\s+(?:@!?%p\d+ )?([a-z][\w.:]+)", code, re.MULTILINE),
             "ir": re.findall(r"\b(arith\.\w+)\b.*(i64|i32|f64)\b", asm["ttir"]),
             "signature": re.findall(
                 r"%(\w+)[\w.]*: ([\w!.<>]+)", re.search(r"tt.func public.*", asm["ttir"])[0]

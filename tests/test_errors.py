@@ -54,7 +54,7 @@ BAD_CALLS = {
     "reduction_dim_of_empty": lambda ns, x, i: ns.any(x[:0], 2),
     "reduction_dtype_and_out": lambda ns, x, i: ns.sum(i, 0, dtype=torch.int64, out=x[0]),
     "mean_int": lambda ns, x, i: ns.mean(i),
-    "mean_into_int": lambda ns, x, i: ns.mean(x, 0, out=i[0]),
+    "mean_into_int": lambda ns, x, i: ns.mean(x, 0, out=i[0].clone()),
     "logsumexp_into_int": lambda ns, x, i: ns.logsumexp(x, 0, out=i[0]),
     "amax_out_dtype": lambda ns, x, i: ns.amax(i, 0, out=x[0]),
     "amax_of_nothing": lambda ns, x, i: ns.amax(x[:0]),
@@ -135,6 +135,26 @@ triton_ops.cumsum: expected out to be torch.float64, but it is torch.float32
 triton_ops.cumsum: not implemented for a bool result
 triton_ops.logcumsumexp: not implemented for int32
 triton_ops.cummax: expected indices to be torch.int64, but it is torch.int32
+triton_ops.sum: Dimension out of range (expected to be in range of [-2, 1], but got 2)
+triton_ops.amax: dim 1 appears multiple times in the list of dims
+triton_ops.any: Dimension out of range (expected to be in range of [-2, 1], but got 2)
+triton_ops.sum: expected out to be torch.int64, but it is torch.float32
+triton_ops.mean: the result must be a floating point type, but it is torch.int32
+triton_ops.mean: expected out to be torch.float32, but it is torch.int32
+triton_ops.logsumexp: expected out to be torch.float32, but it is torch.int32
+triton_ops.amax: expected out to be torch.int32, but it is torch.float32
+triton_ops.amax: Expected reduction dim to be specified for input.numel() == 0.
+triton_ops.max: Expected reduction dim to be specified for input.numel() == 0.
+triton_ops.max: Expected reduction dim 0 to have non-zero size.
+triton_ops.argmax: Expected reduction dim to be specified for input.numel() == 0.
+triton_ops.argmax: does not support bool input
+triton_ops.argmax: expected out to be torch.int64, but it is torch.int32
+triton_ops.any: expected out to be torch.bool, but it is torch.int32
+triton_ops.vector_norm: Expected floating point types, but got torch.int32 and dtype=None
+triton_ops.vector_norm: the input's torch.float32 should be convertible without narrowing to torch.float16
+triton_ops.vector_norm: Expected a non-complex scalar as the order of norm.
+triton_ops.vector_norm: argument 'ord' cannot be a str
+triton_ops.vector_norm: cannot compute the -1.5 norm on the dimension 0 because this dimension is empty and the operation does not have an identity
 triton_ops.cummax: out must be 2 tensor(s)
 triton_ops.add: argument 'other' cannot be a str
 triton_ops.neg: expected a Tensor, but got (int)

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import triton_ops
 from triton_ops import dtypes
 from triton_ops.kernels import launch, numerics, reduce_plan
+from triton_ops.library.register import REGISTERED
 
 inf, nan = math.inf, math.nan
 f64, f32, f16, bf16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
@@ -123,6 +124,16 @@ def test_higher_derivatives(p):
     x = rand(2, 3, dtype=f64).requires_grad_()
     assert gradcheck(norm, [x], check_forward_ad=True, fast_mode=True)
     assert gradgradcheck(norm, [x], fast_mode=True)
+
+
+@pytest.mark.parametrize(("power", "odd"), list(itertools.product([1, 1.3, 0, -0.7], [False, True])))
+def test_the_slope_in_aten_agrees_with_the_kernel(power, odd):
+    x, norm, weight = tensor([[0, -1.0, 2], [0, 0, 0]]), tensor([[3.0], [0]]), rand(2, 1)
+    overload, values = (
+        REGISTERED["_norm_slope"].overloads[0],
+        (x, norm, weight, power, odd, odd and power == 1),
+    )
+    assert_close(overload.call_aten(values, ()), overload.call(values))
 
 
 def test_curvature_at_a_zero_element():

@@ -45,7 +45,7 @@ def test_samples(entry, dtype):
     assert samples
     for sample in samples:
         args, kwargs = call_of(entry, sample)
-        if kwargs.get("dtype") == torch.bool:  # a sample that eager refuses too
+        if kwargs.get("dtype") == torch.bool and entry.family == "scan":  # a sample that eager refuses too
             for function in (entry.eager, entry.ours):
                 with pytest.raises(NotImplementedError):
                     function(*args, **kwargs)
@@ -60,6 +60,7 @@ def test_error_inputs():
         for entry, info in infos
         if info.error_inputs_func
         for error in info.error_inputs(DEVICE)
+        if "up to 64 dims" not in error.error_regex  # a limit that we do not have
     ]
     assert errors
     for entry, error in errors:

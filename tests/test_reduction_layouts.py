@@ -19,6 +19,7 @@ from triton_ops.library import execute
 
 ENTRIES = {entry.id: entry for entry in registry.REDUCTIONS}
 ROUNDED = ("mean", "logsumexp", "vector_norm")
+REFERENCE_ERROR = 8 * torch.finfo(torch.float64).eps  # eager rounds 1 / p, and the sum is far from 1
 
 
 @pytest.fixture
@@ -58,7 +59,7 @@ def expected_of(entry, x, **options):
 
 def assert_right(entry, results, expected):
     for ours, exact in zip(tree_leaves(results), expected, strict=True):
-        tolerance = 4 * torch.finfo(ours.dtype).eps if entry.name in ROUNDED else 0
+        tolerance = 4 * torch.finfo(ours.dtype).eps + REFERENCE_ERROR if entry.name in ROUNDED else 0
         assert_close(ours, exact.to(ours.dtype), rtol=tolerance, atol=tolerance)
 
 

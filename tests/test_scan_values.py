@@ -12,6 +12,7 @@ import registry
 import triton_ops
 from triton_ops import _compat, dtypes, flags
 from triton_ops.library.register import REGISTERED
+from triton_ops.ops.scan import ScanOp
 
 inf, nan = math.inf, math.nan
 f64, f32, bf16 = torch.float64, torch.float32, torch.bfloat16
@@ -258,7 +259,9 @@ def test_backward_is_one_reverse_scan():
     assert working == [(torch.ops.triton_ops.cumsum.default, {"dtype": f32, "reverse": True})]
 
 
-@pytest.mark.parametrize("name", [name for name, caller in REGISTERED.items() if not caller.op.fuses])
+@pytest.mark.parametrize(
+    "name", [name for name, caller in REGISTERED.items() if isinstance(caller.op, ScanOp)]
+)
 @pytest.mark.parametrize(("shape", "dim"), [((3, 7), 1), ((5, 2), 0), ((), 0), ((0, 2), 0), ((2, 3), None)])
 def test_the_fallback_agrees_with_the_kernel(name, shape, dim):
     overload = REGISTERED[name].overloads[0]

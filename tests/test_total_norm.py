@@ -91,7 +91,7 @@ def test_bad_input():
         triton_ops.total_norm([rand(0)], math.inf)
 
 
-@pytest.mark.parametrize("p", [2, 2.3, math.inf])
+@pytest.mark.parametrize("p", [2, math.inf])
 def test_derivatives(p):
     def norm(*tensors):
         return triton_ops.total_norm(tensors, p)
@@ -124,6 +124,12 @@ def test_opcheck():
     assert set(torch.library.opcheck(torch.ops.triton_ops.total_norm.default, (tensors, 2.3)).values()) == {
         "SUCCESS"
     }
+
+
+def test_gradient_of_a_fractional_order():
+    tensors = [rand(3, 2).t().requires_grad_(), rand(2, dtype=f16).requires_grad_()]
+    norms = triton_ops.total_norm(tensors, 2.3), concatenated(tensors, 2.3)
+    assert_close(*(torch.autograd.grad(norm, tensors) for norm in norms))
 
 
 def test_complex_tensors_fall_back():

@@ -184,6 +184,7 @@ def test_compiles_once_for_all_sizes(entry):
     compiled = torch.compile(
         lambda *xs: values_of(entry.ours(*xs, **entry.kwargs)), backend=backend, fullgraph=True, dynamic=True
     )
+    counts = []  # a float argument makes Dynamo start the first compilation over
     for rows, columns in ((5, 7), (9, 4), (3, 11)):
         operands = mixed_layouts(entry, rows=rows, columns=columns)
         leaves = [x.requires_grad_() for x in operands if x.is_floating_point()]
@@ -191,7 +192,8 @@ def test_compiles_once_for_all_sizes(entry):
         assert_close(ours, eager, check_stride=True)
         if entry.differentiable:
             assert_close(torch.autograd.grad(ours.sum(), leaves), torch.autograd.grad(eager.sum(), leaves))
-    assert backend.frame_count == 1
+        counts.append(backend.frame_count)
+    assert counts[0] == counts[-1] > 0
 
 
 def block(x, y, bias):
@@ -292,17 +294,25 @@ def test_scans_stay_our_kernels_under_inductor():
 
 
 def test_inductor_fuses_plain_reductions():
-    def normalised(x):
-        centred = triton_ops.sub(x, triton_ops.mean(x, 1, True))
-        return triton_ops.sum(triton_ops.mul(centred, centred), 1), triton_ops.argmax(x)
+    def squared_distances(x, y):
+        return triton_ops.sum(triton_ops.mul(x - y, x - y), 1)
 
-    x = rand(40, 6).t()
+    x, y = rand(40, 6).t(), rand(40)
     metrics.reset()
     with torch._inductor.config.patch(force_disable_caches=True):
-        result = torch.compile(normalised, fullgraph=True)(x)
-    assert metrics.generated_kernel_count <= 3
+        result = torch.compile(squared_distances, fullgraph=True)(x, y)
+    assert metrics.generated_kernel_count == 1
     assert {row.where for row in triton_ops.report().rows} == {"compiler"}
-    assert_close(result, normalised(x))
+    assert_close(result, squared_distances(x, y))
+
+
+def test_inductor_gives_logical_indices():
+    def indices(x):
+        return triton_ops.argmax(x), triton_ops.argmin(triton_ops.neg(x)), triton_ops.max(x, 0).indices
+
+    x = rand(40, 30).t()
+    x[3, 7] = x[9, 2] = x[9, 7] = 9
+    assert_same(torch.compile(indices, fullgraph=True)(x), indices(x))
 
 
 def test_norms_give_the_same_bits_under_inductor():

@@ -45,9 +45,9 @@ def call_below_autograd(op: Any, keyset: Any, args: Sequence[Any], kwargs: dict[
         return op.redispatch(keyset & _C._after_autograd_keyset, *args, **kwargs)
 
 
-def _bool_arithmetic_error() -> type[RuntimeError]:
+def _refusal(method: Callable[[Tensor], Tensor]) -> type[RuntimeError]:
     try:
-        torch.empty(0, dtype=torch.bool, device="cpu").neg()
+        method(torch.empty(0, dtype=torch.bool, device="cpu"))
     except NotImplementedError:
         return NotImplementedError
     except RuntimeError:
@@ -55,8 +55,9 @@ def _bool_arithmetic_error() -> type[RuntimeError]:
     return RuntimeError
 
 
-BOOL_ARITHMETIC_ERROR = _bool_arithmetic_error()
-"""What eager raises for negating or subtracting bools, which differs between versions."""
+# What eager raises differs between versions.
+BOOL_ARITHMETIC_ERROR = _refusal(Tensor.neg)
+REDUCTION_DTYPE_ERROR = _refusal(Tensor.mean)
 
 # --- Autograd
 

@@ -8,10 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops import dtypes, ledger
+from triton_ops import _compat, dtypes, ledger
 from triton_ops.kernels import reducers
 from triton_ops.library import Param
-from triton_ops.library.overload import Caller
 from triton_ops.ops import totals
 from triton_ops.ops.arithmetic import div, mul
 from triton_ops.ops.copies import to
@@ -107,13 +106,23 @@ def _same_type(
 
 def _index_type(self: Tensor, dim: int | None, **_: Any) -> torch.dtype:
     if _same_type(self, dim, IndexError) == torch.bool:
-        raise NotImplementedError("does not support bool input")
+        raise _compat.REDUCTION_DTYPE_ERROR("does not support bool input")
     return torch.int64
 
 
 def _aten_whole(over_dims: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def reference(self: Tensor, out: Tensor | None = None) -> Tensor:
         return over_dims(self) if out is None else out.resize_(()).copy_(over_dims(self))
+
+    return reference
+
+
+def _aten_index(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def reference(self: Tensor, dim: int | None = None, keepdim: bool = False, **out: Tensor) -> Tensor:
+        if dim is not None or out:
+            return function(self, dim, keepdim, **out)
+        # Over several dims, Inductor 2.11 counts in the order of the memory.
+        return with_dims_kept(function(self.flatten(), 0), self.ndim, None, not keepdim)
 
     return reference
 
@@ -131,7 +140,7 @@ class _Extremum:
             )
 
         self.name = name
-        self.over_dims: Caller = reduction(
+        self.over_dims = reduction(
             f"a{name}",
             value,
             getattr(torch, f"a{name}"),
@@ -142,7 +151,7 @@ class _Extremum:
         self.index = reduction(
             f"arg{name}",
             first(with_value=False),
-            getattr(torch, f"arg{name}"),
+            _aten_index(getattr(torch, f"arg{name}")),
             params=(Param("dim", "int?", None, keyword_only=False), KEEPDIM),
             result_type=_index_type,
         )

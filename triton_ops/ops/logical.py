@@ -1,16 +1,16 @@
 """any and all."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from triton_ops.kernels import reducers
-from triton_ops.library.overload import Caller
 from triton_ops.ops.reduction import Dims, reduction
 
 
-def _logical(name: str, *, any_suffices: bool) -> Caller:
+def _logical(name: str, *, any_suffices: bool) -> Callable[..., Tensor]:
     def reference(self: Tensor, dim: Dims = None, **rest: Any) -> Tensor:
         if dim is None and rest == {"keepdim": False}:  # all that sparse tensors have
             return getattr(torch, name)(self)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import dtypes
+from triton_ops import _compat, dtypes
 from triton_ops.kernels import norms
 from triton_ops.library import Param
 from triton_ops.library.overload import as_number
@@ -33,7 +33,9 @@ def has_identity(p: float) -> bool:
 def _norm_type(self: Tensor, ord: float, dim: Dims, dtype: torch.dtype | None, **_: Any) -> torch.dtype:
     result = dtype or self.dtype
     if dtypes.is_integral(self.dtype) or dtypes.is_integral(result):
-        raise NotImplementedError(f"Expected floating point types, but got {self.dtype} and dtype={dtype}")
+        raise _compat.REDUCTION_DTYPE_ERROR(
+            f"Expected floating point types, but got {self.dtype} and dtype={dtype}"
+        )
     if torch.promote_types(self.dtype, result) != result:
         raise RuntimeError(f"the input's {self.dtype} should be convertible without narrowing to {result}")
     if not has_identity(ord) and (empty := empty_dims(self, dim)):

@@ -22,7 +22,6 @@ from triton_ops.library.op import (
     one_device,
     wrap_dim,
 )
-from triton_ops.library.overload import Caller
 
 Dims = int | Sequence[int] | None
 
@@ -65,8 +64,8 @@ class ReductionOp(Op):
     """From the operand, the result's dtype and the params."""
     result_type: Callable[..., torch.dtype]
     """From the operand and the params. It also raises the op's own errors."""
-    out_sets_dtype: bool = False
-    """Whether `out` stands in for a missing `dtype`."""
+    dtypes_from_out: tuple[torch.dtype, ...] = ()
+    """With one of these, `out` stands in for a missing `dtype`."""
     other_out_types: tuple[torch.dtype, ...] = ()
     """That `out` may have, beside the result's."""
     no_dims_are_all: bool = True
@@ -74,7 +73,7 @@ class ReductionOp(Op):
 
     def values_for(self, values: Values, outs: Outs) -> Values:
         operands, params = self.split(values)
-        if outs and self.out_sets_dtype and params["dtype"] is None:
+        if outs and outs[0].dtype in self.dtypes_from_out and params["dtype"] is None:
             params["dtype"] = outs[0].dtype
         return (*operands, *params.values())
 
@@ -132,7 +131,7 @@ def reduction(
     params: tuple[Param, ...] = (DIMS, KEEPDIM),
     fuses: bool = True,
     **fields: Any,
-) -> Caller:
+) -> Callable[..., Any]:
     """Register a reduction. `fields` are those of `ReductionOp`."""
     op = ReductionOp(
         name=name,
@@ -146,4 +145,10 @@ def reduction(
         tangents=derivatives_from([tangent]),
         **fields,
     )
-    return register(op)
+    call = register(op)
+
+    def with_dims_listed(input: Tensor, dim: Dims, **rest: Any) -> Any:
+        # The schema accepts a bare int, but not the symbol that Dynamo may make of one.
+        return call(input, dim=[dim] if isinstance(dim, int) else dim, **rest)
+
+    return with_dims_listed if DIMS in params else call

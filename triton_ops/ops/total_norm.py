@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import dtypes, iterator
+from triton_ops import _compat, dtypes, iterator
 from triton_ops.kernels import norms, reduce_list
 from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
 from triton_ops.library import Op, Output, Outs, Param, Values
@@ -34,7 +34,7 @@ class _TotalNorm(Op):
             raise RuntimeError("expected at least one tensor")
         for position, x in enumerate(tensors):
             if dtypes.is_integral(x.dtype):
-                raise NotImplementedError(
+                raise _compat.REDUCTION_DTYPE_ERROR(
                     f"expected floating point types, but tensor {position} has {x.dtype}"
                 )
         if not has_identity(p) and not _with_elements(tensors):

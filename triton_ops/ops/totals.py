@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops import dtypes
+from triton_ops import _compat, dtypes
 from triton_ops.kernels import numerics, reducers
 from triton_ops.ops.arithmetic import div, mul, neg
 from triton_ops.ops.autocast import in_float32
@@ -27,7 +27,7 @@ from triton_ops.ops.reduction import (
     with_dims_kept,
 )
 
-_WITH_DTYPE: dict[str, Any] = {"params": (DIMS, KEEPDIM, DTYPE), "out_sets_dtype": True}
+_PARAMS = (DIMS, KEEPDIM, DTYPE)
 _IN_FLOAT32 = in_float32(dtype_position=3)
 
 
@@ -61,13 +61,14 @@ _sum = reduction(
     grad=_spread,
     tangent=sum_shares,
     autocast=_IN_FLOAT32,
-    **_WITH_DTYPE,
+    params=_PARAMS,
+    dtypes_from_out=dtypes.SUPPORTED,
 )
 
 
 def _mean_type(self: Tensor, dtype: torch.dtype | None, **_: Any) -> torch.dtype:
     if dtypes.is_integral(result := dtype or self.dtype):
-        raise NotImplementedError(f"the result must be a floating point type, but it is {result}")
+        raise _compat.REDUCTION_DTYPE_ERROR(f"the result must be a floating point type, but it is {result}")
     return result
 
 
@@ -83,7 +84,8 @@ _mean = reduction(
     result_type=_mean_type,
     grad=_mean_grad,
     tangent=lambda t, dim, keepdim: mean(t, dim, keepdim),
-    **_WITH_DTYPE,
+    params=_PARAMS,
+    dtypes_from_out=dtypes.FLOATS,
 )
 
 
@@ -124,7 +126,8 @@ _prod = reduction(
     ),
     tangent=lambda t, self, dim, keepdim: sum_shares(mul(t, _other_factors(self, dim)), dim, keepdim),
     autocast=_IN_FLOAT32,
-    **_WITH_DTYPE,
+    params=_PARAMS,
+    dtypes_from_out=dtypes.SUPPORTED,
 )
 
 
@@ -181,7 +184,8 @@ _logsumexp = reduction(
     grad=_logsumexp_grad,
     tangent=_logsumexp_tangent,
     autocast=_IN_FLOAT32,
-    **_WITH_DTYPE,
+    params=_PARAMS,
+    dtypes_from_out=dtypes.FLOATS,
 )
 
 
