@@ -2,6 +2,7 @@
 
 import io
 import math
+import uuid
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from expecttest import assert_expected_inline
 from helpers import DEVICE, assert_same, each_op, mixed_layouts, rand, run_python, tensor, values_of
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 from torch._inductor import metrics
 from torch.autograd import forward_ad
 from torch.testing import assert_close
@@ -411,6 +413,22 @@ def test_overriding_the_flag_inside_a_compiled_function():
 
     x = rand(3, 4).t()
     assert_close(torch.compile(both, backend="aot_eager")(x), both(x), check_stride=True)
+
+
+def test_a_cached_graph_does_not_outlive_our_source(monkeypatch):
+    def doubled(x):
+        return triton_ops.sum(x) * 2
+
+    def cache_hits():
+        torch.compiler.reset()
+        counters.clear()
+        torch.compile(doubled, fullgraph=True)(rand(3))
+        return counters["aot_autograd"]["autograd_cache_hit"]
+
+    cache_hits()
+    assert cache_hits() == 1
+    monkeypatch.setattr("triton_ops.library.tracing._source_digest", lambda key=uuid.uuid4().hex: key)
+    assert cache_hits() == 0
 
 
 WARM_CACHE = f"""

@@ -148,6 +148,15 @@ def has_data_dependent_size(tensor: Tensor) -> bool:
     return bool(free_unbacked_symbols((*tensor.shape, *tensor.stride())))
 
 
+def key_trace_on(name: str, value: Callable[[], str]) -> None:
+    """Add to the keys of the graph caches on disk, if a graph is being traced."""
+    if torch._guards.TracingContext.try_get() is not None:
+        from torch._inductor import config
+
+        # Assigned, not changed in place: newer versions keep a snapshot of the config until it is written.
+        config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | {name: value()}
+
+
 def specialise_trace_on(module: Any, attribute: str) -> None:
     """Tie the graph being traced, if any, to the value that `module.attribute` has now."""
     if torch._guards.TracingContext.try_get() is None:
@@ -155,12 +164,8 @@ def specialise_trace_on(module: Any, attribute: str) -> None:
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource
     from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch._inductor import config
 
-    # The values of this mapping go into the keys of the graph caches on disk.
-    # Assigned, not changed in place: newer versions keep a snapshot of the config until it is written.
-    entry = {f"{module.__name__}.{attribute}": repr(getattr(module, attribute))}
-    config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | entry
+    key_trace_on(f"{module.__name__}.{attribute}", lambda: repr(getattr(module, attribute)))
     try:
         translator = InstructionTranslator.current_tx()
     except AttributeError:  # traced without Dynamo, so nothing would check a guard

@@ -1,6 +1,9 @@
 """What an overload does on fake, functional and batched tensors, and under autocast."""
 
+import functools
+import hashlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +16,17 @@ from triton_ops.library.op import Output, Outs, Values
 from triton_ops.library.overload import Overload, as_result, as_tensors
 
 
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
 def _describe(overload: Overload, values: Values, outs: Outs) -> Sequence[Output]:
     """Nothing where only aten can say: it has the kernel, or the means to order unknown strides."""
     op = overload.op
+    # A cached graph holds our decompositions and derivatives, and must not outlive the code that made them.
+    _compat.key_trace_on("triton_ops", _source_digest)
     if op.unsupported(values, outs):
         return ()
     if op.follows_strides:
