@@ -45,7 +45,7 @@ def reductions():
     yield "prod_narrow", launch_of("prod", meta(9999, 3), dim=[1])
     yield "any_columns", launch_of("any", meta(9, 4096, dtype=torch.bool), dim=[0])
     yield "logsumexp", launch_of("logsumexp", meta(9999, 16), dim=[1])
-    yield "list", list_plan([meta(5000, 64, dtype=bf16)[:, :32]])
+    yield "argmax_transposed", launch_of("argmax", meta(64, 24, dtype=bf16).t())
 
 
 def builds():
@@ -74,6 +74,8 @@ def builds():
     yield "scan_flattened_64", launch_of("cummax", meta(2**16, 2**16 + 8)[:, 8:], dim=None)
     for name, plan in reductions():
         yield from zip([f"reduce_{name}", f"reduce_{name}_last"], launches_of(plan))
+    listed = launches_of(list_plan([meta(5000, 64, dtype=bf16)[:, :32]]))
+    yield from zip(["reduce_table", "reduce_list"], listed)
     slope = {"power": 1.3, "odd": True, "linear": False}
     yield "norm_slope_double", launch_of("_norm_slope", *[meta(9, dtype=f64)] * 3, **slope)
     yield "one_element", launch_of("sub", meta(1, dtype=torch.int8), 1)

@@ -19,7 +19,7 @@ from triton_ops.library import execute
 
 ENTRIES = {entry.id: entry for entry in registry.REDUCTIONS}
 ROUNDED = ("mean", "logsumexp", "vector_norm")
-REFERENCE_ERROR = 8 * torch.finfo(torch.float64).eps  # eager rounds 1 / p, and the sum is far from 1
+REFERENCE_ERROR = 8 * torch.finfo(torch.float64).eps  # it rounds 1 / p, and the sum is far from 1
 
 
 @pytest.fixture
@@ -29,6 +29,7 @@ def small_tiles(monkeypatch):
         monkeypatch.setattr(execute, "_routines", {})
         monkeypatch.setattr(reduce_tiling, "WARP", 2)
         monkeypatch.setattr(reduce_tiling, "LANE_BYTES", 32)
+        monkeypatch.setattr(reduce_tiling, "FIRST_OF_ROWS", reduce_tiling.Crew(8, 32))
         monkeypatch.setattr(reduce_plan, "UNSPLIT_TILES", 3)
         monkeypatch.setattr("triton_ops.ops.reduction.processor_count", lambda device: 1)
         monkeypatch.setattr(reduce_plan, "ROW_PROGRAMS_PER_PROCESSOR", 4)
@@ -49,6 +50,10 @@ def make_exact(name, x):
 def expected_of(entry, x, **options):
     """In float64 or int64, on the CPU."""
     wide = x.cpu().double() if x.is_floating_point() or entry.name in ROUNDED else x.cpu()
+    if entry.name == "vector_norm" and options["ord"] not in (0, math.inf, -math.inf):
+        # Eager's norm adds one term after another, and its sum does not.
+        terms = wide.abs() ** options["ord"]
+        return [terms.sum(options["dim"], options["keepdim"]).pow(1 / options["ord"]).to(DEVICE)]
     if entry.name != "prod":
         return [each.to(DEVICE) for each in tree_leaves(entry.eager(wide, **options))]
     dims = sorted({dim % x.ndim for dim in options["dim"]}, reverse=True) if x.ndim else [0]

@@ -20,7 +20,8 @@ LONG = 40_000 if DEVICE == "cpu" else 4_000_000
 def short_launches(monkeypatch):
     """The interpreter takes long over hundreds of arguments."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(reduce_list, "MOST_TENSORS", 4)
+        monkeypatch.setattr(reduce_list, "ADDRESSES", 4)
+        monkeypatch.setattr(reduce_list, "WORDS", 12)
 
 
 def mixed():
@@ -53,7 +54,7 @@ def test_on_every_path(path_flags):
 
 
 def test_more_tensors_than_a_launch_takes():
-    sizes = range(2, 2 * reduce_list.MOST_TENSORS + 5)
+    sizes = range(2, 2 * reduce_list.ADDRESSES + 5)
     tensors = [torch.full((size,), float(size), device=DEVICE) for size in sizes]
     assert triton_ops.total_norm(tensors, 1) == sum(size * size for size in sizes)
 
@@ -61,7 +62,8 @@ def test_more_tensors_than_a_launch_takes():
 def test_hundreds_of_tensors_take_a_few_launches(monkeypatch):
     monkeypatch.undo()
     kinds = [lambda n: meta(n, 64), lambda n: meta(7, n, dtype=bf16).t(), lambda n: meta(n, 64)[:, :32]]
-    assert len(launches_of(list_plan([make(n) for make in kinds for n in range(2, 102)]))) <= 5
+    launches = launches_of(list_plan([make(n) for make in kinds for n in range(2, 102)]))
+    assert [launch.path for launch in launches] == ["table"] * 4 + ["list"] * 3 + ["rows, 32-bit"]
 
 
 def test_as_get_total_norm():

@@ -73,7 +73,7 @@ def offsets(index: tl.tensor, axis: Axis) -> tl.tuple:
         size, multiplier, shift = axis.divisors[dim]
         high = tl.umulhi(rest.to(unsigned), multiplier.to(index.dtype).to(unsigned))
         quotient = high.to(index.dtype) >> shift.to(index.dtype)
-        if axis.run > 1:
+        if axis.run > 1 and len(index.shape) == 1:
             quotient = tl.max_constancy(quotient, axis.run)
         coordinates += (rest - quotient * size,)
         rest = quotient

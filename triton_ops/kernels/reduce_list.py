@@ -1,43 +1,59 @@
-"""Reduces a list of tensors to one number. Tensors that are alike in dtype and layout share launches.
+"""Reduces a list of tensors to one number. Tensors that are alike in dtype and layout share a launch.
 
-Addresses and layouts travel as kernel arguments. A table in device memory would need a copy from the host,
-which a CUDA graph cannot capture safely.
+Programs find their tensor in a table. A kernel writes that table from its arguments, because a CUDA graph
+cannot capture a copy from the host safely.
 """
 
 import collections
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
+from triton_ops import iterator
 from triton_ops.iterator import Layout
 from triton_ops.kernels import reduce_plan
 from triton_ops.kernels.axis import Axis, make_axis
-from triton_ops.kernels.launch import Launch, Stages, Stream, integer, pointer
+from triton_ops.kernels.launch import TRITON_TYPES, Launch, Stages, Stream, integer, pointer, wrap
 from triton_ops.kernels.reduce import Recipe, Tile, reduce_piece
 from triton_ops.kernels.reduce_tiling import Job
 from triton_ops.kernels.reducers import Reducer
 
-ARGUMENT_BYTES = 3840  # of the 4,096 that a kernel may take
-MOST_TENSORS = 128
-PROGRAMS_PER_PROCESSOR = 256
-PIECE_TILES = 2  # at least: a program must first find its tensor
+# What one launch writes. A kernel's arguments may take 4,096 bytes.
+ADDRESSES = 120
+WORDS = 360
+PROGRAMS_PER_PROCESSOR = 64
+LEAST_TILES = 4  # for one program, which must first find its tensor
 
 
 @triton.jit
-def _find(program: tl.tensor, sources: tl.tuple, entries: tl.tuple) -> tl.tuple:
-    """The last source and entry whose first program is not after this one."""
-    if len(entries) == 1:
-        return sources[0], entries[0]
-    else:
-        half: tl.constexpr = len(entries) // 2
-        if program < entries[half][0]:
-            found = _find(program, sources[:half], entries[:half])
-        else:
-            found = _find(program, sources[half:], entries[half:])
-        return found
+def table_kernel(operands: tl.tuple, words: tl.tuple, addresses_at: tl.tensor, words_at: tl.tensor) -> None:
+    """`operands` are the table, and then the tensors."""
+    for i in tl.static_range(1, len(operands)):
+        tl.store(operands[0] + addresses_at + (i - 1), operands[i].to(tl.int64))
+    for i in tl.static_range(len(words)):
+        tl.store(operands[0] + words_at + i, words[i])
+
+
+class Group(NamedTuple):
+    """A kernel argument: where in the table a launch finds its tensors."""
+
+    dtype: Any  # known at compile time, as is the rank
+    rank: Any
+    count: Any
+    addresses_at: Any
+    entries_at: Any
+
+
+def _entry(first_state: int, job: Job) -> list[int]:
+    """A program for each state. The next entry's first state ends them."""
+    sizes = [dim.size for dim in job.line[:-1]]
+    divisors = [wrap(n, job.bits) for size in sizes for n in (size, *iterator.reciprocal(size, job.bits))]
+    return [first_state, iterator.count(job.line), *(dim.strides[0] for dim in job.line), *divisors]
 
 
 @triton.jit
@@ -52,15 +68,30 @@ def list_kernel(
     index_type: tl.constexpr,
     lanes: Axis,
     tile: Tile,
-    entries: tl.tuple,
-    earlier_states: tl.tensor,
+    group: Group,
 ) -> None:
-    """`operands` are the parts of the states, and then a source for each entry."""
-    program = tl.program_id(0)
-    source, entry = _find(program, operands[recipe.outputs :], entries)
-    first, pieces, size, divisors, strides = entry
+    """`operands` are the parts of the states, and then the table."""
+    table = operands[recipe.outputs]
+    width: tl.constexpr = 4 * group.rank - 1
+    entries = table + group.entries_at
+    state = tl.load(entries) + tl.program_id(0)
+    low, high = group.count * 0, group.count
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(entries + middle * width) <= state
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+
+    entry = entries + low * width
+    fields: tl.tuple = ()
+    for f in tl.static_range(1, width):
+        fields += (tl.load(entry + f).to(index_type),)
+    divisors: tl.tuple = ()
+    for f in tl.static_range(1 + group.rank, width - 1, 3):
+        divisors += (fields[f : f + 3],)
+    source = (tl.load(table + group.addresses_at + low).to(tl.pointer_type(group.dtype)),)
+    first = tl.load(entry)
     reduce_piece(
-        operands[: recipe.outputs] + (source,),  # noqa: RUF005 - Triton cannot unpack into a tuple
+        operands[: recipe.outputs] + source,
         lift,
         absorb,
         rule,
@@ -68,87 +99,87 @@ def list_kernel(
         recipe,
         word,
         lanes,
-        Axis(size, divisors, (strides,), 1),
+        Axis(fields[0], divisors, (fields[1 : 1 + group.rank],), 1),
         tile,
         tl.zeros((), index_type),
-        (program - first).to(index_type),
-        pieces,
-        earlier_states + program,
+        (state - first).to(index_type),
+        (tl.load(entry + width) - first).to(tl.int32),
+        state,
     )
 
 
-class _Member(NamedTuple):
-    operand: int
-    job: Job
-    pieces: int
+Steps = list[tuple[Launch, tuple[int, ...]]]
 
 
-def _entry(first_program: int, member: _Member) -> tuple[Any, ...]:
-    """Without constants, which would not survive the search."""
-    line, bits = member.job.line, member.job.bits
-    size, divisors, _, _ = make_axis(line, bits, [1])
-    strides = tuple(integer(dim.strides[0], bits) for dim in line)
-    return integer(first_program, 32), integer(member.pieces, 32), size, divisors, strides
+def _table_steps(table: int, sources: Sequence[int], words: Sequence[int], launches: int) -> Steps:
+    """Padded, so that one variant serves every list. The words come after all the addresses."""
+    padded_sources = itertools.chain(sources, itertools.repeat(sources[0]))
+    padded_words = itertools.chain(words, itertools.repeat(0))
+    steps: Steps = []
+    for turn in range(launches):
+        args = (
+            (pointer(torch.int64), *[pointer(torch.uint8)] * ADDRESSES),
+            tuple(integer(word, 64) for word in itertools.islice(padded_words, WORDS)),
+            integer(turn * ADDRESSES, 32),
+            integer(launches * ADDRESSES + turn * WORDS, 32),
+        )
+        picks = (table, *itertools.islice(padded_sources, ADDRESSES))
+        steps.append((Launch(table_kernel, 1, 1, args, "table"), picks))
+    return steps
 
 
-def _capacity(job: Job) -> int:
-    entry_bytes = 16 + 4 * len(job.line) * job.bits // 8 - job.bits // 4
-    return min(MOST_TENSORS, 1 << (ARGUMENT_BYTES // entry_bytes).bit_length() - 1)
-
-
-def _launch(members: Sequence[_Member], earlier_states: int) -> tuple[Launch, list[int]]:
-    """Also the sources. Entries that no program reaches fill it up, so that one variant serves any count."""
-    job = members[0].job
-    entries, programs = [], 0
-    for member in members:
-        entries.append(_entry(programs, member))
-        programs += member.pieces
-    spare = _capacity(job) - len(members)
-    args = (
-        (*map(pointer, job.state), *[pointer(job.streams[-1].dtype)] * _capacity(job)),
-        *reduce_plan.reducer_arguments(job),
-        make_axis((), job.bits, [1] * len(job.streams)),
-        _tile(job),
-        (*entries, *[_entry(programs, members[0])] * spare),
-        integer(earlier_states, 32),
+def _whole(reducer: Reducer, target: Stream, source: Stream) -> Job:
+    rank = len(source.layout.shape)
+    job = reduce_plan.describe(
+        reducer, range(rank), [target._replace(layout=Layout((1,) * rank, (0,) * rank)), source]
     )
-    sources = [member.operand for member in members] + [members[0].operand] * spare
-    return Launch(list_kernel, programs, job.crew.warps, args, "list"), sources
-
-
-def _tile(job: Job) -> Tile:
-    """Without what would only tell tensors apart by their size."""
-    return job.tile._replace(eviction="")
+    if len(job.line) == 1:  # peeled, so that neither its size nor its alignment asks for another launch
+        job = replace(job, streams=(target, source._replace(aligned=False)))
+    return job
 
 
 def plan(reducer: Reducer, streams: Sequence[Stream], processors: int) -> Stages:
     """`streams` are the 0-dim output, and then at least one input."""
-    target, *sources = streams
-    jobs = [
-        reduce_plan.describe(
-            reducer,
-            range(rank := len(source.layout.shape)),
-            [target._replace(layout=Layout((1,) * rank, (0,) * rank)), source],
-        )
-        for source in sources
-    ]
-    firsts = list(map(reduce_plan.to_states, jobs))
-    span = max(PIECE_TILES, sum(job.tiles for job in firsts) // (PROGRAMS_PER_PROCESSOR * processors))
+    wholes = [_whole(reducer, streams[0], source) for source in streams[1:]]
+    jobs = list(map(reduce_plan.to_states, wholes))
+    span = max(LEAST_TILES, sum(job.tiles for job in jobs) // (PROGRAMS_PER_PROCESSOR * processors))
     groups = collections.defaultdict(list)
-    for operand, job in enumerate(firsts, start=1):
-        if len(job.line) == 1 and job.tile.run > 1:  # then neither size nor alignment asks for a launch more
-            job = replace(job, streams=(*job.streams[:-1], job.streams[-1]._replace(aligned=False)))
-        member = _Member(operand, job, reduce_plan.piece_count(job, -(-job.tiles // span)))
-        groups[job.streams[-1].dtype, _tile(job), len(job.line), job.bits].append(member)
+    for operand, job in enumerate(jobs, start=1):
+        groups[job.streams[-1].dtype, len(job.line), job.bits, job.tile._replace(eviction="")].append(
+            (operand, job)
+        )
 
-    parts = range(len(streams), len(streams) + len(reducer.state))
-    steps, states = [], 0
+    sources: list[int] = []
+    words: list[int] = []
+    states, starts = 0, []
     for members in groups.values():
-        capacity = _capacity(members[0].job)
-        for start in range(0, len(members), capacity):
-            launch, picked = _launch(members[start : start + capacity], states)
-            steps.append((launch, (*parts, *picked)))
-            states += launch.programs
-    steps.append((reduce_plan.launch(reduce_plan.from_states(jobs[0], states)), (0, *parts)))
-    bits = max(job.bits for job in jobs)
-    return Stages(tuple(steps), tuple((states, dtype) for dtype in reducer.state), f"list, {bits}-bit")
+        starts.append((len(sources), len(words), states))
+        for operand, job in members:
+            sources.append(operand)
+            words += _entry(states, job)
+            states += reduce_plan.piece_count(job, -(-job.tiles // span))
+    words.append(states)
+
+    *parts, table = range(len(streams), len(streams) + len(reducer.state) + 1)
+    launches = max(-(-len(sources) // ADDRESSES), -(-len(words) // WORDS))
+    steps = _table_steps(table, sources, words, launches)
+    ends = [first_state for _, _, first_state in starts[1:]] + [states]
+    for ((dtype, rank, bits, tile), members), (address, word, first_state), end in zip(
+        groups.items(), starts, ends
+    ):
+        job = members[0][1]
+        places = len(members), address, launches * ADDRESSES + word
+        args = (
+            (*map(pointer, job.state), pointer(torch.int64)),
+            *reduce_plan.reducer_arguments(job),
+            make_axis((), bits, [1] * len(job.streams)),
+            tile,
+            Group(TRITON_TYPES[dtype], rank, *(integer(place, 32) for place in places)),
+        )
+        steps.append((Launch(list_kernel, end - first_state, job.crew.warps, args, "list"), (*parts, table)))
+    steps.append((reduce_plan.launch(reduce_plan.from_states(wholes[0], states)), (0, *parts)))
+    temporaries = (
+        *((states, dtype) for dtype in reducer.state),
+        (launches * (ADDRESSES + WORDS), torch.int64),
+    )
+    return Stages(tuple(steps), temporaries, f"list, {max(job.bits for job in jobs)}-bit")

@@ -24,10 +24,10 @@ from triton_ops.kernels.reducers import Reducer
 from triton_ops.kernels.states import POSITION
 
 UNSPLIT_TILES = 8  # up to this many take less time than a second launch
-MOST_TILES = 256  # for one program, which bounds the rounding errors that a running sum collects
+MOST_TILES = 64  # for one program, which bounds the rounding errors that a running sum collects
 CHAINS_PER_PROCESSOR = 4  # with this many, one program for each chain keeps the GPU full
 # Short programs share the bandwidth best. Across the lanes they would leave too many states to read.
-ROW_PROGRAMS_PER_PROCESSOR = 31
+ROW_PROGRAMS_PER_PROCESSOR = 62
 COLUMN_PROGRAMS_PER_PROCESSOR = 4
 
 
@@ -74,8 +74,8 @@ def describe(reducer: Reducer, dims: Sequence[int], streams: Sequence[Stream]) -
 
 
 def piece_count(job: Job, wanted: int) -> int:
-    """About `wanted`, and as even as they can be."""
-    return -(-job.tiles // min(-(-job.tiles // wanted), MOST_TILES))
+    """`wanted`, unless they would be too long: then so many that the last ones to run weigh little."""
+    return min(wanted, job.tiles) if job.tiles <= wanted * MOST_TILES else -(-job.tiles // (MOST_TILES // 4))
 
 
 def _state_streams(job: Job) -> tuple[Stream, ...]:

@@ -23,12 +23,12 @@ class Crew(NamedTuple):
 
 
 WHOLE = Crew(4, 32)
-FIRST_OF_ROWS = Crew(8, 64)  # of the two launches of a split reduction
+FIRST_OF_ROWS = Crew(16, 32)  # of the two launches of a split reduction
 FIRST_OF_COLUMNS = Crew(4, 64)
-LAST_OF_ONE = Crew(16, 8)  # one tile then holds all the states
+LAST_OF_ONE = Crew(16, 16)  # one tile then holds all the states
 LAST_OF_MANY = Crew(4, 16)
+CROWDED = Crew(8, 32)  # the most where each element takes several registers
 THREAD_BYTES = 128
-WIDE_THREAD_ELEMENTS = 32  # where each element takes several registers
 SECTOR_BYTES = 32
 LINE_BYTES = 128  # a cache line
 LANE_BYTES = 256
@@ -99,10 +99,9 @@ class Job:
         warps, elements = (
             (FIRST_OF_COLUMNS if self.across else FIRST_OF_ROWS) if self.writes_states else WHOLE
         )
-        if self.reducer.costly and self.state[0].itemsize == 8:
-            elements = min(elements, WIDE_THREAD_ELEMENTS // 4)
-        elif self.reducer.costly or POSITION in self.reducer.state:
-            elements = min(elements, WIDE_THREAD_ELEMENTS)
+        if self.reducer.costly or POSITION in self.reducer.state:
+            in_fp64 = self.reducer.costly and self.state[0] == torch.float64
+            warps, elements = min(warps, CROWDED.warps), CROWDED.thread_elements // (4 if in_fp64 else 1)
         return Crew(warps, min(elements, THREAD_BYTES // self.itemsize))
 
     def _line_vector(self, wanted: int) -> int:
@@ -125,7 +124,7 @@ class Job:
         if self.across:
             widths = (4,) if self.reads_states else (4, 16, LANE_BYTES // max(2, self.itemsize))
             longest //= next((width for width in widths if self.lanes[0].size <= width), widths[-1])
-            if lanes >= MANY_LANES and self.lanes[0].size >= widths[-1] and size < LONG_TILE // 2:
+            if lanes >= MANY_LANES and self.lanes[0].size >= widths[-1] and size <= 256:
                 longest = 4
         elif self.reducer.costly and self.itemsize != 4 and lanes >= size // 8:
             longest //= self.crew.warps  # a warp for each row: every thread of a lane works out its result

@@ -52,8 +52,13 @@ def register_list_op(
             overload.describe(values, ())
         return fall_back(overload, overload.op.unsupported(values, ()) or "no CPU or CUDA tensor", values, ())
 
+    def run(keyset: Any, tensors: Sequence[Tensor], params: Values) -> Any:
+        if keyset.raw_repr() in _compat.PLAIN_KEYSETS:  # saves a second trip through the dispatcher
+            return on_cpu_or_cuda(tensors, *params)
+        return _compat.call_below_autograd(handle, keyset, (list(tensors), *params), {})
+
     def forward(ctx: Any, keyset: Any, params: Values, *tensors: Tensor) -> Tensor:
-        out = _compat.call_below_autograd(handle, keyset, (list(tensors), *params), {})
+        out = run(keyset, tensors, params)
         ctx.params = params
         ctx.save_for_backward(out, *tensors)
         return out
@@ -69,7 +74,7 @@ def register_list_op(
     def autograd(keyset: Any, tensors: Sequence[Tensor], *params: Any) -> Any:
         dual = _compat.forward_ad_possible() and any(map(_compat.has_tangent, tensors))
         if not dual and not (torch.is_grad_enabled() and _compat.any_requires_grad(tensors)):
-            return _compat.call_below_autograd(handle, keyset, (tensors, *params), {})
+            return run(keyset, tensors, params)
         overload, values = bind(tensors, params)
         if why := overload.op.unsupported(values, ()):
             return fall_back(overload, why, values, ())

@@ -28,6 +28,11 @@ def _with_elements(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 class _TotalNorm(Op):
+    def unsupported(self, values: Values, outs: Outs) -> str | None:
+        if _compat.INTERPRETING and any(x.is_cuda for x in values[:-1]):  # their addresses are not the host's
+            return "CUDA tensors in the interpreter"
+        return super().unsupported(values, outs)
+
     def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         *tensors, p = values
         if not tensors:

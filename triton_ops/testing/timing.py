@@ -1,6 +1,7 @@
 """Device time of a call."""
 
 import statistics
+import time
 from collections.abc import Callable
 
 import torch
@@ -8,23 +9,28 @@ import torch
 from triton_ops import _compat
 
 _FLUSH_BYTES = 128 << 20
-_HEAD_START_CYCLES = 200_000  # for each call: about 100 µs
+_CYCLES_PER_SECOND = 2e9
+_HEAD_START_CYCLES = 200_000  # for each call, beside twice its host time
 _BUDGET_MICROSECONDS = 200_000
 
 
 def device_microseconds(call: Callable[[], object], repeats: int = 25) -> float:
     """The median of up to `repeats` event-timed calls, each from a cold L2 cache, with host time hidden."""
     call()
-    first = _timed(call, 1)[0]
-    return statistics.median(_timed(call, max(3, min(repeats, int(_BUDGET_MICROSECONDS / first)))))
+    start = time.perf_counter()
+    call()
+    head_start = _HEAD_START_CYCLES + int(2 * (time.perf_counter() - start) * _CYCLES_PER_SECOND)
+    first = _timed(call, 1, head_start)[0]
+    repeats = max(3, min(repeats, int(_BUDGET_MICROSECONDS / first)))
+    return statistics.median(_timed(call, repeats, head_start))
 
 
-def _timed(call: Callable[[], object], repeats: int) -> list[float]:
+def _timed(call: Callable[[], object], repeats: int, head_start: int) -> list[float]:
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     events = [
         (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)
     ]
-    _compat.stall_device(_HEAD_START_CYCLES * (repeats + 1))
+    _compat.stall_device(head_start * (repeats + 1))
     for start, end in events:
         flush.zero_()
         start.record()
