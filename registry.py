@@ -160,7 +160,9 @@ def _both_ways(name: str, variant: str = "", **fields: Any) -> tuple[Entry, Entr
 REDUCTIONS = (
     _reduction("sum"),
     _reduction("mean", dtypes=dtypes.FLOATS),
-    _reduction("prod", deviations="Takes several dims. Right whenever the product fits, in any order."),
+    _reduction(
+        "prod", deviations="Takes several dims. Outside torch.compile, right whenever the product fits."
+    ),
     _reduction("logsumexp", deviations="Has `dtype` and `dim=None`."),
     *_both_ways("amax"),
     *_both_ways("argmax", dtypes=NOT_BOOL, differentiable=False),

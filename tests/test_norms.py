@@ -73,9 +73,17 @@ def test_a_norm_that_fits_is_right_with_its_gradient(p, dtype):
     noise = 4 * torch.finfo(dtypes.compute_type(dtype)).eps * max(1, 1 / abs(p))
     assert_close(norm, true_norm.to(dtype), rtol=info.eps + noise, atol=least)
     normal = (norm >= tiny) & norm.isfinite()
-    rtol = (info.eps + noise) * (1 + abs(p - 1))
-    if rtol < 0.5:
-        assert_close(gradient[normal], true_gradient.to(dtype)[normal], rtol=rtol, atol=tiny)
+    growth = abs(p - 1) if abs(p - 1) <= 8 or dtype == f64 else 0
+    rtol = (info.eps + noise) * (1 + growth)
+    assert_close(gradient[normal], true_gradient.to(dtype)[normal], rtol=rtol, atol=tiny)
+
+
+@pytest.mark.parametrize(("dtype", "p"), [(bf16, 300), (f16, 2000), (f32, 1e8), (bf16, -300)])
+def test_the_gradient_where_the_norm_rounds_to_an_element(dtype, p):
+    x = tensor([[100, 100]], dtype).requires_grad_()
+    expected = torch.full_like(x, 2 ** (1 / p - 1))
+    assert_close(norm_and_gradient(x.detach(), p)[1], expected)
+    assert_close(torch.autograd.grad(triton_ops.total_norm(x, p), x)[0], expected)
 
 
 @pytest.mark.parametrize("p", [2, 2.3, -2.3])
@@ -91,7 +99,7 @@ def test_orders_near_zero_and_infinity():
     for p in (1e-300, 1e-30, 1e30, 1e300):
         assert triton_ops.vector_norm(x, p) == 2
     assert triton_ops.vector_norm(tensor([1.0, -2, 1.999]), 1e300) == 2
-    assert triton_ops.vector_norm(x, nan).isnan()
+    assert triton_ops.vector_norm(x, nan).isnan() and triton_ops.vector_norm(x * 0, nan).isnan()
     small = tensor([[1e-300, 1e-300]], f64)
     assert_close(triton_ops.vector_norm(small, 0.0006, 1), exact(small, 0.0006)[0], rtol=1e-11, atol=0)
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from helpers import DEVICE, assert_matches, assert_same, each_reduction, rand, tensor, values_of
@@ -39,6 +40,20 @@ def test_gradient_of_a_product_with_zeros_or_beyond_the_range():
     x = tensor([[2.0, 3, 4], [0, 3, 4], [0, 0, 4], [1e30, 1e30, 1e-30]]).requires_grad_()
     (gradient,) = torch.autograd.grad(triton_ops.prod(x, 1).sum(), x)
     assert_close(gradient, tensor([[12.0, 8, 6], [12, 0, 0], [0, 0, 0], [1, 1, inf]]))
+    x = tensor([[1e-200, 1e-100, 1e200, 1e200], [1e200, 1e100, 1e-200, 1e-200]], f64).requires_grad_()
+    (gradient,) = torch.autograd.grad(triton_ops.prod(x, 1).sum(), x)
+    assert_close(gradient, tensor([[1e100], [1e-100]], f64) / x.detach(), rtol=1e-14, atol=0)
+
+
+def test_the_forms_of_dim():
+    x = rand(2, 3)
+    for dim in (np.int64(1), torch.tensor(1)):
+        assert_close(triton_ops.sum(x, dim), x.sum(1))
+        assert_same(triton_ops.max(x, dim=dim), x.max(1))
+        assert_same(triton_ops.max(x, dim, True), x.max(1, True))
+    for call in (lambda: triton_ops.sum(x, True), lambda: triton_ops.max(x, 0, dim=1)):
+        with pytest.raises(TypeError):
+            call()
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "prod", "logsumexp", "amax", "vector_norm"])
@@ -90,6 +105,10 @@ def test_out_decides_the_dtype_and_only_its_elements_change():
     assert triton_ops.sum(tensor([1e8, 1]), 0, out=tensor(0, f64)) == 1e8 + 1
     assert triton_ops.any(tensor([256.0]), out=tensor(7, torch.uint8)) == 1
     assert triton_ops.max(tensor([1.5, 1]), out=tensor(0, f64)) == 1.5
+    with pytest.raises(RuntimeError, match="expected out to be"):
+        triton_ops.max(tensor([300.0]), out=tensor(0, torch.uint8))
+    with flags.override(allow_fallback=True), pytest.raises(RuntimeError, match="can't be cast"):
+        triton_ops.prod(rand(3) * 1j, 0, dtype=torch.complex64, out=rand())
 
 
 def test_an_output_inside_the_input_is_refused():

@@ -114,6 +114,12 @@ def test_ties_share_the_gradient_across_tensors(dtype):
     assert [each.tolist() for each in gradients] == [[0.25, -0.25, 0], [[0.25], [0.25]]]
 
 
+def test_elements_of_a_narrower_dtype_tie_only_if_they_are_equal():
+    tensors = [tensor([1.0, 0.5]).requires_grad_(), tensor([1 + 1e-9], f64).requires_grad_()]
+    gradients = torch.autograd.grad(triton_ops.total_norm(tensors, math.inf), tensors)
+    assert [each.tolist() for each in gradients] == [[0, 0], [1]]
+
+
 def test_norms_of_per_sample_gradients():
     a, b = rand(4, 3, 2), rand(5)
     ours = func.vmap(lambda x: triton_ops.total_norm([x, b]))(a)

@@ -107,6 +107,7 @@ sum(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None
 sum.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None, Tensor(a!) out) -> Tensor(a!)
 mean(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
 mean.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None, Tensor(a!) out) -> Tensor(a!)
+_quotient_if_normal(Tensor self, Tensor product, Tensor scanned) -> Tensor
 prod(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
 prod.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None, Tensor(a!) out) -> Tensor(a!)
 _softmax_weighted(Tensor self, Tensor total, Tensor weight) -> Tensor
@@ -166,6 +167,7 @@ def test_opcheck(overload):
         if name in overload.numbers:
             return 1.5
         x = rand(4, 3).t() if position % 2 == 0 else rand(3, 4)
+        x = x.double() if overload.name == "_quotient_if_normal" else x
         if name == "indices":
             return x.cummax(1).indices
         return x > 0 if name == "condition" else x.requires_grad_(overload.form == "new")
@@ -427,7 +429,8 @@ def test_a_cached_graph_does_not_outlive_our_source(monkeypatch):
 
     cache_hits()
     assert cache_hits() == 1
-    monkeypatch.setattr("triton_ops.library.tracing._source_digest", lambda key=uuid.uuid4().hex: key)
+    another = uuid.uuid4().hex
+    monkeypatch.setattr("triton_ops.library.tracing._source_digest", lambda: another)
     assert cache_hits() == 0
 
 

@@ -68,6 +68,7 @@ def _root(peak: tl.tensor, scaled: tl.tensor, p: tl.tensor) -> tl.tuple:
         third = tl.exp2(tl.log2(scaled) * (1 / (3 * p)))
         norm = tl.where((root > 1e-300) & (root < 1e300), size * root, size * third * third * third)
     settled = (size == 0) | (size == float("inf"))
+    size += p - p  # NaN for a p of NaN
     return (tl.where(scaled == 0, 0, tl.where(settled, size, norm)),)  # only no terms sum to 0
 
 

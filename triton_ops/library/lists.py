@@ -38,9 +38,6 @@ def register_list_op(
         overload = overload_for(len(tensors))
         return overload, overload.bind((*tensors, *params), {})[0]
 
-    def filled(tensors: Sequence[Tensor], params: Values) -> Values:
-        return bind(tensors, params)[1][len(tensors) :]
-
     @_compat.hide_from_dynamo
     def on_cpu_or_cuda(tensors: Sequence[Tensor], *params: Any) -> Any:
         return execute(*bind(tensors, params), ())
@@ -78,9 +75,13 @@ def register_list_op(
         overload, values = bind(tensors, params)
         if why := overload.op.unsupported(values, ()):
             return fall_back(overload, why, values, ())
+        params = values[len(tensors) :]
         if dual or _compat.transforms_active():
-            return composed(tensors, *filled(tensors, params))
-        return function.apply(keyset, filled(tensors, params), *tensors)
+            return composed(tensors, *params)
+        return function.apply(keyset, params, *tensors)
+
+    def batched(tensors: Sequence[Tensor], *params: Any) -> Tensor:
+        return composed(tensors, *bind(tensors, params)[1][len(tensors) :])
 
     def fake(tensors: Sequence[Tensor], *params: Any) -> Any:
         return tracing.fake(overload_for(len(tensors)), *tensors, *params)
@@ -89,8 +90,6 @@ def register_list_op(
     LIBRARY.impl(name, on_cpu_or_cuda, "CUDA")
     LIBRARY.impl(name, elsewhere, "CompositeExplicitAutograd")
     LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
-    LIBRARY.impl(
-        name, lambda tensors, *params: composed(tensors, *filled(tensors, params)), "FuncTorchBatched"
-    )
+    LIBRARY.impl(name, batched, "FuncTorchBatched")
     torch.library.register_fake(handle, fake, lib=LIBRARY)
     return handle

@@ -16,7 +16,7 @@ from triton_ops.ops.arithmetic import div, mul
 from triton_ops.ops.copies import to
 from triton_ops.ops.cumulative import cumsum
 from triton_ops.ops.pointwise import common_type, pointwise
-from triton_ops.ops.reduction import KEEPDIM, Dims, empty_dims, reduction, with_dims_kept
+from triton_ops.ops.reduction import KEEPDIM, Dims, empty_dims, reduction, with_dims_kept, written
 from triton_ops.ops.totals import sum_shares
 from triton_ops.ops.where import where
 
@@ -44,13 +44,17 @@ def matches(
     return equal
 
 
-def share_among(weight: Tensor, ties: Tensor, count: Tensor) -> Tensor:
+def _split_among(weight: Tensor, count: Tensor) -> Tensor:
     """Divided in fp32: a half could not hold the count."""
-    return mul(ties, to(div(to(weight, dtypes.compute_type(weight.dtype)), count), weight.dtype))
+    return to(div(to(weight, dtypes.compute_type(weight.dtype)), count), weight.dtype)
 
 
-def _by_ties(weight: Tensor, self: Tensor, best: Tensor, dim: Dims, nan_matches: bool = False) -> Tensor:
-    ties = matches(self, best, nan_matches=nan_matches)
+def share_among(weight: Tensor, ties: Tensor, count: Tensor) -> Tensor:
+    return mul(ties, _split_among(weight, count))
+
+
+def _by_ties(weight: Tensor, self: Tensor, best: Tensor, dim: Dims) -> Tensor:
+    ties = matches(self, best)
     return share_among(weight, ties, totals.sum(ties, dim, True))
 
 
@@ -67,7 +71,7 @@ def _amax_tangent(t: Tensor, self: Tensor, out: Tensor, dim: Dims, keepdim: bool
 def _max_grad(g: Tensor, self: Tensor, out: Tensor) -> Tensor:
     """Unlike `amax`, eager's `max` counts NaN as a tie, and keeps an infinite gradient from the others."""
     ties = matches(self, out, nan_matches=True)
-    return where(ties, to(div(to(g, dtypes.compute_type(g.dtype)), totals.sum(ties)), g.dtype), 0)
+    return where(ties, _split_among(g, totals.sum(ties)), 0)
 
 
 def _max_tangent(t: Tensor, self: Tensor, out: Tensor) -> Tensor:
@@ -108,13 +112,6 @@ def _index_type(self: Tensor, dim: int | None, **_: Any) -> torch.dtype:
     if _same_type(self, dim, IndexError) == torch.bool:
         raise _compat.REDUCTION_DTYPE_ERROR("does not support bool input")
     return torch.int64
-
-
-def _aten_whole(over_dims: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def reference(self: Tensor, out: Tensor | None = None) -> Tensor:
-        return over_dims(self) if out is None else out.resize_(()).copy_(over_dims(self))
-
-    return reference
 
 
 def _aten_index(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -158,10 +155,10 @@ class _Extremum:
         self._whole = reduction(
             name,
             value,
-            _aten_whole(getattr(torch, name)),
+            lambda self, out=None: written(getattr(torch, name)(self), out),
             params=(),
             result_type=_same_type,
-            other_out_types=dtypes.SUPPORTED,
+            accepts_out=torch.can_cast,
             batched_as=lambda x, dim: self.over_dims(x, dim=dim),
             grad=_max_grad,
             tangent=_max_tangent,
@@ -179,15 +176,25 @@ class _Extremum:
             tangent=_chosen_tangent,
         )
 
-    def __call__(self, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None, out: Any) -> Any:
-        if isinstance(dim, Tensor) or other is not None:
+    def __call__(
+        self, input: Tensor, second: Any, keepdim: bool | None, dim: Any, other: Any, out: Any
+    ) -> Any:
+        """As in torch, a tensor in second place is `other`, unless `keepdim` shows that it is a dim."""
+        if [second is None, dim is None, other is None].count(False) > 1:
+            raise TypeError(f"triton_ops.{self.name}: takes either one dim or one other tensor")
+        if isinstance(second, Tensor) and keepdim is None:
+            other = second
+        elif second is not None:
+            dim = second
+        if dim is not None:
+            result = self._along(input, dim=dim, keepdim=bool(keepdim), out=out)
+            return getattr(torch.return_types, self.name)(result)
+        if keepdim is not None:
+            raise TypeError(f"triton_ops.{self.name}: keepdim needs a dim")
+        if other is not None:
             ledger.count_fallback(self.name, "the form with two tensors")
-            return getattr(torch, self.name)(input, dim if other is None else other, out=out)
-        if dim is None:
-            if keepdim:
-                raise TypeError(f"triton_ops.{self.name}: keepdim needs a dim")
-            return self._whole(input, out=out)
-        return getattr(torch.return_types, self.name)(self._along(input, dim=dim, keepdim=keepdim, out=out))
+            return getattr(torch, self.name)(input, other, out=out)
+        return self._whole(input, out=out)
 
 
 _max = _Extremum("max", largest=True)
@@ -220,23 +227,25 @@ def argmin(
 
 def max(
     input: Tensor,
-    dim: int | Tensor | None = None,
-    keepdim: bool = False,
+    dim_or_other: int | Tensor | None = None,
+    keepdim: bool | None = None,
     *,
+    dim: int | None = None,
     other: Tensor | None = None,
     out: Any = None,
 ) -> Any:
     """As `torch.max`: the largest element, or with `dim` the largest along it and their indices."""
-    return _max(input, dim, keepdim, other, out)
+    return _max(input, dim_or_other, keepdim, dim, other, out)
 
 
 def min(
     input: Tensor,
-    dim: int | Tensor | None = None,
-    keepdim: bool = False,
+    dim_or_other: int | Tensor | None = None,
+    keepdim: bool | None = None,
     *,
+    dim: int | None = None,
     other: Tensor | None = None,
     out: Any = None,
 ) -> Any:
     """As `torch.min`: the smallest element, or with `dim` the smallest along it and their indices."""
-    return _min(input, dim, keepdim, other, out)
+    return _min(input, dim_or_other, keepdim, dim, other, out)

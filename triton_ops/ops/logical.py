@@ -21,7 +21,7 @@ def _logical(name: str, *, any_suffices: bool) -> Callable[..., Tensor]:
         lambda *_, **__: reducers.logical(any_suffices=any_suffices),
         reference,
         result_type=lambda self, **_: torch.uint8 if self.dtype == torch.uint8 else torch.bool,
-        other_out_types=(torch.bool, torch.uint8),
+        accepts_out=lambda _, out: out in (torch.bool, torch.uint8),
         no_dims_are_all=False,
     )
 

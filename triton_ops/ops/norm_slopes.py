@@ -41,7 +41,7 @@ def times_sign(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 def _types(self: Tensor, norm: Tensor, weight: Tensor, **_: Any) -> Types:
     wide = dtypes.compute_type(torch.promote_types(self.dtype, norm.dtype))
-    return Types(floats_only(self, norm, weight).result, (wide, wide, wide, torch.float64))
+    return Types(floats_only(self, weight).result, (wide, wide, wide, torch.float64))
 
 
 def _in_aten(self: Tensor, norm: Tensor, weight: Tensor, power: float, odd: bool, linear: bool) -> Tensor:

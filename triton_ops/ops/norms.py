@@ -46,7 +46,13 @@ def _norm_type(self: Tensor, ord: float, dim: Dims, dtype: torch.dtype | None, *
     return result
 
 
+def is_too_coarse(norm: Tensor, p: float) -> bool:
+    """Whether the derivative needs the norm again, in fp64. It multiplies its rounding error by p - 1."""
+    return norm.dtype != torch.float64 and 8 < abs(p - 1) < math.inf
+
+
 def ties_with(x: Tensor, norm: Tensor) -> Tensor:
+    norm = norm if norm.ndim else norm.view([1] * x.ndim)  # promotion would round a 0-dim one to x's dtype
     return matches(x, norm, nan_matches=True, by_magnitude=True)
 
 
@@ -63,6 +69,8 @@ def weigh(weight: Tensor, x: Tensor, norm: Tensor, p: float, count: Callable[[Te
 
 
 def _weigh_over(weight: Tensor, self: Tensor, out: Tensor, ord: float, dim: Dims, keepdim: bool) -> Tensor:
+    if is_too_coarse(out, ord):
+        out = vector_norm(self, ord, dim, keepdim, dtype=torch.float64)
     norm = with_dims_kept(out, self.ndim, dim, keepdim)
     return weigh(weight, self, norm, ord, lambda ties: totals.sum(ties, dim, True))
 

@@ -1,6 +1,7 @@
 """The reduction family: an op is a reducer, a dtype rule and its derivatives."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +51,20 @@ def with_dims_kept(result: Tensor, rank: int, dim: Dims, keepdim: bool) -> Tenso
     return result
 
 
+def as_rows(x: Tensor, dim: Dims) -> Tensor:
+    """The reduced dims, merged into the last one. That may copy."""
+    dims = reduced_dims(dim, x.ndim)
+    first = x.ndim - len(dims)
+    return x.movedim(dims, tuple(range(first, x.ndim))).unsqueeze(-1).flatten(first)
+
+
+def written(result: Tensor, out: Tensor | None) -> Tensor:
+    """For a reference whose aten ops cannot write `out` themselves."""
+    if out is not None and not torch.can_cast(result.dtype, out.dtype):
+        raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {out.dtype}")
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
 def empty_dims(self: Tensor, dim: Dims) -> list[int]:
     """Those among the reduced dims. A symbolic size that turns out to be 0 is caught when the op runs."""
     sizes = {each: self.shape[each] for each in reduced_dims(dim, self.ndim)}
@@ -66,8 +81,8 @@ class ReductionOp(Op):
     """From the operand and the params. It also raises the op's own errors."""
     dtypes_from_out: tuple[torch.dtype, ...] = ()
     """With one of these, `out` stands in for a missing `dtype`."""
-    other_out_types: tuple[torch.dtype, ...] = ()
-    """That `out` may have, beside the result's."""
+    accepts_out: Callable[[torch.dtype, torch.dtype], bool] = operator.eq
+    """From the result's dtype and that of `out`."""
     no_dims_are_all: bool = True
     """Otherwise an empty list reduces nothing."""
 
@@ -87,7 +102,7 @@ class ReductionOp(Op):
         dims = self._dims(params, x.ndim)
         types = (self.result_type(x, **params), torch.int64)[: len(self.outputs)]
         for name, out, dtype in zip(self.outputs, outs, types):
-            if out.dtype not in self.other_out_types:
+            if not self.accepts_out(dtype, out.dtype):
                 check_dtype(name, out, dtype)
         kept = [
             (each, size) for each, size in enumerate(x.shape) if params.get("keepdim") or each not in dims
@@ -148,7 +163,9 @@ def reduction(
     call = register(op)
 
     def with_dims_listed(input: Tensor, dim: Dims, **rest: Any) -> Any:
-        # The schema accepts a bare int, but not the symbol that Dynamo may make of one.
-        return call(input, dim=[dim] if isinstance(dim, int) else dim, **rest)
+        if isinstance(dim, bool):
+            raise TypeError(f"triton_ops.{name}: argument 'dim' cannot be a bool")
+        # The schema accepts a bare int, but neither NumPy's nor the symbol that Dynamo may make of one.
+        return call(input, dim=dim if dim is None or isinstance(dim, (list, tuple)) else [dim], **rest)
 
     return with_dims_listed if DIMS in params else call

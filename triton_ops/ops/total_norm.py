@@ -15,7 +15,7 @@ from triton_ops.library import Op, Output, Outs, Param, Values
 from triton_ops.library.lists import register_list_op
 from triton_ops.library.op import Plan, is_aligned, layout_of, one_device
 from triton_ops.ops import totals
-from triton_ops.ops.norms import as_order, has_identity, ties_with, vector_norm, weigh
+from triton_ops.ops.norms import as_order, has_identity, is_too_coarse, ties_with, vector_norm, weigh
 from triton_ops.ops.reduction import empty_dims
 
 
@@ -57,7 +57,7 @@ class _TotalNorm(Op):
         raise AssertionError("vmap takes the composed form")
 
 
-def _joined(parts: Sequence[Tensor], p: float, norm: Callable[..., Tensor]) -> Tensor:
+def _joined(parts: Sequence[Tensor], p: float, norm: Callable[..., Tensor] = vector_norm) -> Tensor:
     """From the norms of the parts."""
     return norm(torch.stack([part.to(parts[0].device) for part in parts]), 1 if p == 0 else p)
 
@@ -75,6 +75,8 @@ def _composed(tensors: Sequence[Tensor], p: float, norm: Callable[..., Tensor] =
 def _gradients(
     g: Tensor, out: Tensor, wanted: Sequence[bool], tensors: Sequence[Tensor], p: float
 ) -> list[Tensor | None]:
+    if is_too_coarse(out, p):
+        out = _joined([vector_norm(x, p, dtype=torch.float64) for x in _with_elements(tensors) or tensors], p)
     count: Any = None
     if math.isinf(p):
         count = totals.sum(torch.stack([totals.sum(ties_with(x, out)) for x in tensors]))
@@ -97,7 +99,7 @@ _total_norm = register_list_op(
 
 
 def total_norm(tensors: Tensor | Iterable[Tensor], p: float | str = 2.0) -> Tensor:
-    """The p-norm of all the tensors' elements together, as `torch.nn.utils.get_total_norm`.
+    """The p-norm of all the tensors' elements together, for gradient clipping.
 
     It is on the first tensor's device, in the dtype that the tensors promote to. No tensors give 0.
     """
@@ -111,5 +113,5 @@ def total_norm(tensors: Tensor | Iterable[Tensor], p: float | str = 2.0) -> Tens
         by_device.setdefault(x.device, []).append(x)
     parts = [_total_norm(group, p) for group in by_device.values()]
     if len(parts) > 1:
-        return _joined(parts, p, vector_norm)
+        return _joined(parts, p)
     return parts[0] if parts else torch.tensor(0.0)

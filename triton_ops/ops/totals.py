@@ -21,10 +21,12 @@ from triton_ops.ops.reduction import (
     DTYPE,
     KEEPDIM,
     Dims,
+    as_rows,
     reduced_count,
     reduced_dims,
     reduction,
     with_dims_kept,
+    written,
 )
 
 _PARAMS = (DIMS, KEEPDIM, DTYPE)
@@ -89,31 +91,48 @@ _mean = reduction(
 )
 
 
-def _written(result: Tensor, out: Tensor | None) -> Tensor:
-    return result if out is None else out.resize_(result.shape).copy_(result)
-
-
 def _aten_prod(
     self: Tensor, dim: Dims = None, keepdim: bool = False, out: Tensor | None = None, **dtype: torch.dtype
 ) -> Tensor:
     """aten takes one dim, or all."""
-    dims = reduced_dims(dim, self.ndim)
-    last = range(self.ndim - len(dims), self.ndim)
-    rows = self.movedim(dims, tuple(last)).unsqueeze(-1).flatten(last.start)
-    result = torch.prod(rows, -1, dtype=dtype.get("dtype", None if out is None else out.dtype))
-    return _written(with_dims_kept(result, self.ndim, dim, not keepdim), out)
+    result = torch.prod(as_rows(self, dim), -1, dtype=dtype.get("dtype", None if out is None else out.dtype))
+    return written(with_dims_kept(result, self.ndim, dim, not keepdim), out)
 
 
-def _other_factors(self: Tensor, dim: Dims) -> Tensor:
-    """For each element, the product of the others. Nothing is divided, so zeros are no special case."""
+@pointwise(
+    lambda self, product, scanned: torch.where(
+        product.isfinite() & (product.abs() >= 2.0**-1022), product / self, scanned
+    ),
+    name="_quotient_if_normal",
+    operands=("self", "product", "scanned"),
+    grads=(None, None, lambda g: g),  # both are the same function, and the scans differentiate anywhere
+)
+@triton.jit
+def _quotient_if_normal(x: tl.tensor, product: tl.tensor, scanned: tl.tensor) -> tl.tensor:
+    normal = (tl.abs(product) >= tl.full((), 2.0**-1022, tl.float64)) & (tl.abs(product) < float("inf"))
+    return tl.where(normal, product / x, scanned)
+
+
+def _other_factors(self: Tensor, out: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    """For each element, the product of the others. Scans divide by nothing, so zeros are no special case."""
     dims = reduced_dims(dim, self.ndim)
-    first = self.ndim - len(dims)
-    last = tuple(range(first, self.ndim))
+    last = tuple(range(self.ndim - len(dims), self.ndim))
     # In fp64: the products before and after an element may leave fp32's range while theirs does not.
     moved = to(self.movedim(dims, last), torch.float64, memory_format=torch.contiguous_format)
-    rows = moved.unsqueeze(-1).flatten(first)
+    rows = as_rows(moved, last)
     before, after = (cumprod(rows, -1, reverse=reverse, exclusive=True) for reverse in (False, True))
-    return mul_absorbing(before, after).view(moved.shape).movedim(last, dims)
+    scanned = mul_absorbing(before, after).view(moved.shape).movedim(last, dims)
+    if self.dtype == out.dtype == torch.float64:  # they may leave its range too
+        return _quotient_if_normal(self, with_dims_kept(out, self.ndim, dim, keepdim), scanned)
+    return scanned
+
+
+def _prod_grad(g: Tensor, self: Tensor, out: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    return mul(_other_factors(self, out, dim, keepdim), with_dims_kept(g, self.ndim, dim, keepdim))
+
+
+def _prod_tangent(t: Tensor, self: Tensor, out: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    return sum_shares(mul(t, _other_factors(self, out, dim, keepdim)), dim, keepdim)
 
 
 _prod = reduction(
@@ -121,10 +140,8 @@ _prod = reduction(
     lambda self, result, **_: reducers.product(self.dtype, result),
     _aten_prod,
     result_type=_widened,
-    grad=lambda g, self, dim, keepdim: mul(
-        _other_factors(self, dim), with_dims_kept(g, self.ndim, dim, keepdim)
-    ),
-    tangent=lambda t, self, dim, keepdim: sum_shares(mul(t, _other_factors(self, dim)), dim, keepdim),
+    grad=_prod_grad,
+    tangent=_prod_tangent,
     autocast=_IN_FLOAT32,
     params=_PARAMS,
     dtypes_from_out=dtypes.SUPPORTED,
@@ -161,7 +178,7 @@ def _aten_logsumexp(
     dtype = dtype or (self.dtype if out is None else out.dtype)
     dims = reduced_dims(dim, self.ndim) or (0,)
     result = torch.logsumexp(self.to(torch.promote_types(self.dtype, dtype)), dims, keepdim)
-    return _written(result.to(dtypes.floating(dtype)), out)
+    return written(result.to(dtypes.floating(dtype)), out)
 
 
 def _logsumexp_type(self: Tensor, dtype: torch.dtype | None, **_: Any) -> torch.dtype:
