@@ -47,8 +47,8 @@ def _norm_type(self: Tensor, ord: float, dim: Dims, dtype: torch.dtype | None, *
 
 
 def is_too_coarse(norm: Tensor, p: float) -> bool:
-    """Whether the derivative needs the norm again, in fp64. It multiplies its rounding error by p - 1."""
-    return norm.dtype != torch.float64 and 8 < abs(p - 1) < math.inf
+    """Whether the derivative needs the norm in fp64. Times p - 1, its error could take half the digits."""
+    return norm.dtype != torch.float64 and torch.finfo(norm.dtype).eps ** -0.5 < abs(p - 1) < math.inf
 
 
 def ties_with(x: Tensor, norm: Tensor) -> Tensor:
