@@ -11,6 +11,7 @@ import triton_ops
 from triton_ops import dtypes
 
 NOT_BOOL = (*dtypes.INTEGERS, *dtypes.FLOATS)
+FLOATS_AND_BOOL = (torch.bool, *dtypes.FLOATS)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Entry:
     has_in_place: bool = True
     has_out: bool = True
     takes_condition: bool = False  # as its first operand
-    family: Literal["pointwise", "scan", "reduction"] = "pointwise"
+    family: Literal["pointwise", "scan", "reduction", "selection"] = "pointwise"
     differentiable: bool = True
     mirrors: bool = False  # the entry before it, whose derivatives and tracing it shares
     form: str = ""  # tells entries of one name apart
@@ -193,12 +194,47 @@ TOTAL_NORM = Entry(
 """Apart from the others, because it takes a list."""
 
 OPS = (*POINTWISE, *SCANS, *REDUCTIONS)
+"""Those whose operands may all have one shape."""
+
+
+def _selection(name: str, *, writes: int, **fields: Any) -> Entry:
+    """`writes` counts the forms that write: none, `out=`, or also in place."""
+    functional = name in ("unfold", "fold", "prelu")
+    return Entry(
+        name,
+        getattr(torch.nn.functional if functional else torch, name),
+        0,
+        None if name == "fold" else ("nn.functional." * functional + name, ""),
+        family="selection",
+        has_out=writes > 0,
+        has_in_place=writes > 1,
+        **fields,
+    )
+
+
+_NOT_DETERMINISTIC = "Floats fall back under `torch.use_deterministic_algorithms`."
+SELECTIONS = (
+    _selection(
+        "topk", writes=1, dtypes=NOT_BOOL, deviations="Ties go to the lowest index. k over 1,024 falls back."
+    ),
+    _selection("masked_select", writes=1, deviations="`out=` costs a copy of the result."),
+    _selection("nonzero", writes=1, differentiable=False, deviations="As `masked_select`."),
+    _selection("gather", writes=1, deviations="`sparse_grad` falls back."),
+    _selection("index_select", writes=1),
+    _selection("scatter_add", writes=2, deviations=_NOT_DETERMINISTIC),
+    _selection("index_add", writes=2, deviations=_NOT_DETERMINISTIC),
+    _selection("unfold", writes=0, dtypes=FLOATS_AND_BOOL),
+    _selection("fold", writes=0, dtypes=FLOATS_AND_BOOL),
+    _selection("prelu", writes=0, dtypes=dtypes.FLOATS),
+)
+"""Each takes its own kind of arguments, which tests/selection_calls.py makes."""
 
 
 def table() -> str:
     kinds = {dtypes.SUPPORTED: "all", NOT_BOOL: "all but bool", dtypes.FLOATS: "floats"}
+    kinds[FLOATS_AND_BOOL] = "floats and bool"
     lines = ["| op | other forms | dtypes | differences from eager |", "|---|---|---|---|"]
-    for entry in (*POINTWISE, COPY, *SCANS, *REDUCTIONS, TOTAL_NORM):
+    for entry in (*POINTWISE, COPY, *SCANS, *REDUCTIONS, TOTAL_NORM, *SELECTIONS):
         mode = entry.kwargs.get("rounding_mode")
         title = f"`{entry.name}`" + (f' with `rounding_mode="{mode}"`' if mode else "")
         title += f" with `{entry.form}`" if entry.form else ""

@@ -10,7 +10,7 @@ import torch
 import triton
 
 import triton_ops
-from perf import device, host, models, norms, render, scans
+from perf import device, host, models, norms, render, scans, topk
 from perf.workloads import WORKLOADS
 
 
@@ -46,8 +46,10 @@ def main() -> int:
         "implementations": implementations,
         "workloads": [device.measure(workload, implementations, bandwidth, failures) for workload in covered],
     }
+    pair = device.IMPLEMENTATIONS[:2]
+    if any("topk" in workload.name for workload in covered):
+        results["ordered_topk"] = [device.measure(each, pair, bandwidth, {}) for each in topk.ordered_topk()]
     if any(workload.family == "reduce" for workload in covered):
-        pair = device.IMPLEMENTATIONS[:2]
         results["recorded"] = [
             device.measure(each, pair, bandwidth, {}) for each in models.recorded_reductions()
         ]
@@ -64,7 +66,7 @@ def main() -> int:
     (options.out / "results.md").write_text(tables := render.markdown(results))
     render.chart(results, options.out / "chart.png")
     print(tables)
-    rows = results["workloads"] + results.get("recorded", [])
+    rows = results["workloads"] + results.get("recorded", []) + results.get("ordered_topk", [])
     faults = [(row["name"], row["ours"].get("failed") or row["ours"]["wrong"]) for row in rows]
     for name, fault in faults:
         if fault:

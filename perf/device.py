@@ -108,6 +108,12 @@ def _problem(workload: Workload, args: tuple[Tensor, ...], result: Any, implemen
     call = functools.partial(workload.call, torch)
     if re.search("reduce|l2", workload.name):
         return reduction_mismatch(result, call, args, {})
+    if "topk" in workload.name:  # eager's ties are in no order
+        values, indices = result
+        right = torch.equal(values, call(*args).values) and torch.equal(args[0].gather(-1, indices), values)
+        return None if right else "not the largest values, or not at their indices"
+    if "fold_" in workload.name and "unfold" not in workload.name:
+        return reduction_mismatch(result, call, args, {})
     if not re.search("scan|recurrence", workload.name):
         return mismatch(result, call, args, {}, strides=implementation == "ours")
     if workload.family != "big" and implementation == "ours":

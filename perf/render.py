@@ -67,9 +67,30 @@ def markdown(results: Results) -> str:
     ]
     if "recorded" in results:
         parts += _reduction_tables(results)
+    if "ordered_topk" in results:
+        parts += [
+            "### `topk` on sorted and on equal elements, in µs",
+            _against_eager(results["ordered_topk"]),
+        ]
     if "host_us" in results:
         parts += _side_tables(results)
     return "\n\n".join(parts) + "\n"
+
+
+def _against_eager(rows: Sequence[dict[str, Any]]) -> str:
+    return _table(
+        ["call", "path", "floor", "triton_ops", "eager"],
+        (
+            [
+                row["name"].partition("/")[2],
+                row["path"],
+                f"{row['floor_us']:.0f}",
+                _cell(row, "ours"),
+                _cell(row, "eager"),
+            ]
+            for row in rows
+        ),
+    )
 
 
 def _reduction_tables(results: Results) -> list[str]:
@@ -80,14 +101,7 @@ def _reduction_tables(results: Results) -> list[str]:
 
     return [
         "### Reductions recorded in models, in µs",
-        _table(
-            ["call", "path", "floor", "triton_ops", "eager"],
-            (
-                [row["name"].removeprefix("reduce/"), row["path"], f"{row['floor_us']:.0f}"]
-                + [_cell(row, name) for name in pair]
-                for row in results["recorded"]
-            ),
-        ),
+        _against_eager(results["recorded"]),
         "### `total_norm` against `get_total_norm`",
         _table(
             [

@@ -7,9 +7,9 @@ import sys
 import torch
 
 import triton_ops
-from triton_ops.kernels import norms, reduce_list
-from triton_ops.kernels.launch import Stages, Stream
-from triton_ops.library.op import layout_of
+from triton_ops.kernels import compaction, norms, reduce_list
+from triton_ops.kernels.launch import Stages
+from triton_ops.library.op import stream_of
 from triton_ops.library.register import REGISTERED
 
 f64, f32, bf16, u8 = torch.float64, torch.float32, torch.bfloat16, torch.uint8
@@ -26,11 +26,13 @@ def launch_of(name, *operands, **params):
 
 
 def launches_of(plan):
-    return [launch for launch, _ in plan.steps] if isinstance(plan, Stages) else [plan]
+    return (
+        [each for step, _ in plan.steps for each in launches_of(step)] if isinstance(plan, Stages) else [plan]
+    )
 
 
 def list_plan(tensors, p=2.0):
-    streams = [Stream(layout_of(x), x.dtype, x.dtype, True) for x in (meta(), *tensors)]
+    streams = list(map(stream_of, (meta(), *tensors)))
     return reduce_list.plan(norms.norm(f32, p), streams, processors=132)
 
 
@@ -46,6 +48,25 @@ def reductions():
     yield "any_columns", launch_of("any", meta(9, 4096, dtype=torch.bool), dim=[0])
     yield "logsumexp", launch_of("logsumexp", meta(9999, 16), dim=[1])
     yield "argmax_transposed", launch_of("argmax", meta(64, 24, dtype=bf16).t())
+
+
+def selections():
+    index = meta(99, 64, dtype=torch.int64)
+    yield "gather", launch_of("gather", meta(99, 640), index, dim=1)
+    yield "index_select", launch_of("index_select", meta(999, 64, dtype=bf16), index[:, 0], dim=0)
+    yield (
+        "index_add",
+        launch_of("index_add", meta(999, 64, dtype=bf16), index[:, 0], meta(99, 64, dtype=bf16), dim=0),
+    )
+    yield "unfold", launch_of("unfold", meta(2, 3, 8, 8), kernel_size=3, padding=1)
+    yield "fold", launch_of("fold", meta(2, 27, 64), output_size=8, kernel_size=3, padding=1)
+    yield "topk_rounds", launch_of("topk", meta(999, 256, dtype=bf16), k=8)
+    yield "topk_chunks", launch_of("topk", meta(9, 128256), k=50)
+    mask = stream_of(meta(512, 512, dtype=torch.bool))
+    yield "nonzero", compaction.plan("coordinates", mask, None, (512, 512), 132).move
+    packing = compaction.plan("pack", mask, stream_of(meta(512, 512)), (512, 512), 132)
+    yield "masked_select", packing.move
+    yield "marks", launches_of(packing.mark)[0]
 
 
 def builds():
@@ -76,6 +97,8 @@ def builds():
         yield from zip([f"reduce_{name}", f"reduce_{name}_last"], launches_of(plan))
     listed = launches_of(list_plan([meta(5000, 64, dtype=bf16)[:, :32]]))
     yield from zip(["reduce_table", "reduce_list"], listed)
+    for name, plan in selections():
+        yield from ((f"select_{name}_{turn}", launch) for turn, launch in enumerate(launches_of(plan)))
     slope = {"power": 1.3, "odd": True, "linear": False}
     yield "norm_slope_double", launch_of("_norm_slope", *[meta(9, dtype=f64)] * 3, **slope)
     yield "one_element", launch_of("sub", meta(1, dtype=torch.int8), 1)

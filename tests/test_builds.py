@@ -34,13 +34,17 @@ def test_ahead_of_time(target):
         assert count(name, wide_load) and count(name, wide_store), name
     for name in ("norm", "norm_double", "norm_peeled", "sum_columns", "mean_channels_64", "max_rows", "list"):
         assert count(f"reduce_{name}", wide_load), name
+    for name in ("index_select_0", "topk_rounds_0", "topk_chunks_0", "marks_0"):
+        assert count(f"select_{name}", wide_load), name
     assert count("reduce_norm_last", r"griddepcontrol\.wait") == (target == "sm90")
     assert count("odd", wide_load), "the dense operand beside an awkward one"
     assert count("copy", wide_load) == count("copy", wide_store), "copy_ must not read its target"
 
     for name, build in built.items():
         assert not count(name, r"^(div|rem)\.[su]64"), name
-        if "_64" not in name and not name.startswith("scan"):  # the board has 64-bit offsets
+        if "_64" not in name and not re.match(
+            "scan|select_(nonzero|masked)", name
+        ):  # places in scratch or counted output
             assert not [op for op, kind in build["ir"] if kind == "i64" and re.search("div|rem|mul", op)], (
                 name
             )

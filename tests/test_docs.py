@@ -14,8 +14,9 @@ def test_op_table_is_current():
 
 
 def test_the_catalogue_has_every_public_op():
-    listed = {entry.name for entry in (*registry.OPS, registry.COPY, registry.TOTAL_NORM)}
-    listed |= {entry.name + "_" for entry in registry.OPS if entry.has_in_place}
+    entries = (*registry.OPS, *registry.SELECTIONS, registry.COPY, registry.TOTAL_NORM)
+    listed = {entry.name for entry in entries}
+    listed |= {entry.name + "_" for entry in entries if entry.has_in_place}
     assert set(triton_ops.__all__) - listed == {"FallbackError", "flags", "report"}
 
 

@@ -10,8 +10,8 @@ import triton_ops
 
 class Eager:
     def __getattr__(self, name):
-        if name == "silu":
-            return torch.nn.functional.silu
+        if name in ("silu", "unfold", "fold", "prelu"):
+            return getattr(torch.nn.functional, name)
         if name == "vector_norm":
             return torch.linalg.vector_norm
         return getattr(torch.Tensor if name.endswith("_") else torch, name)
@@ -69,6 +69,30 @@ BAD_CALLS = {
     "norm_complex_order": lambda ns, x, i: ns.vector_norm(x, 1j),
     "norm_named_order": lambda ns, x, i: ns.vector_norm(x, "fro"),
     "norm_without_identity": lambda ns, x, i: ns.vector_norm(x[:0], -1.5, 0, out=x[1]),
+    "topk_k": lambda ns, x, i: ns.topk(x, 5),
+    "topk_negative_k": lambda ns, x, i: ns.topk(x, -1),
+    "topk_dim": lambda ns, x, i: ns.topk(x, 1, 2),
+    "topk_out_dtype": lambda ns, x, i: ns.topk(2 * x, 4, out=(x, i)),
+    "mask_dtype": lambda ns, x, i: ns.masked_select(x, i),
+    "mask_shape": lambda ns, x, i: ns.masked_select(x, i[:3] > 0),
+    "nonzero_out_dtype": lambda ns, x, i: ns.nonzero(x, out=i),
+    "gather_index_dtype": lambda ns, x, i: ns.gather(x, 0, x),
+    "gather_rank": lambda ns, x, i: ns.gather(x, 0, i[0] * 0),
+    "gather_size": lambda ns, x, i: ns.gather(x[:, :3], 0, i * 0),
+    "gather_into_its_input": lambda ns, x, i: ns.gather(x, 0, i * 0, out=x),
+    "scatter_source_size": lambda ns, x, i: ns.scatter_add_(x, 0, i * 0, rand(3, 4)),
+    "scatter_source_dtype": lambda ns, x, i: ns.scatter_add_(x, 0, i * 0, i),
+    "scatter_into_its_source": lambda ns, x, i: ns.scatter_add_(x, 0, i * 0, x),
+    "index_add_shape": lambda ns, x, i: ns.index_add_(x, 0, i[0] * 0, rand(4, 3)),
+    "index_add_matrix": lambda ns, x, i: ns.index_add_(x, 0, i * 0, rand(16, 4)),
+    "unfold_too_small": lambda ns, x, i: ns.unfold(x[None], 3, dilation=2),
+    "unfold_rank": lambda ns, x, i: ns.unfold(x, 2),
+    "unfold_stride": lambda ns, x, i: ns.unfold(x[None], 2, stride=0),
+    "unfold_padding": lambda ns, x, i: ns.unfold(x[None], 2, padding=-1),
+    "fold_blocks": lambda ns, x, i: ns.fold(x, 4, 2),
+    "fold_rows": lambda ns, x, i: ns.fold(x, 4, 3),
+    "prelu_channels": lambda ns, x, i: ns.prelu(x, x[0, :3]),
+    "prelu_dtypes": lambda ns, x, i: ns.prelu(x, x[0].double()),
     "one_out_for_two": lambda ns, x, i: ns.cummax(2 * x, 0, out=x),
     "string": lambda ns, x, i: ns.add_(x, "1"),
     "number_for_tensor": lambda ns, x, i: ns.neg(1),
@@ -155,6 +179,30 @@ triton_ops.vector_norm: the input's torch.float32 should be convertible without 
 triton_ops.vector_norm: Expected a non-complex scalar as the order of norm.
 triton_ops.vector_norm: argument 'ord' cannot be a str
 triton_ops.vector_norm: cannot compute the -1.5 norm on the dimension 0 because this dimension is empty and the operation does not have an identity
+triton_ops.topk: selected index k out of range: k is 5, and dimension 1 has size 4
+triton_ops.topk: selected index k out of range: k is -1, and dimension 1 has size 4
+triton_ops.topk: Dimension out of range (expected to be in range of [-2, 1], but got 2)
+triton_ops.topk: expected indices to be torch.int64, but it is torch.int32
+triton_ops.masked_select: expected BoolTensor for mask, but got torch.int32
+triton_ops.masked_select: The size of tensor a (4) must match the size of tensor b (3) at non-singleton dimension 0
+expected the out of triton_ops.nonzero to be torch.int64, but it is torch.int32
+triton_ops.gather: Expected dtype int32 or int64 for index, but got torch.float32
+triton_ops.gather: Index tensor must have the same number of dimensions as input tensor
+triton_ops.gather: Size does not match at dimension 1: expected index [4, 4] to be no larger than input [4, 3]
+triton_ops.gather: unsupported operation: some elements of the input tensor and the written-to tensor refer to a single memory location. Please clone() the tensor before performing the operation.
+triton_ops.scatter_add: Size does not match at dimension 0: expected index [4, 4] to be no larger than source [3, 4]
+triton_ops.scatter_add: expected the source to be torch.float32, but it is torch.int32
+triton_ops.scatter_add_: unsupported operation: some elements of the input tensor and the written-to tensor refer to a single memory location. Please clone() the tensor before performing the operation.
+triton_ops.index_add: expected the source to have shape [4, 4], not [4, 3]
+triton_ops.index_add: Index is supposed to be a vector, but has shape [4, 4]
+triton_ops.unfold: no sliding block fits an image of size [4, 4] with kernel_size=[3, 3], dilation=[2, 2], padding=[0, 0], stride=[1, 1]
+triton_ops.unfold: Expected a 3D or 4D (batch mode) tensor with at most an empty batch, but got [4, 4]
+triton_ops.unfold: stride should be at least 1, but got [0, 0]
+triton_ops.unfold: padding should be at least 0, but got [-1, -1]
+triton_ops.fold: Expected 9 sliding blocks for this geometry, but the input has 4
+triton_ops.fold: Expected the input's 4 rows to be divisible by the kernel's 9 elements
+triton_ops.prelu: found 3 weights for 4 channel(s)
+triton_ops.prelu: the input is torch.float32, but the weight is torch.float64
 triton_ops.cummax: out must be 2 tensor(s)
 triton_ops.add: argument 'other' cannot be a str
 triton_ops.neg: expected a Tensor, but got (int)

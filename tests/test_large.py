@@ -1,5 +1,7 @@
 """Offsets and counts past 32 bits."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import (
@@ -13,8 +15,11 @@ from helpers import (
     tensor,
     values_of,
 )
+from selection_calls import example
+from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
+import registry
 import triton_ops
 
 f16, u8 = torch.float16, torch.uint8
@@ -217,3 +222,98 @@ def test_reductions_whose_dims_fit_32_bits_but_not_their_product():
     pairs = x.view(-1, 2)
     for ours, piece in zip(triton_ops.amax(pairs, 1).split(2**28), pairs.split(2**28)):
         assert torch.equal(ours, torch.maximum(*piece.unbind(1)))
+
+
+@pytest.mark.parametrize("entry", registry.SELECTIONS, ids=lambda entry: entry.name)
+def test_selection_among_few_elements_with_huge_strides(entry):
+    args, kwargs = example(entry, f16)
+    expected = entry.ours(*args, **kwargs)
+    assert all(path.endswith("32-bit") for path in paths_taken())
+    for position in (each for each, x in enumerate(args) if isinstance(x, torch.Tensor) and x.itemsize <= 2):
+        x, far = args[position], list(args)
+        far[position] = spread(x, (2**31 // (len(x) - 1) + 8, *x.contiguous().stride()[1:]))
+        assert_close(entry.ours(*far, **kwargs), expected)
+        assert all(path.endswith("64-bit") for path in paths_taken())
+
+
+MARKS = [5, 2**31 + 1, 2**31 + 900]
+
+
+def marked(size=2**31 + 1000):
+    x = torch.zeros(size, dtype=f16, device=DEVICE)
+    x[MARKS] = tensor([1, 3, 2], f16)
+    return x
+
+
+@pytest.mark.big
+def test_selection_past_two_to_the_31():
+    x = marked().requires_grad_()
+    values, indices = triton_ops.topk(x, 5)
+    assert (values.tolist(), indices.tolist()) == ([3, 2, 1, 0, 0], [*MARKS[1:], MARKS[0], 0, 1])
+    assert torch.equal(torch.autograd.grad(values, x, values)[0], x)
+    assert triton_ops.nonzero(x).tolist() == [[mark] for mark in MARKS]
+    assert triton_ops.nonzero(x.view(-1, 8)).tolist() == [list(divmod(mark, 8)) for mark in MARKS]
+    selected = triton_ops.masked_select(x, x > 0)
+    assert selected.tolist() == [1, 3, 2]
+    assert torch.equal(torch.autograd.grad(selected, x, selected)[0], x)
+    assert torch.equal(triton_ops.masked_select(x, tensor(True)), x)
+    assert triton_ops.topk(x.view(-1, 8), 1).indices[MARKS[1] // 8] == MARKS[1] % 8
+
+
+@pytest.mark.big
+def test_a_count_past_two_to_the_31():
+    indices = triton_ops.nonzero(tensor([True]).expand(2**31 + 5))
+    assert len(indices) == 2**31 + 5 and indices[-1] == 2**31 + 4
+    assert_equal_in_pieces(indices[1:, 0], lambda earlier: earlier + 1, indices[:-1, 0])
+
+
+@pytest.mark.big
+def test_indexing_past_two_to_the_31():
+    x, index = marked(), tensor(MARKS)
+    assert (
+        triton_ops.gather(x, 0, index).tolist() == triton_ops.index_select(x, 0, index).tolist() == [1, 3, 2]
+    )
+    rows, row_index = x.view(-1, 8), (index // 8).int()
+    picked = triton_ops.index_select(rows, 0, row_index)
+    assert_same(picked, rows[index // 8])
+    assert torch.equal(triton_ops.index_add(torch.zeros_like(rows), 0, row_index, picked), rows)
+    assert torch.equal(triton_ops.scatter_add_(torch.zeros_like(x), 0, index, x[index]), x)
+    swapped = triton_ops.gather(rows, 1, torch.arange(7, -1, -1, device=DEVICE).expand(rows.shape))
+    assert torch.equal(triton_ops.index_add_(torch.zeros_like(rows), 1, 7 - tensor(range(8)), swapped), rows)
+
+
+@pytest.mark.big
+def test_windows_past_two_to_the_31():
+    """Only the columns are that large."""
+    image = random_bytes(1, 2, 11000, 11000).to(f16)
+    columns = triton_ops.unfold(image, 3, padding=1)
+    assert columns.numel() > 2**31
+    padded = torch.nn.functional.pad(image, (1, 1, 1, 1))
+    for row, (channel, down, along) in enumerate(itertools.product(range(2), range(3), range(3))):
+        assert torch.equal(
+            columns[0, row].view(11000, 11000), padded[0, channel, down:, along:][:11000, :11000]
+        )
+    folded = triton_ops.fold(columns, 11000, 3, padding=1)
+    assert torch.equal(folded[..., 1:-1, 1:-1], image[..., 1:-1, 1:-1] * 9)
+    del columns, folded, padded
+    image = marked().view(1, 1, -1, 8)
+    columns = triton_ops.unfold(image, (1, 2), stride=(1, 2))
+    assert torch.equal(columns[0].t().reshape(image.shape), image)
+    assert torch.equal(triton_ops.fold(columns, image.shape[2:], (1, 2), stride=(1, 2)), image)
+
+
+@pytest.mark.big
+def test_prelu_past_two_to_the_31():
+    x, weight = (-marked()).view(-1, 8), tensor(range(8), f16).requires_grad_()
+    y = triton_ops.prelu(x, weight)
+    assert y.view(-1)[MARKS].tolist() == [-5, -3, -8]
+    assert torch.autograd.grad(y, weight, tensor(1, f16).expand(y.shape))[0].tolist() == [
+        0,
+        -3,
+        0,
+        0,
+        -2,
+        -1,
+        0,
+        0,
+    ]

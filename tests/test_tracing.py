@@ -16,12 +16,18 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
+import registry
 import triton_ops
 from triton_ops import flags
 from triton_ops.library.register import REGISTERED
 
 ops = torch.ops.triton_ops
 OVERLOADS = [overload for caller in REGISTERED.values() for overload in caller.overloads]
+
+OWN_ARGUMENTS = {entry.name for entry in registry.SELECTIONS} | {
+    "_scatter",
+    "_unpack",
+}  # see test_selection.py
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +38,7 @@ def fresh_compiler():
 def test_schemas():
     """Stored graphs name these: add to the list, but change nothing in it."""
     schemas = [str(each.handle._schema) for each in OVERLOADS] + [
-        str(each._schema) for each in (ops.to.dtype, ops.total_norm.default)
+        str(each._schema) for each in (ops.to.dtype, ops.total_norm.default, ops.prelu.default)
     ]
     assert_expected_inline(
         "\n".join(schema.removeprefix("triton_ops::") for schema in schemas),
@@ -138,28 +144,49 @@ min(Tensor self) -> Tensor
 min.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)
 min.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)
 min.dim_min(Tensor self, int dim, bool keepdim=False, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
+gather(Tensor self, int dim, Tensor index) -> Tensor
+gather.out(Tensor self, int dim, Tensor index, *, Tensor(a!) out) -> Tensor(a!)
+index_select(Tensor self, int dim, Tensor index) -> Tensor
+index_select.out(Tensor self, int dim, Tensor index, *, Tensor(a!) out) -> Tensor(a!)
+scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor
+scatter_add_(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)
+scatter_add.out(Tensor self, int dim, Tensor index, Tensor src, *, Tensor(a!) out) -> Tensor(a!)
+index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor
+index_add_(Tensor(a!) self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor(a!)
+index_add.out(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)
+_scatter(Tensor self, int dim, Tensor index, Tensor src) -> Tensor
 any(Tensor self, int[1]? dim=None, bool keepdim=False) -> Tensor
 any.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, Tensor(a!) out) -> Tensor(a!)
 all(Tensor self, int[1]? dim=None, bool keepdim=False) -> Tensor
 all.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, Tensor(a!) out) -> Tensor(a!)
+masked_select(Tensor self, Tensor mask) -> Tensor
+nonzero(Tensor self) -> Tensor
+_unpack(Tensor self, Tensor mask) -> Tensor
 _times_sign(Tensor self, Tensor weight) -> Tensor
 _norm_slope(Tensor self, Tensor norm, Tensor weight, *, Scalar power, bool odd, bool linear) -> Tensor
 vector_norm(Tensor self, float ord=2., int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor
 vector_norm.out(Tensor self, float ord=2., int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None, Tensor(a!) out) -> Tensor(a!)
+_leaky(Tensor self, Tensor x, Tensor slope, *, bool passes) -> Tensor
+_prelu(Tensor self, Tensor weight) -> Tensor
 _spread_runs(Tensor x, Tensor indices, int? dim=None) -> Tensor
 _collect_runs(Tensor x, Tensor indices, int? dim=None) -> Tensor
 cummax(Tensor self, int? dim=None) -> (Tensor values, Tensor indices)
 cummax.out(Tensor self, int? dim=None, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
 cummin(Tensor self, int? dim=None) -> (Tensor values, Tensor indices)
 cummin.out(Tensor self, int? dim=None, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
+topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor values, Tensor indices)
+topk.values(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
+unfold(Tensor self, int[2] kernel_size, int[2] dilation=1, int[2] padding=0, int[2] stride=1) -> Tensor
+fold(Tensor self, SymInt[2] output_size, int[2] kernel_size, int[2] dilation=1, int[2] padding=0, int[2] stride=1) -> Tensor
 to.dtype(Tensor(a) self, ScalarType dtype, bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)
-total_norm(Tensor[] tensors, float p=2.) -> Tensor""",
+total_norm(Tensor[] tensors, float p=2.) -> Tensor
+prelu(Tensor self, Tensor weight) -> Tensor""",
     )
 
 
 @pytest.mark.parametrize(
     "overload",
-    [each for each in OVERLOADS if each.numbers != each.op.operands],
+    [each for each in OVERLOADS if each.numbers != each.op.operands and each.op.name not in OWN_ARGUMENTS],
     ids=lambda each: each.full_name,
 )
 def test_opcheck(overload):
@@ -170,11 +197,13 @@ def test_opcheck(overload):
         x = x.double() if overload.name == "_quotient_if_normal" else x
         if name == "indices":
             return x.cummax(1).indices
+        if name == "self" and overload.name == "_leaky":  # a gate, which has no gradient
+            return x
         return x > 0 if name == "condition" else x.requires_grad_(overload.form == "new")
 
     args = [operand(*pair) for pair in enumerate(overload.op.operands)]
     kwargs = {"dtype": torch.float64} if overload.name == "_to_copy" else {}
-    examples = {"dim": 1, "power": 1.3, "odd": True, "linear": False}
+    examples = {"dim": 1, "power": 1.3, "odd": True, "linear": False, "passes": True}
     kwargs |= {name: value for name, value in examples.items() if name in overload.positions}
     if overload.form == "out":
         results = tree_leaves(overload.functional.handle(*args, **kwargs))

@@ -59,6 +59,8 @@ def _refusal(method: Callable[[Tensor], Tensor]) -> type[RuntimeError]:
 BOOL_ARITHMETIC_ERROR = _refusal(Tensor.neg)
 REDUCTION_DTYPE_ERROR = _refusal(Tensor.mean)
 
+deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
+
 # --- Autograd
 
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
@@ -146,6 +148,15 @@ def has_data_dependent_size(tensor: Tensor) -> bool:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
     return bool(free_unbacked_symbols((*tensor.shape, *tensor.stride())))
+
+
+def known_true(condition: Any) -> bool:
+    """For checks on sizes. One on a symbolic size adds no guard, and is made again when the op runs."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return bool(statically_known_true(condition))
 
 
 def key_trace_on(name: str, value: Callable[[], str]) -> None:

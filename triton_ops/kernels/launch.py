@@ -127,6 +127,7 @@ class Launch:
     scratch_words: int = 0  # if any, the last operand is this many int64 zeros
     registers: int | None = None  # the most for a thread, on NVIDIA
     starts_early: bool = False  # the kernel itself waits for the launch before it, where the GPU can
+    asserts: bool = False  # keep its device-side assertions
 
     @property
     def variant(self) -> tuple[Any, ...]:
@@ -153,14 +154,21 @@ class Launch:
         target = target or _compat.current_target()
         # Plans count on their number of threads, also where a warp has 64.
         warps = max(1, self.warps * WARP // target.warp_size)
-        options = {**_OPTIONS, "num_warps": warps, "maxnreg": self.registers}
+        options = {**_OPTIONS, "num_warps": warps, "maxnreg": self.registers, "debug": self.asserts}
         if self.starts_early and _compat.overlaps_launches(target.backend, target.arch):
             options["launch_pdl"] = True
         return _compat.compile_kernel(self.kernel, signature, constants, multiples, target, options)
 
     def runner(self, device: torch.device) -> Runner:
         """A function of the operands, to be called with `device` current."""
-        return self._interpreted() if _compat.INTERPRETING else self._compiled(device.index)
+        run = self._interpreted() if _compat.INTERPRETING else self._compiled(device.index)
+
+        def with_scratch(*operands: Any) -> None:
+            # New for each call, so that streams and graph replays cannot meet in it.
+            scratch = torch.zeros(self.scratch_words, dtype=torch.int64, device=device)
+            run(*operands, pass_tensor(scratch))
+
+        return with_scratch if self.scratch_words else run
 
     def _compiled(self, device: int) -> Runner:
         arguments = [leaf for leaf in _leaves(self.args) if isinstance(leaf, Runtime)]
@@ -193,10 +201,11 @@ class Launch:
 class Stages:
     """Launches that run one after another, each on some of the call's operands and temporaries."""
 
-    steps: tuple[tuple[Launch, tuple[int, ...]], ...]  # the temporaries are numbered after the operands
+    steps: tuple[
+        tuple["Launch | Stages", tuple[int, ...]], ...
+    ]  # temporaries are numbered after the operands
     temporaries: tuple[tuple[int, torch.dtype], ...]  # the number and type of elements; not initialised
     path: str
-    scratch_words = 0
 
     def runner(self, device: torch.device) -> Runner:
         steps = [(launch.runner(device), operator.itemgetter(*picks)) for launch, picks in self.steps]

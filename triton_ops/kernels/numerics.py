@@ -134,3 +134,19 @@ def quick_reciprocal(x: tl.tensor) -> tl.tensor:
         return guess + guess * (error + error * error)
     else:
         return 1 / x
+
+
+@triton.jit
+def unchanged(x: tl.tensor) -> tl.tensor:
+    return x
+
+
+@triton.jit
+def count_bits(x: tl.tensor) -> tl.tensor:
+    """Of a uint32, as an int32."""
+    if not _compat.INTERPRETING and _compat.compiling_ptx():
+        return tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [x], tl.int32, True, 1)
+    else:
+        x -= x >> 1 & 0x55555555
+        x = (x & 0x33333333) + (x >> 2 & 0x33333333)
+        return (((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101 >> 24).to(tl.int32)

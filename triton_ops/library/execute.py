@@ -14,17 +14,19 @@ from torch import Tensor
 from triton_ops import _compat, flags, iterator, ledger
 from triton_ops.kernels.launch import VECTOR_BYTES, allocator, pass_tensor
 from triton_ops.library import writes
-from triton_ops.library.op import Feeds, Op, Output, Outs, Values, is_aligned, layout_of
+from triton_ops.library.op import CountedOp, Feeds, Op, Output, Outs, Values, is_aligned, layout_of
 from triton_ops.library.overload import Overload, as_result, as_tensors
 
 Routine = Callable[[Values, Outs], Any]
 
+_WHERE = "interpreter" if _compat.INTERPRETING else "triton"
 _routines: dict[tuple[Any, ...], Routine] = {}
 _inserting = threading.Lock()
 
 
 def execute(overload: Overload, values: Values, outs: Outs) -> Any:
     key = [overload, flags.use_stride_compute_kernel, flags.force_int64_index, torch.get_default_dtype()]
+    key.append(_compat.deterministic())
     for kind, x in zip(overload.types, values):
         if kind == "Tensor":
             key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
@@ -54,18 +56,25 @@ def _prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
     if any(writes.needs_resize(overload.name, values, *pair) for pair in zip(outs, outputs)):
         return _resizing(overload, outputs)
     if outputs[0].device.type == "cpu" and not _compat.INTERPRETING:
-        return _on_cpu(overload, writes.guard(overload.name, values, outs), outputs)
+        return _on_cpu(overload, _guard(overload, values, outs), outputs)
     if not flags.use_stride_compute_kernel:
         if not all(value.is_contiguous() for value in values + outs if isinstance(value, Tensor)):
             return _staging(overload, values, outs)
+    if isinstance(overload.op, CountedOp):
+        return _counting(overload, *overload.op.prepare(values))
     return _launching(overload, values, outs, outputs)
+
+
+def _guard(overload: Overload, values: Values, outs: Outs) -> Callable[[Values, Outs], None]:
+    return writes.guard(overload.name, values, outs, overload.op.writable_operands)
 
 
 def _on_cpu(overload: Overload, check: Callable[[Values, Outs], None], outputs: Sequence[Output]) -> Routine:
     def routine(values: Values, outs: Outs) -> Any:
         check(values, outs)
         result = fall_back(overload, "CPU tensors without TRITON_INTERPRET=1", values, outs)
-        return result if outs or has_atens_strides(overload.op) else restride(result, outputs)
+        keep = outs or has_atens_strides(overload.op) or isinstance(overload.op, CountedOp)
+        return result if keep else restride(result, outputs)
 
     return routine
 
@@ -97,7 +106,7 @@ def _resizing(overload: Overload, outputs: Sequence[Output]) -> Routine:
 
 def _staging(overload: Overload, values: Values, outs: Outs) -> Routine:
     """The safe path: aten makes every strided read and write."""
-    check = writes.guard(overload.name, values, outs)
+    check = _guard(overload, values, outs)
     copies = ledger.tally(overload.name, "copy", "use_stride_compute_kernel is off")
 
     def routine(values: Values, outs: Outs) -> Any:
@@ -114,19 +123,33 @@ def _staging(overload: Overload, values: Values, outs: Outs) -> Routine:
     return routine
 
 
+def _counting(overload: Overload, run: Callable[..., Tensor], path: str) -> Routine:
+    tally = ledger.tally(overload.name, _WHERE, path)
+
+    def routine(values: Values, outs: Outs) -> Any:
+        with torch.cuda.device_of(values[0]):
+            result = run(*values)
+        tally.calls += 1
+        return result
+
+    return routine
+
+
 def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence[Output]) -> Routine:
-    check = writes.guard(overload.name, values, outs)
-    targets = [Output(layout_of(out), out.dtype, out.device, is_aligned(out)) for out in outs] or outputs
+    check = _guard(overload, values, outs)
+    in_place = overload.form == "in_place"
+    targets = [
+        Output(layout_of(out), out.dtype, out.device, is_aligned(out), in_place) for out in outs
+    ] or outputs
     device = targets[0].device
-    where = "interpreter" if _compat.INTERPRETING else "triton"
 
     feeds: Feeds
     if 0 in targets[0].layout.shape:
-        feeds, run, path, scratch_words = (), lambda *_: None, "empty", 0
+        feeds, run, path = (), lambda *_: None, "empty"
     else:
         launch, feeds = overload.op.plan(values, targets)
-        run, path, scratch_words = launch.runner(device), launch.path, launch.scratch_words
-    tally = ledger.tally(overload.name, where, path)
+        run, path = launch.runner(device), launch.path
+    tally = ledger.tally(overload.name, _WHERE, path)
 
     index = device.index if device.type == "cuda" else None
     allocators = [allocator(target.layout, target.dtype, device) for target in targets]
@@ -142,9 +165,6 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
             _compat.increment_version(outs)
         else:
             outs = (allocate(),) if single else tuple(each() for each in allocators)
-        if scratch_words:  # new for each call, so that streams and graph replays cannot meet in it
-            scratch = torch.zeros(scratch_words, dtype=torch.int64, device=device)
-            inputs.append(pass_tensor(scratch))
         run(*map(pass_tensor, outs), *inputs)
         tally.calls += 1
         return outs[0] if single else outs

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops.iterator import SCALAR, Layout
-from triton_ops.kernels.launch import VECTOR_BYTES, Launch, Stages
+from triton_ops.kernels.launch import VECTOR_BYTES, Launch, Stages, Stream
 
 Values = tuple[Any, ...]
 """The arguments of a call in schema order, defaults filled in, without those to be written."""
@@ -38,6 +38,7 @@ class Output(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     aligned: bool = True
+    holds_first: bool = False  # the first operand itself, in an in-place call
 
     def allocate(self) -> Tensor:
         return torch.empty_strided(*self.layout, dtype=self.dtype, device=self.device)
@@ -71,6 +72,24 @@ def layout_of(operand: Any) -> Layout:
     return Layout(tuple(operand.shape), operand.stride()) if isinstance(operand, Tensor) else SCALAR
 
 
+def contiguous_layout(shape: Sequence[int]) -> Layout:
+    """A meta tensor knows the strides of sizes that depend on data, too."""
+    return layout_of(torch.empty(shape, device="meta"))
+
+
+def stream_of(x: Tensor | Output, least_rank: int = 0) -> Stream:
+    """With leading dims of size 1, up to `least_rank`."""
+    (shape, strides), aligned = (
+        (layout_of(x), is_aligned(x)) if isinstance(x, Tensor) else (x.layout, x.aligned)
+    )
+    added = max(0, least_rank - len(shape))
+    return Stream(Layout((1,) * added + shape, (0,) * added + strides), x.dtype, x.dtype, aligned)
+
+
+def common_shape(operands: Values) -> tuple[int, ...]:
+    return tuple(torch.broadcast_tensors(*operands)[0].shape if operands[1:] else operands[0].shape)
+
+
 def is_strided(value: Any) -> bool:
     """True also of what is no tensor."""
     return not isinstance(value, Tensor) or (value.layout is torch.strided and not value.is_nested)
@@ -92,6 +111,8 @@ class Op(ABC):
     overloads: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: {"default": ()})
     """Overload name -> the operands that it takes as Python numbers."""
     params: tuple[Param, ...] = ()
+    dim_second: bool = False
+    """Whether the schema has the first param right after the first operand, as aten's indexing ops do."""
     outputs: tuple[str, ...] = ("out",)
     """Only the first is differentiable."""
     reference: Callable[..., Any]
@@ -101,6 +122,8 @@ class Op(ABC):
     has_out: bool = False
     out_variant: str = "out"
     """The name of the overload that takes tensors and `out`."""
+    writable_operands: int | None = None
+    """How many leading operands an output may be, element for element. None: all."""
     derivatives: tuple[Derivative | None, ...]
     """For each operand, from the output's gradient to that operand's."""
     tangents: tuple[Derivative | None, ...]
@@ -122,6 +145,17 @@ class Op(ABC):
         """The operands, and the params by name."""
         count = len(self.operands)
         return values[:count], {param.name: value for param, value in zip(self.params, values[count:])}
+
+    def arrange(self, operands: Values, params: dict[str, Any]) -> tuple[Values, dict[str, Any]]:
+        """As the schema takes them."""
+        if not self.dim_second:
+            return operands, params
+        return operands[:1], dict(zip(self.operands[1:], operands[1:])) | params
+
+    def in_order(self, args: Values) -> Values:
+        """The schema's positional arguments, with the operands first."""
+        count = len(self.operands)
+        return (args[0], *args[2 : count + 1], args[1], *args[count + 1 :]) if self.dim_second else args
 
     def unsupported(self, values: Values, outs: Outs) -> str | None:
         """Why no kernel could run this call on any device."""
@@ -159,6 +193,27 @@ class Op(ABC):
         """
 
 
+class CountedOp(Op):
+    """An op whose one output has a size that depends on the data. It has no forms that write."""
+
+    @abstractmethod
+    def most(self, values: Values) -> Any:
+        """Check the call, and bound that size."""
+
+    @abstractmethod
+    def output(self, values: Values, count: Any) -> Output: ...
+
+    @abstractmethod
+    def prepare(self, values: Values) -> tuple[Callable[..., Tensor], str]:
+        """A function of the operands, for when their device is current, and the name of its path."""
+
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        return (self.output(values, self.most(values)),)
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        raise AssertionError("it has `prepare` instead")
+
+
 def common_device(operands: Values, outs: Outs) -> torch.device:
     """A 0-dim input on the CPU goes with any device, as a number does."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
@@ -194,4 +249,12 @@ def batch_first(operands: Values, samples: Values, batch_dims: Sequence[int | No
     return [
         x if dim is None else x.movedim(dim, 0)[(slice(None), *[None] * (rank - sample.ndim))]
         for x, sample, dim in zip(operands, samples, batch_dims)
+    ]
+
+
+def batch_first_in_all(operands: Values, batch_dims: Sequence[int | None]) -> list[Tensor]:
+    """The operands with their batch dims first. Those without one are expanded."""
+    size = next(x.shape[dim] for x, dim in zip(operands, batch_dims) if dim is not None)
+    return [
+        x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in zip(operands, batch_dims)
     ]

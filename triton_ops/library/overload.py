@@ -43,6 +43,8 @@ class Overload:
         for name, kind, default, keyword_only in self.op.params:
             text = f"{kind} {name}" if default is REQUIRED else f"{kind} {name}={default!r}"
             (keywords if keyword_only else positional).append(text)
+        if self.op.dim_second:
+            positional.insert(1, positional.pop(len(self.op.operands)))
         names = self.op.outputs
         types = ["Tensor" if self.form == "new" else f"Tensor({alias}!)" for alias, _ in zip("ab", names)]
         named = [f"{kind} {name}" for kind, name in zip(types, names)]
@@ -56,7 +58,7 @@ class Overload:
 
     def bind(self, args: Values, kwargs: dict[str, Any]) -> tuple[Values, Outs]:
         """From the dispatcher's arguments."""
-        values = args + self.defaults[len(args) :]
+        values = (self.op.in_order(args) if self.op.dim_second else args) + self.defaults[len(args) :]
         if kwargs:
             values = tuple(map(kwargs.get, self.positions, values))
         if self.form == "out":
@@ -64,7 +66,7 @@ class Overload:
         return values, args[:1] if self.form == "in_place" else ()
 
     def unbind(self, values: Values, outs: Outs) -> tuple[Values, dict[str, Any]]:
-        operands, params = self.op.split(values)
+        operands, params = self.op.arrange(*self.op.split(values))
         return operands, params | dict(zip(self.op.outputs, outs)) if self.form == "out" else params
 
     def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
@@ -76,7 +78,7 @@ class Overload:
 
     def call(self, values: Values) -> Any:
         """Through the dispatcher, for the forms without `out`."""
-        operands, params = self.op.split(values)
+        operands, params = self.op.arrange(*self.op.split(values))
         return self.handle(*operands, **params)
 
     def call_aten(self, values: Values, outs: Outs) -> Any:
@@ -138,6 +140,8 @@ class Caller:
         if handle is None:
             given = ", ".join(type(operand).__name__ for operand in operands)
             raise TypeError(f"triton_ops.{self.op.name.strip('_')}: expected a Tensor, but got ({given})")
+        if self.op.dim_second:
+            operands, params = self.op.arrange(operands, params)
         return handle(*operands, **params)
 
     def _operand(self, name: str, value: Any) -> Any:

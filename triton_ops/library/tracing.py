@@ -12,7 +12,7 @@ from torch import Tensor
 from triton_ops import _compat, flags, ledger
 from triton_ops.library import writes
 from triton_ops.library.execute import has_atens_strides, restride
-from triton_ops.library.op import Output, Outs, Values
+from triton_ops.library.op import CountedOp, Output, Outs, Values
 from triton_ops.library.overload import Overload, as_result, as_tensors
 
 
@@ -57,6 +57,10 @@ def fake(overload: Overload, *args: Any, **kwargs: Any) -> Any:
     outputs = _describe(overload, values, outs)
     if not outputs:
         return _in_aten(overload, values, outs, outputs)
+    if isinstance(overload.op, CountedOp):
+        most = outputs[0].layout.shape[0]
+        count = 0 if _compat.known_true(most == 0) else torch.library.get_ctx().new_dynamic_size()
+        return overload.op.output(values, count).allocate()
     return as_result(outs or [output.allocate() for output in outputs])
 
 
@@ -97,7 +101,7 @@ def autocast(overload: Overload, *args: Any, **kwargs: Any) -> Any:
 def vmap(overload: Overload, info: Any, dims: tuple[int | None, ...], *args: Any, **kwargs: Any) -> Any:
     op = overload.op
     values, outs = overload.bind(args, kwargs)
-    dims = (*dims[: len(op.operands)], *[None] * len(op.params))
+    dims = (*op.in_order(dims)[: len(op.operands)], *[None] * len(op.params))
     if outs and dims[0] is None:
         raise RuntimeError(f"vmap: triton_ops.{overload.name} cannot write a batch into an unbatched tensor")
     samples = tuple(
@@ -105,17 +109,19 @@ def vmap(overload: Overload, info: Any, dims: tuple[int | None, ...], *args: Any
         for x, dim in zip(values, dims)
     )
     outputs = overload.describe(samples, samples[: len(outs)])
-    shape = (info.batch_size, *outputs[0].layout.shape)
+    shape = (info.batch_size, *((-1,) if isinstance(op, CountedOp) else outputs[0].layout.shape))
     batched = op.batch(op.values_for(values, outs), samples, dims)
+
+    def compute() -> Any:
+        return op.batched_as(*batched) if op.batched_as else overload.functional.call(batched)
+
     if not outs:
-        results = zip(
-            as_tensors(op.batched_as(*batched) if op.batched_as else overload.call(batched)), outputs
-        )
+        results = zip(as_tensors(compute()), outputs)
         return as_result([result.view(shape).to(output.dtype) for result, output in results]), 0
     writes.needs_resize(overload.name, samples, samples[0], outputs[0])
     target = outs[0].movedim(dims[0] or 0, 0)
-    if (target.dtype, target.shape) == (batched[0].dtype, batched[0].shape):
+    if not op.batched_as and (target.dtype, target.shape) == (batched[0].dtype, batched[0].shape):
         overload.call((target, *batched[1:]))
     else:  # a batch of 0-dim tensors is not like the 1-dim tensor that holds it
-        target.copy_(overload.functional.call(batched).view(shape))
+        target.copy_(compute().view(shape))
     return outs[0], dims[0]

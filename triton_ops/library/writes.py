@@ -41,9 +41,13 @@ def fit(name: str, values: Values, outs: Outs, outputs: Sequence[Output]) -> Non
         _resize(name, out, output.layout)
 
 
-def guard(name: str, values: Values, outs: Outs) -> Callable[[Values, Outs], None]:
-    """Checks what layouts decide now, and returns the check of what each call's addresses decide."""
-    checks = [_guard_one(name, values, outs[:position], out) for position, out in enumerate(outs)]
+def guard(name: str, values: Values, outs: Outs, writable: int | None) -> Callable[[Values, Outs], None]:
+    """Checks what layouts decide now, and returns the check of what each call's addresses decide.
+
+    An output may be one of the first `writable` values, element for element.
+    """
+    writable = len(values) if writable is None else writable
+    checks = [_guard_one(name, values + outs[:position], writable, out) for position, out in enumerate(outs)]
 
     def check(values: Values, outs: Outs) -> None:
         for check_one, out in zip(checks, outs):
@@ -52,7 +56,7 @@ def guard(name: str, values: Values, outs: Outs) -> Callable[[Values, Outs], Non
     return check
 
 
-def _guard_one(name: str, values: Values, earlier: Outs, out: Tensor) -> Callable[[Values, Tensor], None]:
+def _guard_one(name: str, values: Values, writable: int, out: Tensor) -> Callable[[Values, Tensor], None]:
     target, itemsize = layout_of(out), out.itemsize
     if overlap.may_overlap_itself(target):
         raise RuntimeError(
@@ -66,9 +70,9 @@ def _guard_one(name: str, values: Values, earlier: Outs, out: Tensor) -> Callabl
             layout,
             value.itemsize,
             -layout.span * value.itemsize,
-            position < len(values) and _in_step(value, out),
+            position < writable and _in_step(value, out),
         )
-        for position, value in enumerate(values + earlier)
+        for position, value in enumerate(values)
         if isinstance(value, Tensor)
         and value.device == out.device
         and end

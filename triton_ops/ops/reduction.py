@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triton_ops import _compat
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels import reduce_plan
 from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
@@ -17,10 +18,10 @@ from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.op import (
     Plan,
     check_dtype,
+    contiguous_layout,
     derivatives_from,
-    is_aligned,
-    layout_of,
     one_device,
+    stream_of,
     wrap_dim,
 )
 
@@ -66,9 +67,9 @@ def written(result: Tensor, out: Tensor | None) -> Tensor:
 
 
 def empty_dims(self: Tensor, dim: Dims) -> list[int]:
-    """Those among the reduced dims. A symbolic size that turns out to be 0 is caught when the op runs."""
+    """Those among the reduced dims."""
     sizes = {each: self.shape[each] for each in reduced_dims(dim, self.ndim)}
-    return [each for each, size in sizes.items() if isinstance(size, int) and size == 0]
+    return [each for each, size in sizes.items() if _compat.known_true(size == 0)]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -107,8 +108,7 @@ class ReductionOp(Op):
         kept = [
             (each, size) for each, size in enumerate(x.shape) if params.get("keepdim") or each not in dims
         ]
-        # A meta tensor knows the contiguous strides of sizes that depend on data, too.
-        layout = layout_of(torch.empty([1 if each in dims else size for each, size in kept], device="meta"))
+        layout = contiguous_layout([1 if each in dims else size for each, size in kept])
         return tuple(Output(layout, dtype, device) for dtype in types)
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
@@ -122,7 +122,7 @@ class ReductionOp(Op):
                 next(given) if params.get("keepdim") or each not in dims else 0 for each in range(x.ndim)
             )
             streams.append(Stream(Layout(shape, tuple(strides)), dtype, dtype, aligned))
-        streams.append(Stream(layout_of(x), x.dtype, x.dtype, is_aligned(x)))
+        streams.append(stream_of(x))
         reducer = self.reducer(x, targets[0].dtype, **params)
         return Plan(reduce_plan.plan(reducer, dims, streams, processor_count(x.device)), [(0, pass_tensor)])
 

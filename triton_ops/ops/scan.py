@@ -1,5 +1,6 @@
 """The scan family: an op is a monoid, a dtype rule and its derivatives."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,8 @@ from triton_ops.library.op import (
     Plan,
     batch_first,
     check_dtype,
+    common_shape,
+    contiguous_layout,
     derivatives_from,
     is_aligned,
     layout_of,
@@ -45,21 +48,19 @@ class ScanOp(Op):
     def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         operands, params = self.split(values)
         device = one_device({x.device for x in operands + outs})
-        shape = _common_shape(operands)
+        shape = common_shape(operands)
         _scanned_dims(params["dim"], len(shape))
         asked = self.split(self.values_for(values, outs))[1]
         result = self.result_type(*operands, **{name: asked[name] for name in asked.keys() & {"dtype"}})
         types = (result, torch.int64)[: len(self.outputs)]
         for name, out, dtype in zip(self.outputs, outs, types):
             check_dtype(name, out, dtype)
-        # A meta tensor knows the contiguous strides of sizes that depend on data, too.
-        like = torch.empty(shape, device="meta")
-        layout = layout_of(like.flatten() if params["dim"] is None else like)
+        layout = contiguous_layout([math.prod(shape)] if params["dim"] is None else shape)
         return tuple(Output(layout, dtype, device) for dtype in types)
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         operands, params = self.split(values)
-        shape, dtype = _common_shape(operands), targets[0].dtype
+        shape, dtype = common_shape(operands), targets[0].dtype
         streams = []
         for layout, target_type, _, aligned in targets:
             if params["dim"] is None:
@@ -90,10 +91,6 @@ class ScanOp(Op):
         else:
             dim = params["dim"] % (batched[0].ndim - 1) + 1
         return (*batched, *(params | {"dim": dim}).values())
-
-
-def _common_shape(operands: Values) -> iterator.Ints:
-    return tuple(torch.broadcast_tensors(*operands)[0].shape if operands[1:] else operands[0].shape)
 
 
 def _scanned_dims(dim: int | None, rank: int) -> iterator.Ints:

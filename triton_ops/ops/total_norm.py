@@ -13,7 +13,7 @@ from triton_ops.kernels import norms, reduce_list
 from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
 from triton_ops.library import Op, Output, Outs, Param, Values
 from triton_ops.library.lists import register_list_op
-from triton_ops.library.op import Plan, is_aligned, layout_of, one_device
+from triton_ops.library.op import Plan, one_device, stream_of
 from triton_ops.ops import totals
 from triton_ops.ops.norms import as_order, has_identity, is_too_coarse, ties_with, vector_norm, weigh
 from triton_ops.ops.reduction import empty_dims
@@ -49,7 +49,7 @@ class _TotalNorm(Op):
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         (*tensors, p), (target,) = values, targets
         streams = [Stream(target.layout, target.dtype, target.dtype)]
-        streams += [Stream(layout_of(x), x.dtype, x.dtype, is_aligned(x)) for x in tensors]
+        streams += map(stream_of, tensors)
         launch = reduce_list.plan(norms.norm(target.dtype, p), streams, processor_count(target.device))
         return Plan(launch, [(position, pass_tensor) for position in range(len(tensors))])
 

@@ -78,6 +78,19 @@ def built_in_cases(device: str) -> Iterator[Case]:
     ):
         yield Case(op, inputs, args(), judge=scan_mismatch)
 
+    vocabulary, side = (128256, 56) if real else (4000, 8)
+    index = r(n, dtype=torch.int64) % n
+    yield Case(
+        "topk", "50 of each long row, fp64", (r(batch, vocabulary, dtype=f64), 50), judge=scan_mismatch
+    )
+    yield Case("masked_select", "by a broadcast mask, bf16", (r(n, n, dtype=bf16), r(n) > 0))
+    yield Case("nonzero", "a sparse mask", (r(n, n) > 1,))
+    yield Case("gather", "along rows, fp32", (r(n, n), 1, index.expand(n, n)))
+    yield Case("index_select", "rows, bf16", (r(n, n, dtype=bf16), 0, index))
+    images = r(batch, batch, side, side)
+    yield Case("unfold", "3x3, fp32", (images, [3, 3], [1, 1], [1, 1], [1, 1]), aten="im2col")
+    yield Case("prelu", "channels last, fp32", (images.permute(0, 3, 1, 2), r(side)))
+
     reductions: tuple[tuple[str, str, Callable[[], tuple[Any, ...]]], ...] = (
         ("sum", "down columns, bf16", lambda: (r(n, n, dtype=bf16), [0])),
         (

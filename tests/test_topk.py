@@ -1,0 +1,99 @@
+"""topk against a stable sort."""
+
+import math
+
+import pytest
+import torch
+from helpers import DEVICE, assert_same, paths_taken, rand, tensor
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from layouts import shapes, views
+
+import registry
+import triton_ops
+from triton_ops import dtypes, flags
+from triton_ops.kernels import topk_plan
+
+inf, nan = math.inf, math.nan
+
+
+def assert_right(x, k, dim=-1, largest=True, sorted=True):
+    values, indices = triton_ops.topk(x, k, dim, largest, sorted)
+    expected = torch.sort(x.cpu(), stable=True, dim=dim, descending=largest).indices.to(DEVICE)
+    expected = expected.narrow(dim, 0, k) if x.ndim else expected
+    assert_same(*(each if sorted else each.sort(dim).values for each in (indices, expected)))
+    assert_same(values, x.gather(dim, indices))
+
+
+def test_known_values():
+    assert_same(triton_ops.topk(tensor([1, nan, inf, 2]), 2).values, tensor([nan, inf]))
+    assert triton_ops.topk(tensor([3, 2, 3, 2]), 2).indices.tolist() == [0, 2]
+    assert [each.tolist() for each in triton_ops.topk(tensor([[1, 5], [3, 2]]).t(), 1)] == [
+        [[3], [5]],
+        [[1], [0]],
+    ]
+
+
+@settings(max_examples=40)
+@given(
+    data=st.data(),
+    shape=shapes(most=1000 if DEVICE == "cpu" else 100_000),
+    flips=st.tuples(*[st.booleans()] * 3),
+)
+def test_generated_layouts(data, shape, flips):
+    x = data.draw(views(shape)).random(data.draw(st.sampled_from(registry.NOT_BOOL)))
+    dim = data.draw(st.integers(-max(1, x.ndim), max(0, x.ndim - 1)))
+    k = data.draw(st.integers(1, x.shape[dim])) if x.ndim else 1
+    with flags.override(force_int64_index=flips[2]):
+        assert_right(x, k, dim, *flips[:2])
+
+
+def extremes(dtype):
+    if dtype.is_floating_point:
+        info = torch.finfo(dtype)
+        return tensor([-inf, info.min, -0.0, 0.0, info.tiny * info.eps, info.max, inf, nan, -nan], dtype)
+    return tensor([torch.iinfo(dtype).min, 0, 1, torch.iinfo(dtype).max], dtype)
+
+
+@pytest.mark.parametrize("dtype", registry.NOT_BOOL, ids=dtypes.short_name)
+@pytest.mark.parametrize(
+    ("path", "size", "k"), [("rounds", 13, 13), ("bisection", 37, 37), ("chunks", 1501, 20)]
+)
+def test_ties_and_extremes_and_padding_never_wins(dtype, path, size, k):
+    values = extremes(dtype)
+    mixed = values[torch.randint(len(values), (1, size), device=DEVICE)]
+    x = torch.cat([mixed, values[[0, -1], None].expand(2, size)])
+    for largest in (True, False):
+        assert_right(x, k, largest=largest)
+    assert paths_taken() == {f"{'bisection' if (path, dtype.itemsize) == ('rounds', 8) else path}, 32-bit"}
+
+
+@pytest.mark.parametrize("order", ["random", "rising", "falling", "few"])
+@pytest.mark.parametrize("across", [False, True])
+def test_several_levels(order, across, monkeypatch):
+    size = 3001 if DEVICE == "cpu" else 3_000_001
+    if DEVICE == "cpu":
+        monkeypatch.setattr("triton_ops.library.execute._routines", {})
+        monkeypatch.setattr(topk_plan, "LONGEST_CHUNK", 4)
+        monkeypatch.setattr(topk_plan, "LONGEST_UNCHUNKED", 64)
+    x = rand(2, size)
+    x = {"random": x, "few": x.round(), "rising": x.sort().values, "falling": -x.sort().values}[order]
+    assert_right(*((x.t().contiguous(), 3, 0) if across else (x, 3)))
+    assert paths_taken() == {"chunks, 32-bit"}
+
+
+@pytest.mark.parametrize("size", [1024, 16385, *[128256, 5_000_000] * (DEVICE == "cuda")])
+def test_the_largest_k(size):
+    assert_right(rand(size, dtype=torch.bfloat16), topk_plan.LARGEST_K)
+
+
+def test_a_larger_k_falls_back_with_the_same_ties():
+    with flags.override(allow_fallback=True):
+        assert_right(rand(2, 2000).round(), 1500)
+    assert [(row.where, row.why) for row in triton_ops.report().rows] == [("aten", "k over 1024")]
+
+
+def test_nothing_to_choose():
+    assert_right(rand(3, 4), 0)
+    assert_right(rand(0, 4), 2)
+    assert_right(rand(3, 0), 0)

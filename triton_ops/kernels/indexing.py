@@ -1,0 +1,135 @@
+"""Reads or writes a *table* at the places that an index tensor names along one dim.
+
+The kernel walks the *plain* tensor: the result of a gather, or the source of a scatter. The table has a
+stride of 0 for the indexed dim in that walk, and the index supplies the rest of its offset.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_ops import _compat, iterator
+from triton_ops.iterator import Layout
+from triton_ops.kernels.axis import Axis, in_vectors, index_bits, make_axis, moves_in_vectors, offsets
+from triton_ops.kernels.launch import (
+    TRITON_TYPES,
+    VECTOR_BYTES,
+    WARP,
+    Launch,
+    Runtime,
+    Stream,
+    integer,
+    pointer,
+)
+from triton_ops.kernels.numerics import convert, from_word
+
+Action = Literal["gather", "store", "add"]
+
+WARPS = 8
+THREAD_ELEMENTS = 16  # a program then meets much of a row, and finds it in the L1 cache
+ROW_WARPS = 4  # where whole vectors move
+ROW_VECTORS = 4
+
+
+class Recipe(NamedTuple):
+    """All of it is known at compile time."""
+
+    action: Any
+    vectors: Any  # for the plain tensor, the table and the index
+    scale: Any  # the type in which to multiply by the last operand, a number; or None
+
+
+@triton.jit
+def _block(
+    operands: tl.tuple,
+    place: tl.tensor,
+    mask: tl.tensor,
+    axis: Axis,
+    size: tl.tensor,
+    stride: tl.tensor,
+    recipe: Recipe,
+) -> None:
+    at = offsets(place, axis)
+    index = tl.load(in_vectors(operands[2], at[2], recipe.vectors[2]), mask, None if mask is None else 0)
+    valid = (index >= 0) & (index < size)
+    inside = valid if mask is None else valid & mask
+    plain = in_vectors(operands[0], at[0], recipe.vectors[0])
+    table = in_vectors(operands[1], at[1] + index.to(place.dtype) * stride, recipe.vectors[1])
+    if recipe.action == "gather":
+        tl.store(plain, tl.load(table, inside), mask)
+    elif recipe.action == "store":
+        tl.store(table, tl.load(plain, mask), inside)
+    else:
+        terms = tl.load(plain, mask)
+        if recipe.scale is not None:
+            number = from_word(operands[3], tl.float64 if recipe.scale.is_floating() else tl.int64)
+            terms = convert(terms, recipe.scale) * number.to(recipe.scale)
+        tl.atomic_add(table, convert(terms, operands[1].dtype.element_ty), inside, sem="relaxed")
+    if not _compat.INTERPRETING:  # there the host has looked. Last, because it holds a barrier
+        tl.device_assert(valid, "triton_ops: index out of bounds")
+
+
+@triton.jit
+def indexing_kernel(
+    operands: tl.tuple,
+    recipe: Recipe,
+    index_type: tl.constexpr,
+    axis: Axis,
+    size: tl.tensor,
+    stride: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    """`operands` are the plain tensor, the table and the index."""
+    start = tl.program_id(0).to(index_type) * block
+    place = start + tl.arange(0, block)
+    if start + block <= axis.size:
+        _block(operands, place, None, axis, size, stride, recipe)
+    else:
+        _block(operands, place, place < axis.size, axis, size, stride, recipe)
+
+
+def plan(
+    action: Action, plain: Stream, table: Stream, index: Stream, dim: int, scale: torch.dtype | None = None
+) -> Launch:
+    """All have one rank, of at least 1. The index broadcasts to `plain`, which is not empty."""
+    shape, size, stride = plain.layout.shape, table.layout.shape[dim], table.layout.strides[dim]
+    around = Layout(shape, tuple(0 if d == dim else s for d, s in enumerate(table.layout.strides)))
+    dims = list(
+        map(iterator.Dim, shape, zip(plain.layout.strides, around.strides, index.layout.broadcast_to(shape)))
+    )
+    repeats = any(each.size > 1 and not each.strides[0] for each in dims)
+    walk = iterator.coalesce(dims[::-1] if repeats else sorted(dims, key=lambda each: each.strides[0]))
+
+    bits = max(
+        index_bits(walk, WARPS * WARP * THREAD_ELEMENTS),
+        64 if max(size, table.layout.span) > iterator.INT32_MAX else 32,
+    )
+    vector = min(THREAD_ELEMENTS, VECTOR_BYTES // plain.dtype.itemsize)
+    whole_rows = (
+        bool(walk) and walk[0].strides[2] == 0 and walk[0].size % vector == 0 and stride % vector == 0
+    )
+    vectors = tuple(
+        vector if stream.aligned and moves_in_vectors(walk, i, vector) and (i != 1 or whole_rows) else 1
+        for i, stream in enumerate((plain, table, index))
+    )
+    if (whole_rows and vectors[1] == 1) or (action != "gather" and vectors[1] == 1):
+        vectors = (1, 1, 1)  # neighbouring threads then meet neighbours in the table
+    warps, elements = (ROW_WARPS, ROW_VECTORS * vector) if vectors[1] > 1 else (WARPS, THREAD_ELEMENTS)
+    block = warps * WARP * elements
+    args = (
+        (*(pointer(stream.dtype) for stream in (plain, table, index)), *[Runtime("i64")] * bool(scale)),
+        Recipe(
+            action,
+            (*vectors[:2], min(vectors[2], VECTOR_BYTES // index.dtype.itemsize)),
+            scale and TRITON_TYPES[scale],
+        ),
+        tl.int32 if bits == 32 else tl.int64,
+        make_axis(walk, bits, [1, 1, 1], max(vectors), vectors[1]),
+        integer(size, bits),
+        integer(stride, bits),
+        block,
+    )
+    path = f"{'rows' if vectors[1] > 1 else 'elements'}, {bits}-bit"
+    return Launch(indexing_kernel, -(-iterator.count(walk) // block), warps, args, path, asserts=True)

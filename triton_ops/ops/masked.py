@@ -1,0 +1,164 @@
+"""masked_select and nonzero, whose sizes depend on the data."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops.iterator import Layout
+from triton_ops.kernels import compaction
+from triton_ops.kernels.launch import Stages, allocator, pass_tensor, processor_count
+from triton_ops.library import Op, Output, Outs, Values, register, writes
+from triton_ops.library.op import (
+    CountedOp,
+    Plan,
+    check_dtype,
+    common_shape,
+    contiguous_layout,
+    derivatives_from,
+    layout_of,
+    one_device,
+    stream_of,
+)
+from triton_ops.ops.copies import copy_
+
+
+class _Packing(CountedOp):
+    """`nonzero` of one operand, or `masked_select` of two."""
+
+    def most(self, values: Values) -> Any:
+        one_device({x.device for x in values})
+        if values[1:] and values[1].dtype != torch.bool:
+            raise RuntimeError(f"expected BoolTensor for mask, but got {values[1].dtype}")
+        return math.prod(common_shape(values))
+
+    def output(self, values: Values, count: Any) -> Output:
+        x = values[0]
+        if values[1:]:
+            return Output(Layout((count,), (1,)), x.dtype, x.device)
+        return Output(Layout((count, x.ndim), (1, count)), torch.int64, x.device)
+
+    def prepare(self, values: Values) -> tuple[Callable[..., Tensor], str]:
+        x, selects = values[0], len(values) == 2
+        shape, device = common_shape(values), x.device
+        if 0 in shape:
+            return lambda *operands: self.output(operands, 0).allocate(), "empty"
+        action: compaction.Action = "pack" if selects else "coordinates"
+        unpacked = stream_of(x) if selects else None
+        plan = compaction.plan(action, stream_of(values[-1]), unpacked, shape, processor_count(device))
+        mark, move = plan.mark.runner(device), plan.move.runner(device)
+        allocators = [
+            allocator(Layout((size,), (1,)), torch.int64, device) for size in (plan.tiles, plan.marks)
+        ]
+
+        def run(*operands: Tensor) -> Tensor:
+            counts, marks = (allocate() for allocate in allocators)
+            mark(*map(pass_tensor, (counts, marks, operands[-1])))
+            scratch, source = (
+                (pass_tensor(marks), pass_tensor(counts)),
+                list(map(pass_tensor, operands[:selects])),
+            )
+            count = int(counts[-1].item())  # from here the device idles, so every microsecond shows
+            layout, dtype, *_ = self.output(operands, count)
+            out = allocator(layout, dtype, device)()
+            if out.numel():
+                move(pass_tensor(out), *scratch, count, *source)
+            return out
+
+        return run, plan.move.path
+
+    def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
+        if batch_dims[len(values) - 1] is not None:
+            raise RuntimeError(
+                f"vmap: triton_ops.{self.name} cannot batch what decides the size of its result"
+            )
+        x, mask = values[0].movedim(batch_dims[0], 0), values[1]
+        return x[(slice(None), *[None] * (mask.ndim - samples[0].ndim))], mask
+
+
+class _Unpacking(Op):
+    """The packed elements where the mask holds, and 0 elsewhere."""
+
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        packed, mask = values
+        return (Output(contiguous_layout(mask.shape), packed.dtype, packed.device),)
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        (_, mask), (target,) = values, targets
+        processors = processor_count(target.device)
+        plan = compaction.plan("unpack", stream_of(mask), stream_of(target), target.layout.shape, processors)
+        # The operands are the output, the packed elements, the mask and a stride; then counts and marks.
+        steps = ((plan.mark, (4, 5, 2)), (plan.move, (1, 5, 4, 3, 0)))
+        stages = Stages(steps, ((plan.tiles, torch.int64), (plan.marks, torch.int64)), plan.move.path)
+        return Plan(stages, [(0, pass_tensor), (1, pass_tensor), (0, lambda packed: packed.stride(0))])
+
+    def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
+        packed, mask = values[0].movedim(batch_dims[0], 0), values[1]
+        return packed.flatten(), mask.expand(len(packed), *mask.shape)
+
+
+def _unpacked(x: Tensor, mask: Tensor) -> Tensor:
+    return _unpack(x, mask)
+
+
+def _packed(x: Tensor, mask: Tensor) -> Tensor:
+    return masked_select(x, mask)
+
+
+def _select_grad(g: Tensor, mask: Tensor, shape: torch.Size) -> Tensor:
+    return _unpack(g, mask.expand(torch.broadcast_shapes(shape, mask.shape)))
+
+
+_masked_select = register(
+    _Packing(
+        name="masked_select",
+        operands=("self", "mask"),
+        reference=torch.masked_select,
+        derivatives=derivatives_from([_select_grad, None]),
+        tangents=derivatives_from([_packed, None]),
+    )
+)
+_nonzero = register(
+    _Packing(
+        name="nonzero", operands=("self",), reference=torch.nonzero, derivatives=(None,), tangents=(None,)
+    )
+)
+_unpack = register(
+    _Unpacking(
+        name="_unpack",
+        operands=("self", "mask"),
+        reference=lambda self, mask: self.new_zeros(mask.shape).masked_scatter(mask, self),
+        derivatives=derivatives_from([_packed, None]),
+        tangents=derivatives_from([_unpacked, None]),
+    )
+)
+
+
+def _into(name: str, result: Tensor, out: Tensor | None, inputs: Sequence[Tensor]) -> Tensor:
+    if out is None:
+        return result
+    check_dtype(f"the out of triton_ops.{name}", out, result.dtype)
+    one_device({out.device, result.device})
+    if result.requires_grad:
+        raise RuntimeError(
+            f"triton_ops.{name}: functions with out=... don't support automatic differentiation"
+        )
+    writes.guard(name, tuple(inputs), (out,), writable=0)(tuple(inputs), (out,))
+    writes.fit(name, (), (out,), [Output(layout_of(result), result.dtype, result.device)])
+    return copy_(out, result)
+
+
+def masked_select(input: Tensor, mask: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The elements where `mask` holds, in logical order, as `torch.masked_select`. Both sides broadcast."""
+    return _into("masked_select", _masked_select(input, mask), out, (input, mask))
+
+
+def nonzero(input: Tensor, *, out: Tensor | None = None, as_tuple: bool = False) -> Any:
+    """The indices of the elements that are not 0, in logical order, as `torch.nonzero`."""
+    if not as_tuple:
+        return _into("nonzero", _nonzero(input), out, (input,))
+    if out is not None:
+        raise RuntimeError("triton_ops.nonzero: as_tuple and out exclude each other")
+    return _nonzero(input if input.ndim else input[None]).unbind(1)

@@ -1,0 +1,85 @@
+"""prelu."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from triton_ops.library import Param
+from triton_ops.library.register import LIBRARY
+from triton_ops.ops.copies import to
+from triton_ops.ops.pointwise import floats_only, pointwise
+
+
+def _by_self(g: Tensor, self: Tensor, weight: Tensor) -> Tensor:
+    return _leaky(self, g, weight, passes=True)
+
+
+def _by_weight(g: Tensor, self: Tensor) -> Tensor:
+    return _leaky(self, g, self, passes=False)
+
+
+@pointwise(
+    lambda self, x, slope, passes: torch.where(self > 0, x if passes else 0, x * slope),
+    name="_leaky",
+    operands=("self", "x", "slope"),
+    params=(Param("passes", "bool"),),
+    types=lambda *operands, passes: floats_only(*operands),
+    grads=(
+        None,
+        lambda g, self, slope, passes: _again(self, g, slope, passes),
+        lambda g, self, x: _again(self, g, x, False),
+    ),
+)
+@triton.jit
+def _leaky(gate: tl.tensor, x: tl.tensor, slope: tl.tensor, passes: tl.constexpr) -> tl.tensor:
+    """Where the gate is positive, x if it `passes` and otherwise 0. Elsewhere x times the slope."""
+    return tl.where(gate > 0, x if passes else 0, x * slope)
+
+
+def _again(gate: Tensor, x: Tensor, slope: Tensor, passes: bool) -> Tensor:
+    return _leaky(gate, x, slope, passes=passes)
+
+
+@pointwise(
+    lambda self, weight: torch.where(self > 0, self, self * weight),
+    name="_prelu",
+    operands=("self", "weight"),
+    types=floats_only,
+    grads=(_by_self, _by_weight),
+)
+@triton.jit
+def _prelu(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, x, x * weight)
+
+
+def _by_channel(self: Tensor, weight: Tensor) -> Tensor:
+    if self.dtype != weight.dtype:
+        raise RuntimeError(f"triton_ops.prelu: the input is {self.dtype}, but the weight is {weight.dtype}")
+    if weight.ndim > 1:
+        raise RuntimeError(f"triton_ops.prelu: Expected `weight` to be a scalar or 1D, not {weight.ndim}D")
+    channels = self.shape[1] if self.ndim > 1 else 1
+    if weight.numel() != 1 and weight.numel() != channels:
+        raise RuntimeError(f"triton_ops.prelu: found {weight.numel()} weights for {channels} channel(s)")
+    return _prelu(self, weight.view([weight.numel() if dim == 1 else 1 for dim in range(self.ndim)]))
+
+
+def _in_low_precision(self: Tensor, weight: Tensor) -> Tensor:
+    device = self.device.type
+    self, weight = (
+        to(x, torch.get_autocast_dtype(device)) if x.is_floating_point() and x.dtype != torch.float64 else x
+        for x in (self, weight)
+    )
+    with torch.autocast(device, enabled=False):
+        return torch.ops.triton_ops.prelu.default(self, weight)
+
+
+LIBRARY.define("prelu(Tensor self, Tensor weight) -> Tensor")
+LIBRARY.impl("prelu", _by_channel, "CompositeImplicitAutograd")
+LIBRARY.impl("prelu", _by_channel, "FuncTorchBatchedDecomposition")
+LIBRARY.impl("prelu", _in_low_precision, "AutocastCUDA")
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """`input`, times its channel's weight where it is not positive, as `torch.nn.functional.prelu`."""
+    return torch.ops.triton_ops.prelu.default(input, weight)
