@@ -86,7 +86,7 @@ BAD_CALLS = {
     "index_add_shape": lambda ns, x, i: ns.index_add_(x, 0, i[0] * 0, rand(4, 3)),
     "index_add_matrix": lambda ns, x, i: ns.index_add_(x, 0, i * 0, rand(16, 4)),
     "unfold_too_small": lambda ns, x, i: ns.unfold(x[None], 3, dilation=2),
-    "unfold_rank": lambda ns, x, i: ns.unfold(x, 2),
+    "unfold_rank": lambda ns, x, i: ns.unfold(x[None, None, None], 2),
     "unfold_stride": lambda ns, x, i: ns.unfold(x[None], 2, stride=0),
     "unfold_padding": lambda ns, x, i: ns.unfold(x[None], 2, padding=-1),
     "fold_blocks": lambda ns, x, i: ns.fold(x, 4, 2),

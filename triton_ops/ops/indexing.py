@@ -165,10 +165,11 @@ class _Indexing(Op):
         if terms:
             launch = indexing.plan(self.action, source, table, index, dim, scale)
             steps.append((launch, (3, place, 2, *[4] * bool(scale))))
-        path = steps[-1][0].path if steps else "empty"
+        kind = steps[-1][0].path.partition(",")[0] if steps else "empty"
         if widens:
             steps.append((copy(target, table), (0, place)))
-        return Stages(tuple(steps), ((size, wide),) * widens, path)
+        bits = 64 if any("64" in launch.path for launch, _ in steps) else 32
+        return Stages(tuple(steps), ((size, wide),) * widens, f"{kind}, {bits}-bit")
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         """In the form of `gather` or `scatter_add`."""

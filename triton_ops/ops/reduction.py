@@ -116,7 +116,7 @@ class ReductionOp(Op):
         dims = self._dims(params, x.ndim)
         shape = tuple(1 if each in dims else size for each, size in enumerate(x.shape))
         streams = []
-        for layout, dtype, _, aligned in targets:
+        for layout, dtype, _, aligned, _ in targets:
             given = iter(layout.strides)
             strides = (
                 next(given) if params.get("keepdim") or each not in dims else 0 for each in range(x.ndim)

@@ -62,7 +62,7 @@ class ScanOp(Op):
         operands, params = self.split(values)
         shape, dtype = common_shape(operands), targets[0].dtype
         streams = []
-        for layout, target_type, _, aligned in targets:
+        for layout, target_type, _, aligned, _ in targets:
             if params["dim"] is None:
                 layout = Layout(
                     shape, tuple(n * layout.strides[0] for n in iterator.contiguous_strides(shape))
