@@ -41,6 +41,14 @@ def only_our_kernels(monkeypatch):
         yield
 
 
+@pytest.fixture(autouse=True)
+def free_memory():
+    """The workers share one GPU."""
+    yield
+    if not _compat.INTERPRETING and torch.cuda.memory_reserved() > 1 << 28:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=["in_place", "int64", "staged", "staged_int64"])
 def path_flags(request):
     """Both values of each flag that changes the path."""

@@ -27,12 +27,6 @@ f16, u8 = torch.float16, torch.uint8
 pytestmark = pytest.mark.xdist_group("memory")
 
 
-@pytest.fixture(autouse=True)
-def free_memory():
-    yield
-    torch.cuda.empty_cache()
-
-
 def spread(values, strides):
     """The same values far apart. Untouched pages cost nothing on the CPU."""
     return torch.empty_strided(values.shape, strides, dtype=values.dtype, device=DEVICE).copy_(values)

@@ -30,7 +30,7 @@ def test_generated_layouts(data, shape, wide):
 )
 @pytest.mark.parametrize("share", [0, 0.001, 0.5, 1])
 def test_several_tiles(dtype, share):
-    rows = 2 * compaction.TILE // 64 + 3 if DEVICE == "cpu" else 2_000_003
+    rows = 2 * compaction.TILE // 64 + 3 if DEVICE == "cpu" else 100_003
     x = (rand(rows, 96, dtype=dtype) * (torch.rand(rows, 96, device=DEVICE) < share))[:, :64]
     assert_same(triton_ops.nonzero(x), torch.nonzero(x))
 

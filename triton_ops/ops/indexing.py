@@ -124,7 +124,8 @@ class _Indexing(Op):
             places = places._replace(
                 layout=Layout(_with([1] * rank, dim, index.numel()), places.layout.strides * rank)
             )
-        feeds = [(0, pass_tensor), (1, self._index_encoder(dim, table.layout.shape[dim]))]
+        feeds: list[tuple[int, Callable[[Any], Any]]] = [(0, pass_tensor)]
+        feeds += [(1, self._index_encoder(dim, table.layout.shape[dim]))]
         if not source:
             return Plan(indexing.plan("gather", target, table, places, dim), feeds)
 
@@ -161,7 +162,9 @@ class _Indexing(Op):
         wide = accumulator(target.dtype)
         table = Stream(contiguous_layout(target.layout.shape), wide, wide, aligned=True) if widens else target
         place = 4 + bool(scale) if widens else 0
-        steps = [(copy(table, start), (place, 1))] if widens or not in_place else []
+        steps: list[tuple[Launch, tuple[int, ...]]] = []
+        if widens or not in_place:
+            steps.append((copy(table, start), (place, 1)))
         if terms:
             launch = indexing.plan(self.action, source, table, index, dim, scale)
             steps.append((launch, (3, place, 2, *[4] * bool(scale))))

@@ -56,10 +56,8 @@ class _Packing(CountedOp):
         def run(*operands: Tensor) -> Tensor:
             counts, marks = (allocate() for allocate in allocators)
             mark(*map(pass_tensor, (counts, marks, operands[-1])))
-            scratch, source = (
-                (pass_tensor(marks), pass_tensor(counts)),
-                list(map(pass_tensor, operands[:selects])),
-            )
+            scratch = pass_tensor(marks), pass_tensor(counts)
+            source = list(map(pass_tensor, operands[:selects]))
             count = int(counts[-1].item())  # from here the device idles, so every microsecond shows
             layout, dtype, *_ = self.output(operands, count)
             out = allocator(layout, dtype, device)()
