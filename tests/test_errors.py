@@ -196,7 +196,7 @@ triton_ops.scatter_add_: unsupported operation: some elements of the input tenso
 triton_ops.index_add: expected the source to have shape [4, 4], not [4, 3]
 triton_ops.index_add: Index is supposed to be a vector, but has shape [4, 4]
 triton_ops.unfold: no sliding block fits an image of size [4, 4] with kernel_size=[3, 3], dilation=[2, 2], padding=[0, 0], stride=[1, 1]
-triton_ops.unfold: Expected a 3D or 4D (batch mode) tensor with at most an empty batch, but got [4, 4]
+triton_ops.unfold: Expected a 3D or 4D (batch mode) tensor with at most an empty batch, but got [1, 1, 1, 4, 4]
 triton_ops.unfold: stride should be at least 1, but got [0, 0]
 triton_ops.unfold: padding should be at least 0, but got [-1, -1]
 triton_ops.fold: Expected 9 sliding blocks for this geometry, but the input has 4

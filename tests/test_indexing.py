@@ -65,6 +65,26 @@ def test_alpha_is_a_double():
     assert triton_ops.index_add(x, 0, tensor([0]), x + 1, alpha=0.1).item() == 0.1
 
 
+def test_alpha_for_integers():
+    x = tensor([1], torch.int8)
+    assert triton_ops.index_add(x, 0, tensor([0]), x, alpha=2.0) == 3
+    with pytest.raises(RuntimeError, match="overflow"):
+        triton_ops.index_add_(x, 0, tensor([0]), x.clone(), alpha=300)
+    assert x == 1
+
+
+@pytest.mark.parametrize("dtype", dtypes.HALVES, ids=dtypes.short_name)
+@pytest.mark.parametrize("width", [64, 7])
+def test_few_half_terms_with_repeated_indices(dtype, width):
+    """On a GPU these take the half types' own atomics."""
+    x, index, source = (
+        rand(99, width, dtype=dtype).round(),
+        indices(5, 40),
+        rand(40, width, dtype=dtype).round(),
+    )
+    assert_same(triton_ops.index_add(x, 0, index, source), x.index_add(0, index, source))
+
+
 def test_deterministic_algorithms_are_honoured():
     x, index, source = rand(4), indices(4, 5000), rand(5000)
     triton_ops.scatter_add(x, 0, index, source)  # a cached plan must not outlast the switch

@@ -1,5 +1,6 @@
 """Every reduction, on generated layouts and on each way to read and split."""
 
+import functools
 import math
 
 import pytest
@@ -8,12 +9,13 @@ from helpers import DEVICE, assert_same, each_reduction, paths_taken, rand
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layouts import GUARD, View, shapes, views
+from stress import assert_repeatable_under_stress
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import registry
 import triton_ops
-from triton_ops import _compat, dtypes, flags
+from triton_ops import dtypes, flags
 from triton_ops.kernels import reduce_plan, reduce_tiling
 from triton_ops.library import execute
 
@@ -171,30 +173,11 @@ def test_peeled_rows_read_each_element_once_and_nothing_else(dtype):
 @pytest.mark.gpu
 @pytest.mark.xdist_group("memory")
 def test_split_reductions_repeat_to_the_bit_under_stress():
-    """On two streams and from a graph, with inputs that change, while matrix products compete."""
     inputs = [(rand(5_000_001), rand(40_000, 64)) for _ in range(2)]
 
     def calls(row, columns):
         norms = triton_ops.vector_norm(row, 2.3), triton_ops.total_norm([row, columns[:, :9]])
         return torch.stack([*norms, triton_ops.sum(row), *triton_ops.sum(columns, 0)[:4]])
 
-    expected = [calls(*each) for each in inputs]
-    wrong, matrix = torch.zeros(3, dtype=torch.bool, device=DEVICE), rand(4096, 4096, dtype=torch.bfloat16)
-
-    def round_of_calls(slot):
-        for each, result in zip(inputs, expected):  # stale states would be those of the other input
-            wrong[slot] |= (calls(*each) != result).any()
-
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        round_of_calls(2)
-    jobs = [lambda: round_of_calls(0), lambda: round_of_calls(1), graph.replay, lambda: matrix @ matrix]
-    streams = [torch.cuda.Stream(priority=-(position % 2)) for position in range(len(jobs))]
-    torch.cuda.synchronize()
-    for turn in range(200):
-        for stream, job in zip(streams, jobs):
-            with torch.cuda.stream(stream):
-                if turn % 20 == 0:  # lets work pile up, so that the streams really overlap
-                    _compat.stall_device(50_000_000)
-                job()
-    torch.cuda.synchronize()
-    assert not wrong.any()
+    # Stale states would be those of the other input.
+    assert_repeatable_under_stress([functools.partial(calls, *each) for each in inputs], rounds=200)

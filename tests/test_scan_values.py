@@ -5,12 +5,13 @@ import math
 import pytest
 import torch
 from helpers import DEVICE, assert_same, rand, tensor, values_of
+from stress import assert_repeatable_under_stress
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import registry
 import triton_ops
-from triton_ops import _compat, dtypes, flags
+from triton_ops import dtypes, flags
 from triton_ops.library.register import REGISTERED
 from triton_ops.ops.scan import ScanOp
 
@@ -302,7 +303,6 @@ def test_long_scans_repeat_to_the_bit_and_beat_eagers_error():
 @pytest.mark.gpu
 @pytest.mark.xdist_group("memory")
 def test_split_scans_under_stress():
-    """6,000 launches on two streams and from a graph, while matrix products compete for the processors."""
     row, columns, rows = rand(5_000_001), rand(40_000, 64), rand(3, 700_000, dtype=f64)
     calls = [
         lambda: triton_ops.cumsum(row, 0),
@@ -310,24 +310,5 @@ def test_split_scans_under_stress():
         lambda: triton_ops.logcumsumexp(rows, 1),
         lambda: triton_ops.cummax(row, 0).indices,
     ]
-    expected = [call() for call in calls]
+    assert_repeatable_under_stress(calls, rounds=500)
     assert all(row.why.startswith("split") for row in triton_ops.report().rows)
-    wrong, matrix = torch.zeros(3, dtype=torch.bool, device=DEVICE), rand(4096, 4096, dtype=bf16)
-
-    def round_of_calls(slot):
-        for call, result in zip(calls, expected):
-            wrong[slot] |= (call() != result).any()
-
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        round_of_calls(2)
-    jobs = [lambda: round_of_calls(0), lambda: round_of_calls(1), graph.replay, lambda: matrix @ matrix]
-    streams = [torch.cuda.Stream(priority=-(position % 2)) for position in range(len(jobs))]
-    torch.cuda.synchronize()
-    for turn in range(500):
-        for stream, job in zip(streams, jobs):
-            with torch.cuda.stream(stream):
-                if turn % 100 == 0:  # lets work pile up, so that the streams really overlap
-                    _compat.stall_device(100_000_000)
-                job()
-    torch.cuda.synchronize()
-    assert not wrong.any()

@@ -158,8 +158,7 @@ def test_the_fallback_agrees_with_the_kernel(entry, monkeypatch):
     assert triton_ops.report().fallbacks == 1
 
 
-@pytest.mark.gpu
 def test_prelu_under_autocast():
     args, _ = example(registry.SELECTIONS[-1])
-    with torch.autocast("cuda", torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16):
         assert_same(triton_ops.prelu(*args), torch.nn.functional.prelu(*args))

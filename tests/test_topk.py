@@ -91,6 +91,9 @@ def test_a_larger_k_falls_back_with_the_same_ties():
     with flags.override(allow_fallback=True):
         assert_right(rand(2, 2000).round(), 1500)
     assert [(row.where, row.why) for row in triton_ops.report().rows] == [("aten", "k over 1024")]
+    x = torch.arange(2000, device=DEVICE)
+    with flags.override(allow_fallback=True), pytest.raises(RuntimeError, match="single memory location"):
+        triton_ops.topk(x, 1500, out=(x[:1500], x.new_empty(1500)))
 
 
 def test_nothing_to_choose():

@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from helpers import DEVICE, assert_same, rand
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from launches import launch_of, meta
 from layouts import views
 from torch.nn import functional
 
@@ -33,6 +35,17 @@ def test_generated_geometry_and_layouts(data, size, geometry):
         assert_same(columns, functional.unfold(image, *geometry))
         columns = data.draw(views(tuple(columns.shape), broadcast=False)).random(dtype).round_()
         assert_same(triton_ops.fold(columns, size, *geometry), functional.fold(columns, size, *geometry))
+
+
+def test_a_window_as_large_as_the_image_is_no_long_loop():
+    n = 300
+    fold = launch_of("fold", meta(1, n * n, 1), output_size=n, kernel_size=n)
+    assert [turns.value for turns in fold.args[6]] == [1, 1]
+    assert launch_of("unfold", meta(1, 1, n, n), kernel_size=n).programs >= 1000
+    image = rand(2, 5, 4)
+    assert_same(
+        triton_ops.fold(triton_ops.unfold(image, np.array([5, 4])), torch.tensor([5, 4]), (5, 4)), image
+    )
 
 
 def test_an_empty_batch():

@@ -85,7 +85,9 @@ def move_kernel(
     at = offsets(start + within, axis)
     if action == "coordinates":
         for dim in tl.static_range(len(at)):
-            coordinate = at[dim].to(tl.uint32) if index_type == tl.int32 else at[dim]  # widens without a shift
+            coordinate = (
+                at[dim].to(tl.uint32) if index_type == tl.int32 else at[dim]
+            )  # widens without a shift
             tl.store(operands[0] + (before + dim * stride) + rank, coordinate.to(tl.int64), selected)
     elif action == "pack":
         tl.store(operands[0] + before + rank, tl.load(operands[4] + at[0], selected), selected)

@@ -18,6 +18,7 @@ from triton_ops.kernels.states import accumulator
 
 WARPS = 4
 THREAD_ELEMENTS = 4
+ENOUGH_PROGRAMS = 4096
 
 
 class Side(NamedTuple):
@@ -47,12 +48,16 @@ def unfold_kernel(
     sides: tl.tuple,
     strides: tl.tuple,
     block: tl.constexpr,
+    shares: tl.tensor,
 ) -> None:
-    """`axis` walks the windows. It gives places in the columns and the image, then a row and a column."""
-    index = tl.program_id(0).to(index_type) * block + tl.arange(0, block)
+    """`axis` walks the windows. It gives places in the columns and the image, then a row and a column.
+
+    A block has `shares` programs, which take turns at its taps.
+    """
+    index = (tl.program_id(0) // shares).to(index_type) * block + tl.arange(0, block)
     to, source, top, left = offsets(index, axis)
     exists = index < axis.size
-    tap = sides[0].taps * 0
+    tap = (tl.program_id(0) % shares).to(index_type)
     while tap < sides[0].taps * sides[1].taps:
         down, along = tap // sides[1].taps, tap % sides[1].taps
         row = top + (down.to(index_type) * sides[0].dilation - sides[0].padding)
@@ -62,7 +67,7 @@ def unfold_kernel(
             operands[1] + (source + row * strides[0].pixel + column * strides[1].pixel), inside, 0
         )
         tl.store(operands[0] + (to + tap.to(index_type) * strides[1].tap), values, exists)
-        tap += 1
+        tap += shares
 
 
 @triton.jit
@@ -76,7 +81,7 @@ def _cover(
         window = (padded - tap * side.dilation) // side.step
         covers = window * side.step + tap * side.dilation == padded
     else:
-        window = padded // side.step - turn
+        window = tl.minimum(padded // side.step, side.windows - 1) - turn
         tap = padded - window * side.step
         covers = tap < side.taps
     return tap * strides.tap + window * strides.window, covers & (window >= 0) & (window < side.windows)
@@ -133,7 +138,7 @@ def plan(image: Stream, columns: Stream, sides: tuple[Side, Side], *, folds: boo
         ]
         dims += [Dim(size, (in_columns, in_image, 0, 0)) for size, in_image, in_columns in outer]
     walk, block = iterator.coalesce(dims), WARPS * WARP * THREAD_ELEMENTS
-    reaches = [image.layout.span, columns.layout.span]
+    reaches = [image.layout.span, columns.layout.span, height.taps * width.taps + ENOUGH_PROGRAMS]
     reaches += [2 * (side.size + 2 * side.padding + side.step + side.dilation) for side in sides]
     bits = max(index_bits(walk, block), 64 if max(reaches) > iterator.INT32_MAX else 32)
 
@@ -148,9 +153,11 @@ def plan(image: Stream, columns: Stream, sides: tuple[Side, Side], *, folds: boo
         tuple(map(at_run_time, strides)),
         block,
     )
+    blocks, path = -(-iterator.count(walk) // block), f"windows, {bits}-bit"
     if folds:
         dilated = any(side.dilation > 1 for side in sides)
-        turns = (side.taps if dilated else -(-side.taps // side.step) for side in sides)
+        turns = (side.taps if dilated else min(side.windows, -(-side.taps // side.step)) for side in sides)
         args += (tuple(integer(n, bits) for n in turns), dilated, TRITON_TYPES[accumulator(image.dtype)])
-    kernel = fold_kernel if folds else unfold_kernel
-    return Launch(kernel, -(-iterator.count(walk) // block), WARPS, args, f"windows, {bits}-bit")
+        return Launch(fold_kernel, blocks, WARPS, args, path)
+    shares = min(height.taps * width.taps, -(-ENOUGH_PROGRAMS // blocks))
+    return Launch(unfold_kernel, blocks * shares, WARPS, (*args, integer(shares, 32)), path)

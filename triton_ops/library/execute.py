@@ -55,8 +55,9 @@ def _prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
     outputs = overload.describe(values, outs)
     if any(writes.needs_resize(overload.name, values, *pair) for pair in zip(outs, outputs)):
         return _resizing(overload, outputs)
-    if outputs[0].device.type == "cpu" and not _compat.INTERPRETING:
-        return _on_cpu(overload, _guard(overload, values, outs), outputs)
+    on_cpu = outputs[0].device.type == "cpu" and not _compat.INTERPRETING
+    if why := "CPU tensors without TRITON_INTERPRET=1" if on_cpu else overload.op.declines(values):
+        return _in_aten(overload, why, _guard(overload, values, outs), outputs)
     if not flags.use_stride_compute_kernel:
         if not all(value.is_contiguous() for value in values + outs if isinstance(value, Tensor)):
             return _staging(overload, values, outs)
@@ -69,10 +70,12 @@ def _guard(overload: Overload, values: Values, outs: Outs) -> Callable[[Values, 
     return writes.guard(overload.name, values, outs, overload.op.writable_operands)
 
 
-def _on_cpu(overload: Overload, check: Callable[[Values, Outs], None], outputs: Sequence[Output]) -> Routine:
+def _in_aten(
+    overload: Overload, why: str, check: Callable[[Values, Outs], None], outputs: Sequence[Output]
+) -> Routine:
     def routine(values: Values, outs: Outs) -> Any:
         check(values, outs)
-        result = fall_back(overload, "CPU tensors without TRITON_INTERPRET=1", values, outs)
+        result = fall_back(overload, why, values, outs)
         keep = outs or has_atens_strides(overload.op) or isinstance(overload.op, CountedOp)
         return result if keep else restride(result, outputs)
 

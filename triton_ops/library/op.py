@@ -170,6 +170,10 @@ class Op(ABC):
                 return f"dtype {dtypes.short_name(value)}"
         return None
 
+    def declines(self, values: Values) -> str | None:
+        """Why aten should run this call after all, once it has passed our checks."""
+        return None
+
     def values_for(self, values: Values, outs: Outs) -> Values:
         """Arguments with which the form without `outs` computes what belongs in them."""
         return values

@@ -52,6 +52,22 @@ def _check_within(index: Tensor, name: str, other: Tensor, but: int | None) -> N
             )
 
 
+def _alpha_as(dtype: torch.dtype, alpha: Any) -> Any:
+    """As eager converts it."""
+    if not dtypes.is_integral(dtype):
+        return alpha
+    low, high = dtypes.number_range(dtype)
+    if not low <= alpha <= high:
+        raise RuntimeError(
+            f"triton_ops.index_add: alpha={alpha} cannot be converted to {dtype} without overflow"
+        )
+    return int(bool(alpha) if dtype == torch.bool else alpha)
+
+
+def _alpha_word(dtype: torch.dtype, alpha: Any) -> int:
+    return double_bits(alpha) if dtype.is_floating_point else wrap(_alpha_as(dtype, alpha), 64)
+
+
 @dataclass(eq=False, kw_only=True)
 class _Indexing(Op):
     """The operands are the table, the index and, for a scatter, the source."""
@@ -62,14 +78,9 @@ class _Indexing(Op):
     dim_second: bool = True
     has_out: bool = True
 
-    def unsupported(self, values: Values, outs: Outs) -> str | None:
-        if (
-            self.action == "add"
-            and values[0].is_floating_point()
-            and torch.are_deterministic_algorithms_enabled()
-        ):
-            return "deterministic algorithms"
-        return super().unsupported(values, outs)
+    def declines(self, values: Values) -> str | None:
+        varies = self.action == "add" and values[0].is_floating_point()
+        return "deterministic algorithms" if varies and torch.are_deterministic_algorithms_enabled() else None
 
     def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         (table, index, *source), params = self.split(values)
@@ -79,10 +90,6 @@ class _Indexing(Op):
             raise RuntimeError(f"Expected dtype int32 or int64 for index, but got {index.dtype}")
         for name, x in (*zip(["the source"], source), *zip(["out"], outs)):
             check_dtype(name, x, table.dtype)
-        if dtypes.is_integral(table.dtype) and dtypes.dtype_of(params.get("alpha", 1)).is_floating_point:
-            raise RuntimeError(
-                "For integral input tensors, argument alpha must not be a floating point number."
-            )
 
         shape = tuple(index.shape)
         if self.by_slices:
@@ -136,8 +143,7 @@ class _Indexing(Op):
         scale = None
         if "alpha" in params:
             scale = accumulator(target.dtype)
-            encode = double_bits if scale.is_floating_point else functools.partial(wrap, bits=64)
-            feeds.append((4, (lambda alpha: int(bool(alpha))) if target.dtype == torch.bool else encode))
+            feeds.append((4, functools.partial(_alpha_word, target.dtype)))
         return Plan(self._scatter(target, targets[0].holds_first, table, places, plain, dim, scale), feeds)
 
     def _scatter(
@@ -185,7 +191,7 @@ class _Indexing(Op):
             along = _with([len(index), *[1] * (table.ndim - 1)], dim, index.shape[1])
             index = index.reshape(along).expand(_with(table.shape, dim, index.shape[1]))
         if "alpha" in params:
-            source = [mul(source[0], params["alpha"]).to(table.dtype)]
+            source = [mul(source[0], _alpha_as(table.dtype, params["alpha"])).to(table.dtype)]
         return (table, index, *source, dim)
 
 

@@ -78,6 +78,7 @@ LIBRARY.define("prelu(Tensor self, Tensor weight) -> Tensor")
 LIBRARY.impl("prelu", _by_channel, "CompositeImplicitAutograd")
 LIBRARY.impl("prelu", _by_channel, "FuncTorchBatchedDecomposition")
 LIBRARY.impl("prelu", _in_low_precision, "AutocastCUDA")
+LIBRARY.impl("prelu", _in_low_precision, "AutocastCPU")
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:

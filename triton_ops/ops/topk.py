@@ -22,10 +22,8 @@ from triton_ops.ops.indexing import gather, scatter_distinct, zeros_of
 
 
 class _Topk(Op):
-    def unsupported(self, values: Values, outs: Outs) -> str | None:
-        if _compat.known_true(values[1] > topk_plan.LARGEST_K):
-            return f"k over {topk_plan.LARGEST_K}"
-        return super().unsupported(values, outs)
+    def declines(self, values: Values) -> str | None:
+        return f"k over {topk_plan.LARGEST_K}" if values[1] > topk_plan.LARGEST_K else None
 
     def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         x, k, dim, *_ = values

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,8 @@ _GEOMETRY = (
 )
 
 
-def _pair(name: str, value: Pair) -> Sequence[int]:
+def _pair(name: str, value: Any) -> Sequence[int]:
+    value = value.tolist() if isinstance(value, (Tensor, np.ndarray)) else value
     pair = value if isinstance(value, (list, tuple)) else (value, value)
     if len(pair) != 2:
         raise RuntimeError(f"It is expected {name} equals to 2, but got size {len(pair)}")
