@@ -104,4 +104,6 @@ def run_python(*args, **environment):
         filter(None, [str(ROOT), str(ROOT / "tests"), merged.get("PYTHONPATH")])
     )
     env = {name: value for name, value in merged.items() if value is not None}
-    return subprocess.run([sys.executable, *args], env=env, cwd=ROOT, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, *args], env=env, cwd=ROOT, capture_output=True, text=True, timeout=420
+    )

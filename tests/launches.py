@@ -56,7 +56,13 @@ def selections():
     yield "index_select", launch_of("index_select", meta(999, 64, dtype=bf16), index[:, 0], dim=0)
     yield (
         "index_add",
-        launch_of("index_add", meta(999, 64, dtype=bf16), index[:, 0], meta(99, 64, dtype=bf16), dim=0),
+        launch_of(
+            "index_add",
+            meta(999, 64, dtype=torch.float16),
+            index[:, 0],
+            meta(99, 64, dtype=torch.float16),
+            dim=0,
+        ),
     )
     yield "unfold", launch_of("unfold", meta(2, 3, 8, 8), kernel_size=3, padding=1)
     yield "fold", launch_of("fold", meta(2, 27, 64), output_size=8, kernel_size=3, padding=1)

@@ -99,6 +99,15 @@ def processor_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
 
 
+def has_half_atomics(dtype: torch.dtype, device: torch.device) -> bool:
+    """Before sm90, Triton 3.6 emulates those of bf16 with code that it does not finish compiling."""
+    if _compat.INTERPRETING or dtype != torch.bfloat16:
+        return dtype == torch.float16 and not _compat.INTERPRETING
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 9
+    )
+
+
 def allocator(layout: Layout, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
     """Makes new tensors, when called with `device` current."""
     if device.type == "cuda":

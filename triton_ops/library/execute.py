@@ -56,8 +56,8 @@ def _prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
     if any(writes.needs_resize(overload.name, values, *pair) for pair in zip(outs, outputs)):
         return _resizing(overload, outputs)
     on_cpu = outputs[0].device.type == "cpu" and not _compat.INTERPRETING
-    if why := "CPU tensors without TRITON_INTERPRET=1" if on_cpu else overload.op.declines(values):
-        return _in_aten(overload, why, _guard(overload, values, outs), outputs)
+    if reason := "CPU tensors without TRITON_INTERPRET=1" if on_cpu else overload.op.declines(values):
+        return _in_aten(overload, reason, _guard(overload, values, outs), outputs)
     if not flags.use_stride_compute_kernel:
         if not all(value.is_contiguous() for value in values + outs if isinstance(value, Tensor)):
             return _staging(overload, values, outs)

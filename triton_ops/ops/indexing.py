@@ -12,7 +12,7 @@ from torch import Tensor
 from triton_ops import _compat, dtypes, ledger
 from triton_ops.iterator import Layout
 from triton_ops.kernels import indexing, pointwise_plan
-from triton_ops.kernels.launch import Launch, Stages, Stream, pass_tensor, wrap
+from triton_ops.kernels.launch import Launch, Stages, Stream, has_half_atomics, pass_tensor, wrap
 from triton_ops.kernels.numerics import double_bits, unchanged
 from triton_ops.kernels.states import accumulator
 from triton_ops.library import Op, Output, Outs, Param, Values, register
@@ -144,12 +144,11 @@ class _Indexing(Op):
         if "alpha" in params:
             scale = accumulator(target.dtype)
             feeds.append((4, functools.partial(_alpha_word, target.dtype)))
-        return Plan(self._scatter(target, targets[0].holds_first, table, places, plain, dim, scale), feeds)
+        return Plan(self._scatter(targets[0], table, places, plain, dim, scale), feeds)
 
     def _scatter(
         self,
-        target: Stream,
-        in_place: bool,
+        output: Output,
         start: Stream,
         index: Stream,
         source: Stream,
@@ -161,15 +160,16 @@ class _Indexing(Op):
         def copy(to: Stream, of: Stream) -> Launch:
             return pointwise_plan.plan(unchanged, (), [to, of])
 
+        target = stream_of(output, least_rank=1)
         terms, size = math.prod(source.layout.shape), math.prod(target.layout.shape)
         # Narrow integers have no atomics. Halves have, but fp32 is worth its cost for more terms than places.
-        native = target.dtype in dtypes.HALVES and terms <= size and not _compat.INTERPRETING
+        native = terms <= size and has_half_atomics(target.dtype, output.device)
         widens = self.action == "add" and terms > 0 and target.dtype.itemsize < 4 and not native
         wide = accumulator(target.dtype)
         table = Stream(contiguous_layout(target.layout.shape), wide, wide, aligned=True) if widens else target
         place = 4 + bool(scale) if widens else 0
         steps: list[tuple[Launch, tuple[int, ...]]] = []
-        if widens or not in_place:
+        if widens or not output.holds_first:
             steps.append((copy(table, start), (place, 1)))
         if terms:
             launch = indexing.plan(self.action, source, table, index, dim, scale)
