@@ -160,7 +160,7 @@ def _both_ways(name: str, variant: str = "", **fields: Any) -> tuple[Entry, Entr
 
 REDUCTIONS = (
     _reduction("sum"),
-    _reduction("mean", dtypes=dtypes.FLOATS),
+    _reduction("mean", dtypes=dtypes.FLOATS, deviations="Refuses an integer `out`."),
     _reduction(
         "prod", deviations="Takes several dims. Outside torch.compile, right whenever the product fits."
     ),

@@ -13,6 +13,7 @@ from triton_ops.testing.compare import mismatch, reduction_mismatch, scan_mismat
 
 DEVICE = "cpu" if _compat.INTERPRETING else "cuda"
 ROOT = Path(__file__).parents[1]
+QUICKLY = {"fast_mode": True, "check_undefined_grad": False}  # for gradgradcheck: gradcheck covers the latter
 JUDGES = {entry.ours: scan_mismatch for entry in registry.SCANS}
 JUDGES |= {entry.ours: reduction_mismatch for entry in registry.REDUCTIONS}
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import DEVICE, assert_same, each_op, mixed_layouts, operands_for, rand, values_of
+from helpers import DEVICE, QUICKLY, assert_same, each_op, mixed_layouts, operands_for, rand, values_of
 from torch import func
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
@@ -29,7 +29,7 @@ def test_against_finite_differences(entry):
     (ours,), inputs = differentiable(entry, [entry.ours])
     inputs = [x.requires_grad_() for x in inputs]
     assert gradcheck(ours, inputs, check_forward_ad=True, fast_mode=True)
-    assert gradgradcheck(ours, inputs, check_fwd_over_rev=True, fast_mode=True)
+    assert gradgradcheck(ours, inputs, check_fwd_over_rev=True, **QUICKLY)
 
 
 @each_derivative
@@ -54,7 +54,7 @@ def test_in_place_derivatives(entry):
     (ours,), inputs = differentiable(entry, [on_a_view(entry.ours_in_place)])
     inputs = [x.requires_grad_() for x in inputs]
     assert gradcheck(ours, inputs, check_forward_ad=True, fast_mode=True)
-    assert gradgradcheck(ours, inputs, fast_mode=True)
+    assert gradgradcheck(ours, inputs, **QUICKLY)
 
 
 @pytest.mark.parametrize("transform", ["grad", "jvp", "hessian", "functionalize"])

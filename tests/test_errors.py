@@ -54,7 +54,6 @@ BAD_CALLS = {
     "reduction_dim_of_empty": lambda ns, x, i: ns.any(x[:0], 2),
     "reduction_dtype_and_out": lambda ns, x, i: ns.sum(i, 0, dtype=torch.int64, out=x[0]),
     "mean_int": lambda ns, x, i: ns.mean(i),
-    "mean_into_int": lambda ns, x, i: ns.mean(x, 0, out=i[0].clone()),
     "logsumexp_into_int": lambda ns, x, i: ns.logsumexp(x, 0, out=i[0]),
     "amax_out_dtype": lambda ns, x, i: ns.amax(i, 0, out=x[0]),
     "amax_of_nothing": lambda ns, x, i: ns.amax(x[:0]),
@@ -164,7 +163,6 @@ triton_ops.amax: dim 1 appears multiple times in the list of dims
 triton_ops.any: Dimension out of range (expected to be in range of [-2, 1], but got 2)
 triton_ops.sum: expected out to be torch.int64, but it is torch.float32
 triton_ops.mean: the result must be a floating point type, but it is torch.int32
-triton_ops.mean: expected out to be torch.float32, but it is torch.int32
 triton_ops.logsumexp: expected out to be torch.float32, but it is torch.int32
 triton_ops.amax: expected out to be torch.int32, but it is torch.float32
 triton_ops.amax: Expected reduction dim to be specified for input.numel() == 0.

@@ -15,7 +15,7 @@ from triton_ops import dtypes, flags
 from triton_ops.kernels import compaction
 
 
-@settings(max_examples=30)
+@settings(max_examples=15 if DEVICE == "cpu" else 30)
 @given(data=st.data(), shape=shapes(most=3000 if DEVICE == "cpu" else 300_000), wide=st.booleans())
 def test_generated_layouts(data, shape, wide):
     x = data.draw(views(shape)).random(data.draw(st.sampled_from(dtypes.SUPPORTED)))

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 import torch
-from helpers import DEVICE, assert_same, rand, tensor
+from helpers import DEVICE, QUICKLY, assert_same, rand, tensor
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
@@ -131,7 +131,7 @@ def test_higher_derivatives(p):
 
     x = rand(2, 3, dtype=f64).requires_grad_()
     assert gradcheck(norm, [x], check_forward_ad=True, fast_mode=True)
-    assert gradgradcheck(norm, [x], fast_mode=True)
+    assert gradgradcheck(norm, [x], **QUICKLY)
 
 
 @pytest.mark.parametrize(("power", "odd"), list(itertools.product([1, 1.3, 0, -0.7], [False, True])))

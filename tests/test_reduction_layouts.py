@@ -87,7 +87,7 @@ def draw_call(data, entry, shape):
 
 
 @each_reduction()
-@settings(max_examples=16)
+@settings(max_examples=8 if DEVICE == "cpu" else 16)
 @given(data=st.data(), shape=shapes(most=3000 if DEVICE == "cpu" else 300_000), wide=st.booleans())
 def test_new_output(entry, data, shape, wide):
     x, options = draw_call(data, entry, shape)

@@ -105,6 +105,8 @@ def test_out_decides_the_dtype_and_only_its_elements_change():
     assert triton_ops.sum(tensor([1e8, 1]), 0, out=tensor(0, f64)) == 1e8 + 1
     assert triton_ops.any(tensor([256.0]), out=tensor(7, torch.uint8)) == 1
     assert triton_ops.max(tensor([1.5, 1]), out=tensor(0, f64)) == 1.5
+    with pytest.raises(RuntimeError, match="expected out to be"):  # eager refuses this on the CPU only
+        triton_ops.mean(tensor([1.0, 2.0]), out=tensor(0))
     with pytest.raises(RuntimeError, match="expected out to be"):
         triton_ops.max(tensor([300.0]), out=tensor(0, torch.uint8))
     with flags.override(allow_fallback=True), pytest.raises(RuntimeError, match="can't be cast"):

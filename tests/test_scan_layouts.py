@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 from layouts import GUARD, View, shapes, views
 from torch.utils._pytree import tree_leaves
 
+import registry
 import triton_ops
 from triton_ops import dtypes, flags
 from triton_ops.kernels import scan_plan
 from triton_ops.library import execute
 from triton_ops.testing.compare import running_mismatch
 
+EXAMPLES = 4 if DEVICE == "cpu" else 8
 IDENTITIES = {"cumsum": 0, "cumprod": 1, "logcumsumexp": -math.inf}
 OPTIONS = [{"reverse": r, "exclusive": e} for r, e in itertools.product([False, True], repeat=2)]
 
@@ -73,7 +75,7 @@ def draw_call(data, entry, shape):
 
 
 @each_scan()
-@settings(max_examples=8)
+@settings(max_examples=EXAMPLES)
 @given(data=st.data(), shape=shapes(most=3000 if DEVICE == "cpu" else 60_000))
 def test_new_output(entry, path_flags, data, shape):
     operands, dim, options = draw_call(data, entry, shape)
@@ -84,7 +86,7 @@ def test_new_output(entry, path_flags, data, shape):
 
 @each_scan(lambda entry: entry.has_out)
 @pytest.mark.parametrize("staged", [False, True])
-@settings(max_examples=8)
+@settings(max_examples=EXAMPLES)
 @given(data=st.data(), shape=shapes(most=100 if DEVICE == "cpu" else 6000))
 def test_out_and_in_place(entry, small_tiles, staged, data, shape):
     (x,), dim, options = draw_call(data, entry, shape)
@@ -120,8 +122,15 @@ STRATEGIES = {
 }
 
 
-@each_scan()
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize(
+    ("entry", "name"),
+    [
+        pytest.param(entry, name, id=f"{name}-{entry.name}")
+        for entry, name in itertools.product(registry.SCANS, STRATEGIES)
+        # The interpreter is slow. It takes one op for each kind of state everywhere, and all ops along a row.
+        if DEVICE == "cuda" or entry.name in ("cumsum", "cummin", "linear_recurrence") or name == "ragged_row"
+    ],
+)
 def test_strategy(entry, name, small_tiles, monkeypatch):
     path, view, dim = STRATEGIES[name]
     if "walked" in name:

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import DEVICE, assert_same, rand, tensor, values_of
+from helpers import DEVICE, QUICKLY, assert_same, rand, tensor, values_of
 from stress import assert_repeatable_under_stress
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
@@ -178,7 +178,7 @@ def test_derivatives_of_the_options(name, options):
 
     x = rand(3, 2, dtype=f64).t().requires_grad_()
     assert gradcheck(function, [x], check_forward_ad=True, fast_mode=True)
-    assert gradgradcheck(function, [x], fast_mode=True)
+    assert gradgradcheck(function, [x], **QUICKLY)
 
 
 @pytest.mark.parametrize("name", ["cumsum", "cummax"])
@@ -196,7 +196,7 @@ def test_cumprod_gradient_with_zeros():
     x = tensor([[2, 0, 3, 4, 5], [0, 2, 0, 3, 1], [1, 2, 3, 4, 0], [0, 0, 0, 0, 0]], f64).requires_grad_()
     g = rand(4, 5, dtype=f64)
     assert_close(*(torch.autograd.grad(ns.cumprod(x, 1), x, g) for ns in (triton_ops, torch)))
-    assert gradgradcheck(lambda x: triton_ops.cumprod(x, 1), [x], fast_mode=True)
+    assert gradgradcheck(lambda x: triton_ops.cumprod(x, 1), [x], **QUICKLY)
     steep = tensor([0] + [1e20] * 5).requires_grad_()
     assert not torch.autograd.grad(triton_ops.cumprod(steep, 0).sum(), steep)[0][1:].any()
 

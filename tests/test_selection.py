@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from helpers import DEVICE, assert_same, values_of
+from helpers import DEVICE, QUICKLY, assert_same, values_of
 from selection_calls import example
 from test_opinfo import opinfo_of
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -92,7 +92,7 @@ def test_against_finite_differences(entry):
         ours, inputs = of_floats(function, args, kwargs)
         inputs = [x.requires_grad_() for x in inputs]
         assert gradcheck(ours, inputs, check_forward_ad=True, fast_mode=True)
-        assert gradgradcheck(ours, inputs, fast_mode=True)
+        assert gradgradcheck(ours, inputs, **QUICKLY)
 
 
 @each(lambda entry: entry.differentiable)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from helpers import DEVICE, assert_same, rand, tensor
+from helpers import DEVICE, QUICKLY, assert_same, rand, tensor
 from launches import launches_of, list_plan, meta
 from torch import func
 from torch.autograd import gradcheck, gradgradcheck
@@ -104,7 +104,7 @@ def test_derivatives(p):
         rand(2, dtype=f64),
     ]
     assert gradcheck(norm, tensors, check_forward_ad=True, fast_mode=True)
-    assert gradgradcheck(norm, tensors, fast_mode=True)
+    assert gradgradcheck(norm, tensors, **QUICKLY)
 
 
 @pytest.mark.parametrize("dtype", [f32, bf16], ids=dtypes.short_name)

@@ -209,7 +209,7 @@ def interpreting() -> Iterator[None]:
     """Around an interpreted launch: the interpreter keeps its state in globals.
 
     Most of its time would go into overflow checks that nothing reads, and into patching
-    `triton.language` anew for every call of a device function. Once for each module is enough.
+    `triton.language` anew for every call of a device function. Once for a launch is enough.
     """
     from triton.runtime import interpreter
 
@@ -217,9 +217,11 @@ def interpreting() -> Iterator[None]:
         patch, patched = interpreter._patch_lang, {}
 
         def patch_once(function: Any) -> Any:
-            if function.__module__ not in patched:
-                patched[function.__module__] = patch(function)
-            return patched[function.__module__]
+            names = function.__globals__
+            key = names.get("tl"), names.get("core")  # the languages that it can reach
+            if key not in patched:
+                patched[key] = patch(function)
+            return patched[key]
 
         builder = interpreter.interpreter_builder
         options = builder.options
