@@ -56,3 +56,8 @@ def path_flags(request):
         use_stride_compute_kernel="staged" not in request.param, force_int64_index="int64" in request.param
     ):
         yield
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()

@@ -1,6 +1,6 @@
 """The private APIs behind _compat still mean what we take them to mean.
 
-Those of torch.compile are exercised in test_tracing.py, and those of Triton in test_builds.py.
+Those of torch.compile are exercised in test_compile*.py, and those of Triton in test_builds.py.
 """
 
 import pytest

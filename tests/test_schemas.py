@@ -1,38 +1,25 @@
-"""Schemas, opcheck, torch.export and torch.compile."""
+"""The registered overloads: their schemas, and what torch.library checks of them."""
 
-import io
-import math
-import uuid
-
-import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import DEVICE, assert_same, each_op, mixed_layouts, rand, run_python, tensor, values_of
-from torch._dynamo.testing import CompileCounterWithBackend
-from torch._dynamo.utils import counters
-from torch._inductor import metrics
-from torch.autograd import forward_ad
-from torch.testing import assert_close
+from helpers import rand
 from torch.utils._pytree import tree_leaves
 
 import registry
 import triton_ops
-from triton_ops import flags
 from triton_ops.library.register import REGISTERED
 
 ops = torch.ops.triton_ops
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
 OVERLOADS = [overload for caller in REGISTERED.values() for overload in caller.overloads]
 
-OWN_ARGUMENTS = {entry.name for entry in registry.SELECTIONS} | {
-    "_scatter",
-    "_unpack",
-}  # see test_selection.py
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+# test_selection.py checks these.
+OWN_ARGUMENTS = {entry.name for entry in registry.SELECTIONS} | {"_scatter", "_unpack"}
 
 
 def test_schemas():
@@ -211,281 +198,6 @@ def test_opcheck(overload):
     assert set(torch.library.opcheck(overload.handle, args, kwargs).values()) == {"SUCCESS"}
 
 
-@each_op(lambda entry: not entry.mirrors)
-def test_compiles_once_for_all_sizes(entry):
-    backend = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(
-        lambda *xs: values_of(entry.ours(*xs, **entry.kwargs)), backend=backend, fullgraph=True, dynamic=True
-    )
-    counts = []  # a float argument makes Dynamo start the first compilation over
-    for rows, columns in ((5, 7), (9, 4), (3, 11)):
-        operands = mixed_layouts(entry, rows=rows, columns=columns)
-        leaves = [x.requires_grad_() for x in operands if x.is_floating_point()]
-        ours, eager = compiled(*operands), values_of(entry.eager(*operands, **entry.kwargs))
-        assert_close(ours, eager, check_stride=True)
-        if entry.differentiable:
-            assert_close(torch.autograd.grad(ours.sum(), leaves), torch.autograd.grad(eager.sum(), leaves))
-        counts.append(backend.frame_count)
-    assert counts[0] == counts[-1] > 0
-
-
-def block(x, y, bias):
-    hidden = ops.add(triton_ops.mul(triton_ops.silu(x), y), bias, alpha=2)
-    hidden = triton_ops.where(y > 0, triton_ops.div(hidden, 3), triton_ops.neg(hidden))
-    return triton_ops.to(triton_ops.sub_(hidden, 1), torch.float64)
-
-
-class Block(torch.nn.Module):
-    def forward(self, x, y, bias):
-        return block(x, y, bias)
-
-
-def block_inputs(rows=6):
-    return rand(8, rows).t(), rand(rows, 8), rand(8)
-
-
-def test_inductor_fuses_our_ops_into_one_kernel():
-    metrics.reset()
-    with torch._inductor.config.patch(force_disable_caches=True):
-        result = torch.compile(block, fullgraph=True, dynamic=True)(*(inputs := block_inputs()))
-    assert metrics.generated_kernel_count == 1
-    assert {row.where for row in triton_ops.report().rows} == {"compiler"}
-    assert_close(result, block(*inputs), rtol=1e-5, atol=1e-5, check_stride=True)
-
-
-def test_compiled_writes():
-    def writes(x, y, out):
-        triton_ops.mul_(x[:, 1:], y[:, 1:])
-        triton_ops.copy_(y[0], 2)
-        return triton_ops.add(x, y, out=out)
-
-    inputs = rand(3, 4), rand(3, 4), rand(3, 4)
-    copies = [x.clone() for x in inputs]
-    assert_same(torch.compile(writes, backend="aot_eager", fullgraph=True)(*copies), writes(*inputs))
-    assert_same(copies, inputs)
-
-
-def test_compiled_in_place_gradients():
-    def step(x, y):
-        return triton_ops.silu_(triton_ops.mul_(x + 1, y)).sum()
-
-    inputs = rand(3, 4).requires_grad_(), rand(4).requires_grad_()
-    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
-    assert_close(torch.autograd.grad(compiled(*inputs), inputs), torch.autograd.grad(step(*inputs), inputs))
-
-
-def test_compiled_with_changing_numbers_and_sizes_as_operands():
-    def scale(x, factor):
-        return triton_ops.div(triton_ops.add(x, x, alpha=factor), x.shape[0])
-
-    compiled = torch.compile(scale, backend="aot_eager", fullgraph=True, dynamic=True)
-    for size, factor in ((3, 0.5), (4, 0.25), (5, 3)):
-        assert_close(compiled(x := rand(size), factor), scale(x, factor))
-
-
-def test_inductor_follows_a_changing_alpha():
-    compiled = torch.compile(lambda x, s: triton_ops.add(triton_ops.mul(x, s), x, alpha=s), fullgraph=True)
-    assert [compiled(tensor([1.0]), s).item() for s in (1.5, 2.5, 3.5, 4.5)] == [3, 5, 7, 9]
-
-
-def test_compiled_with_a_numpy_scalar():
-    compiled = torch.compile(lambda x: triton_ops.div(x, np.sqrt(64)), backend="aot_eager", fullgraph=True)
-    assert_same(compiled(x := rand(3, dtype=torch.bfloat16)), x / 8)
-
-
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_compiled_forward_mode(backend):
-    def by_transform(x):
-        return torch.func.jvp(lambda a: triton_ops.mul(a, a) + a, (x,), (torch.ones_like(x),))[1]
-
-    def by_duals(x):
-        with forward_ad.dual_level():
-            a = forward_ad.make_dual(x, torch.ones_like(x))
-            return forward_ad.unpack_dual(triton_ops.mul(a, a) + a).tangent
-
-    for function in (by_duals, by_transform):
-        assert torch.compile(function, backend=backend, fullgraph=True)(tensor([1.0, 2, 3])).tolist() == [
-            3,
-            5,
-            7,
-        ]
-
-
-def test_scans_stay_our_kernels_under_inductor():
-    def step(x, out):
-        y = triton_ops.cumsum_(x.t() * 2, 1, reverse=True)
-        triton_ops.cummin(out * 2, 0, out=(out, torch.empty_like(out, dtype=torch.int64)))
-        return triton_ops.cummax(triton_ops.logcumsumexp(y, None), 0).values.sum()
-
-    x, out = rand(5, 6).requires_grad_(), rand(5)
-    expected = torch.autograd.grad(step(x, eager_out := out.clone()), x)
-    triton_ops.report(reset=True)
-    assert_close(torch.autograd.grad(torch.compile(step, fullgraph=True, dynamic=True)(x, out), x), expected)
-    assert_same(out, eager_out)
-    ran = {row.op for row in triton_ops.report().rows if row.where != "compiler"}
-    assert ran == {"cumsum", "logcumsumexp", "cummax", "cummin", "_weighted_sum", "_collect_runs"}
-
-
-def test_inductor_fuses_plain_reductions():
-    def squared_distances(x, y):
-        return triton_ops.sum(triton_ops.mul(x - y, x - y), 1)
-
-    x, y = rand(40, 6).t(), rand(40)
-    metrics.reset()
-    with torch._inductor.config.patch(force_disable_caches=True):
-        result = torch.compile(squared_distances, fullgraph=True)(x, y)
-    assert metrics.generated_kernel_count == 1
-    assert {row.where for row in triton_ops.report().rows} == {"compiler"}
-    assert_close(result, squared_distances(x, y))
-
-
-def test_inductor_gives_logical_indices():
-    def indices(x):
-        return triton_ops.argmax(x), triton_ops.argmin(triton_ops.neg(x)), triton_ops.max(x, 0).indices
-
-    x = rand(40, 30).t()
-    x[3, 7] = x[9, 2] = x[9, 7] = 9
-    assert_same(torch.compile(indices, fullgraph=True)(x), indices(x))
-
-
-def test_norms_give_the_same_bits_under_inductor():
-    def norms(x, p):
-        return triton_ops.vector_norm(x, p, 1), triton_ops.total_norm([x, x.t()[1:]], p)
-
-    compiled = torch.compile(norms, fullgraph=True, dynamic=True)
-    for rows, p in ((3, 2.3), (4, 2.3), (5, 3.7)):
-        x = (rand(rows, 7) * 1e20).requires_grad_()
-        ours, eager = compiled(x, p), norms(x, p)
-        assert_same(ours, eager)
-        assert ours[0].isfinite().all()
-        assert_same(torch.autograd.grad(ours[0].sum(), x), torch.autograd.grad(eager[0].sum(), x))
-
-
-def test_exported_reductions():
-    class Reductions(torch.nn.Module):
-        def forward(self, x):
-            norms = triton_ops.vector_norm(x, -math.inf, 0), triton_ops.total_norm([x, x[0]], math.pi)
-            return *norms, triton_ops.max(x, 1).indices, triton_ops.prod(x, (0, 1))
-
-    rows = {0: torch.export.Dim("rows", min=2)}
-    program = torch.export.export(Reductions(), (rand(3, 4),), dynamic_shapes=(rows,))
-    torch.export.save(program, stored := io.BytesIO())
-    loaded, x = torch.export.load(stored), rand(5, 4, dtype=torch.float32)
-    assert {ops.vector_norm.default, ops.max.dim} <= {node.target for node in loaded.graph.nodes}
-    assert_same(loaded.module()(x), Reductions()(x))
-    assert_close(program.run_decompositions().module()(x), Reductions()(x))
-
-
-def test_exported_scans_survive_decomposition():
-    class Scan(torch.nn.Module):
-        def forward(self, x):
-            return triton_ops.cumsum(x, None, exclusive=True)
-
-    program = torch.export.export(
-        Scan(), (rand(3, 4),), dynamic_shapes=({0: torch.export.Dim("rows", min=2)},)
-    )
-    torch.export.save(program.run_decompositions(), stored := io.BytesIO())
-    loaded = torch.export.load(stored)
-    assert ops.cumsum.default in {node.target for node in loaded.graph.nodes}
-    assert_same(loaded.module()(x := rand(5, 4)), Scan()(x))
-
-
-def test_compiled_with_a_size_that_depends_on_data():
-    def doubled(x):
-        picked = x[x > 0]
-        return triton_ops.cumsum(triton_ops.add(picked, triton_ops.vector_norm(picked)), 0)
-
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        assert_same(torch.compile(doubled, backend="aot_eager", fullgraph=True)(x := rand(20)), doubled(x))
-
-
-def test_compiled_bad_input_is_refused():
-    with pytest.raises(RuntimeError, match="can't be cast"):
-        torch.compile(triton_ops.add_, backend="aot_eager", fullgraph=True)(rand(3, dtype=torch.int32), 0.5)
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_export_keeps_our_ops(strict):
-    rows = {0: torch.export.Dim("rows", min=2)}
-    program = torch.export.export(Block(), block_inputs(), dynamic_shapes=(rows, rows, None), strict=strict)
-    torch.export.save(program, stored := io.BytesIO())
-    loaded = torch.export.load(stored)
-    assert {ops.add.Tensor, ops.silu.default, ops.sub_.Scalar} <= {node.target for node in loaded.graph.nodes}
-    inputs = block_inputs(rows=9)
-    triton_ops.report(reset=True)
-    assert_same(loaded.module()(*inputs), block(*inputs))
-    assert triton_ops.report().kernel_calls == 16
-    assert_close(program.run_decompositions().module()(*inputs), block(*inputs), rtol=1e-5, atol=1e-5)
-
-
 def test_meta_tensors():
     result = triton_ops.add(torch.empty(3, 2**40, device="meta").t(), 1)
     assert result.is_meta and result.stride() == (1, 2**40)
-
-
-@pytest.mark.parametrize(
-    "function", [lambda x: ops.add(x, x), lambda x: triton_ops.add(x, x)], ids=["ops", "function"]
-)
-def test_toggling_the_flag_recompiles(function):
-    backend = CompileCounterWithBackend("aot_eager")
-    compiled, x = torch.compile(function, backend=backend, fullgraph=True), rand(3, 4).t()
-    for in_place in (True, False, True, False):
-        with flags.override(use_stride_compute_kernel=in_place):
-            assert_close(compiled(x), function(x), check_stride=True)
-            assert compiled(x).is_contiguous() != in_place
-    assert backend.frame_count == 2
-
-
-def test_overriding_the_flag_inside_a_compiled_function():
-    def both(x):
-        with flags.override(use_stride_compute_kernel=False):
-            staged = ops.add(x, x)
-        return staged, ops.add(x, x)
-
-    x = rand(3, 4).t()
-    assert_close(torch.compile(both, backend="aot_eager")(x), both(x), check_stride=True)
-
-
-def test_a_cached_graph_does_not_outlive_our_source(monkeypatch):
-    def doubled(x):
-        return triton_ops.sum(x) * 2
-
-    def cache_hits():
-        torch.compiler.reset()
-        counters.clear()
-        torch.compile(doubled, fullgraph=True)(rand(3))
-        return counters["aot_autograd"]["autograd_cache_hit"]
-
-    cache_hits()
-    assert cache_hits() == 1
-    another = uuid.uuid4().hex
-    monkeypatch.setattr("triton_ops.library.tracing._source_digest", lambda: another)
-    assert cache_hits() == 0
-
-
-WARM_CACHE = f"""
-import sys, torch, triton_ops
-from torch._dynamo.utils import counters
-x = torch.ones(3, 4, device={DEVICE!r}).t()
-compiled = torch.compile(lambda x: torch.ops.triton_ops.add(x, x), fullgraph=True)
-for value in sys.argv[1:]:
-    triton_ops.flags.use_stride_compute_kernel = value == "on"
-    print(compiled(x).stride())
-print(counters["inductor"]["fxgraph_cache_hit"])
-"""
-
-
-def test_toggling_the_flag_with_a_warm_disk_cache(tmp_path):
-    def run(*values):
-        done = run_python(
-            "-c",
-            WARM_CACHE,
-            *values,
-            TORCHINDUCTOR_CACHE_DIR=str(tmp_path),
-            TORCHINDUCTOR_COMPILE_THREADS="1",
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout.splitlines()
-
-    assert run("on") == ["(1, 4)", "0"]
-    assert run("off", "on") == ["(3, 1)", "(1, 4)", "1"]
