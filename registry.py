@@ -1,14 +1,17 @@
 """The op catalogue that the tests and the table in docs/ops.md iterate over. Run it to print the table."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import triton_ops
 from triton_ops import dtypes
+from triton_ops.library.register import REGISTERED
+from triton_ops.ops.pointwise.family import PointwiseOp
 
 NOT_BOOL = (*dtypes.INTEGERS, *dtypes.FLOATS)
 FLOATS_AND_BOOL = (torch.bool, *dtypes.FLOATS)
@@ -22,11 +25,12 @@ class Entry:
     opinfo: tuple[str, str] | None  # name and variant in torch's OpInfo database
     dtypes: tuple[torch.dtype, ...] = dtypes.SUPPORTED
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    takes_numbers: bool = False
+    numbers: tuple[tuple[int, ...], ...] = ()  # for each overload, the operands that it takes as numbers
     has_in_place: bool = True
     has_out: bool = True
-    takes_condition: bool = False  # as its first operand
-    family: Literal["pointwise", "scan", "reduction", "selection"] = "pointwise"
+    mask: int | None = None  # the operand that is bool
+    single: int | None = None  # the operand that is 0-dim
+    family: Literal["pointwise", "scan", "reduction", "selection", "layout"] = "pointwise"
     differentiable: bool = True
     mirrors: bool = False  # the entry before it, whose derivatives and tracing it shares
     form: str = ""  # tells entries of one name apart
@@ -34,7 +38,7 @@ class Entry:
 
     @property
     def id(self) -> str:
-        return "-".join(filter(None, [self.name, self.kwargs.get("rounding_mode"), self.form]))
+        return "-".join(filter(None, [self.name, self.form]))
 
     @property
     def ours(self) -> Callable[..., Any]:
@@ -48,47 +52,82 @@ class Entry:
     def eager_in_place(self) -> Callable[..., Any]:
         return getattr(torch.ops.aten, self.name + "_")
 
+    def make_operands(self, make: Callable[[int, torch.dtype], Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """`make(position, dtype)` gives each."""
+        made = [make(i, torch.bool if i == self.mask else dtype) for i in range(self.operands)]
+        return [x[(0,) * x.ndim] if i == self.single else x for i, x in enumerate(made)]
 
-def _binary(name: str, variant: str = "", **fields: Any) -> Entry:
-    return Entry(name, getattr(torch, name), 2, (name, variant), takes_numbers=True, **fields)
+
+_DIVISION = "An integer divided by 0 is unspecified, as on CUDA."
+_DEVIATIONS = {
+    "div": "Divides by a number, where eager multiplies by its inverse.",
+    "div-trunc": f"Halves round the fp32 quotient. {_DIVISION}",
+    "div-floor": f"Halves round the fp32 quotient. {_DIVISION}",
+    "floor_divide": 'As `div` with `rounding_mode="floor"`. Has a derivative, of 0.',
+    "clamp": "A bound of NaN always gives NaN.",
+    "heaviside": "Has a derivative.",
+    "round-2": "Halves are scaled in fp32.",
+    "pow": "A number is not first rounded to a half.",
+    "where": "The form with one argument falls back.",
+}
+_FORMS: dict[str, tuple[dict[str, Any], ...]] = {
+    "div": ({}, {"rounding_mode": "trunc"}, {"rounding_mode": "floor"}),
+    "gelu": ({}, {"approximate": "tanh"}),
+    "round": ({}, {"decimals": 2}),
+}
+_OPINFO_VARIANTS = {
+    "div": "no_rounding_mode",
+    "div-trunc": "trunc_rounding",
+    "div-floor": "floor_rounding",
+    "round-2": "decimals_3",
+}
 
 
-def _rounding(mode: str) -> Entry:
-    return _binary(
-        "div",
-        f"{mode}_rounding",
-        dtypes=NOT_BOOL,
-        kwargs={"rounding_mode": mode},
-        deviations="Halves round the fp32 quotient. An integer divided by 0 is unspecified, as on CUDA.",
+def _activation(name: str) -> Callable[..., Tensor]:
+    """Only aten has `out=`."""
+    return lambda *args, **kwargs: getattr(torch.ops.aten if "out" in kwargs else functional, name)(
+        *args, **kwargs
     )
 
 
-def _silu(input: Tensor, inplace: bool = False, **out: Tensor) -> Tensor:
-    return torch.ops.aten.silu(input, **out) if out else torch.nn.functional.silu(input, inplace)
+def _pointwise(op: PointwiseOp, kwargs: dict[str, Any]) -> Entry:
+    """All but the differences from eager follows from the op's own entry."""
+    name, label = op.name, "-".join(map(str, (op.name, *kwargs.values())))
+    is_activation = hasattr(functional, name) and name not in ("sigmoid", "tanh")
+    entry = Entry(
+        name,
+        _activation(name) if is_activation else getattr(torch, name),
+        len(op.operands),
+        ("nn.functional." * is_activation + name, _OPINFO_VARIANTS.get(label, "")),
+        kwargs=kwargs,
+        form="-".join(map(str, kwargs.values())),
+        numbers=tuple(tuple(map(op.operands.index, names)) for names in op.overloads.values() if names),
+        has_in_place=bool(op.in_place),
+        has_out=op.has_out,
+        mask=next((op.operands.index(each) for each in ("condition", "mask") if each in op.operands), None),
+        single=op.operands.index(op.single) if op.single else None,
+        differentiable=bool(op.derivatives),
+        deviations=_DEVIATIONS.get(label, ""),
+    )
+
+    def accepts(dtype: torch.dtype) -> bool:
+        operands = entry.make_operands(lambda _, dtype: torch.empty(1, dtype=dtype, device="meta"), dtype)
+        try:
+            op.types(*operands, **{param.name: param.default for param in op.params} | kwargs)
+        except RuntimeError:
+            return False
+        return True
+
+    return replace(entry, dtypes=tuple(filter(accepts, dtypes.SUPPORTED)))
 
 
 POINTWISE = (
-    _binary("add"),
-    _binary("sub", dtypes=NOT_BOOL),
-    _binary("mul"),
-    _binary(
-        "div", "no_rounding_mode", deviations="Divides by a number, where eager multiplies by its inverse."
+    *(
+        _pointwise(caller.op, kwargs)
+        for name, caller in sorted(REGISTERED.items())
+        if isinstance(caller.op, PointwiseOp) and not name.startswith("_")
+        for kwargs in _FORMS.get(name, ({},))
     ),
-    _rounding("trunc"),
-    _rounding("floor"),
-    Entry("neg", torch.neg, 1, ("neg", ""), NOT_BOOL),
-    Entry(
-        "where",
-        torch.where,
-        3,
-        ("where", ""),
-        takes_numbers=True,
-        has_in_place=False,
-        takes_condition=True,
-        deviations="The form with one argument falls back.",
-    ),
-    Entry("silu", _silu, 1, ("nn.functional.silu", ""), dtypes.FLOATS),
-    Entry("clone", torch.clone, 1, ("clone", ""), has_in_place=False, has_out=False),
     Entry(
         "to",
         Tensor.to,
@@ -101,10 +140,37 @@ POINTWISE = (
     ),
 )
 
-COPY = Entry(
-    "copy_", Tensor.copy_, 2, None, has_in_place=False, has_out=False, deviations="Transfers fall back."
+ENGINE_SAMPLE = tuple(
+    entry
+    for entry in POINTWISE
+    if entry.id in ("add", "mul", "div", "div-floor", "neg", "lt", "where", "silu", "clone", "to")
 )
-"""Apart from the others, because it has no form that returns a new tensor."""
+"""One pointwise op of each shape, for the tests of what all of them share: layouts, sizes and tracing."""
+
+WRITES = tuple(
+    Entry(name, getattr(Tensor, name), 2, None, has_in_place=False, has_out=False, deviations=deviations)
+    for name, deviations in (("copy_", "Transfers fall back."), ("fill_", ""))
+)
+"""Apart from the others, because they have no form that returns a new tensor."""
+
+
+def _layout(name: str, **fields: Any) -> Entry:
+    defaults: dict[str, Any] = {"eager": getattr(torch, name, None), "opinfo": (name, ""), "has_out": False}
+    return Entry(name, operands=0, family="layout", has_in_place=False, **defaults | fields)
+
+
+LAYOUTS = (
+    _layout("cat", has_out=True),
+    _layout("stack", has_out=True),
+    _layout("flip"),
+    _layout("roll"),
+    _layout(
+        "pad",
+        eager=functional.pad,
+        opinfo=("nn.functional.pad", "constant"),
+        deviations='Modes other than `"constant"` fall back.',
+    ),
+)
 
 
 def _recurrence_by_steps(a: Tensor, b: Tensor, dim: int) -> Tensor:
@@ -167,7 +233,9 @@ REDUCTIONS = (
     _reduction("logsumexp", deviations="Has `dtype` and `dim=None`."),
     *_both_ways("amax"),
     *_both_ways("argmax", dtypes=NOT_BOOL, differentiable=False),
-    *_both_ways("max", "reduction_no_dim", kwargs={}, deviations="The form with two tensors falls back."),
+    *_both_ways(
+        "max", "reduction_no_dim", kwargs={}, deviations="With two tensors they run `maximum` and `minimum`."
+    ),
     *_both_ways("max", "reduction_with_dim", form="dim"),
     _reduction("any", differentiable=False),
     _reduction("all", differentiable=False, mirrors=True),
@@ -193,18 +261,18 @@ TOTAL_NORM = Entry(
 )
 """Apart from the others, because it takes a list."""
 
-OPS = (*POINTWISE, *SCANS, *REDUCTIONS)
-"""Those whose operands may all have one shape."""
+OPS = (*ENGINE_SAMPLE, *SCANS, *REDUCTIONS)
+"""For the tests across families. Their operands may all have one shape."""
 
 
 def _selection(name: str, *, writes: int, **fields: Any) -> Entry:
     """`writes` counts the forms that write: none, `out=`, or also in place."""
-    functional = name in ("unfold", "fold", "prelu")
+    in_functional = name in ("unfold", "fold", "prelu")
     return Entry(
         name,
-        getattr(torch.nn.functional if functional else torch, name),
+        getattr(functional if in_functional else torch, name),
         0,
-        None if name == "fold" else ("nn.functional." * functional + name, ""),
+        None if name == "fold" else ("nn.functional." * in_functional + name, ""),
         family="selection",
         has_out=writes > 0,
         has_in_place=writes > 1,
@@ -230,17 +298,28 @@ SELECTIONS = (
 """Each takes its own kind of arguments, which tests/selection_calls.py makes."""
 
 
+CATALOGUE = (*POINTWISE, *WRITES, *LAYOUTS, *SCANS, *REDUCTIONS, TOTAL_NORM, *SELECTIONS)
+
+
 def table() -> str:
-    kinds = {dtypes.SUPPORTED: "all", NOT_BOOL: "all but bool", dtypes.FLOATS: "floats"}
-    kinds[FLOATS_AND_BOOL] = "floats and bool"
-    lines = ["| op | other forms | dtypes | differences from eager |", "|---|---|---|---|"]
-    for entry in (*POINTWISE, COPY, *SCANS, *REDUCTIONS, TOTAL_NORM, *SELECTIONS):
-        mode = entry.kwargs.get("rounding_mode")
-        title = f"`{entry.name}`" + (f' with `rounding_mode="{mode}"`' if mode else "")
-        title += f" with `{entry.form}`" if entry.form else ""
-        forms = [f"`{entry.name}_`"] * entry.has_in_place + ["`out=`"] * entry.has_out
-        lines.append(f"| {title} | {', '.join(forms)} | {kinds[entry.dtypes]} | {entry.deviations} |")
-    return "\n".join(lines)
+    """Ops of one family that agree in every column share a row."""
+    kinds = {
+        dtypes.SUPPORTED: "all",
+        NOT_BOOL: "all but bool",
+        dtypes.FLOATS: "floats",
+        dtypes.INTEGERS: "integers",
+    }
+    kinds |= {FLOATS_AND_BOOL: "floats and bool", (torch.bool, *dtypes.INTEGERS): "integers and bool"}
+    rows: dict[tuple[str, ...], list[str]] = {}
+    for entry in CATALOGUE:
+        title = f"`{entry.name}`"
+        if entry.form:
+            given = ", ".join(f"{key}={value!r}" for key, value in entry.kwargs.items()).replace("'", '"')
+            title += f" with `{given if entry.family == 'pointwise' else entry.form}`"
+        forms = ", ".join(["in place"] * entry.has_in_place + ["`out=`"] * entry.has_out)
+        rows.setdefault((entry.family, forms, kinds[entry.dtypes], entry.deviations), []).append(title)
+    lines = ["| ops | family | other forms | dtypes | differences from eager |", "|---|---|---|---|---|"]
+    return "\n".join(lines + [f"| {', '.join(titles)} | {' | '.join(row)} |" for row, titles in rows.items()])
 
 
 if __name__ == "__main__":

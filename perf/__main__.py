@@ -39,10 +39,7 @@ def main() -> int:
     failures = device.compile_in_parallel(covered, implementations)
     bandwidth = device.copy_bandwidth()
     results: render.Results = {
-        "device": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "triton": triton.__version__,
-        "copy_tb_per_s": bandwidth / 1e6,
+        **device.setting(bandwidth),
         "implementations": implementations,
         "workloads": [device.measure(workload, implementations, bandwidth, failures) for workload in covered],
     }
@@ -67,11 +64,7 @@ def main() -> int:
     render.chart(results, options.out / "chart.png")
     print(tables)
     rows = results["workloads"] + results.get("recorded", []) + results.get("ordered_topk", [])
-    faults = [(row["name"], row["ours"].get("failed") or row["ours"]["wrong"]) for row in rows]
-    for name, fault in faults:
-        if fault:
-            print(f"{name}: {fault}", file=sys.stderr)
-    return int(any(fault for _, fault in faults))
+    return device.complain(rows)
 
 
 if __name__ == "__main__":

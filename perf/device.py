@@ -4,11 +4,13 @@ import functools
 import inspect
 import multiprocessing
 import re
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 import triton_ops
@@ -28,6 +30,7 @@ _COMPILE_PROCESSES = 13
 _WRONG_SCAN = 0.02  # the relative error from which a peer's scan is marked
 
 Failures = dict[tuple[str, str], str]  # by workload and implementation
+Source = Callable[[], Sequence[Workload]]  # makes the workloads again, in another process
 
 
 def is_covered(workload: Workload) -> bool:
@@ -50,6 +53,21 @@ def copy_bandwidth() -> float:
     return 2 * source.nbytes / device_microseconds(lambda: target.copy_(source))
 
 
+def setting(bandwidth: float) -> dict[str, Any]:
+    versions = {"torch": torch.__version__, "triton": triton.__version__}
+    return {"device": torch.cuda.get_device_name(), **versions, "copy_tb_per_s": bandwidth / 1e6}
+
+
+def complain(rows: Sequence[dict[str, Any]]) -> int:
+    """Prints our failures and wrong results, and gives the exit status."""
+    faults = {
+        row["name"]: fault for row in rows if (fault := row["ours"].get("failed") or row["ours"]["wrong"])
+    }
+    for name, fault in faults.items():
+        print(f"{name}: {fault}", file=sys.stderr)
+    return int(bool(faults))
+
+
 def peak_bytes(call: Callable[[], object]) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -64,13 +82,17 @@ def _function(workload: Workload, implementation: str) -> Callable[..., Any]:
     return torch.compile(lambda *args: workload.call(torch, *args), fullgraph=True, dynamic=False)
 
 
-def _fill_caches(names: Sequence[str], implementations: Sequence[str]) -> Failures:
+def _named_workloads() -> Sequence[Workload]:
+    return WORKLOADS
+
+
+def _fill_caches(source: Source, names: Sequence[str], implementations: Sequence[str]) -> Failures:
     from torch._inductor import config
 
     # Choices tuned while other processes share the GPU would make the peer look slow.
     config.autotune_local_cache, config.compile_threads = False, 1
     failures: Failures = {}
-    for workload in (each for each in WORKLOADS if each.name in names):
+    for workload in (each for each in source() if each.name in names):
         args = workload.make()
         for implementation in implementations:
             try:
@@ -84,14 +106,16 @@ def _fill_caches(names: Sequence[str], implementations: Sequence[str]) -> Failur
     return failures
 
 
-def compile_in_parallel(workloads: Sequence[Workload], implementations: Sequence[str]) -> Failures:
+def compile_in_parallel(
+    workloads: Sequence[Workload], implementations: Sequence[str], source: Source = _named_workloads
+) -> Failures:
     """Also finds the calls that fail, where they cannot take the measuring process's CUDA context along."""
 
     def one_process_after_another(batches: Sequence[Sequence[str]]) -> Failures:
         failures: Failures = {}
         for names in batches:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                failures |= pool.submit(_fill_caches, names, implementations).result()
+                failures |= pool.submit(_fill_caches, source, names, implementations).result()
         return failures
 
     small = [workload.name for workload in workloads if workload.family != "big"]
@@ -102,6 +126,10 @@ def compile_in_parallel(workloads: Sequence[Workload], implementations: Sequence
         return dict(
             item for found in threads.map(one_process_after_another, queues) for item in found.items()
         )
+
+
+def _on_a_copy(workload: Workload, target: Tensor, *others: Tensor) -> Tensor:
+    return workload.call(torch, target.clone(), *others)
 
 
 def _problem(workload: Workload, args: tuple[Tensor, ...], result: Any, implementation: str) -> str | None:
@@ -143,8 +171,14 @@ def measure(
         if failure := failures.get((workload.name, implementation)):
             row[implementation] = {"failed": failure}
             continue
-        call = functools.partial(_function(workload, implementation), *args)
-        problem = _problem(workload, args, call(), implementation)
+        function = _function(workload, implementation)
+        call = functools.partial(function, *args)
+        if workload.name.split(" of ")[0].endswith("_"):  # it writes its first argument
+            problem = mismatch(
+                function(args[0].clone(), *args[1:]), functools.partial(_on_a_copy, workload), args, {}
+            )
+        else:
+            problem = _problem(workload, args, call(), implementation)
         row[implementation] = {
             "us": device_microseconds(call),
             "peak_bytes": peak_bytes(call),

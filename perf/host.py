@@ -26,6 +26,21 @@ torch.cuda.synchronize()
 print(time.perf_counter() - start)
 """
 
+_IMPORT = """
+import time, torch, triton
+start = time.perf_counter()
+import triton_ops
+print(time.perf_counter() - start)
+"""
+
+
+def import_seconds() -> float:
+    """After torch and triton, with bytecode cached as in an installed package."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return min(
+        float(subprocess.check_output([sys.executable, "-c", _IMPORT], env=environment)) for _ in range(3)
+    )
+
 
 def _microseconds(call: Callable[[], object]) -> float:
     torch.cuda.synchronize()

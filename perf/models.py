@@ -1,26 +1,35 @@
-"""Calls that real models make: the large reductions of model_signatures.jsonl, and gradient clipping."""
+"""Calls that real models make: the large ones of model_signatures.jsonl, and gradient clipping."""
 
 import functools
 import json
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
+import registry
 import triton_ops
-from perf.workloads import Workload, norm
+from perf.workloads import Workload
 from triton_ops.iterator import Layout
+from triton_ops.ops.pointwise.activation import silu_slope
+from triton_ops.ops.pointwise.fusion import fused
 from triton_ops.testing.timing import device_microseconds
 
 _LEAST_BYTES = 32e6
-_FUNCTIONS: dict[str, Callable[[Any], Any]] = {
-    "aten.sum.dim_IntList": lambda ns: ns.sum,
-    "aten.mean.dim": lambda ns: ns.mean,
-    "aten.linalg_vector_norm.default": norm,
+_REDUCTIONS = ("sum", "mean", "linalg_vector_norm")
+_POINTWISE = {entry.name for entry in (*registry.POINTWISE, *registry.LAYOUTS)} | {
+    "_to_copy",
+    "silu_backward",
+}
+_OURS: dict[str, Callable[..., Tensor]] = {
+    "linalg_vector_norm": triton_ops.vector_norm,
+    "_to_copy": triton_ops.to,
+    "silu_backward": fused(silu_slope),
 }
 _LLAMAS = {  # layers, hidden, key and value width, feed-forward width, vocabulary
     "Llama 3 8B, bf16": ((32, 4096, 1024, 14336, 128256), torch.bfloat16),
@@ -29,27 +38,54 @@ _LLAMAS = {  # layers, hidden, key and value width, feed-forward width, vocabula
 }
 
 
-def _make(layout: Layout, offset: int, dtype: torch.dtype) -> tuple[Tensor]:
-    return (torch.randn(offset + layout.span, device="cuda", dtype=dtype).as_strided(*layout, offset),)
+def _is_tensor(argument: Any) -> bool:
+    return isinstance(argument, dict)
 
 
-def _call(op: str, rest: list[Any], ns: Any, x: Tensor) -> Any:
-    return _FUNCTIONS[op](ns)(x, *rest)
+def _tensors_of(record: dict[str, Any]) -> list[dict[str, Any]]:
+    return list(filter(_is_tensor, tree_leaves(record["args"], _is_tensor)))
+
+
+def _make(record: dict[str, Any], device: str = "cuda") -> tuple[Tensor, ...]:
+    def one(x: dict[str, Any]) -> Tensor:
+        layout, dtype = Layout(tuple(x["shape"]), tuple(x["stride"])), getattr(torch, x["dtype"])
+        values = torch.randn(x["offset"] + layout.span, device=device)
+        return (values > 0 if dtype == torch.bool else values.to(dtype)).as_strided(*layout, x["offset"])
+
+    return tuple(map(one, _tensors_of(record)))
+
+
+def _call(record: dict[str, Any], ns: Any, *tensors: Tensor) -> Any:
+    name, given = record["op"].split(".")[1], iter(tensors)
+    args = tree_map(
+        lambda x: next(given) if _is_tensor(x) else float(x) if type(x) is str else x,
+        record["args"],
+        is_leaf=_is_tensor,
+    )
+    kwargs = {key: getattr(torch, x) if type(x) is str else x for key, x in record["kwargs"].items()}
+    function = getattr(torch.ops.aten, name) if ns is torch else _OURS.get(name) or getattr(ns, name)
+    return function(*args, **kwargs)
+
+
+def _recorded(family: str, names: Collection[str]) -> Iterator[Workload]:
+    for line in Path(__file__).with_name("model_signatures.jsonl").read_text().splitlines():
+        record = json.loads(line)
+        name = record["op"].split(".")[1]
+        if name in names or name.removesuffix("_") in names:
+            what = ", ".join(f"{x['dtype']} {x['shape']}" for x in _tensors_of(record))
+            what += f", {record['args'][1]}" if family == "reduce" else ""
+            make, call = functools.partial(_make, record), functools.partial(_call, record)
+            workload = Workload(f"{family}/{record['source']}: {name} of {what}", make, call)
+            if workload.floor_bytes(args := make("meta"), call(torch, *args)) > _LEAST_BYTES:
+                yield workload
 
 
 def recorded_reductions() -> Iterator[Workload]:
-    for line in Path(__file__).with_name("model_signatures.jsonl").read_text().splitlines():
-        record = json.loads(line)
-        if record["op"] in _FUNCTIONS:
-            x, *rest = record["args"]
-            layout, dtype = Layout(tuple(x["shape"]), tuple(x["stride"])), getattr(torch, x["dtype"])
-            if layout.span * dtype.itemsize > _LEAST_BYTES:
-                what = f"{record['op'].split('.')[1]} of {x['dtype']} {x['shape']}, {rest[0]}"
-                yield Workload(
-                    f"reduce/{record['source']}: {what}",
-                    functools.partial(_make, layout, x["offset"], dtype),
-                    functools.partial(_call, record["op"], rest),
-                )
+    return _recorded("reduce", _REDUCTIONS)
+
+
+def recorded_pointwise() -> Iterator[Workload]:
+    return _recorded("recorded", _POINTWISE)
 
 
 def _llama_shapes(layers: int, hidden: int, kv: int, wide: int, vocabulary: int) -> list[tuple[int, ...]]:

@@ -17,7 +17,7 @@ def share(row: dict[str, Any], implementation: str) -> float | None:
     return row["floor_us"] / cell["us"] if "us" in cell else None
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
@@ -40,6 +40,10 @@ def _megabytes(cell: dict[str, Any]) -> str:
     return f"{cell['peak_bytes'] / 1e6:.0f}" if "peak_bytes" in cell else ""
 
 
+def heading(results: Results) -> str:
+    return "{device}, torch {torch}, Triton {triton}. Copy speed: {copy_tb_per_s:.2f} TB/s.".format(**results)
+
+
 def markdown(results: Results) -> str:
     rows, names = results["workloads"], results["implementations"]
     labels = [_LABELS[name] for name in names]
@@ -47,11 +51,11 @@ def markdown(results: Results) -> str:
         "all": rows
     }
     parts = [
-        "{device}, torch {torch}, Triton {triton}. Copy speed: {copy_tb_per_s:.2f} TB/s.".format(**results),
+        heading(results),
         "### Share of the floor",
-        _table(["family", *labels], ([f, *(_mean_share(r, n) for n in names)] for f, r in families.items())),
+        table(["family", *labels], ([f, *(_mean_share(r, n) for n in names)] for f, r in families.items())),
         "### Device time in µs",
-        _table(
+        table(
             ["workload", "path", "floor", *labels, "peak MB, ours / eager"],
             (
                 [
@@ -70,15 +74,15 @@ def markdown(results: Results) -> str:
     if "ordered_topk" in results:
         parts += [
             "### `topk` on sorted and on equal elements, in µs",
-            _against_eager(results["ordered_topk"]),
+            against_eager(results["ordered_topk"]),
         ]
     if "host_us" in results:
         parts += _side_tables(results)
     return "\n\n".join(parts) + "\n"
 
 
-def _against_eager(rows: Sequence[dict[str, Any]]) -> str:
-    return _table(
+def against_eager(rows: Sequence[dict[str, Any]]) -> str:
+    return table(
         ["call", "path", "floor", "triton_ops", "eager"],
         (
             [
@@ -101,9 +105,9 @@ def _reduction_tables(results: Results) -> list[str]:
 
     return [
         "### Reductions recorded in models, in µs",
-        _against_eager(results["recorded"]),
+        against_eager(results["recorded"]),
         "### `total_norm` against `get_total_norm`",
-        _table(
+        table(
             [
                 "parameters of",
                 "tensors",
@@ -124,7 +128,7 @@ def _reduction_tables(results: Results) -> list[str]:
             ),
         ),
         "### `vector_norm` of 16,384 rows of 4,096 in fp32: errors, and the backward pass",
-        _table(
+        table(
             ["p", "error, ours / eager", "gradient's error, ours / eager", "our µs", "eager's µs"],
             (
                 [
@@ -146,7 +150,7 @@ def _side_tables(results: Results) -> list[str]:
     variants = ", ".join(f"{count} ({site})" for site, count in results["variants"].items())
     return [
         "### Error of `cumsum` along dim 0",
-        _table(
+        table(
             ["shape", "dtype", "our error", "eager's error", "our µs", "eager's µs"],
             (
                 [
@@ -159,7 +163,7 @@ def _side_tables(results: Results) -> list[str]:
             ),
         ),
         "### `use_stride_compute_kernel` on and off",
-        _table(
+        table(
             ["workload", "on, µs", "off, µs", "on, peak MB", "off, peak MB"],
             (
                 [
@@ -171,7 +175,7 @@ def _side_tables(results: Results) -> list[str]:
             ),
         ),
         "### Host time in µs, for 1,024 floats",
-        _table(
+        table(
             ["call", "triton_ops", "eager", "ratio"],
             (
                 [f"`{call}`", f"{us['ours']:.1f}", f"{us['eager']:.1f}", f"{us['ours'] / us['eager']:.2f}"]

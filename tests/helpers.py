@@ -23,6 +23,12 @@ def each_op(keep=lambda entry: True):
 
 
 def each_pointwise(keep=lambda entry: True):
+    return pytest.mark.parametrize(
+        "entry", list(filter(keep, registry.POINTWISE)), ids=lambda entry: entry.id
+    )
+
+
+def each_of_engine_sample(keep=lambda entry: True):
     return each_op(lambda entry: entry.family == "pointwise" and keep(entry))
 
 
@@ -54,8 +60,7 @@ def tensor(data, dtype=None):
 
 
 def operands_for(entry, make, dtype=torch.float32):
-    """`make(position, dtype)` gives each operand."""
-    return [make(i, torch.bool if entry.takes_condition and i == 0 else dtype) for i in range(entry.operands)]
+    return entry.make_operands(make, dtype)
 
 
 def mixed_layouts(entry, dtype=torch.float32, rows=5, columns=7):

@@ -1,16 +1,21 @@
 """Plans calls on meta tensors, which needs no GPU. As a script, builds kernels ahead of time."""
 
+import dataclasses
 import json
 import re
 import sys
 
 import torch
 
+import registry
 import triton_ops
-from triton_ops.kernels import compaction, norms, reduce_list
+from triton_ops import dtypes
+from triton_ops.kernels import compaction, norms, pointwise_plan, reduce_list
 from triton_ops.kernels.launch import Stages
+from triton_ops.kernels.program import Program, triton_types
 from triton_ops.library.op import stream_of
 from triton_ops.library.register import REGISTERED
+from triton_ops.ops.pointwise.feeds import feed
 
 f64, f32, bf16, u8 = torch.float64, torch.float32, torch.bfloat16, torch.uint8
 
@@ -21,6 +26,8 @@ def meta(*shape, dtype=f32):
 
 def launch_of(name, *operands, **params):
     op = REGISTERED[name].op
+    if op.takes_list:
+        operands = operands[0]
     values = (*operands, *(params.get(param.name, param.default) for param in op.params))
     return op.plan(values, op.describe(values, ())).launch
 
@@ -112,12 +119,29 @@ def builds():
     yield "copy", launch_of("_copy", meta(5001, dtype=f32), meta(5001, dtype=f32))
     yield "where", launch_of("where", meta(9, dtype=torch.bool), meta(9, dtype=bf16), 0.5)
     yield "to", launch_of("_to_copy", meta(9, dtype=f64), dtype=torch.bool)
-    for mode in (None, "trunc", "floor"):
+    for mode in (None, "floor"):
         yield f"div_{mode}", launch_of("div", meta(9), meta(9), rounding_mode=mode)
-    yield "div_int", launch_of("div", meta(9, dtype=u8), 3, rounding_mode="floor")
-    for name in ("neg", "clone", "silu", "_sigmoid"):
-        yield name, launch_of(name, meta(9, dtype=bf16))
-    yield "_silu_backward", launch_of("_silu_backward", meta(9, dtype=f64), meta(9, dtype=f64))
+    yield "cat", launch_of("cat", [meta(64, 64), meta(64, 64)], dim=1).steps[0][0]
+    yield "flip", launch_of("flip", meta(64, 64, dtype=bf16), dims=[1]).steps[0][0]
+    for dtype in (bf16, f64, torch.int8, torch.bool):
+        yield f"functions_{dtypes.short_name(dtype)}_64", every_function(dtype)
+
+
+def every_function(dtype):
+    """All pointwise functions in one kernel of few elements, which builds far sooner than one for each."""
+    steps, results = [], []
+    for entry in registry.POINTWISE:
+        if dtype in entry.dtypes and entry.name != "to":
+            op = REGISTERED[entry.name].op
+            params = {param.name: param.default for param in op.params} | entry.kwargs
+            types = op.types(*entry.make_operands(lambda _, kind: meta(1, dtype=kind), dtype), **params)
+            for picks in ((0, 1, 0, 1), (0, 2, 2, 2))[: 1 + op.takes_scalars]:
+                steps.append(op.step(picks[: len(types.inputs)], types, params, dtype == bf16))
+                results.append(types.result)
+    program = Program(tuple(steps), tuple(range(3, 3 + len(steps))), triton_types(results))
+    streams = [stream_of(meta(1, dtype=each)) for each in (*results, dtype, dtype)]
+    launch = pointwise_plan.plan(program, [*streams, feed(2.5, dtype, None)[0]])
+    return dataclasses.replace(launch, args=(*launch.args[:-1], 32), warps=1)
 
 
 if __name__ == "__main__":

@@ -14,10 +14,10 @@ def test_op_table_is_current():
 
 
 def test_the_catalogue_has_every_public_op():
-    entries = (*registry.OPS, *registry.SELECTIONS, registry.COPY, registry.TOTAL_NORM)
+    entries = registry.CATALOGUE
     listed = {entry.name for entry in entries}
     listed |= {entry.name + "_" for entry in entries if entry.has_in_place}
-    assert set(triton_ops.__all__) - listed == {"FallbackError", "flags", "report"}
+    assert set(triton_ops.__all__) - listed == {"FallbackError", "flags", "pointwise", "report"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

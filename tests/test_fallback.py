@@ -20,7 +20,9 @@ UNCOVERED = {
     "dtype uint16": lambda ns: ns.clone(rand(4).abs().to(torch.uint16)),
     "not a strided tensor": lambda ns: ns.mul(rand(2, 2).to_sparse(), 2),
     "the form with one argument": lambda ns: ns.where(rand(4) > 0),
-    "the form with two tensors": lambda ns: ns.max(rand(4), rand(4)),
+    "mode 'reflect'": lambda ns: (torch.nn.functional if ns is torch else ns).pad(
+        rand(2, 4), (1, 2), "reflect"
+    ),
     "no CPU or CUDA tensor": lambda ns: ns.div(3, 2),
 }
 

@@ -3,8 +3,7 @@
 import pytest
 import torch
 from helpers import DEVICE, assert_same, paths_taken, rand, run_python, tensor
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from layouts import GUARD, shapes, views
 from selection_calls import indices
 

@@ -3,8 +3,7 @@ import itertools
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from layouts import shapes, views
 
 from triton_ops import iterator, overlap

@@ -7,8 +7,8 @@ import torch
 from helpers import (
     DEVICE,
     assert_same,
+    each_of_engine_sample,
     each_op,
-    each_pointwise,
     operands_for,
     paths_taken,
     rand,
@@ -91,7 +91,7 @@ def test_long_vectors(size):
 
 
 @pytest.mark.big
-@each_pointwise()
+@each_of_engine_sample()
 def test_every_op_past_two_to_the_31(entry):
     def make(_, dtype):
         values = random_bytes(2**31 + 5)

@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from helpers import assert_matches, assert_same, each_pointwise, operands_for, paths_taken, rand
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from helpers import assert_matches, assert_same, each_of_engine_sample, operands_for, paths_taken, rand
+from hypothesis import given, settings, strategies as st
 from layouts import GUARD, View, shapes, views
 
 import triton_ops
@@ -18,7 +17,7 @@ def draw_operands(data, entry, shape, dtype):
     return operands_for(entry, lambda _, dtype: data.draw(views(shape)).random(dtype), dtype)
 
 
-@each_pointwise()
+@each_of_engine_sample()
 @settings(max_examples=15)
 @given(data=st.data(), shape=shapes())
 def test_new_output(entry, path_flags, data, shape):
@@ -42,7 +41,7 @@ def assert_writes_only(view, dtype, write, reference, operands, kwargs):
     assert_same(buffer, expected)
 
 
-@each_pointwise(lambda entry: entry.has_out)
+@each_of_engine_sample(lambda entry: entry.has_out)
 @settings(max_examples=6)
 @given(data=st.data(), shape=shapes())
 def test_out(entry, path_flags, data, shape):
@@ -56,7 +55,7 @@ def test_out(entry, path_flags, data, shape):
     assert_writes_only(view, eager.dtype, write, entry.eager, operands, entry.kwargs)
 
 
-@each_pointwise(lambda entry: entry.has_in_place)
+@each_of_engine_sample(lambda entry: entry.has_in_place)
 @settings(max_examples=6)
 @given(data=st.data(), shape=shapes(), dtype=st.sampled_from(dtypes.FLOATS))
 def test_in_place(entry, path_flags, data, shape, dtype):

@@ -6,8 +6,7 @@ import warnings
 import pytest
 import torch
 from helpers import DEVICE, assert_same, rand, tensor
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from layouts import shapes, views
 
 import triton_ops

@@ -1,5 +1,7 @@
 """torch's own samples and error inputs."""
 
+import math
+
 import pytest
 import torch
 from helpers import DEVICE, assert_matches
@@ -8,7 +10,19 @@ import registry
 import triton_ops
 from triton_ops import dtypes
 
-SAMPLED = (torch.bool, torch.int32, torch.bfloat16, torch.float32)
+ENTRIES = [
+    entry
+    for entry in (*registry.POINTWISE, *registry.LAYOUTS, *registry.SCANS, *registry.REDUCTIONS)
+    if entry.opinfo
+]
+
+
+def sampled(entry):
+    """In the interpreter, most pointwise ops get one dtype here, and all in test_pointwise_values.py."""
+    chosen = [
+        dtype for dtype in (torch.bool, torch.int32, torch.bfloat16, torch.float32) if dtype in entry.dtypes
+    ]
+    return chosen if DEVICE == "cuda" or entry in registry.OPS else chosen[-1:]
 
 
 def opinfo_of(entry):
@@ -19,25 +33,29 @@ def opinfo_of(entry):
 
 def call_of(entry, sample):
     args = [sample.input, *sample.args]
-    if entry.takes_condition and len(args) > 1:  # the OpInfo follows Tensor.where
+    if entry.mask == 0 and len(args) > 1:  # the OpInfo follows Tensor.where
         args[:2] = args[1], args[0]
     return args, {**entry.kwargs, **sample.kwargs} if entry.family == "pointwise" else sample.kwargs
 
 
-def unfused_error(args, kwargs):
-    """The interpreter has no fused multiply-add, so it rounds alpha * other."""
-    if DEVICE == "cuda" or "alpha" not in kwargs or not args[1].is_floating_point() or not args[1].numel():
+def unfused_error(entry, args, kwargs):
+    """The interpreter rounds alpha * other, and eager on the CPU takes addcmul's factors in another order."""
+    if DEVICE == "cuda" or not (("alpha" in kwargs and entry.operands == 2) or entry.name == "addcmul"):
         return 0
-    return torch.finfo(torch.float32).eps * abs(kwargs["alpha"]) * args[1].abs().max().item()
+    term = math.prod(args[1:], start=kwargs.get("alpha", kwargs.get("value", 1)))
+    return (
+        torch.finfo(torch.float32).eps * term.abs().max().item()
+        if term.is_floating_point() and term.numel()
+        else 0
+    )
 
 
 @pytest.mark.parametrize(
     ("entry", "dtype"),
     [
         pytest.param(entry, dtype, id=f"{entry.id}-{dtypes.short_name(dtype)}")
-        for entry in registry.OPS
-        for dtype in SAMPLED
-        if entry.opinfo and dtype in entry.dtypes
+        for entry in ENTRIES
+        for dtype in sampled(entry)
     ],
 )
 def test_samples(entry, dtype):
@@ -50,17 +68,20 @@ def test_samples(entry, dtype):
                 with pytest.raises(NotImplementedError):
                     function(*args, **kwargs)
             continue
-        assert_matches(entry.ours, entry.eager, *args, atol=unfused_error(args, kwargs), **kwargs)
+        assert_matches(entry.ours, entry.eager, *args, atol=unfused_error(entry, args, kwargs), **kwargs)
 
 
 def test_error_inputs():
-    infos = [(entry, opinfo_of(entry)) for entry in registry.OPS if entry.opinfo]
+    infos = [(entry, opinfo_of(entry)) for entry in ENTRIES]
     errors = [
         (entry, error)
         for entry, info in infos
         if info.error_inputs_func
         for error in info.error_inputs(DEVICE)
         if "up to 64 dims" not in error.error_regex  # a limit that we do not have
+        and not any(
+            isinstance(x, complex) or (torch.is_tensor(x) and x.is_complex()) for x in error.sample_input.args
+        )
     ]
     assert errors
     for entry, error in errors:

@@ -6,8 +6,7 @@ import math
 import pytest
 import torch
 from helpers import DEVICE, assert_same, each_reduction, paths_taken, rand
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from layouts import GUARD, View, shapes, views
 from stress import assert_repeatable_under_stress
 from torch.testing import assert_close

@@ -6,8 +6,7 @@ import math
 import pytest
 import torch
 from helpers import DEVICE, assert_same, each_scan, paths_taken, rand
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from layouts import GUARD, View, shapes, views
 from torch.utils._pytree import tree_leaves
 

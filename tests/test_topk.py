@@ -5,8 +5,7 @@ import math
 import pytest
 import torch
 from helpers import DEVICE, assert_same, paths_taken, rand, tensor
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from layouts import shapes, views
 
 import registry

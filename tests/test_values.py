@@ -1,7 +1,6 @@
 """Dtypes, promotion, Python numbers and special values."""
 
 import itertools
-import math
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from helpers import (
     assert_matches,
     assert_same,
     each_op,
-    each_pointwise,
     mixed_layouts,
     operands_for,
     rand,
@@ -22,10 +20,9 @@ import triton_ops
 from triton_ops import dtypes
 
 every_dtype = pytest.mark.parametrize("dtype", dtypes.SUPPORTED, ids=dtypes.short_name)
-every_float = pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=dtypes.short_name)
 
 
-@each_op()
+@each_op(lambda entry: entry.family != "pointwise")
 def test_every_dtype(entry):
     for dtype in entry.dtypes:
         operands = mixed_layouts(entry, dtype)
@@ -69,62 +66,9 @@ def test_copies_keep_every_bit(dtype):
     assert_same(triton_ops.to(bits.view(dtype), torch.float32), bits.view(dtype).float())
 
 
-def special_values(dtype):
-    if not dtype.is_floating_point:
-        info = torch.iinfo(dtype)
-        return tensor([1, 2, 7, info.max, *([-2, -7, info.min + 1] if dtype.is_signed else [200])], dtype)
-    info = torch.finfo(dtype)
-    magnitudes = [
-        0.0,
-        info.tiny * info.eps,
-        info.tiny / 2,
-        info.tiny,
-        0.1,
-        1.0,
-        3.0,
-        20.0,
-        info.max,
-        math.inf,
-    ]
-    return tensor([*magnitudes, *(-m for m in magnitudes), math.nan], dtype)
-
-
-@each_pointwise(lambda entry: not entry.takes_condition)
-def test_special_values(entry):
-    for dtype in set(entry.dtypes) - {torch.bool}:
-        values = special_values(dtype)
-        operands = [values[:, None], values][: entry.operands]
-        # Halves compute in fp32, where eager rounds between the steps of a division.
-        wide = [x.float() if dtype in dtypes.HALVES else x for x in operands]
-        ours = entry.ours(*operands, **entry.kwargs)
-        expected = entry.eager(*wide, **entry.kwargs).to(ours.dtype)
-        if entry.name == "silu":
-            assert_matches(entry.ours, entry.eager, *operands)
-        else:
-            assert_same(ours, expected)
-        assert_same(ours.signbit() & ~ours.isnan(), expected.signbit() & ~expected.isnan())
-
-
-@every_float
-def test_silu_over_its_range(dtype):
-    assert_matches(
-        triton_ops.silu, torch.nn.functional.silu, torch.linspace(-80, 80, 4001, device=DEVICE).to(dtype)
-    )
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=dtypes.short_name)
 def test_floor_division_does_not_round_up(dtype):
     assert triton_ops.div(tensor(1.0, dtype), tensor(0.1, dtype), rounding_mode="floor").item() == 9
-
-
-@each_op(lambda entry: entry.takes_numbers)
-@pytest.mark.parametrize("dtype", [torch.int16, torch.bfloat16, torch.float64], ids=dtypes.short_name)
-def test_numbers_in_either_place(entry, dtype):
-    for number, position in itertools.product([3, -2.5], [-1, -2]):
-        operands = operands_for(entry, lambda _, dtype: rand(9, dtype=dtype), dtype)
-        operands[position] = number
-        assert_matches(entry.ours, entry.eager, *operands, **entry.kwargs)
-        assert_matches(getattr(torch.ops.triton_ops, entry.name), entry.eager, *operands, **entry.kwargs)
 
 
 def test_numbers_keep_full_precision():

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import DEVICE, assert_same, rand
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 from launches import launch_of, meta
 from layouts import views
 from torch.nn import functional

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import linecache
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -200,6 +201,32 @@ stall_device: Callable[[int], None] = torch.cuda._sleep
 INTERPRETING: bool = not isinstance(triton.language.zeros, triton.JITFunction)
 """Whether Triton was imported under TRITON_INTERPRET=1."""
 
+
+class _LazyJit(triton.JITFunction):
+    """Triton parses a function's source as it decorates it, which would be half of our import time."""
+
+    def __init__(self, function: Any) -> None:
+        self.fn, self.__name__, self.__module__ = function, function.__name__, function.__module__
+        self._lines = linecache.getlines(function.__code__.co_filename)
+
+    def __getattr__(self, name: str) -> Any:
+        with _parsing:
+            if lines := self.__dict__.pop("_lines", None):
+                # The file may have changed since the import. An entry without a time is never read again.
+                path = self.fn.__code__.co_filename
+                linecache.cache[path] = (0, None, lines, path)
+                self.__dict__.update(triton.JITFunction(self.fn).__dict__)
+        return object.__getattribute__(self, name)
+
+
+_parsing = threading.RLock()
+jit: Callable[[Any], Any] = triton.jit if INTERPRETING else _LazyJit
+
+
+def is_jit(function: Any) -> bool:
+    return type(function).__name__ in ("JITFunction", "InterpretedFunction")
+
+
 _launch_hooks = triton.knobs.runtime
 _interpreter_lock = threading.RLock()
 
@@ -231,6 +258,15 @@ def interpreting() -> Iterator[None]:
             yield
         finally:
             interpreter._patch_lang, builder.options = patch, options
+
+
+def apply_in_float64(function: Callable[..., Any], *blocks: Any) -> Any:
+    """In the interpreter: a NumPy function of blocks that have one type."""
+    from triton.runtime.interpreter import TensorHandle
+
+    first = blocks[0].handle
+    data = function(*(block.handle.data.astype(float) for block in blocks)).astype(first.data.dtype)
+    return triton.language.tensor(TensorHandle(data, first.dtype), blocks[0].type)
 
 
 @triton.language.core.builtin

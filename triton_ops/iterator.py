@@ -148,6 +148,19 @@ def preserved_strides(source: Layout) -> Ints:
     return dense_strides(source.shape, order_dims(source.shape, [source.strides]))
 
 
+def suggested_order(source: Layout) -> Ints:
+    """Channels last where eager takes the strides to say so, even with gaps, and otherwise row-major."""
+    shape, strides = source
+    rank, least = len(shape), 0
+    if rank not in (4, 5) or strides[1] == 0:
+        return row_major(rank)
+    for dim in channels_last(rank):
+        if shape[dim] == 0 or strides[dim] < least or (dim == 0 and least == strides[1]):
+            return row_major(rank)
+        least = strides[dim] * shape[dim]
+    return channels_last(rank)
+
+
 class Dim(NamedTuple):
     size: int
     strides: Ints  # one for each operand
@@ -194,7 +207,7 @@ def split(shape: Ints, operands: tuple[Layout, ...], chosen: Ints, lead: int) ->
 
 def index_bits(dims: Dims, overhang: int) -> int:
     """32 if every offset fits, and every index up to `overhang` past the last; otherwise 64."""
-    reaches = zip(*([(dim.size - 1) * stride for stride in dim.strides] for dim in dims))
+    reaches = zip(*([(dim.size - 1) * abs(stride) for stride in dim.strides] for dim in dims))
     largest = max([count(dims) + overhang, *map(sum, reaches)])
     return 32 if largest <= INT32_MAX else 64
 

@@ -6,10 +6,10 @@ This is how kernels see a layout: they pick indices along a few axes, and add up
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 
 from triton_ops import flags, iterator
+from triton_ops._compat import jit
 from triton_ops.iterator import Dims
 from triton_ops.kernels.launch import integer
 
@@ -63,7 +63,7 @@ def make_axis(dims: Dims, bits: int, multiples: Sequence[int], run: int = 1, siz
     return Axis(integer(iterator.count(dims), bits, size_multiple), tuple(divisors), strides, run)
 
 
-@triton.jit
+@jit
 def offsets(index: tl.tensor, axis: Axis) -> tl.tuple:
     """Where each operand has the elements at `index`, which is a scalar or one-dimensional."""
     unsigned: tl.constexpr = tl.uint32 if index.dtype == tl.int32 else tl.uint64
@@ -91,7 +91,7 @@ def offsets(index: tl.tensor, axis: Axis) -> tl.tuple:
     return result
 
 
-@triton.jit
+@jit
 def in_vectors(base: tl.tensor, at: tl.tensor, vector: tl.constexpr) -> tl.tensor:
     """Pointers, with the promise that each group of `vector` is an aligned run of neighbours."""
     pointers = base + at  # here: a hint on a function's argument is lost

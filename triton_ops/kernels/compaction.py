@@ -9,10 +9,10 @@ import math
 from typing import Literal, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
 from triton_ops import iterator
+from triton_ops._compat import jit
 from triton_ops.iterator import Dims, Ints, Layout
 from triton_ops.kernels import monoids, scan_plan
 from triton_ops.kernels.axis import Axis, index_bits, make_axis, moves_in_vectors, offsets
@@ -26,12 +26,12 @@ WARPS = 8
 THREAD_ELEMENTS = 8
 
 
-@triton.jit
+@jit
 def _bits(values: tl.tensor) -> tl.tensor:
     return tl.sum(convert(values, tl.int1).to(tl.uint32) << tl.arange(0, 32).to(tl.uint32)[None, :], 1)
 
 
-@triton.jit
+@jit
 def _bits_from_vectors(mask: tl.tensor, at: tl.tensor) -> tl.tensor:
     if mask.dtype.element_ty.primitive_bitwidth > 8:
         return _bits(tl.load(mask + ((at // 16 * 16)[:, None] + tl.arange(0, 32)[None, :])))
@@ -42,7 +42,7 @@ def _bits_from_vectors(mask: tl.tensor, at: tl.tensor) -> tl.tensor:
         return tl.sum((nonzero * 0x10204080 >> 28) << (4 * nth).to(tl.uint32), 1)
 
 
-@triton.jit
+@jit
 def mark_kernel(
     operands: tl.tuple, index_type: tl.constexpr, axis: Axis, tile: tl.constexpr, gapless: tl.constexpr
 ) -> None:
@@ -60,7 +60,7 @@ def mark_kernel(
     tl.store(operands[0] + tl.program_id(0), tl.sum(counts))
 
 
-@triton.jit
+@jit
 def move_kernel(
     operands: tl.tuple,
     index_type: tl.constexpr,

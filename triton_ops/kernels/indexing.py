@@ -7,10 +7,10 @@ stride of 0 for the indexed dim in that walk, and the index supplies the rest of
 from typing import Any, Literal, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
 from triton_ops import _compat, iterator
+from triton_ops._compat import jit
 from triton_ops.iterator import Layout
 from triton_ops.kernels.axis import Axis, in_vectors, index_bits, make_axis, moves_in_vectors, offsets
 from triton_ops.kernels.launch import (
@@ -41,7 +41,7 @@ class Recipe(NamedTuple):
     scale: Any  # the type in which to multiply by the last operand, a number; or None
 
 
-@triton.jit
+@jit
 def _block(
     operands: tl.tuple,
     place: tl.tensor,
@@ -71,7 +71,7 @@ def _block(
         tl.device_assert(valid, "triton_ops: index out of bounds")
 
 
-@triton.jit
+@jit
 def indexing_kernel(
     operands: tl.tuple,
     recipe: Recipe,

@@ -1,10 +1,11 @@
 """Interleaves blocks, or separates them, without leaving a thread's registers."""
 
-import triton
 import triton.language as tl
 
+from triton_ops._compat import jit
 
-@triton.jit
+
+@jit
 def regroup(blocks: tl.tuple, vector: tl.constexpr, to_packed: tl.constexpr) -> tl.tuple:
     """Turn C planar blocks into C packed ones, or back.
 
@@ -21,7 +22,7 @@ def regroup(blocks: tl.tuple, vector: tl.constexpr, to_packed: tl.constexpr) -> 
     return result
 
 
-@triton.jit
+@jit
 def deal(block: tl.tensor, count: tl.constexpr) -> tl.tuple:
     """``(block[0::count], block[1::count], ...)``, for a power of two up to 32."""
     parts = (block,)
@@ -31,7 +32,7 @@ def deal(block: tl.tensor, count: tl.constexpr) -> tl.tuple:
     return parts
 
 
-@triton.jit
+@jit
 def merge(parts: tl.tuple) -> tl.tensor:
     """The inverse of `deal`."""
     for _ in tl.static_range(5):
@@ -40,7 +41,7 @@ def merge(parts: tl.tuple) -> tl.tensor:
     return parts[0]
 
 
-@triton.jit
+@jit
 def _pick(
     lanes: tl.tuple,
     first: tl.constexpr,
@@ -57,7 +58,7 @@ def _pick(
     return picked
 
 
-@triton.jit
+@jit
 def _unzip(parts: tl.tuple) -> tl.tuple:
     evens: tl.tuple = ()
     odds: tl.tuple = ()
@@ -68,7 +69,7 @@ def _unzip(parts: tl.tuple) -> tl.tuple:
     return evens + odds
 
 
-@triton.jit
+@jit
 def _zip(parts: tl.tuple) -> tl.tuple:
     joined: tl.tuple = ()
     for p in tl.static_range(len(parts) // 2):

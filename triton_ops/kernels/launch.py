@@ -46,6 +46,7 @@ class Stream(NamedTuple):
     computed_as: torch.dtype
     aligned: bool = False  # to VECTOR_BYTES
     is_number: bool = False
+    start: int | None = None  # of a part of a tensor: its first element, from which strides may lead back
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 
 from triton_ops import _compat
+from triton_ops._compat import jit
 from triton_ops.kernels import states
 
 
@@ -29,12 +30,12 @@ def board_entries(tiles: int, fan: int) -> int:
     return 0 if tiles == 1 else tiles - 1 + board_entries(triton.cdiv(tiles, fan), fan)
 
 
-@triton.jit
+@jit
 def _ready(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.int64) | (1 << 32)
 
 
-@triton.jit
+@jit
 def _to_words(state: tl.tuple) -> tl.tuple:
     words: tl.tuple = ()
     for p in tl.static_range(len(state)):
@@ -46,7 +47,7 @@ def _to_words(state: tl.tuple) -> tl.tuple:
     return words
 
 
-@triton.jit
+@jit
 def _from_words(words: tl.tuple, like: tl.tuple) -> tl.tuple:
     state: tl.tuple = ()
     used: tl.tuple = ()
@@ -61,7 +62,7 @@ def _from_words(words: tl.tuple, like: tl.tuple) -> tl.tuple:
     return state
 
 
-@triton.jit
+@jit
 def _poll(at: tl.tensor, wanted: tl.tensor, count: tl.constexpr, width: tl.constexpr) -> tl.tuple:
     words: tl.tuple = ()
     ready = tl.full(at.shape, 1, tl.int32)
@@ -71,7 +72,7 @@ def _poll(at: tl.tensor, wanted: tl.tensor, count: tl.constexpr, width: tl.const
     return words, tl.min(ready)
 
 
-@triton.jit
+@jit
 def look_back(
     board: tl.tensor,
     tile: tl.tensor,

@@ -11,10 +11,10 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
-from triton_ops.kernels import exponents, numerics, states
+from triton_ops._compat import jit
+from triton_ops.kernels import exponents, maths, numerics, states
 from triton_ops.kernels.states import POSITION, accumulator
 
 
@@ -28,12 +28,12 @@ class Monoid(NamedTuple):
     costly: bool = False  # bound by arithmetic, so many threads serve it better than large tiles
 
 
-@triton.jit
+@jit
 def _itself(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
     return (numerics.convert(x, types[0]),)
 
 
-@triton.jit
+@jit
 def _the_state(x: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
     return (x,)
 
@@ -46,18 +46,18 @@ def total(dtype: torch.dtype) -> Monoid:
 # [0, 1e30, 1e30], and would then turn the prefix 0 into NaN.
 
 
-@triton.jit
+@jit
 def _split_exponent(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
     return exponents.split(numerics.convert(x, types[0]))
 
 
-@triton.jit
+@jit
 def _multiply_split(a: tl.tensor, a_exponent: tl.tensor, b: tl.tensor, b_exponent: tl.tensor) -> tl.tuple:
     product, exponent = exponents.multiply(a, a_exponent, b, b_exponent)
     return product, exponents.clamp(exponent, -(1 << 29), 1 << 29)
 
 
-@triton.jit
+@jit
 def _join_exponent(x: tl.tensor, exponent: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
     return (exponents.join(x, exponent),)
 
@@ -73,31 +73,31 @@ def product(dtype: torch.dtype) -> Monoid:
 # A sum of exponentials is exp(peak) * (1 + rest). Leaving the 1 out keeps results near 0 accurate.
 
 
-@triton.jit
+@jit
 def _as_peak(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
     return numerics.convert(x, types[0]), tl.full(x.shape, 0, types[1])
 
 
-@triton.jit
+@jit
 def _ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """exp(lower - higher), also for two equal infinities."""
     distance = tl.where(a == b, 0, tl.abs(a - b))
     if a.dtype == tl.float32:  # the quick form adds about as much error as the subtraction did
         return tl.exp2(distance * -1.4426950408889634)
     else:
-        return numerics.exp(-distance)
+        return maths.exp(-distance)
 
 
-@triton.jit
+@jit
 def _add_exponentials(a: tl.tensor, a_rest: tl.tensor, b: tl.tensor, b_rest: tl.tensor) -> tl.tuple:
     ratio = _ratio(a, b)
     rest = tl.where(a > b, a_rest, b_rest) + (ratio * tl.where(a > b, b_rest, a_rest) + ratio)
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL), rest
 
 
-@triton.jit
+@jit
 def _logarithm(peak: tl.tensor, rest: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
-    return (peak + numerics.log1p(rest),)
+    return (peak + maths.unary(rest, "log1p"),)
 
 
 def log_sum_exp(dtype: torch.dtype) -> Monoid:
@@ -106,24 +106,24 @@ def log_sum_exp(dtype: torch.dtype) -> Monoid:
     )
 
 
-@triton.jit
+@jit
 def _weigh(
     x: tl.tensor, outer: tl.tensor, inner: tl.tensor, position: tl.tensor, types: tl.tuple
 ) -> tl.tuple:
     return numerics.convert(inner, types[0]), numerics.convert(x, types[1])
 
 
-@triton.jit
+@jit
 def _add_weighted(a: tl.tensor, a_sum: tl.tensor, b: tl.tensor, b_sum: tl.tensor) -> tl.tuple:
     scaled = tl.where(a > b, a_sum, b_sum) + _ratio(a, b) * tl.where(a > b, b_sum, a_sum)
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL), scaled
 
 
-@triton.jit
+@jit
 def _unweigh(peak: tl.tensor, scaled: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
     outer = numerics.convert(inputs[1], peak.dtype)
     weightless = tl.minimum(outer, peak, propagate_nan=tl.PropagateNan.ALL) == -float("inf")
-    return (tl.where(weightless, 0, scaled * numerics.exp(outer + peak)),)
+    return (tl.where(weightless, 0, scaled * maths.exp(outer + peak)),)
 
 
 def weighted_sum(dtype: torch.dtype) -> Monoid:
@@ -131,24 +131,24 @@ def weighted_sum(dtype: torch.dtype) -> Monoid:
     return Monoid(_weigh, _add_weighted, _unweigh, (accumulator(dtype),) * 2, (-math.inf, 0), costly=True)
 
 
-@triton.jit
+@jit
 def _with_position(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
     return numerics.convert(x, types[0]), position
 
 
-@triton.jit
+@jit
 def _greater(a: tl.tensor, a_at: tl.tensor, b: tl.tensor, b_at: tl.tensor) -> tl.tuple:
     later = ((b >= a) | (b != b)) & (b_at >= 0)  # as in eager, ties and further NaNs move the index on
     return tl.where(later, b, a), tl.where(later, b_at, a_at)
 
 
-@triton.jit
+@jit
 def _lesser(a: tl.tensor, a_at: tl.tensor, b: tl.tensor, b_at: tl.tensor) -> tl.tuple:
     later = ((b <= a) | (b != b)) & (b_at >= 0)
     return tl.where(later, b, a), tl.where(later, b_at, a_at)
 
 
-@triton.jit
+@jit
 def _both(x: tl.tensor, at: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
     return x, at
 
@@ -162,27 +162,27 @@ def extremum(dtype: torch.dtype, *, largest: bool) -> Monoid:
 # The indices of cummax and cummin form runs, each of which starts at the position that it names.
 
 
-@triton.jit
+@jit
 def _keyed(x: tl.tensor, key: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
     return numerics.convert(x, types[0]), key.to(types[1])
 
 
-@triton.jit
+@jit
 def _keyed_if_first(x: tl.tensor, key: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
     return tl.where(key == position, numerics.convert(x, types[0]), 0), key.to(types[1])
 
 
-@triton.jit
+@jit
 def _add_within_run(a: tl.tensor, a_key: tl.tensor, b: tl.tensor, b_key: tl.tensor) -> tl.tuple:
     return tl.where((a_key == b_key) | (b_key < 0), a + b, b), tl.where(b_key < 0, a_key, b_key)
 
 
-@triton.jit
+@jit
 def _if_first(x: tl.tensor, key: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
     return (tl.where(key == position, x, 0),)
 
 
-@triton.jit
+@jit
 def _first_part(x: tl.tensor, other: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
     return (x,)
 
@@ -197,37 +197,37 @@ def runs(dtype: torch.dtype, *, collect: bool) -> Monoid:
 # fp32's range while the states do not. A separate exponent would do too, at two thirds of the speed.
 
 
-@triton.jit
+@jit
 def _advance(h: tl.tensor, gain: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
     a = numerics.convert(a, h.dtype)
     return a * h + numerics.convert(b, h.dtype), gain * a.to(tl.float64)
 
 
-@triton.jit
+@jit
 def _affine(a: tl.tensor, b: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
     return _advance(tl.full(a.shape, 0, types[0]), tl.full(a.shape, 1, types[1]), a, b)
 
 
-@triton.jit
+@jit
 def _compose(h: tl.tensor, gain: tl.tensor, next_h: tl.tensor, next_gain: tl.tensor) -> tl.tuple:
     # A NaN gain is an overflow times a zero, or comes from an input whose NaN is in next_h already.
     carried = (h.to(tl.float64) * tl.where(next_gain != next_gain, 0, next_gain)).to(h.dtype)
     return tl.where(h == 0, next_h, carried + next_h), gain * next_gain
 
 
-@triton.jit
+@jit
 def _advance_absorbing(h: tl.tensor, gain: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
     a, b = numerics.convert(a, h.dtype), numerics.convert(b, h.dtype)
     next_h, next_gain = _advance(h, gain, a, b)
     return tl.where((a == 0) | (h == 0), b, next_h), next_gain
 
 
-@triton.jit
+@jit
 def _affine_absorbing(a: tl.tensor, b: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
     return numerics.convert(b, types[0]), numerics.convert(a, types[1])
 
 
-@triton.jit
+@jit
 def _compose_absorbing(h: tl.tensor, gain: tl.tensor, next_h: tl.tensor, next_gain: tl.tensor) -> tl.tuple:
     return _compose(tl.where(tl.abs(next_gain) > 0, h, 0), gain, next_h, next_gain)
 

@@ -3,24 +3,24 @@
 import math
 
 import torch
-import triton
 import triton.language as tl
 
-from triton_ops.kernels import exponents, numerics, powers, reducers, states
+from triton_ops._compat import jit
+from triton_ops.kernels import exponents, maths, powers, reducers, states
 from triton_ops.kernels.reducers import Reducer
 
 
-@triton.jit
+@jit
 def _is_nonzero(x: tl.tensor, position: tl.tensor, types: tl.tuple, p: tl.tensor) -> tl.tuple:
     return ((x != 0).to(tl.int32),)
 
 
-@triton.jit
+@jit
 def _magnitude(x: tl.tensor, position: tl.tensor, types: tl.tuple, p: tl.tensor) -> tl.tuple:
     return (tl.abs(x),)
 
 
-@triton.jit
+@jit
 def _absorb_squares(
     state: tl.tuple, block: tl.tuple, rule: tl.constexpr, local: tl.constexpr, p: tl.tensor
 ) -> tl.tuple:
@@ -34,36 +34,36 @@ def _absorb_squares(
     return exponents.power_of_two(exponent, dtype), old * old * state[1] + added
 
 
-@triton.jit
+@jit
 def _square_root(scale: tl.tensor, scaled: tl.tensor, p: tl.tensor) -> tl.tuple:
-    return (scale * numerics.sqrt(scaled),)
+    return (scale * maths.sqrt(scaled),)
 
 
-@triton.jit
+@jit
 def _by_term_size(x: tl.tensor, position: tl.tensor, types: tl.tuple, p: tl.tensor) -> tl.tuple:
     return tl.abs(x) * tl.where(p < 0, -1, 1).to(x.dtype), tl.full(x.shape, 1, x.dtype)
 
 
-@triton.jit
+@jit
 def _power_ratio(x: tl.tensor, peak: tl.tensor, p: tl.tensor) -> tl.tensor:
     """The quotient itself could underflow where its power does not, and whole logarithms would cancel."""
     if x.dtype == tl.float32:
         mantissa, exponent = exponents.split_quickly(x)
         peak_mantissa, peak_exponent = exponents.split_quickly(peak)
         whole = (exponent - peak_exponent).to(x.dtype)
-        fraction = numerics.quick_log2(tl.abs(mantissa)) - numerics.quick_log2(tl.abs(peak_mantissa))
+        fraction = maths.quick_log2(tl.abs(mantissa)) - maths.quick_log2(tl.abs(peak_mantissa))
     else:
         whole, fraction = powers.log2_ratio(x, peak)
     return p.to(x.dtype) * (whole + fraction)
 
 
-@triton.jit
+@jit
 def _root(peak: tl.tensor, scaled: tl.tensor, p: tl.tensor) -> tl.tuple:
     size = tl.abs(peak).to(tl.float64)
     if peak.dtype == tl.float32:
         norm = size * tl.exp2(tl.log2(scaled.to(tl.float64)) * (1 / p))
     else:
-        root = numerics.power(scaled, tl.broadcast_to(1 / p, scaled.shape))
+        root = maths.binary(scaled, tl.broadcast_to(1 / p, scaled.shape), "pow")
         # For p near 0 the root alone may be out of range.
         third = tl.exp2(tl.log2(scaled) * (1 / (3 * p)))
         norm = tl.where((root > 1e-300) & (root < 1e300), size * root, size * third * third * third)

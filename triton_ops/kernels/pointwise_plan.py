@@ -24,7 +24,8 @@ from triton_ops.kernels.launch import (
     integer,
     pointer,
 )
-from triton_ops.kernels.pointwise import Recipe, flat_kernel, narrow_kernel, tiled_kernel
+from triton_ops.kernels.pointwise import Access, flat_kernel, narrow_kernel, tiled_kernel
+from triton_ops.kernels.program import Program
 from triton_ops.kernels.tiling import SHORT_SIDE, Tiling, choose_tiling
 
 FLAT_WARPS = 4
@@ -37,10 +38,10 @@ NARROW_CHANNELS = 4
 NARROW_VECTOR_BYTES = 8
 
 
-def plan(function: Any, options: tuple[Any, ...], streams: Sequence[Stream]) -> Launch:
-    """The launch that computes the first stream, which is not empty, from the others."""
+def plan(program: Program, streams: Sequence[Stream]) -> Launch:
+    """The launch that computes the leading streams, which have one shape and elements, from the others."""
     dims = iterator.iterate(streams[0].layout.shape, tuple(stream.layout for stream in streams))
-    job = _Job(function, options, streams, dims)
+    job = _Job(program, streams, dims)
     tiling = choose_tiling(dims, job.itemsizes)
     if tiling is None:
         return job.flat()
@@ -54,15 +55,21 @@ def plan(function: Any, options: tuple[Any, ...], streams: Sequence[Stream]) -> 
 
 @dataclass(frozen=True)
 class _Job:
-    function: Any
-    options: tuple[Any, ...]
+    program: Program
     streams: Sequence[Stream]
     dims: Dims
 
     @property
+    def outputs(self) -> range:
+        return range(len(self.program.results))
+
+    @property
     def itemsizes(self) -> list[int]:
         """0 for an input that is a single value."""
-        return [s.dtype.itemsize if i == 0 or s.layout.span > 1 else 0 for i, s in enumerate(self.streams)]
+        return [
+            stream.dtype.itemsize if i in self.outputs or any(dim.strides[i] for dim in self.dims) else 0
+            for i, stream in enumerate(self.streams)
+        ]
 
     def vector(self, vector_bytes: int = VECTOR_BYTES) -> int:
         """One width for all, set by the widest type, keeps an element in one thread from load to store."""
@@ -70,7 +77,8 @@ class _Job:
 
     def width(self, operand: int, vector: int, along: Dims, other_strides: Sequence[int] = ()) -> int:
         """`vector` if the operand can be read in whole aligned vectors along these dims, else 1."""
-        aligned = self.streams[operand].aligned and all(stride % vector == 0 for stride in other_strides)
+        stream = self.streams[operand]
+        aligned = stream.aligned and all(step % vector == 0 for step in (stream.start or 0, *other_strides))
         return vector if aligned and moves_in_vectors(along, operand, vector) else 1
 
     def launch(
@@ -80,12 +88,14 @@ class _Job:
             Runtime("i64") if stream.is_number else pointer(stream.dtype, width)
             for stream, width in zip(self.streams, widths)
         )
-        recipe = Recipe(
+        access = Access(
             words=tuple(TRITON_TYPES[stream.dtype] if stream.is_number else None for stream in self.streams),
-            types=tuple(TRITON_TYPES[stream.computed_as] for stream in self.streams),
-            options=self.options,
+            starts=tuple(
+                None if stream.start is None or stream.is_number else integer(stream.start, 64, width)
+                for stream, width in zip(self.streams, widths)
+            ),
         )
-        shared = (operands, self.function, recipe, tl.int32 if bits == 32 else tl.int64)
+        shared = (operands, self.program, access, tl.int32 if bits == 32 else tl.int64)
         return Launch(kernel, programs, warps, (*shared, *args), f"{path}, {bits}-bit")
 
     def flat(self) -> Launch:
@@ -107,6 +117,8 @@ class _Job:
         if channel.size > NARROW_CHANNELS or pixel.size % vector:
             return None
         if any(packed[i] == packed[0] for i in tiling.transposed):
+            return None
+        if any(packed[i] != packed[0] for i in self.outputs):
             return None
         if packed[0] and max(self.itemsizes) > 1:  # the flat walk keeps up with all but bytes
             return None
@@ -136,7 +148,7 @@ class _Job:
 
         reads, widths = [], []
         for i in range(len(self.streams)):
-            reads.append(_read_as(columns, rows, i, i in transposed))
+            reads.append("tile" if i in self.outputs else _read_as(columns, rows, i, i in transposed))
             down = reads[i] in ("transposed", "column")
             along, others = (rows, columns + batch) if down else (columns, rows + batch)
             multiple = row_multiple if down else column_multiple

@@ -1,12 +1,12 @@
 """Powers of quotients, accurate also where the quotient itself would leave the range."""
 
-import triton
 import triton.language as tl
 
-from triton_ops.kernels import exponents, numerics
+from triton_ops._compat import jit
+from triton_ops.kernels import exponents, maths
 
 
-@triton.jit
+@jit
 def _leading_word(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float32:
         return x.to(tl.int32, bitcast=True)
@@ -14,7 +14,7 @@ def _leading_word(x: tl.tensor) -> tl.tensor:
         return (x.to(tl.int64, bitcast=True) >> 32).to(tl.int32)
 
 
-@triton.jit
+@jit
 def _near(x: tl.tensor, target: tl.tensor) -> tl.tuple:
     """x >= 0 as m * 2**e, with m within a factor of 1.5 of `target`, and whether there is such an m."""
     bits: tl.constexpr = tl.int32 if x.dtype == tl.float32 else tl.int64
@@ -28,7 +28,7 @@ def _near(x: tl.tensor, target: tl.tensor) -> tl.tuple:
     return mantissa.to(x.dtype, bitcast=True), exponent - tl.where(subnormal, 64, 0), regular
 
 
-@triton.jit
+@jit
 def log2_ratio(x: tl.tensor, y: tl.tensor) -> tl.tuple:
     """log2(|x / y|) as an integer and a fraction. Zeros, infinities and NaN show in the latter.
 
@@ -37,7 +37,7 @@ def log2_ratio(x: tl.tensor, y: tl.tensor) -> tl.tuple:
     x, y = tl.abs(x), tl.abs(y)
     b, b_exponent, b_regular = _near(y, tl.full((), 1, y.dtype))
     a, a_exponent, a_regular = _near(x, b)
-    s = (a - b) * numerics.quick_reciprocal(a + b)  # log(a / b) = 2 * (s + s**3 / 3 + s**5 / 5 + ...)
+    s = (a - b) * maths.quick_reciprocal(a + b)  # log(a / b) = 2 * (s + s**3 / 3 + s**5 / 5 + ...)
     terms: tl.constexpr = 5 if s.dtype == tl.float32 else 11
     series = tl.full(s.shape, 2.8853900817779268 / (2 * terms - 1), s.dtype)
     for k in tl.static_range(1, terms):
@@ -46,7 +46,7 @@ def log2_ratio(x: tl.tensor, y: tl.tensor) -> tl.tuple:
     return (a_exponent - b_exponent).to(s.dtype), fraction
 
 
-@triton.jit
+@jit
 def times_ratio_power(factor: tl.tensor, x: tl.tensor, y: tl.tensor, power: tl.tensor) -> tl.tensor:
     """``factor * |x / y| ** power``, where `power` is in fp64 and not 0."""
     dtype: tl.constexpr = x.dtype

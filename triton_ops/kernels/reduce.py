@@ -10,10 +10,10 @@ then for the position if the reducer wants it.
 
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 
 from triton_ops import _compat
+from triton_ops._compat import jit
 from triton_ops.kernels import states
 from triton_ops.kernels.axis import Axis, in_vectors, offsets
 from triton_ops.kernels.numerics import convert, from_word
@@ -41,13 +41,13 @@ class Recipe(NamedTuple):
     identity: Any
 
 
-@triton.jit
+@jit
 def _by_slot(values: tl.tensor, slots: tl.constexpr, run: tl.constexpr) -> tl.tensor:
     by_step = tl.reshape(values, (values.shape[0] // (slots * run), slots, run))
     return tl.reshape(tl.permute(by_step, (1, 0, 2)), (slots, values.shape[0] // slots))
 
 
-@triton.jit
+@jit
 def _by_lane(values: tl.tensor, tile: Tile) -> tl.tensor:
     if tile.across:
         return tl.trans(tl.reshape(values, (tile.segments, tile.width)))
@@ -55,7 +55,7 @@ def _by_lane(values: tl.tensor, tile: Tile) -> tl.tensor:
         return tl.reshape(values, (tile.width, tile.segments))
 
 
-@triton.jit
+@jit
 def _place(steps: tl.constexpr, run: tl.constexpr, tile: Tile) -> tl.tuple:
     """For each element of a tile: its lane, which of that lane's runs it is in, and its position.
 
@@ -70,7 +70,7 @@ def _place(steps: tl.constexpr, run: tl.constexpr, tile: Tile) -> tl.tuple:
     return lane, nth, nth * run + index % run
 
 
-@triton.jit
+@jit
 def _read(
     operands: tl.tuple,
     lanes: Axis,
@@ -134,7 +134,7 @@ def _read(
     return rows
 
 
-@triton.jit
+@jit
 def reduce_piece(
     operands: tl.tuple,
     lift: tl.constexpr,
@@ -189,7 +189,7 @@ def reduce_piece(
         tl.store(pointers, convert(state[i], operands[i].dtype.element_ty), lane < lanes.size)
 
 
-@triton.jit
+@jit
 def reduce_kernel(
     operands: tl.tuple,
     lift: tl.constexpr,

@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
 from triton_ops import iterator
+from triton_ops._compat import jit
 from triton_ops.iterator import Layout
 from triton_ops.kernels import reduce_plan
 from triton_ops.kernels.axis import Axis, make_axis
@@ -30,7 +30,7 @@ PROGRAMS_PER_PROCESSOR = 64
 LEAST_TILES = 4  # for one program, which must first find its tensor
 
 
-@triton.jit
+@jit
 def table_kernel(operands: tl.tuple, words: tl.tuple, addresses_at: tl.tensor, words_at: tl.tensor) -> None:
     """`operands` are the table, and then the tensors."""
     for i in tl.static_range(1, len(operands)):
@@ -56,7 +56,7 @@ def _entry(first_state: int, job: Job) -> list[int]:
     return [first_state, iterator.count(job.line), *(dim.strides[0] for dim in job.line), *divisors]
 
 
-@triton.jit
+@jit
 def list_kernel(
     operands: tl.tuple,
     lift: tl.constexpr,

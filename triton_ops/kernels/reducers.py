@@ -11,11 +11,11 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
 from triton_ops import dtypes
-from triton_ops.kernels import exponents, numerics, states
+from triton_ops._compat import jit
+from triton_ops.kernels import exponents, maths, numerics, states
 from triton_ops.kernels.states import POSITION, accumulator
 
 
@@ -31,17 +31,17 @@ class Reducer(NamedTuple):
     costly: bool = False  # bound by arithmetic and registers
 
 
-@triton.jit
+@jit
 def itself(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
     return (numerics.convert(x, types[0]),)
 
 
-@triton.jit
+@jit
 def the_state(x: tl.tensor, number: tl.tensor) -> tl.tuple:
     return (x,)
 
 
-@triton.jit
+@jit
 def absorb_pairwise(
     state: tl.tuple, block: tl.tuple, combine: tl.constexpr, local: tl.constexpr, number: tl.tensor
 ) -> tl.tuple:
@@ -49,7 +49,7 @@ def absorb_pairwise(
     return combine(*state, *states.fold(block, combine, local))
 
 
-@triton.jit
+@jit
 def _as_int32(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
     return (x.to(tl.int32),)
 
@@ -68,21 +68,21 @@ def total(source: torch.dtype, result: torch.dtype) -> Reducer:
     )
 
 
-@triton.jit
+@jit
 def _average(x: tl.tensor, count: tl.tensor) -> tl.tuple:
-    return (numerics.divide(x, tl.broadcast_to(count.to(x.dtype), x.shape)),)
+    return (maths.divide(x, tl.broadcast_to(count.to(x.dtype), x.shape)),)
 
 
 def mean(result: torch.dtype, count: int) -> Reducer:
     return total(result, result)._replace(finish=_average, number=count)
 
 
-@triton.jit
+@jit
 def _split(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
     return exponents.split(numerics.convert(x, types[0]))
 
 
-@triton.jit
+@jit
 def _join(x: tl.tensor, exponent: tl.tensor, number: tl.tensor) -> tl.tuple:
     return (exponents.join(x, exponent),)
 
@@ -107,17 +107,17 @@ def logical(*, any_suffices: bool) -> Reducer:
     return extremum(torch.bool, largest=any_suffices)._replace(identity=(int(not any_suffices),))
 
 
-@triton.jit
+@jit
 def _with_position(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
     return numerics.convert(x, types[0]), position
 
 
-@triton.jit
+@jit
 def _if_best(x: tl.tensor, position: tl.tensor, best: tl.tensor) -> tl.tensor:
     return tl.where((x == best) | (x != x), position, position.dtype.get_int_max_value())
 
 
-@triton.jit
+@jit
 def _absorb_first_best(
     state: tl.tuple, block: tl.tuple, pick: tl.constexpr, local: tl.constexpr, number: tl.tensor
 ) -> tl.tuple:
@@ -126,12 +126,12 @@ def _absorb_first_best(
     return best, tl.minimum(first, _if_best(state[0], state[1], best))
 
 
-@triton.jit
+@jit
 def _both(x: tl.tensor, position: tl.tensor, number: tl.tensor) -> tl.tuple:
     return x, position
 
 
-@triton.jit
+@jit
 def _the_position(x: tl.tensor, position: tl.tensor, number: tl.tensor) -> tl.tuple:
     return (position,)
 
@@ -148,12 +148,12 @@ def first_extremum(dtype: torch.dtype, *, largest: bool, with_value: bool) -> Re
     )
 
 
-@triton.jit
+@jit
 def _share(log2_ratio: tl.tensor) -> tl.tensor:
-    return numerics.quick_exp2(tl.where(log2_ratio < 0, log2_ratio, 0))  # two equal infinities give NaN
+    return maths.quick_exp2(tl.where(log2_ratio < 0, log2_ratio, 0))  # two equal infinities give NaN
 
 
-@triton.jit
+@jit
 def absorb_scaled(
     state: tl.tuple, block: tl.tuple, log2_ratio: tl.constexpr, local: tl.constexpr, number: tl.tensor
 ) -> tl.tuple:
@@ -164,17 +164,17 @@ def absorb_scaled(
     return peak, state[1] * _share(log2_ratio(state[0], peak, number)) + added
 
 
-@triton.jit
+@jit
 def one_term(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
     return numerics.convert(x, types[0]), tl.full(x.shape, 1, types[1])
 
 
-@triton.jit
+@jit
 def _exponential_ratio(x: tl.tensor, peak: tl.tensor, number: tl.tensor) -> tl.tensor:
     return (x - peak) * tl.full((), 1.4426950408889634, x.dtype)
 
 
-@triton.jit
+@jit
 def _logarithm(peak: tl.tensor, scaled: tl.tensor, number: tl.tensor) -> tl.tuple:
     return (peak + tl.log(scaled),)
 

@@ -9,9 +9,9 @@ only the segments' totals cross threads.
 
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 
+from triton_ops._compat import jit
 from triton_ops.kernels import states
 from triton_ops.kernels.axis import Axis, in_vectors, offsets
 from triton_ops.kernels.interleave import deal, merge
@@ -52,7 +52,7 @@ class Window(NamedTuple):
     corner: Any  # the first lane and position. Not fields: Triton 3.6 would then lose the axes' constants
 
 
-@triton.jit
+@jit
 def _place(slot: tl.tensor, tile: Tile, recipe: Recipe) -> tl.tuple:
     """The lane of a slot within the tile, and the position at which its segment starts."""
     if tile.across:
@@ -64,7 +64,7 @@ def _place(slot: tl.tensor, tile: Tile, recipe: Recipe) -> tl.tuple:
     return lane, segment * tile.steps
 
 
-@triton.jit
+@jit
 def _extent(window: Window, tile: Tile) -> tl.tensor:
     """How many of the tile's positions exist. Comparing with it takes 32 bits at any index width."""
     remaining = window.line.size - window.corner[1]
@@ -73,7 +73,7 @@ def _extent(window: Window, tile: Tile) -> tl.tensor:
     )
 
 
-@triton.jit
+@jit
 def _locate(
     operands: tl.tuple,
     i: tl.constexpr,
@@ -101,7 +101,7 @@ def _locate(
     return pointers, mask
 
 
-@triton.jit
+@jit
 def _load(operands: tl.tuple, window: Window, whole: tl.constexpr, tile: Tile, recipe: Recipe) -> tl.tuple:
     """For each input, one tensor for each step."""
     loaded: tl.tuple = ()
@@ -114,7 +114,7 @@ def _load(operands: tl.tuple, window: Window, whole: tl.constexpr, tile: Tile, r
     return loaded
 
 
-@triton.jit
+@jit
 def _store(
     operands: tl.tuple, results: tl.tuple, window: Window, whole: tl.constexpr, tile: Tile, recipe: Recipe
 ) -> None:
@@ -131,12 +131,12 @@ def _store(
             tl.store(pointers, values, mask)
 
 
-@triton.jit
+@jit
 def _step_inputs(loaded: tl.tuple, k: tl.constexpr) -> tl.tuple:
     return [values[k] for values in loaded]
 
 
-@triton.jit
+@jit
 def _scan_tile(
     operands: tl.tuple,
     window: Window,
@@ -208,14 +208,14 @@ def _scan_tile(
     return combine(*carry, *total)
 
 
-@triton.jit
+@jit
 def _start(
     turn: tl.tensor, tiles: tl.tensor, index_type: tl.constexpr, tile: Tile, recipe: Recipe
 ) -> tl.tensor:
     return (tiles - 1 - turn if recipe.reverse else turn).to(index_type) * (tile.segments * tile.steps)
 
 
-@triton.jit
+@jit
 def scan_kernel(
     operands: tl.tuple,
     lift: tl.constexpr,

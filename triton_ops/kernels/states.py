@@ -7,10 +7,10 @@ import math
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 
 from triton_ops import _compat
+from triton_ops._compat import jit
 
 POSITION: Any = "position"
 """In place of a dtype: as wide as the kernel's indices."""
@@ -30,27 +30,27 @@ def loser(dtype: torch.dtype, largest: bool) -> float:
     return torch.iinfo(dtype).min if largest else torch.iinfo(dtype).max
 
 
-@triton.jit
+@jit
 def add(a: tl.tensor, b: tl.tensor) -> tl.tuple:
     return (a + b,)
 
 
-@triton.jit
+@jit
 def multiply(a: tl.tensor, b: tl.tensor) -> tl.tuple:
     return (a * b,)
 
 
-@triton.jit
+@jit
 def greater(a: tl.tensor, b: tl.tensor) -> tl.tuple:
     return (tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL),)
 
 
-@triton.jit
+@jit
 def lesser(a: tl.tensor, b: tl.tensor) -> tl.tuple:
     return (tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL),)
 
 
-@triton.jit
+@jit
 def filled(size: tl.constexpr, values: tl.tuple, types: tl.tuple) -> tl.tuple:
     state: tl.tuple = ()
     for p in tl.static_range(len(types)):
@@ -58,12 +58,12 @@ def filled(size: tl.constexpr, values: tl.tuple, types: tl.tuple) -> tl.tuple:
     return state
 
 
-@triton.jit
+@jit
 def take(state: tl.tuple, index: tl.tensor) -> tl.tuple:
     return [tl.gather(part, index, 0) for part in state]
 
 
-@triton.jit
+@jit
 def choose(condition: tl.tensor, chosen: tl.tuple, otherwise: tl.tuple) -> tl.tuple:
     result: tl.tuple = ()
     for p in tl.static_range(len(chosen)):
@@ -71,7 +71,7 @@ def choose(condition: tl.tensor, chosen: tl.tuple, otherwise: tl.tuple) -> tl.tu
     return result
 
 
-@triton.jit
+@jit
 def scan(state: tl.tuple, combine: tl.constexpr, length: tl.constexpr, stride: tl.constexpr) -> tl.tuple:
     """Inclusive scans of the runs of `length` elements that are `stride` apart."""
     size: tl.constexpr = state[0].shape[0]
@@ -96,7 +96,7 @@ def scan(state: tl.tuple, combine: tl.constexpr, length: tl.constexpr, stride: t
         return [tl.reshape(part, (size,)) for part in columns]
 
 
-@triton.jit
+@jit
 def _halve(state: tl.tuple, combine: tl.constexpr) -> tl.tuple:
     evens: tl.tuple = ()
     odds: tl.tuple = ()
@@ -107,7 +107,7 @@ def _halve(state: tl.tuple, combine: tl.constexpr) -> tl.tuple:
     return combine(*evens, *odds)
 
 
-@triton.jit
+@jit
 def fold(state: tl.tuple, combine: tl.constexpr, local: tl.constexpr) -> tl.tuple:
     """One state for each row. `combine` must be commutative. With `local`, one thread holds a row."""
     if local or _compat.INTERPRETING:  # Triton would go element by element: less accurate, or slow

@@ -53,11 +53,11 @@ def _crossing_dims(dims: Dims, operand: int, itemsize: int) -> list[int]:
     Empty if it never does, or only after a whole burst, or if no order would use its bursts better.
     """
     walked = [d for d, dim in enumerate(dims) if dim.strides[operand]]
-    own = sorted(walked, key=lambda d: dims[d].strides[operand])
+    own = sorted(walked, key=lambda d: abs(dims[d].strides[operand]))
     for position, (wanted, met) in enumerate(zip(own, walked)):
         if wanted != met:
             in_step = count(dims[:met]) * itemsize
-            wastes = in_step < BURST_BYTES and dims[wanted].strides[operand] * itemsize < BURST_BYTES
+            wastes = in_step < BURST_BYTES and abs(dims[wanted].strides[operand]) * itemsize < BURST_BYTES
             return own[position:] if wastes else []
     return []
 
@@ -65,7 +65,7 @@ def _crossing_dims(dims: Dims, operand: int, itemsize: int) -> list[int]:
 def _tile_for_reuse(dims: Dims, itemsizes: Sequence[int]) -> Tiling | None:
     """Tile along a dim that an operand is broadcast over, if reading that operand again is costly."""
     for operand, itemsize in enumerate(itemsizes):
-        strides = [dim.strides[operand] for dim in dims]
+        strides = [abs(dim.strides[operand]) for dim in dims]
         if 0 in strides[1:] and strides[0]:
             repeat = strides.index(0)
             between_reads = count(dims[:repeat]) * sum(itemsizes)

@@ -6,9 +6,9 @@ one result is chosen from. `rows` has strides for the source, and then for whate
 
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 
+from triton_ops._compat import jit
 from triton_ops.kernels import states
 from triton_ops.kernels.axis import Axis, in_vectors, offsets
 
@@ -23,7 +23,7 @@ class Line(NamedTuple):
     key_type: Any
 
 
-@triton.jit
+@jit
 def _key(x: tl.tensor, line: Line) -> tl.tensor:
     """In at least 32 bits. NaN is largest, and the zeros are equal."""
     wide: tl.constexpr = tl.int64 if line.key_type == tl.int64 else tl.int32
@@ -40,7 +40,7 @@ def _key(x: tl.tensor, line: Line) -> tl.tensor:
     return key
 
 
-@triton.jit
+@jit
 def _read_keys(
     source: tl.tensor, at: tl.tensor, position: tl.tensor, exists: tl.tensor, line: Line
 ) -> tl.tensor:
@@ -52,7 +52,7 @@ def _read_keys(
     return tl.where(exists, _key(x, line), line.key_type.get_int_min_value())
 
 
-@triton.jit
+@jit
 def _write(
     operands: tl.tuple,
     at: tl.tuple,
@@ -68,7 +68,7 @@ def _write(
     tl.store(operands[1] + (at[2] + rank * strides[1]), position.to(tl.int64), exists)
 
 
-@triton.jit
+@jit
 def rounds_kernel(
     operands: tl.tuple,
     index_type: tl.constexpr,
@@ -103,7 +103,7 @@ def rounds_kernel(
     _write(operands, offsets(row, rows), rank, winner, (row < rows.size) & (rank < k), line, strides)
 
 
-@triton.jit
+@jit
 def chunk_kernel(
     operands: tl.tuple,
     index_type: tl.constexpr,
@@ -131,7 +131,7 @@ def chunk_kernel(
     tl.store(operands[0] + offsets(which, chunks)[1], best.to(line.key_type), which < chunks.size)
 
 
-@triton.jit
+@jit
 def select_kernel(
     operands: tl.tuple,
     index_type: tl.constexpr,
@@ -177,7 +177,7 @@ def select_kernel(
     tl.store(operands[1] + (row * k + slot), flat_keys, kept)
 
 
-@triton.jit
+@jit
 def sort_kernel(
     operands: tl.tuple,
     index_type: tl.constexpr,

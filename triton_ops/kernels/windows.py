@@ -6,10 +6,10 @@ is one place in a window.
 
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 
 from triton_ops import iterator
+from triton_ops._compat import jit
 from triton_ops.iterator import Dim
 from triton_ops.kernels.axis import Axis, index_bits, make_axis, offsets
 from triton_ops.kernels.launch import TRITON_TYPES, WARP, Launch, Stream, integer, pointer
@@ -40,7 +40,7 @@ class Strides(NamedTuple):
     window: Any
 
 
-@triton.jit
+@jit
 def unfold_kernel(
     operands: tl.tuple,
     index_type: tl.constexpr,
@@ -70,7 +70,7 @@ def unfold_kernel(
         tap += shares
 
 
-@triton.jit
+@jit
 def _cover(
     pixel: tl.tensor, turn: tl.tensor, side: Side, strides: Strides, dilated: tl.constexpr
 ) -> tl.tuple:
@@ -87,7 +87,7 @@ def _cover(
     return tap * strides.tap + window * strides.window, covers & (window >= 0) & (window < side.windows)
 
 
-@triton.jit
+@jit
 def fold_kernel(
     operands: tl.tuple,
     index_type: tl.constexpr,

@@ -10,20 +10,19 @@ from torch import Tensor
 
 from triton_ops import _compat
 from triton_ops.library import writes
+from triton_ops.library.derivatives import Derivatives
 from triton_ops.library.execute import execute, fall_back
 from triton_ops.library.op import NOT_STRIDED, Outs, Values, is_strided
 from triton_ops.library.overload import Overload, as_tensors
 
 
-def autograd_kernel(overload: Overload) -> Callable[..., Any]:
-    function = _make_function(overload)
-
+def autograd_kernel(registered: Overload) -> Callable[..., Any]:
     @_compat.hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        values, outs = overload.bind(args, kwargs)
+        overload, values, outs = registered.bind(args, kwargs)
         forward = _compat.forward_ad_possible() and any(map(_compat.has_tangent, values + outs))
         if forward or (torch.is_grad_enabled() and _compat.any_requires_grad(*args, *outs)):
-            return _record(overload, function, keyset, forward, values, outs)
+            return _record(overload, keyset, forward, values, outs)
         return _run(overload, keyset, values, outs)
 
     return kernel
@@ -39,10 +38,14 @@ def _run(overload: Overload, keyset: Any, values: Values, outs: Outs) -> Any:
     return result
 
 
-def _record(overload: Overload, function: Any, keyset: Any, forward: bool, values: Values, outs: Outs) -> Any:
-    op, name = overload.op, overload.name
+def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs: Outs) -> Any:
+    op, name, derivatives = overload.op, overload.name, overload.derivatives
     if why := op.unsupported(values, outs):  # aten's derivatives also cover what only aten covers
         return fall_back(overload, why, values, outs)
+    if op.composed and (forward or _compat.transforms_active() or not derivatives):
+        return op.composed(*values)
+    if not derivatives and not any(out.requires_grad or _compat.has_tangent(out) for out in outs):
+        return _run(overload, keyset, values, outs)
     if overload.form == "out":
         raise (NotImplementedError if forward else RuntimeError)(
             f"triton_ops.{name}: functions with out=... arguments don't support automatic "
@@ -51,24 +54,19 @@ def _record(overload: Overload, function: Any, keyset: Any, forward: bool, value
     for out in outs:
         if torch.is_grad_enabled() and (what := _compat.why_autograd_forbids_writing(out)):
             raise RuntimeError(f"triton_ops.{name}: {what} is being used in an in-place operation.")
-        if forward or _compat.transforms_active():
+        if forward or _compat.transforms_active() or not derivatives:
             # Tangents and wrapped tensors have in-place rules of their own, which aten's copy knows.
             writes.needs_resize(name, values, out, *overload.describe(values, outs))
             return out.copy_(overload.functional.call(tuple(_shielded(value, outs) for value in values)))
 
+    assert derivatives
     modes = _compat.autograd_modes() if _compat.transforms_active() else None
-    call = _Call(keyset, modes, forward, {}, {}, set())
-    for operand, kind, derivative, tangent in zip(values, overload.types, op.derivatives, op.tangents):
-        if derivative and tangent and kind == "Tensor" and (forward or operand.requires_grad):
-            for need in derivative.needs + tangent.needs * forward:
-                position = overload.positions.get(need)
-                if position is None:
-                    call.from_outputs.add(need)
-                elif overload.types[position] != "Tensor":
-                    call.constants[need] = values[position]
-                elif need not in call.tensors:
-                    call.tensors[need] = _shielded(values[position], outs)
-    return _compat.apply_single_level(function, *values, call)
+    call = _Call(overload, keyset, modes, forward, {}, {}, set())
+    for position, operand in enumerate(values[: len(op.operands)]):
+        if isinstance(operand, Tensor) and (forward or operand.requires_grad):
+            for need in derivatives.needs(position, forward):
+                call.keep(need, values, outs)
+    return _compat.apply_single_level(_function_for(name), *values, call)
 
 
 def _shielded(value: Any, outs: Outs) -> Any:
@@ -83,12 +81,75 @@ def _shielded(value: Any, outs: Outs) -> Any:
 class _Call:
     """What the Function needs beside the values."""
 
+    overload: Overload
     keyset: Any
     outer_modes: tuple[bool, bool] | None  # under torch.func
     forward: bool
     tensors: dict[str, Tensor]
     constants: dict[str, Any]
-    from_outputs: set[str]  # the needs that are no argument
+    others: set[str]  # the needs that are no argument
+
+    def keep(self, need: str, values: Values, outs: Outs) -> None:
+        position = self.overload.positions.get(need)
+        if position is None:
+            if need == "operands" and need not in self.others:
+                self.tensors.update(zip(self.overload.op.operands, values))
+            self.others.add(need)
+        elif not isinstance(values[position], Tensor):
+            self.constants[need] = values[position]
+        elif need not in self.tensors:
+            self.tensors[need] = _shielded(values[position], outs)
+
+
+def _forward(ctx: Any, *arguments: Any) -> Any:
+    values, call = arguments[:-1], arguments[-1]
+    overload: Overload = call.overload
+    outs = values[:1] if overload.form == "in_place" else ()
+    if call.outer_modes:  # Function has turned recording off for the outer levels too
+        with _compat.set_autograd_modes(*call.outer_modes):
+            result = _run(overload, call.keyset, values, outs)
+    else:
+        result = _run(overload, call.keyset, values, outs)
+    if outs:
+        result = outs[0]
+        ctx.mark_dirty(result)
+
+    tensors, operands = call.tensors, values[: len(overload.op.operands)]
+    ctx.shapes = [getattr(operand, "shape", None) for operand in operands]
+    if call.others:
+        call.constants.update(shape=ctx.shapes[0], shapes=ctx.shapes)
+        call.constants["input_dtype"] = getattr(operands[0], "dtype", None)
+        named = zip(overload.op.outputs, as_tensors(result))
+        tensors = tensors | {name: output for name, output in named if name in call.others}
+    ctx.overload, ctx.tensor_names, ctx.constants = overload, tuple(tensors), call.constants
+    ctx.needs_operands = "operands" in call.others
+    ctx.save_for_backward(*tensors.values())
+    ctx.set_materialize_grads(False)
+    if call.forward:
+        ctx.save_for_forward(*tensors.values())
+        ctx.results = [(output.shape, output.dtype, output.device) for output in as_tensors(result)]
+    return result
+
+
+def _saved(ctx: Any, tensors: tuple[Tensor, ...]) -> dict[str, Any]:
+    saved = {**ctx.constants, **dict(zip(ctx.tensor_names, tensors))}
+    if ctx.needs_operands:
+        saved["operands"] = [saved[name] for name in ctx.overload.op.operands]
+    return saved
+
+
+def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    # The engine casts each gradient to its operand's dtype.
+    results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    if any(gradient is not None for gradient in gradients):
+        derivatives: Derivatives = ctx.overload.derivatives
+        wanted = ctx.needs_input_grad[: len(ctx.shapes)]
+        for position, full in enumerate(
+            derivatives.backward(gradients, _saved(ctx, ctx.saved_tensors), wanted)
+        ):
+            if full is not None and wanted[position]:
+                results[position] = _sum_to(full, ctx.shapes[position]) if ctx.shapes[1:] else full
+    return tuple(results)
 
 
 def _sum_to(gradient: Tensor, shape: torch.Size) -> Tensor:
@@ -105,65 +166,34 @@ def _is_one(size: Any) -> bool:
     return isinstance(size, int) and size == 1  # tracing makes no symbol of a size of 1
 
 
-def _make_function(overload: Overload) -> Any:
-    op, in_place = overload.op, overload.form == "in_place"
-
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        values, call = arguments[:-1], arguments[-1]
-        outs = values[:1] if in_place else ()
-        if call.outer_modes:  # Function has turned recording off for the outer levels too
-            with _compat.set_autograd_modes(*call.outer_modes):
-                result = _run(overload, call.keyset, values, outs)
-        else:
-            result = _run(overload, call.keyset, values, outs)
-        if in_place:
-            result = values[0]
-            ctx.mark_dirty(result)
-
-        tensors = call.tensors
-        if call.from_outputs:
-            call.constants.update(shape=values[0].shape, input_dtype=values[0].dtype)
-            named = zip(op.outputs, as_tensors(result))
-            tensors = tensors | {name: output for name, output in named if name in call.from_outputs}
-        ctx.tensor_names, ctx.constants = tuple(tensors), call.constants
-        ctx.save_for_backward(*tensors.values())
-        ctx.set_materialize_grads(False)
-        if len(op.operands) > 1:
-            ctx.shapes = [getattr(value, "shape", None) for value in values]
-        if call.forward:
-            ctx.save_for_forward(*tensors.values())
-            ctx.result = as_tensors(result)[0].shape, as_tensors(result)[0].dtype
-        return result
-
-    def saved(ctx: Any) -> dict[str, Any]:
-        return {**ctx.constants, **dict(zip(ctx.tensor_names, ctx.saved_tensors))}
-
-    def backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        # The engine casts each gradient to its operand's dtype.
-        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        if gradient is not None:
-            values = saved(ctx)
-            for position, derivative in enumerate(op.derivatives):
-                if derivative and ctx.needs_input_grad[position]:
-                    full = derivative(gradient, values)
-                    gradients[position] = _sum_to(full, ctx.shapes[position]) if op.operands[1:] else full
-        return tuple(gradients)
-
-    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        shape, dtype = ctx.result
-        if not dtype.is_floating_point:
-            return (None,) * len(op.outputs)
-        # Without this, an outer jvp would take the tangent for a constant.
-        with _compat.set_autograd_modes(torch.is_grad_enabled(), True):
-            primals = {name: _compat.primal(value) for name, value in saved(ctx).items()}
-            pairs = zip(op.tangents, tangents)
-            shares = [formula(t.to(dtype), primals) for formula, t in pairs if formula and t is not None]
-            tangent = functools.reduce(torch.ops.triton_ops.add, shares)
+def _jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    results: list[Tensor | None] = [None] * len(ctx.results)
+    floats = [dtype for _, dtype, _ in ctx.results if dtype.is_floating_point]
+    if not floats:
+        return tuple(results)
+    derivatives: Derivatives = ctx.overload.derivatives
+    widest = functools.reduce(torch.promote_types, floats)
+    # Without this, an outer jvp would take the tangent for a constant.
+    with _compat.set_autograd_modes(torch.is_grad_enabled(), True):
+        given = [t if t is None else t.to(widest) for t in tangents[: len(ctx.shapes)]]
+        found = derivatives.jvp(given, _saved(ctx, tuple(map(_compat.primal, ctx.saved_tensors))))
+        for position, (tangent, (shape, dtype, device)) in enumerate(zip(found, ctx.results)):
+            if not dtype.is_floating_point:
+                continue
+            if tangent is None:
+                tangent = torch.zeros(shape, dtype=dtype, device=device)
             # A formula may hand back an operand's tangent, which the output must not share.
-            shared = any(tangent is given for given in tangents)
-            tangent = tangent.expand(shape).to(dtype, copy=shared or tangent.shape != shape)
-        return (tangent, *[None] * (len(op.outputs) - 1))
+            shared = any(tangent is each for each in tangents)
+            results[position] = tangent.expand(shape).to(device, dtype, copy=shared or tangent.shape != shape)
+    return tuple(results)
 
-    name = "TritonOps" + overload.name.strip("_").title().replace("_", "")
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
-    return type(name, (_compat.SingleLevelFunction,), methods)
+
+@functools.cache
+def _function_for(op: str) -> Any:
+    """The classes differ in nothing but the name that `grad_fn` shows."""
+    methods = {
+        "forward": staticmethod(_forward),
+        "backward": staticmethod(_backward),
+        "jvp": staticmethod(_jvp),
+    }
+    return type("TritonOps" + op.strip("_").title().replace("_", ""), (_compat.SingleLevelFunction,), methods)

@@ -28,10 +28,12 @@ def execute(overload: Overload, values: Values, outs: Outs) -> Any:
     key = [overload, flags.use_stride_compute_kernel, flags.force_int64_index, torch.get_default_dtype()]
     key.append(_compat.deterministic())
     for kind, x in zip(overload.types, values):
-        if kind == "Tensor":
+        if kind == "Tensor" and x is not None:
             key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
+        elif type(x) is list:
+            key.append(tuple(map(type, x) if kind == "Scalar[]" else x))
         else:
-            key.append(type(x) if kind == "Scalar" else tuple(x) if type(x) is list else x)
+            key.append(type(x) if kind in ("Scalar", "Scalar?") else x)
     for x in outs:
         key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
     routine = _routines.get(signature := tuple(key))
@@ -147,7 +149,7 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
     device = targets[0].device
 
     feeds: Feeds
-    if 0 in targets[0].layout.shape:
+    if all(0 in target.layout.shape for target in targets):
         feeds, run, path = (), lambda *_: None, "empty"
     else:
         launch, feeds = overload.op.plan(values, targets)

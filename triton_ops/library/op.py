@@ -12,6 +12,7 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops.iterator import SCALAR, Layout
 from triton_ops.kernels.launch import VECTOR_BYTES, Launch, Stages, Stream
+from triton_ops.library.derivatives import Derivatives
 
 Values = tuple[Any, ...]
 """The arguments of a call in schema order, defaults filled in, without those to be written."""
@@ -53,21 +54,6 @@ class Plan(NamedTuple):
     feeds: Feeds
 
 
-class Derivative:
-    """A formula whose first parameter is an incoming gradient or tangent.
-
-    Its other parameters name what it needs, and only that is saved: the op's arguments and outputs,
-    or `shape` and `input_dtype` for those of the first operand.
-    """
-
-    def __init__(self, formula: Callable[..., Tensor]) -> None:
-        self.formula = formula
-        self.needs = tuple(inspect.signature(formula).parameters)[1:]
-
-    def __call__(self, gradient: Tensor, saved: Mapping[str, Any]) -> Tensor:
-        return self.formula(gradient, *(saved[name] for name in self.needs))
-
-
 def layout_of(operand: Any) -> Layout:
     return Layout(tuple(operand.shape), operand.stride()) if isinstance(operand, Tensor) else SCALAR
 
@@ -99,10 +85,6 @@ def is_aligned(tensor: Tensor) -> bool:
     return tensor.data_ptr() % VECTOR_BYTES == 0
 
 
-def derivatives_from(formulas: Sequence[Callable[..., Tensor] | None]) -> tuple[Derivative | None, ...]:
-    return tuple(Derivative(formula) if formula else None for formula in formulas)
-
-
 @dataclass(eq=False, kw_only=True)
 class Op(ABC):
     name: str
@@ -110,11 +92,14 @@ class Op(ABC):
     """The leading arguments, which are tensors."""
     overloads: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: {"default": ()})
     """Overload name -> the operands that it takes as Python numbers."""
+    optional: tuple[str, ...] = ()
+    """The operands that may be None."""
+    takes_list: bool = False
+    """Whether the one operand is a list. Methods and `reference` get its elements as so many operands."""
     params: tuple[Param, ...] = ()
     dim_second: bool = False
     """Whether the schema has the first param right after the first operand, as aten's indexing ops do."""
     outputs: tuple[str, ...] = ("out",)
-    """Only the first is differentiable."""
     reference: Callable[..., Any]
     """The same op in aten. It gets operands by position, and params and `out` by keyword."""
     in_place: Callable[..., Tensor] | None = None
@@ -124,10 +109,11 @@ class Op(ABC):
     """The name of the overload that takes tensors and `out`."""
     writable_operands: int | None = None
     """How many leading operands an output may be, element for element. None: all."""
-    derivatives: tuple[Derivative | None, ...]
-    """For each operand, from the output's gradient to that operand's."""
-    tangents: tuple[Derivative | None, ...]
-    """For each operand, from its tangent to its share of the output's."""
+    derivatives: Derivatives | None = None
+    derivatives_in_place: Derivatives | None = None
+    """If the result tells enough, so that the in-place form need not copy its input for them."""
+    composed: Callable[..., Tensor] | None = None
+    """The result from our other ops: for forward mode and torch.func, and in place of missing derivatives."""
     fuses: bool = False
     """Whether torch.compile should get aten's ops instead, to fuse them."""
     follows_strides: bool = False
@@ -151,11 +137,6 @@ class Op(ABC):
         if not self.dim_second:
             return operands, params
         return operands[:1], dict(zip(self.operands[1:], operands[1:])) | params
-
-    def in_order(self, args: Values) -> Values:
-        """The schema's positional arguments, with the operands first."""
-        count = len(self.operands)
-        return (args[0], *args[2 : count + 1], args[1], *args[count + 1 :]) if self.dim_second else args
 
     def unsupported(self, values: Values, outs: Outs) -> str | None:
         """Why no kernel could run this call on any device."""
@@ -189,12 +170,12 @@ class Op(ABC):
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         """How to fill `targets`, which are not empty. This is cached, so numbers must not decide it."""
 
-    @abstractmethod
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         """vmap: arguments for one call that does the whole batch, along the outputs' first dim.
 
-        `samples` are the arguments as the mapped function sees them.
+        `samples` are the arguments as the mapped function sees them. An op that is `composed` needs none.
         """
+        raise NotImplementedError(f"vmap: triton_ops.{self.name} has no batching rule")
 
 
 class CountedOp(Op):
@@ -245,6 +226,11 @@ def wrap_dim(dim: int, rank: int) -> int:
 def check_dtype(name: str, out: Tensor, dtype: torch.dtype) -> None:
     if out.dtype != dtype:
         raise RuntimeError(f"expected {name} to be {dtype}, but it is {out.dtype}")
+
+
+def check_cast(dtype: torch.dtype, out: Tensor) -> None:
+    if not torch.can_cast(dtype, out.dtype):
+        raise RuntimeError(f"result type {dtype} can't be cast to the desired output type {out.dtype}")
 
 
 def batch_first(operands: Values, samples: Values, batch_dims: Sequence[int | None]) -> list[Any]:

@@ -52,8 +52,8 @@ def _write_through(compute: Callable[[Values], Any], overload: Overload, values:
 
 
 @_compat.hide_from_dynamo
-def fake(overload: Overload, *args: Any, **kwargs: Any) -> Any:
-    values, outs = overload.bind(args, kwargs)
+def fake(registered: Overload, *args: Any, **kwargs: Any) -> Any:
+    overload, values, outs = registered.bind(args, kwargs)
     outputs = _describe(overload, values, outs)
     if not outputs:
         return _in_aten(overload, values, outs, outputs)
@@ -66,14 +66,14 @@ def fake(overload: Overload, *args: Any, **kwargs: Any) -> Any:
 
 @_compat.hide_from_dynamo
 def decompose(
-    overload: Overload, mode: Any, _op: Any, _types: Any, args: Values, kwargs: dict[str, Any]
+    registered: Overload, mode: Any, _op: Any, _types: Any, args: Values, kwargs: dict[str, Any]
 ) -> Any:
     """Under torch.compile a write becomes a new tensor and a copy, and an op that fuses becomes aten's."""
     with mode:
-        if not overload.op.fuses:
-            return functionalize(overload, *args, **kwargs)
-        ledger.tally(overload.name, "compiler", "traced as aten ops, for fusion").calls += 1
-        values, outs = overload.bind(tuple(args), kwargs)
+        if not registered.op.fuses:
+            return functionalize(registered, *args, **kwargs)
+        ledger.tally(registered.name, "compiler", "traced as aten ops, for fusion").calls += 1
+        overload, values, outs = registered.bind(tuple(args), kwargs)
         outputs = _describe(overload, values, outs)
         if not outs:
             return _in_aten(overload, values, outs, outputs)
@@ -83,25 +83,31 @@ def decompose(
 
 
 @_compat.hide_from_dynamo
-def functionalize(overload: Overload, *args: Any, **kwargs: Any) -> Any:
-    values, outs = overload.bind(args, kwargs)
+def functionalize(registered: Overload, *args: Any, **kwargs: Any) -> Any:
+    overload, values, outs = registered.bind(args, kwargs)
     _describe(overload, values, outs)
     return _write_through(overload.functional.call, overload, values, outs)
 
 
 @_compat.hide_from_dynamo
-def autocast(overload: Overload, *args: Any, **kwargs: Any) -> Any:
+def autocast(registered: Overload, *args: Any, **kwargs: Any) -> Any:
+    overload, values, _ = registered.bind(args, kwargs)
     assert overload.op.autocast
-    values = overload.op.autocast(overload.bind(args, kwargs)[0])
     with torch.autocast("cuda", enabled=False):
-        return overload.call(values)
+        return overload.call(overload.op.autocast(values))
 
 
 @_compat.hide_from_dynamo
-def vmap(overload: Overload, info: Any, dims: tuple[int | None, ...], *args: Any, **kwargs: Any) -> Any:
+def compose(registered: Overload, *args: Any, **kwargs: Any) -> Any:
+    assert registered.op.composed
+    return registered.op.composed(*registered.bind(args, kwargs)[1])
+
+
+@_compat.hide_from_dynamo
+def vmap(registered: Overload, info: Any, dims: tuple[int | None, ...], *args: Any, **kwargs: Any) -> Any:
+    overload, values, outs = registered.bind(args, kwargs)
     op = overload.op
-    values, outs = overload.bind(args, kwargs)
-    dims = (*op.in_order(dims)[: len(op.operands)], *[None] * len(op.params))
+    dims = (*overload.in_order(dims)[: len(op.operands)], *[None] * len(values))[: len(values)]
     if outs and dims[0] is None:
         raise RuntimeError(f"vmap: triton_ops.{overload.name} cannot write a batch into an unbatched tensor")
     samples = tuple(

@@ -10,9 +10,9 @@ from triton_ops import dtypes
 from triton_ops.kernels import monoids
 from triton_ops.library import Param
 from triton_ops.ops import scans_in_aten
-from triton_ops.ops.arithmetic import mul, neg
 from triton_ops.ops.autocast import in_float32
-from triton_ops.ops.copies import to
+from triton_ops.ops.pointwise.arithmetic import mul, neg
+from triton_ops.ops.pointwise.copies import to
 from triton_ops.ops.recurrence import DIM, OPTIONS, adjoint, float_result, mul_absorbing, recur
 from triton_ops.ops.scan import scan
 

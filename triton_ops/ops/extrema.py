@@ -4,21 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops import _compat, dtypes, ledger
+from triton_ops import _compat, dtypes
+from triton_ops._compat import jit
 from triton_ops.kernels import reducers
 from triton_ops.library import Param
 from triton_ops.ops import totals
-from triton_ops.ops.arithmetic import div, mul
-from triton_ops.ops.copies import to
 from triton_ops.ops.cumulative import cumsum
-from triton_ops.ops.pointwise import common_type, pointwise
+from triton_ops.ops.pointwise.arithmetic import mul
+from triton_ops.ops.pointwise.bounds import maximum, minimum
+from triton_ops.ops.pointwise.copies import to
+from triton_ops.ops.pointwise.division import div
+from triton_ops.ops.pointwise.entries import entry
+from triton_ops.ops.pointwise.promotion import common_type
+from triton_ops.ops.pointwise.where import where
 from triton_ops.ops.reduction import KEEPDIM, Dims, empty_dims, reduction, with_dims_kept, written
 from triton_ops.ops.totals import sum_shares
-from triton_ops.ops.where import where
 
 
 def _aten_matches(self: Tensor, other: Tensor, nan_matches: bool, by_magnitude: bool) -> Tensor:
@@ -26,15 +29,14 @@ def _aten_matches(self: Tensor, other: Tensor, nan_matches: bool, by_magnitude: 
     return equal | self.isnan() if nan_matches else equal
 
 
-@pointwise(
-    _aten_matches,
+@entry(
+    reference=_aten_matches,
     name="_matches",
     operands=("self", "other"),
     params=(Param("nan_matches", "bool", False), Param("by_magnitude", "bool", False)),
     types=lambda self, other, **_: common_type(self, other)._replace(result=torch.bool),
-    grads=(None, None),
 )
-@triton.jit
+@jit
 def matches(
     x: tl.tensor, other: tl.tensor, nan_matches: tl.constexpr, by_magnitude: tl.constexpr
 ) -> tl.tensor:
@@ -136,7 +138,7 @@ class _Extremum:
                 self.dtype, largest=largest, with_value=with_value
             )
 
-        self.name = name
+        self.name, self._of_two = name, maximum if largest else minimum
         self.over_dims = reduction(
             f"a{name}",
             value,
@@ -192,8 +194,7 @@ class _Extremum:
         if keepdim is not None:
             raise TypeError(f"triton_ops.{self.name}: keepdim needs a dim")
         if other is not None:
-            ledger.count_fallback(self.name, "the form with two tensors")
-            return getattr(torch, self.name)(input, other, out=out)
+            return self._of_two(input, other, out=out)
         return self._whole(input, out=out)
 
 

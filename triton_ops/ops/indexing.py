@@ -13,21 +13,22 @@ from triton_ops import _compat, dtypes, ledger
 from triton_ops.iterator import Layout
 from triton_ops.kernels import indexing, pointwise_plan
 from triton_ops.kernels.launch import Launch, Stages, Stream, has_half_atomics, pass_tensor, wrap
-from triton_ops.kernels.numerics import double_bits, unchanged
+from triton_ops.kernels.numerics import double_bits
+from triton_ops.kernels.program import copying
 from triton_ops.kernels.states import accumulator
 from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library.caller import Caller, as_number
+from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.op import (
     Plan,
     batch_first_in_all,
     check_dtype,
     contiguous_layout,
-    derivatives_from,
     one_device,
     stream_of,
     wrap_dim,
 )
-from triton_ops.library.overload import Caller, as_number
-from triton_ops.ops.arithmetic import mul
+from triton_ops.ops.pointwise.arithmetic import mul
 
 _DIM = Param("dim", "int", keyword_only=False)
 
@@ -158,7 +159,7 @@ class _Indexing(Op):
         """The operands are the target, the start, the index, the source and any scale."""
 
         def copy(to: Stream, of: Stream) -> Launch:
-            return pointwise_plan.plan(unchanged, (), [to, of])
+            return pointwise_plan.plan(copying(to.dtype), [to, of])
 
         target = stream_of(output, least_rank=1)
         terms, size = math.prod(source.layout.shape), math.prod(target.layout.shape)
@@ -210,8 +211,7 @@ def _register(name: str, action: indexing.Action, grads: Any, tangents: Any, **f
         action=action,
         reference=in_atens_order(aten),
         in_place=in_atens_order(getattr(Tensor, f"{name}_")) if action == "add" else None,
-        derivatives=derivatives_from(grads),
-        tangents=derivatives_from(tangents),
+        derivatives=PerOperand(grads, tangents),
         writable_operands=0 if action == "gather" else 1,
         **{"params": (_DIM,), "operands": ("self", "index"), **fields},
     )

@@ -11,18 +11,18 @@ from triton_ops.iterator import Layout
 from triton_ops.kernels import compaction
 from triton_ops.kernels.launch import Stages, allocator, pass_tensor, processor_count
 from triton_ops.library import Op, Output, Outs, Values, register, writes
+from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.op import (
     CountedOp,
     Plan,
     check_dtype,
     common_shape,
     contiguous_layout,
-    derivatives_from,
     layout_of,
     one_device,
     stream_of,
 )
-from triton_ops.ops.copies import copy_
+from triton_ops.ops.pointwise.copies import copy_
 
 
 class _Packing(CountedOp):
@@ -114,22 +114,16 @@ _masked_select = register(
         name="masked_select",
         operands=("self", "mask"),
         reference=torch.masked_select,
-        derivatives=derivatives_from([_select_grad, None]),
-        tangents=derivatives_from([_packed, None]),
+        derivatives=PerOperand([_select_grad, None], [_packed, None]),
     )
 )
-_nonzero = register(
-    _Packing(
-        name="nonzero", operands=("self",), reference=torch.nonzero, derivatives=(None,), tangents=(None,)
-    )
-)
+_nonzero = register(_Packing(name="nonzero", operands=("self",), reference=torch.nonzero))
 _unpack = register(
     _Unpacking(
         name="_unpack",
         operands=("self", "mask"),
         reference=lambda self, mask: self.new_zeros(mask.shape).masked_scatter(mask, self),
-        derivatives=derivatives_from([_packed, None]),
-        tangents=derivatives_from([_unpacked, None]),
+        derivatives=PerOperand([_packed, None], [_unpacked, None]),
     )
 )
 

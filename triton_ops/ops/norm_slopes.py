@@ -3,40 +3,38 @@
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops.kernels import numerics, powers
+from triton_ops._compat import jit
+from triton_ops.kernels import maths, powers
 from triton_ops.library import Param
-from triton_ops.ops.arithmetic import div, mul
 from triton_ops.ops.extrema import matches
-from triton_ops.ops.pointwise import Types, floats_only, pointwise
-from triton_ops.ops.where import where
+from triton_ops.ops.pointwise.arithmetic import mul
+from triton_ops.ops.pointwise.division import div
+from triton_ops.ops.pointwise.entries import diagonal, entry
+from triton_ops.ops.pointwise.promotion import Types, floats_only
+from triton_ops.ops.pointwise.signs import sign_of
+from triton_ops.ops.pointwise.where import where
 
 _LARGEST_POWER = 1e30  # fits fp32, and leaves nothing but 0 and 1 already
-
-
-@triton.jit
-def _sign(x: tl.tensor) -> tl.tensor:
-    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 def _signed(g: Tensor, self: Tensor) -> Tensor:
     return times_sign(self, g)
 
 
-@pointwise(
-    lambda self, weight: self.sign() * weight,
+@entry(
+    reference=lambda self, weight: self.sign() * weight,
     name="_times_sign",
     operands=("self", "weight"),
     types=floats_only,
-    grads=(lambda g: torch.zeros_like(g), _signed),
+    derivatives=diagonal(lambda g: torch.zeros_like(g), _signed),
 )
-@triton.jit
+@jit
 def times_sign(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    return _sign(x) * weight
+    return sign_of(x) * weight
 
 
 def _types(self: Tensor, norm: Tensor, weight: Tensor, **_: Any) -> Types:
@@ -59,20 +57,20 @@ def _by_self(g: Tensor, self: Tensor, norm: Tensor, weight: Tensor, power: float
     return _over_norm(weighted_power(self, norm, mul(mul(g, weight), power), power - 1, not odd), norm)
 
 
-@pointwise(
-    _in_aten,
+@entry(
+    reference=_in_aten,
     name="_norm_slope",
     operands=("self", "norm", "weight"),
     params=(Param("power", "Scalar"), Param("odd", "bool"), Param("linear", "bool")),
     types=_types,
     fuses=False,  # aten's ops would overflow
-    grads=(
+    derivatives=diagonal(
         _by_self,
         lambda g, out, norm, power: _over_norm(mul(mul(g, out), -power), norm),
         lambda g, self, norm, power, odd: weighted_power(self, norm, g, power, odd),
     ),
 )
-@triton.jit
+@jit
 def _norm_slope(
     x: tl.tensor,
     norm: tl.tensor,
@@ -83,11 +81,11 @@ def _norm_slope(
 ) -> tl.tensor:
     flat = (norm == 0) | ((x == 0) & (norm < float("inf")) & (power != 0))
     if linear:  # the GPU divides 0 on a slow path
-        slope = weight * numerics.divide(tl.where(flat, 1, x), norm)
+        slope = weight * maths.divide(tl.where(flat, 1, x), norm)
     else:
         slope = tl.where(power == 0, weight, powers.times_ratio_power(weight, x, norm, power))
         if odd:
-            slope *= _sign(x)
+            slope *= sign_of(x)
     return tl.where(flat, weight * 0, slope)
 
 

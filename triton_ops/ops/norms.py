@@ -10,12 +10,12 @@ from torch import Tensor
 from triton_ops import _compat, dtypes
 from triton_ops.kernels import norms
 from triton_ops.library import Param
-from triton_ops.library.overload import as_number
+from triton_ops.library.caller import as_number
 from triton_ops.ops import totals
 from triton_ops.ops.autocast import in_float32
-from triton_ops.ops.copies import to
 from triton_ops.ops.extrema import matches, share_among
 from triton_ops.ops.norm_slopes import times_sign, weighted_power
+from triton_ops.ops.pointwise.copies import to
 from triton_ops.ops.reduction import DIMS, DTYPE, KEEPDIM, Dims, empty_dims, reduction, with_dims_kept
 
 

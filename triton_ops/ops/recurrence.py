@@ -3,19 +3,20 @@
 from functools import partial
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
+from triton_ops._compat import jit
 from triton_ops.dtypes import Operand
 from triton_ops.kernels import monoids
 from triton_ops.library import Param
-from triton_ops.library.overload import as_number
+from triton_ops.library.caller import as_number
 from triton_ops.ops import scans_in_aten
-from triton_ops.ops.arithmetic import add, mul
-from triton_ops.ops.copies import to
-from triton_ops.ops.pointwise import floats_only, pointwise
+from triton_ops.ops.pointwise.arithmetic import add, mul
+from triton_ops.ops.pointwise.copies import to
+from triton_ops.ops.pointwise.entries import diagonal, entry
+from triton_ops.ops.pointwise.promotion import floats_only
 from triton_ops.ops.scan import scan
 
 DIM = Param("dim", "int?", None, keyword_only=False)
@@ -26,13 +27,13 @@ def float_result(*operands: Tensor) -> torch.dtype:
     return floats_only(*operands).result
 
 
-@pointwise(
-    lambda self, other: torch.where((self == 0) | (other == 0), 0, self * other),
+@entry(
+    reference=lambda self, other: torch.where((self == 0) | (other == 0), 0, self * other),
     name="_mul_absorbing",
     operands=("self", "other"),
-    grads=(lambda g, other: mul(g, other), lambda g, self: mul(g, self)),
+    derivatives=diagonal(lambda g, other: mul(g, other), lambda g, self: mul(g, self)),
 )
-@triton.jit
+@jit
 def mul_absorbing(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """0 where either factor is 0, even if the other has overflowed."""
     return tl.where((a == 0) | (b == 0), 0, a * b)

@@ -15,11 +15,11 @@ from triton_ops.kernels import reduce_plan
 from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
 from triton_ops.kernels.reducers import Reducer
 from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.op import (
     Plan,
     check_dtype,
     contiguous_layout,
-    derivatives_from,
     one_device,
     stream_of,
     wrap_dim,
@@ -156,8 +156,7 @@ def reduction(
         params=params,
         has_out=True,
         fuses=fuses,
-        derivatives=derivatives_from([grad]),
-        tangents=derivatives_from([tangent]),
+        derivatives=PerOperand([grad], [tangent]) if grad else None,
         **fields,
     )
     call = register(op)

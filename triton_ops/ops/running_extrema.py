@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from triton_ops.kernels import monoids
-from triton_ops.library.overload import Caller
+from triton_ops.library.caller import Caller
 from triton_ops.ops import scans_in_aten
 from triton_ops.ops.cumulative import flattened
 from triton_ops.ops.recurrence import DIM

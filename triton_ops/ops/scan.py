@@ -14,19 +14,19 @@ from triton_ops.kernels import scan_plan
 from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
 from triton_ops.kernels.monoids import Monoid
 from triton_ops.library import Op, Output, Outs, Values, register
+from triton_ops.library.caller import Caller
+from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.op import (
     Plan,
     batch_first,
     check_dtype,
     common_shape,
     contiguous_layout,
-    derivatives_from,
     is_aligned,
     layout_of,
     one_device,
     wrap_dim,
 )
-from triton_ops.library.overload import Caller
 
 
 @dataclass(eq=False, kw_only=True)
@@ -115,8 +115,7 @@ def scan(
         monoid=monoid,
         reference=reference,
         operands=operands,
-        derivatives=derivatives_from(grads),
-        tangents=derivatives_from(tangents),
+        derivatives=PerOperand(grads, tangents),
         **fields,
     )
     return register(op)

@@ -9,11 +9,11 @@ from triton_ops import _compat
 from triton_ops.kernels import topk_plan
 from triton_ops.kernels.launch import pass_tensor
 from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.op import (
     Plan,
     check_dtype,
     contiguous_layout,
-    derivatives_from,
     one_device,
     stream_of,
     wrap_dim,
@@ -85,10 +85,10 @@ _topk = register(
         out_variant="values",
         writable_operands=0,
         reference=_by_sorting,
-        derivatives=derivatives_from(
-            [lambda g, indices, shape, dim: scatter_distinct(zeros_of(g, shape), dim, indices, g)]
+        derivatives=PerOperand(
+            [lambda g, indices, shape, dim: scatter_distinct(zeros_of(g, shape), dim, indices, g)],
+            [lambda t, indices, dim: gather(t, dim, indices)],
         ),
-        tangents=derivatives_from([lambda t, indices, dim: gather(t, dim, indices)]),
     )
 )
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from triton_ops import _compat, dtypes, iterator
 from triton_ops.kernels import norms, reduce_list
 from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
-from triton_ops.library import Op, Output, Outs, Param, Values
-from triton_ops.library.lists import register_list_op
+from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library.caller import as_list
+from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.op import Plan, one_device, stream_of
 from triton_ops.ops import totals
 from triton_ops.ops.norms import as_order, has_identity, is_too_coarse, ties_with, vector_norm, weigh
@@ -53,9 +54,6 @@ class _TotalNorm(Op):
         launch = reduce_list.plan(norms.norm(target.dtype, p), streams, processor_count(target.device))
         return Plan(launch, [(position, pass_tensor) for position in range(len(tensors))])
 
-    def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
-        raise AssertionError("vmap takes the composed form")
-
 
 def _joined(parts: Sequence[Tensor], p: float, norm: Callable[..., Tensor] = vector_norm) -> Tensor:
     """From the norms of the parts."""
@@ -72,29 +70,34 @@ def _composed(tensors: Sequence[Tensor], p: float, norm: Callable[..., Tensor] =
     return _joined(parts, p, norm).to(result.to_real())
 
 
-def _gradients(
-    g: Tensor, out: Tensor, wanted: Sequence[bool], tensors: Sequence[Tensor], p: float
-) -> list[Tensor | None]:
-    if is_too_coarse(out, p):
-        out = _joined([vector_norm(x, p, dtype=torch.float64) for x in _with_elements(tensors) or tensors], p)
-    count: Any = None
-    if math.isinf(p):
-        count = totals.sum(torch.stack([totals.sum(ties_with(x, out)) for x in tensors]))
-    return [weigh(g, x, out, p, lambda _: count) if needed else None for x, needed in zip(tensors, wanted)]
+class _Gradients(Derivatives):
+    def needs(self, operand: int, forward: bool) -> Sequence[str]:
+        return "operands", "out", "p"
+
+    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        (g,), tensors, out, p = gradients, saved["operands"], saved["out"], saved["p"]
+        assert g is not None
+        if is_too_coarse(out, p):
+            parts = [vector_norm(x, p, dtype=torch.float64) for x in _with_elements(tensors) or tensors]
+            out = _joined(parts, p)
+        count: Any = None
+        if math.isinf(p):
+            count = totals.sum(torch.stack([totals.sum(ties_with(x, out)) for x in tensors]))
+        return [
+            weigh(g, x, out, p, lambda _: count) if needed else None for x, needed in zip(tensors, wanted)
+        ]
 
 
-_total_norm = register_list_op(
-    "total_norm(Tensor[] tensors, float p=2.) -> Tensor",
-    lambda length: _TotalNorm(
+_total_norm = register(
+    _TotalNorm(
         name="total_norm",
-        operands=tuple(f"tensor_{position}" for position in range(length)),
+        operands=("tensors",),
+        takes_list=True,
         params=(Param("p", "float", 2.0, keyword_only=False),),
         reference=lambda *tensors, p: _composed(tensors, p, torch.linalg.vector_norm),
-        derivatives=(),
-        tangents=(),
-    ),
-    _gradients,
-    _composed,
+        derivatives=_Gradients(),
+        composed=lambda *values: _composed(values[:-1], values[-1]),
+    )
 )
 
 
@@ -105,13 +108,9 @@ def total_norm(tensors: Tensor | Iterable[Tensor], p: float | str = 2.0) -> Tens
     """
     p = float(p) if isinstance(p, str) else as_order("total_norm", "p", p)
     by_device: dict[torch.device, list[Tensor]] = {}
-    for position, x in enumerate([tensors] if isinstance(tensors, Tensor) else tensors):
-        if not isinstance(x, Tensor):
-            raise TypeError(
-                f"triton_ops.total_norm: element {position} is a {type(x).__name__}, not a Tensor"
-            )
+    for x in as_list("total_norm", [tensors] if isinstance(tensors, Tensor) else list(tensors)):
         by_device.setdefault(x.device, []).append(x)
-    parts = [_total_norm(group, p) for group in by_device.values()]
+    parts = [_total_norm(group, p=p) for group in by_device.values()]
     if len(parts) > 1:
         return _joined(parts, p)
     return parts[0] if parts else torch.tensor(0.0)

@@ -4,17 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from triton_ops import _compat, dtypes
-from triton_ops.kernels import numerics, reducers
-from triton_ops.ops.arithmetic import div, mul, neg
+from triton_ops._compat import jit
+from triton_ops.kernels import maths, reducers
 from triton_ops.ops.autocast import in_float32
-from triton_ops.ops.copies import to
 from triton_ops.ops.cumulative import cumprod
-from triton_ops.ops.pointwise import floats_only, pointwise
+from triton_ops.ops.pointwise.arithmetic import mul, neg
+from triton_ops.ops.pointwise.copies import to
+from triton_ops.ops.pointwise.division import div
+from triton_ops.ops.pointwise.entries import diagonal, entry
+from triton_ops.ops.pointwise.promotion import floats_only
 from triton_ops.ops.recurrence import mul_absorbing
 from triton_ops.ops.reduction import (
     DIMS,
@@ -99,15 +101,17 @@ def _aten_prod(
     return written(with_dims_kept(result, self.ndim, dim, not keepdim), out)
 
 
-@pointwise(
-    lambda self, product, scanned: torch.where(
+@entry(
+    reference=lambda self, product, scanned: torch.where(
         product.isfinite() & (product.abs() >= 2.0**-1022), product / self, scanned
     ),
     name="_quotient_if_normal",
     operands=("self", "product", "scanned"),
-    grads=(None, None, lambda g: g),  # both are the same function, and the scans differentiate anywhere
+    derivatives=diagonal(
+        None, None, lambda g: g
+    ),  # both are the same function, and the scans differentiate anywhere
 )
-@triton.jit
+@jit
 def _quotient_if_normal(x: tl.tensor, product: tl.tensor, scanned: tl.tensor) -> tl.tensor:
     normal = (tl.abs(product) >= tl.full((), 2.0**-1022, tl.float64)) & (tl.abs(product) < float("inf"))
     return tl.where(normal, product / x, scanned)
@@ -152,20 +156,20 @@ def _by_weight(g: Tensor, self: Tensor, total: Tensor) -> Tensor:
     return _softmax_weighted(self, total, g)
 
 
-@pointwise(
-    lambda self, total, weight: weight * (self - total).exp(),
+@entry(
+    reference=lambda self, total, weight: weight * (self - total).exp(),
     name="_softmax_weighted",
     operands=("self", "total", "weight"),
     types=floats_only,
-    grads=(
+    derivatives=diagonal(
         lambda g, out: mul(g, out),
         lambda g, out: neg(mul(g, out)),
         _by_weight,
     ),
 )
-@triton.jit
+@jit
 def _softmax_weighted(x: tl.tensor, total: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    return weight * numerics.exp(x - total)
+    return weight * maths.exp(x - total)
 
 
 def _aten_logsumexp(

@@ -13,7 +13,8 @@ from triton_ops.kernels import windows
 from triton_ops.kernels.launch import pass_tensor
 from triton_ops.kernels.windows import Side
 from triton_ops.library import Op, Output, Outs, Param, Values, register
-from triton_ops.library.op import Plan, contiguous_layout, derivatives_from, stream_of
+from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.op import Plan, contiguous_layout, stream_of
 
 Pair = int | Sequence[int]
 
@@ -117,8 +118,7 @@ _unfold = register(
         operands=("self",),
         params=_GEOMETRY,
         reference=torch.nn.functional.unfold,
-        derivatives=derivatives_from([_unfold_grad]),
-        tangents=derivatives_from([_unfolded]),
+        derivatives=PerOperand([_unfold_grad], [_unfolded]),
     )
 )
 _fold = register(
@@ -128,8 +128,7 @@ _fold = register(
         operands=("self",),
         params=(Param("output_size", "SymInt[2]", keyword_only=False), *_GEOMETRY),
         reference=torch.nn.functional.fold,
-        derivatives=derivatives_from([_unfolded]),
-        tangents=derivatives_from([_folded]),
+        derivatives=PerOperand([_unfolded], [_folded]),
     )
 )
 

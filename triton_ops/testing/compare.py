@@ -19,6 +19,8 @@ _CHUNK = 1 << 26
 
 def in_float64(function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     def widen(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(widen, value))
         return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
     if (dtype := kwargs.get("dtype")) and dtype.is_floating_point:  # it applies to the first argument

@@ -1,18 +1,20 @@
-"""where."""
+"""where and masked_fill."""
 
 import warnings
 from typing import Any, overload
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes, flags, iterator, ledger
+from triton_ops._compat import jit
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints, Layout
 from triton_ops.library.op import layout_of
-from triton_ops.ops.pointwise import Types, pointwise
+from triton_ops.ops.pointwise import formulas
+from triton_ops.ops.pointwise.entries import entry, slopes
+from triton_ops.ops.pointwise.promotion import Types, range_of
 
 
 def _where_types(condition: Tensor, self: Operand, other: Operand) -> Types:
@@ -21,7 +23,7 @@ def _where_types(condition: Tensor, self: Operand, other: Operand) -> Types:
     elif condition.dtype != torch.bool:
         raise RuntimeError(f"expected condition to be a boolean tensor, but got dtype {condition.dtype}")
     result = dtypes.result_type((self, other))
-    bounds = dtypes.number_range(result)
+    bounds = range_of(result)
     return Types(result, (torch.bool, result, result), {1: bounds, 2: bounds})
 
 
@@ -38,16 +40,20 @@ def _where_strides(shape: Ints, condition: Tensor, self: Operand, other: Operand
     return iterator.pointwise_strides(shape, layouts)
 
 
-@pointwise(
-    torch.where,
+@entry(
+    reference=torch.where,
     operands=("condition", "self", "other"),
     overloads={"self": (), "ScalarOther": ("other",), "ScalarSelf": ("self",), "Scalar": ("self", "other")},
     has_out=True,
     types=_where_types,
     strides=_where_strides,
-    grads=(None, lambda g, condition: where(condition, g, 0), lambda g, condition: where(condition, 0, g)),
+    derivatives=slopes(
+        None,
+        lambda g, condition: formulas.where(condition, g, 0),
+        lambda g, condition: formulas.where(condition, 0, g),
+    ),
 )
-@triton.jit
+@jit
 def _where(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where(condition, a, b)
 
@@ -62,3 +68,36 @@ def where(condition: Tensor, input: Any = None, other: Any = None, *, out: Tenso
         ledger.count_fallback("where", "the form with one argument")
         return torch.where(condition)
     return _where(condition, input, other, out=out)
+
+
+def _masked_fill_types(self: Tensor, mask: Tensor, value: Operand) -> Types:
+    if mask.dtype != torch.bool:
+        raise RuntimeError(f"only supports boolean masks, but got a mask with dtype {mask.dtype}")
+    return Types(self.dtype, (self.dtype, torch.bool, self.dtype), {2: range_of(self.dtype)})
+
+
+@entry(
+    operands=("self", "mask", "value"),
+    overloads={"Scalar": ("value",), "Tensor": ()},
+    has_out=False,
+    types=_masked_fill_types,
+    strides=lambda shape, *_: iterator.contiguous_strides(shape),
+    follows_strides=False,
+    single="value",
+    derivatives=slopes(
+        lambda g, mask: formulas.where(mask, 0, g), None, lambda g, mask: formulas.where(mask, g, 0)
+    ),
+)
+@jit
+def _masked_fill(x: tl.tensor, mask: tl.tensor, value: tl.tensor) -> tl.tensor:
+    return tl.where(mask, value, x)
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """`input` with a number or a 0-dim tensor where `mask` holds, as `Tensor.masked_fill`."""
+    return _masked_fill(input, mask, value)
+
+
+def masked_fill_(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """`masked_fill`, written into `input`."""
+    return _masked_fill.in_place(input, mask, value)

@@ -1,14 +1,15 @@
 """prelu."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from triton_ops._compat import jit
 from triton_ops.library import Param
 from triton_ops.library.register import LIBRARY
-from triton_ops.ops.copies import to
-from triton_ops.ops.pointwise import floats_only, pointwise
+from triton_ops.ops.pointwise.copies import to
+from triton_ops.ops.pointwise.entries import diagonal, entry
+from triton_ops.ops.pointwise.promotion import floats_only
 
 
 def _by_self(g: Tensor, self: Tensor, weight: Tensor) -> Tensor:
@@ -19,19 +20,19 @@ def _by_weight(g: Tensor, self: Tensor) -> Tensor:
     return _leaky(self, g, self, passes=False)
 
 
-@pointwise(
-    lambda self, x, slope, passes: torch.where(self > 0, x if passes else 0, x * slope),
+@entry(
+    reference=lambda self, x, slope, passes: torch.where(self > 0, x if passes else 0, x * slope),
     name="_leaky",
     operands=("self", "x", "slope"),
     params=(Param("passes", "bool"),),
     types=lambda *operands, passes: floats_only(*operands),
-    grads=(
+    derivatives=diagonal(
         None,
         lambda g, self, slope, passes: _again(self, g, slope, passes),
         lambda g, self, x: _again(self, g, x, False),
     ),
 )
-@triton.jit
+@jit
 def _leaky(gate: tl.tensor, x: tl.tensor, slope: tl.tensor, passes: tl.constexpr) -> tl.tensor:
     """Where the gate is positive, x if it `passes` and otherwise 0. Elsewhere x times the slope."""
     return tl.where(gate > 0, x if passes else 0, x * slope)
@@ -41,14 +42,14 @@ def _again(gate: Tensor, x: Tensor, slope: Tensor, passes: bool) -> Tensor:
     return _leaky(gate, x, slope, passes=passes)
 
 
-@pointwise(
-    lambda self, weight: torch.where(self > 0, self, self * weight),
+@entry(
+    reference=lambda self, weight: torch.where(self > 0, self, self * weight),
     name="_prelu",
     operands=("self", "weight"),
     types=floats_only,
-    grads=(_by_self, _by_weight),
+    derivatives=diagonal(_by_self, _by_weight),
 )
-@triton.jit
+@jit
 def _prelu(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, x, x * weight)
 

@@ -3,17 +3,19 @@
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from triton_ops import flags, iterator
+from triton_ops._compat import jit
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints
 from triton_ops.library import Outs, Param, Values
 from triton_ops.library.op import layout_of
 from triton_ops.library.register import LIBRARY
-from triton_ops.ops.pointwise import PointwiseOp, Types, pointwise
+from triton_ops.ops.pointwise.entries import entry, slopes
+from triton_ops.ops.pointwise.family import PointwiseOp
+from triton_ops.ops.pointwise.promotion import exactly, range_of
 
 aten = torch.ops.aten
 
@@ -32,32 +34,31 @@ def _format_strides(shape: Ints, self: Tensor, *_: Any, memory_format: Any = Non
     return iterator.preserved_strides(layout_of(self))
 
 
-def _as(dtype: torch.dtype, count: int = 1) -> Types:
-    """With no detour through fp32, a copy within one dtype keeps every bit."""
-    return Types(dtype, (dtype,) * count)
-
-
-@pointwise(
-    torch.clone,
+@entry(
+    reference=torch.clone,
     params=(_MEMORY_FORMAT,),
-    types=lambda self, memory_format: _as(self.dtype),
+    types=lambda self, memory_format: exactly(self.dtype),
     strides=_format_strides,
-    grads=(lambda g: g,),
+    derivatives=slopes(
+        lambda g: g,
+    ),
 )
-@triton.jit
+@jit
 def _clone(x: tl.tensor) -> tl.tensor:
     return x
 
 
-@pointwise(
-    aten._to_copy,
+@entry(
+    reference=aten._to_copy,
     name="_to_copy",
     params=(Param("dtype", "ScalarType"), _MEMORY_FORMAT),
-    types=lambda self, dtype, memory_format: _as(dtype),
+    types=lambda self, dtype, memory_format: exactly(dtype),
     strides=_format_strides,
-    grads=(lambda g: g,),
+    derivatives=slopes(
+        lambda g: g,
+    ),
 )
-@triton.jit
+@jit
 def _to_copy(x: tl.tensor) -> tl.tensor:
     return x
 
@@ -78,22 +79,45 @@ def _aten_copy(self: Tensor, src: Operand, non_blocking: bool) -> Tensor:
     return aten.copy(self, src, non_blocking)
 
 
-@pointwise(
-    _aten_copy,
+@entry(
+    reference=_aten_copy,
     name="_copy",
     family=_Copy,
     in_place=Tensor.copy_,
     operands=("self", "src"),
     overloads={"default": (), "Scalar": ("src",)},
     params=(Param("non_blocking", "bool", False, keyword_only=False),),
-    types=lambda self, src, non_blocking: _as(self.dtype, 2),
+    types=lambda self, src, non_blocking: exactly(self.dtype, 2),
     strides=_format_strides,
     # Not None: writing through a view would then drop the gradient of the rest of its base.
-    grads=(lambda g: torch.zeros_like(g), lambda g: g),
+    derivatives=slopes(lambda g: 0, lambda g: g),
 )
-@triton.jit
+@jit
 def _copy(target: tl.tensor, source: tl.tensor) -> tl.tensor:
     return source  # the compiler drops the unused load
+
+
+@entry(
+    "_fill",
+    ("self", "value"),
+    reference=lambda self, value: (
+        aten.copy(self, value) if isinstance(value, Tensor) else aten.fill(self, value)
+    ),
+    in_place=Tensor.fill_,
+    overloads={"Scalar": ("value",), "Tensor": ()},
+    types=lambda self, value: exactly(self.dtype, 2)._replace(ranges={1: range_of(self.dtype)}),
+    strides=_format_strides,
+    single="value",
+    derivatives=slopes(lambda g: 0, lambda g: g),
+)
+@jit
+def _fill(target: tl.tensor, value: tl.tensor) -> tl.tensor:
+    return value
+
+
+def fill_(input: Tensor, value: Operand) -> Tensor:
+    """Write a number or a 0-dim tensor into each element of `input`, as `Tensor.fill_`."""
+    return _fill.in_place(input, value)
 
 
 def _to(

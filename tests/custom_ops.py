@@ -1,0 +1,59 @@
+"""Ops as a user would define them."""
+
+import torch
+import triton
+import triton.language as tl
+
+import triton_ops
+
+
+@triton.jit
+def swiglu_derivative(grad, gate, up):
+    s = tl.sigmoid(gate)
+    return grad * up * s * (1 + gate * (1 - s)), grad * gate * s
+
+
+@triton_ops.pointwise("tests::swiglu", derivative=swiglu_derivative, promotion="float")
+@triton.jit
+def swiglu(gate, up):
+    """silu(gate) * up."""
+    return gate * tl.sigmoid(gate) * up
+
+
+def swiglu_in_torch(gate, up):
+    return torch.nn.functional.silu(gate) * up
+
+
+@triton.jit
+def rotate_derivative(grad_x, grad_y, grad_flag, x, y, cos, sin, clockwise: tl.constexpr):
+    sign: tl.constexpr = -1 if clockwise else 1
+    by_sin = sign * (grad_y * x - grad_x * y)
+    sin *= sign
+    return grad_x * cos + grad_y * sin, grad_y * cos - grad_x * sin, grad_x * x + grad_y * y, by_sin
+
+
+def rotate_in_torch(x, y, cos, sin, clockwise=False):
+    sin = -sin if clockwise else sin
+    return x * cos - y * sin, y * cos + x * sin, (x > y).expand_as(x * y * cos * sin)
+
+
+@triton_ops.pointwise(
+    "rotate", derivative=rotate_derivative, outputs=(None, None, torch.bool), reference=rotate_in_torch
+)
+@triton.jit
+def rotate(x, y, cos, sin=0.25, clockwise: tl.constexpr = False):
+    if clockwise:
+        sin = -sin
+    return x * cos - y * sin, y * cos + x * sin, x > y
+
+
+@triton_ops.pointwise("tests::cube", derivative=lambda grad, x: 3 * grad * x * x)
+@triton.jit
+def cube(x):
+    return x * x * x
+
+
+@triton_ops.pointwise("tests::sum_and_one")
+@triton.jit
+def sum_and_one(a, b, c, d, e, f):
+    return a + b + c + d + e + f, 1

@@ -1,0 +1,1 @@
+"""The pointwise ops. `entries.py` says how one is stated."""

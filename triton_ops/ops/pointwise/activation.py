@@ -1,0 +1,315 @@
+"""Activations."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from triton_ops._compat import jit
+from triton_ops.dtypes import Number
+from triton_ops.kernels import maths
+from triton_ops.library import Param
+from triton_ops.library.caller import Caller, as_number
+from triton_ops.ops.pointwise.bounds import larger, smaller
+from triton_ops.ops.pointwise.entries import (
+    UnaryInPlace,
+    entry,
+    in_float32,
+    published,
+    slopes,
+    unary,
+)
+from triton_ops.ops.pointwise.formulas import Term, where
+from triton_ops.ops.pointwise.promotion import (
+    Range,
+    Types,
+    floats_only,
+    not_bool,
+    to_floats,
+    with_scalars,
+)
+
+aten = torch.ops.aten
+
+
+class Activation(Protocol):
+    def __call__(self, input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
+        """As the function of this name in `torch.nn.functional`."""
+
+
+def _activation(name: str, slope: Callable[..., Any], **fields: Any) -> Callable[[Any], Caller]:
+    defaults = {
+        "reference": getattr(aten, name),
+        "in_place": getattr(aten, name + "_", None),
+        "has_out": True,
+    }
+    return entry(name, derivatives=slopes(slope), **{**defaults, "types": floats_only, **fields})
+
+
+def _numbers(**defaults: float) -> dict[str, Any]:
+    params = tuple(Param(name, "Scalar", value, keyword_only=False) for name, value in defaults.items())
+    return {"params": params, "types": with_scalars(floats_only)}
+
+
+def _call(op: Caller, input: Tensor, inplace: bool, out: Tensor | None, **numbers: Any) -> Tensor:
+    if inplace and out is not None:
+        raise TypeError(f"triton_ops.{op.op.name}: inplace=True and out= exclude each other")
+    params = {name: as_number(op.op.name, name, value) for name, value in numbers.items()}
+    return op.in_place(input, **params) if inplace else op(input, out=out, **params)
+
+
+def _without_params(
+    name: str, function: Any, slope: Callable[..., Any], **fields: Any
+) -> tuple[Activation, UnaryInPlace]:
+    op = _activation(name, slope, **fields)(function)
+
+    def new(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
+        return _call(op, input, inplace, out)
+
+    def in_place(input: Tensor) -> Tensor:
+        return op.in_place(input)
+
+    return (
+        published(new, name, f"As `torch.nn.functional.{name}`."),
+        published(in_place, f"{name}_", f"`{name}`, written into `input`."),
+    )
+
+
+@jit
+def _relu(x: tl.tensor) -> tl.tensor:
+    return larger(x, tl.zeros_like(x))
+
+
+relu, relu_ = _without_params("relu", _relu, lambda g, out: where(out <= 0, 0, g), types=not_bool)
+
+
+def _from_result(name: str, factor: float) -> None:
+    if factor < 0:
+        raise RuntimeError(
+            f"triton_ops.{name}_: with a negative slope, the result does not tell the derivative. "
+            "Call the out-of-place version instead."
+        )
+
+
+def _leaky_slope_from_result(g: Term, out: Term, negative_slope: float) -> Term:
+    _from_result("leaky_relu", negative_slope)
+    return where(out > 0, g, g * negative_slope)
+
+
+@_activation(
+    "leaky_relu",
+    lambda g, self, negative_slope: where(self > 0, g, g * negative_slope),
+    derivatives_in_place=slopes(_leaky_slope_from_result),
+    **_numbers(negative_slope=0.01),
+)
+@jit
+def _leaky_relu(x: tl.tensor, negative_slope: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, x, x * negative_slope)
+
+
+def leaky_relu(
+    input: Tensor, negative_slope: float = 0.01, inplace: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """`input`, times `negative_slope` where it is not positive, as `torch.nn.functional.leaky_relu`."""
+    return _call(_leaky_relu, input, inplace, out, negative_slope=negative_slope)
+
+
+def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """`leaky_relu`, written into `input`."""
+    return leaky_relu(input, negative_slope, True)
+
+
+def _elu_slope_from_result(g: Term, out: Term, alpha: float, scale: float, input_scale: float) -> Term:
+    _from_result("elu", alpha)
+    return where(out <= 0, g * input_scale * (out + alpha * scale), g * scale)
+
+
+@_activation(
+    "elu",
+    lambda g, self, alpha, scale, input_scale: where(
+        self <= 0, g * (input_scale * alpha * scale) * (self * input_scale).exp(), g * scale
+    ),
+    derivatives_in_place=slopes(_elu_slope_from_result),
+    **_numbers(alpha=1, scale=1, input_scale=1),
+)
+@jit
+def _elu(x: tl.tensor, alpha: tl.tensor, scale: tl.tensor, input_scale: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, x * scale, maths.unary(x * input_scale, "expm1") * (alpha * scale))
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
+    """`input` where it is positive and ``alpha * expm1(input)`` elsewhere, as `torch.nn.functional.elu`."""
+    return _call(_elu, input, inplace, out, alpha=alpha)
+
+
+def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
+    """`elu`, written into `input`."""
+    return elu(input, alpha, True)
+
+
+@jit
+def _sigmoid(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    return maths.reciprocal(1 + maths.exp(-x, coarse), coarse)
+
+
+sigmoid, sigmoid_ = unary("sigmoid", _sigmoid, to_floats, lambda g, out: g * (1 - out) * out)
+
+
+@jit
+def _silu(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    return maths.divide(x, 1 + maths.exp(-x, coarse), coarse)
+
+
+def silu_slope(g: Term, self: Term) -> Term:
+    s = self.sigmoid()
+    return g * s * (1 + self * (1 - s))
+
+
+silu, silu_ = _without_params("silu", _silu, silu_slope)
+
+
+@jit
+def _gelu_by_erf(x: tl.tensor) -> tl.tensor:
+    return x * 0.5 * (1 + maths.unary(x * 0.7071067811865476, "erf"))
+
+
+def _gelu_slope(g: Term, self: Term, approximate: str) -> Term:
+    square = self * self
+    if approximate == "none":
+        density = (square * -0.5).exp() * (1 / math.sqrt(2 * math.pi))
+        return g * (0.5 * (1 + (self * math.sqrt(0.5)).erf()) + self * density)
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
+    linear, cubic = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
+    s = (self * (linear + cubic * square)).sigmoid()
+    return g * (s + self * s * (1 - s) * (linear + 3 * cubic * square))
+
+
+def _gelu_types(self: Tensor, approximate: str) -> Types:
+    if approximate not in ("none", "tanh"):
+        raise RuntimeError(f"approximate must be either 'none' or 'tanh', but is {approximate!r}")
+    return floats_only(self)
+
+
+@_activation("gelu", _gelu_slope, params=(Param("approximate", "str", "none"),), types=_gelu_types)
+@jit
+def _gelu(x: tl.tensor, approximate: tl.constexpr, coarse: tl.constexpr) -> tl.tensor:
+    if approximate == "none":
+        return _gelu_by_erf(x)
+    else:
+        inner = 0.7978845608028654 * (x + 0.044715 * (x * x * x))
+        if coarse:
+            return maths.divide(x, 1 + maths.exp(-2 * inner, coarse), coarse)
+        else:
+            return 0.5 * x * (1 + maths.unary(inner, "tanh"))
+
+
+def gelu(input: Tensor, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
+    """`input` times the normal distribution function of it, as `torch.nn.functional.gelu`."""
+    return _gelu(input, approximate=approximate, out=out)
+
+
+def gelu_(input: Tensor, approximate: str = "none") -> Tensor:
+    """`gelu`, written into `input`."""
+    return _gelu.in_place(input, approximate=approximate)
+
+
+@_activation(
+    "softplus",
+    lambda g, self, beta, threshold: where(self * beta > threshold, g, g * (self * beta).sigmoid()),
+    autocast=in_float32,
+    **_numbers(beta=1, threshold=20),
+)
+@jit
+def _softplus(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    smooth = maths.divide(maths.unary(maths.exp(x * beta, coarse), "log1p"), beta, coarse)
+    return tl.where(x * beta > threshold, x, smooth)
+
+
+def softplus(
+    input: Tensor, beta: float = 1.0, threshold: float = 20.0, *, out: Tensor | None = None
+) -> Tensor:
+    """``log1p(exp(beta * input)) / beta``, linear past the threshold, as `torch.nn.functional.softplus`."""
+    return _call(_softplus, input, False, out, beta=beta, threshold=threshold)
+
+
+@jit
+def _mish(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    if coarse:  # tanh(log(1 + e)) is a ratio of polynomials in e
+        e = maths.exp(tl.minimum(x, 20), coarse)
+        return x * maths.divide(e * (e + 2), e * (e + 2) + 2, coarse)
+    else:
+        return x * maths.unary(maths.unary(maths.exp(x), "log1p"), "tanh")
+
+
+def _mish_slope(g: Term, self: Term) -> Term:
+    e = self.minimum(20).exp()  # from there on the slope is 1 in any precision
+    inverse = (e * (e + 2) + 2).reciprocal()
+    return g * (e * inverse * (e + 2 + 4 * (e + 1) * inverse * self.minimum(20)))
+
+
+mish, mish_ = _without_params("mish", _mish, _mish_slope)
+
+
+def _hardtanh_types(self: Tensor, **limits: Number) -> Types:
+    types = with_scalars(not_bool)(self, **limits)
+    unsigned = dict.fromkeys((1, 2), Range(0, 255, "is outside the range of an unsigned type"))
+    return types._replace(ranges=unsigned) if self.dtype == torch.uint8 else types
+
+
+@_activation(
+    "hardtanh",
+    lambda g, self, min_val, max_val: where((self.clone() <= min_val) | (self.clone() >= max_val), 0, g),
+    **_numbers(min_val=-1, max_val=1) | {"types": _hardtanh_types},
+)
+@jit
+def _hardtanh(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return smaller(larger(x, low), high)
+
+
+def hardtanh(
+    input: Tensor,
+    min_val: float = -1.0,
+    max_val: float = 1.0,
+    inplace: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`input`, kept between the two values, as `torch.nn.functional.hardtanh`."""
+    if min_val > max_val:
+        raise ValueError("triton_ops.hardtanh: min_val cannot be greater than max_val")
+    return _call(_hardtanh, input, inplace, out, min_val=min_val, max_val=max_val)
+
+
+def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """`hardtanh`, written into `input`."""
+    return hardtanh(input, min_val, max_val, True)
+
+
+@jit
+def _ramp(x: tl.tensor) -> tl.tensor:
+    return smaller(_relu(x + 3), tl.full(x.shape, 6, x.dtype))
+
+
+@jit
+def _hardsigmoid(x: tl.tensor) -> tl.tensor:
+    return _ramp(x) * (1 / 6)
+
+
+hardsigmoid, hardsigmoid_ = _without_params(
+    "hardsigmoid", _hardsigmoid, lambda g, self: where((self > -3) & (self < 3), g * (1 / 6), 0)
+)
+
+
+@jit
+def _hardswish(x: tl.tensor) -> tl.tensor:
+    return x * _ramp(x) * (1 / 6)
+
+
+hardswish, hardswish_ = _without_params(
+    "hardswish",
+    _hardswish,
+    lambda g, self: where(self <= -3, 0, where(self < 3, g * ((self + 1.5) * (1 / 3)), g)),
+)

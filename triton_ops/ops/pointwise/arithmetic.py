@@ -1,0 +1,257 @@
+"""Sums and products."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from triton_ops import _compat, dtypes
+from triton_ops._compat import jit
+from triton_ops.dtypes import Number, Operand
+from triton_ops.kernels import maths
+from triton_ops.library import Param
+from triton_ops.library.caller import as_number
+from triton_ops.ops.pointwise.entries import (
+    ANY_NUMBERS,
+    binary,
+    entry,
+    slopes,
+    unary,
+)
+from triton_ops.ops.pointwise.formulas import Term
+from triton_ops.ops.pointwise.promotion import (
+    Range,
+    Types,
+    common_type,
+    not_bool,
+    range_of,
+    refuse,
+    with_scalars,
+)
+
+_SCALED: dict[str, Any] = {
+    "operands": ("self", "other"),
+    "overloads": ANY_NUMBERS,
+    "params": (Param("alpha", "Scalar", 1),),
+    "has_out": True,
+    "casts_to_out": True,
+}
+
+
+def _add_types(self: Operand, other: Operand, alpha: Number) -> Types:
+    result = dtypes.result_type((self, other))
+    compute, given = dtypes.compute_type(result), dtypes.dtype_of(alpha)
+    if given == torch.bool and result != torch.bool:
+        raise RuntimeError("Boolean alpha only supported for Boolean results.")
+    if given.is_floating_point and dtypes.is_integral(result):
+        raise RuntimeError("For integral input tensors, argument alpha must not be a floating point number.")
+    scale = torch.bool if result == torch.bool else compute
+    return Types(result, (compute, compute, scale), {2: range_of(scale)})
+
+
+def _sub_types(self: Operand, other: Operand, alpha: Number) -> Types:
+    if torch.bool in (dtypes.dtype_of(self), dtypes.dtype_of(other)):
+        raise _compat.BOOL_ARITHMETIC_ERROR(
+            "Subtraction with a bool operand is not supported. Use `^` or `~` on masks."
+        )
+    types = _add_types(self, other, alpha)
+    low, high, _ = types.ranges[2]
+    return types._replace(ranges={2: Range(-high, -low)})  # eager adds -alpha
+
+
+def _in_aten(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def reference(self: Any, other: Any, alpha: Any, **out: Tensor) -> Tensor:
+        if isinstance(alpha, torch.SymFloat):  # Inductor 2.11 keeps using the value that it first saw
+            result = dtypes.result_type((self, other))
+            other = other.to(result) if isinstance(other, Tensor) else other
+            other, alpha = operator.mul(other, alpha), 1
+        return function(self, other, alpha=alpha, **out)
+
+    return reference
+
+
+def _scaled(g: Term, factor: Any) -> Term:
+    return g if isinstance(factor, int) and factor == 1 else g * factor
+
+
+@entry(
+    reference=_in_aten(torch.add),
+    in_place=Tensor.add_,
+    types=_add_types,
+    derivatives=slopes(lambda g: g, lambda g, alpha: _scaled(g, alpha)),
+    **_SCALED,
+)
+@jit
+def _add(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return a + alpha * b
+
+
+def add(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
+    """``input + alpha * other``, as `torch.add`."""
+    return _add(input, other, alpha=as_number("add", "alpha", alpha), out=out)
+
+
+def add_(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """`add`, written into `input`."""
+    return _add.in_place(input, other, alpha=as_number("add_", "alpha", alpha))
+
+
+@entry(
+    reference=_in_aten(torch.sub),
+    in_place=Tensor.sub_,
+    types=_sub_types,
+    derivatives=slopes(lambda g: g, lambda g, alpha: _scaled(g, -alpha)),
+    **_SCALED,
+)
+@jit
+def _sub(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return a - alpha * b
+
+
+def sub(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
+    """``input - alpha * other``, as `torch.sub`."""
+    return _sub(input, other, alpha=as_number("sub", "alpha", alpha), out=out)
+
+
+def sub_(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """`sub`, written into `input`."""
+    return _sub.in_place(input, other, alpha=as_number("sub_", "alpha", alpha))
+
+
+@jit
+def _mul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+mul, mul_ = binary(
+    "mul", _mul, common_type, (lambda g, other: g * other, lambda g, self: g * self), ANY_NUMBERS
+)
+
+
+def _neg_types(self: Tensor) -> Types:
+    if self.dtype == torch.bool:
+        raise _compat.BOOL_ARITHMETIC_ERROR(
+            "Negation of a bool tensor is not supported. Use `~` to invert a mask."
+        )
+    return common_type(self)
+
+
+@jit
+def _neg(a: tl.tensor) -> tl.tensor:
+    if a.dtype.is_floating():
+        return a * -1  # Triton's -a is 0 - a, which gives +0 for +0
+    else:
+        return -a
+
+
+neg, neg_ = unary("neg", _neg, _neg_types, lambda g: -g)
+
+
+def _lerp_types(self: Tensor, end: Tensor, weight: Operand) -> Types:
+    for name, x in (("end", end), ("weight", weight)):
+        if isinstance(x, Tensor) and x.dtype != self.dtype and (name == "end" or x.ndim):
+            raise RuntimeError(f"expected dtype {self.dtype} for `{name}` but got dtype {x.dtype}")
+    if dtypes.is_integral(self.dtype):
+        raise refuse(self.dtype)
+    return common_type(self, end, weight)
+
+
+@entry(
+    operands=("self", "end", "weight"),
+    overloads={"Tensor": (), "Scalar": ("weight",)},
+    types=_lerp_types,
+    casts_to_out=True,
+    derivatives=slopes(
+        lambda g, weight: g * (1 - weight),
+        lambda g, weight: g * weight,
+        lambda g, self, end: g * (end - self),
+    ),
+)
+@jit
+def _lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """From the nearer end, so that the weights 0 and 1 are exact."""
+    near = tl.abs(weight) < 0.5
+    return maths.fma(tl.where(near, weight, (1 - weight) * -1), end - start, tl.where(near, start, end))
+
+
+def lerp(input: Tensor, end: Tensor, weight: Operand, *, out: Tensor | None = None) -> Tensor:
+    """``input + weight * (end - input)``, as `torch.lerp`."""
+    return _lerp(input, end, weight, out=out)
+
+
+def lerp_(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """`lerp`, written into `input`."""
+    return _lerp.in_place(input, end, weight)
+
+
+_UPDATE: dict[str, Any] = {
+    "operands": ("self", "tensor1", "tensor2"),
+    "params": (Param("value", "Scalar", 1),),
+    "casts_to_out": True,
+}
+
+
+@entry(
+    types=with_scalars(not_bool),
+    derivatives=slopes(
+        lambda g: g,
+        lambda g, tensor2, value: g * _scaled(tensor2, value),
+        lambda g, tensor1, value: g * _scaled(tensor1, value),
+    ),
+    **_UPDATE,
+)
+@jit
+def _addcmul(x: tl.tensor, a: tl.tensor, b: tl.tensor, value: tl.tensor) -> tl.tensor:
+    if x.dtype.is_floating():  # a value of 1 rounds only once, as in eager
+        return maths.fma(tl.where(value == 1, a, value), tl.where(value == 1, b, a * b), x)
+    else:
+        return x + value * (a * b)
+
+
+def addcmul(
+    input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1, out: Tensor | None = None
+) -> Tensor:
+    """``input + value * tensor1 * tensor2``, as `torch.addcmul`."""
+    return _addcmul(input, tensor1, tensor2, value=as_number("addcmul", "value", value), out=out)
+
+
+def addcmul_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    """`addcmul`, written into `input`."""
+    return _addcmul.in_place(input, tensor1, tensor2, value=as_number("addcmul_", "value", value))
+
+
+def _addcdiv_types(self: Tensor, tensor1: Tensor, tensor2: Tensor) -> Types:
+    if dtypes.is_integral(tensor1.dtype) and dtypes.is_integral(tensor2.dtype):
+        raise RuntimeError(
+            "Integer division with addcdiv is not supported: convert an operand, or use `div`."
+        )
+    return common_type(self, tensor1, tensor2)
+
+
+@entry(
+    types=with_scalars(_addcdiv_types),
+    derivatives=slopes(
+        lambda g: g,
+        lambda g, tensor2, value: g * (value / tensor2),
+        lambda g, tensor1, tensor2, value: g * -value * (tensor1 / tensor2 / tensor2),
+    ),
+    **_UPDATE,
+)
+@jit
+def _addcdiv(x: tl.tensor, a: tl.tensor, b: tl.tensor, value: tl.tensor) -> tl.tensor:
+    return maths.fma(value, maths.divide(a, b), x)
+
+
+def addcdiv(
+    input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1, out: Tensor | None = None
+) -> Tensor:
+    """``input + value * tensor1 / tensor2``, as `torch.addcdiv`."""
+    return _addcdiv(input, tensor1, tensor2, value=as_number("addcdiv", "value", value), out=out)
+
+
+def addcdiv_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    """`addcdiv`, written into `input`."""
+    return _addcdiv.in_place(input, tensor1, tensor2, value=as_number("addcdiv_", "value", value))

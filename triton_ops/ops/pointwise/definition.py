@@ -1,0 +1,88 @@
+"""Reads the signature of a user's scalar function, and says what is wrong with it."""
+
+import ast
+import inspect
+import math
+import re
+import textwrap
+from typing import Any, NamedTuple
+
+from triton_ops import _compat
+from triton_ops.library import Param
+
+_RESERVED = re.compile(r"out\d*|grad_out\d*|wanted")
+_CONSTANT_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
+
+
+class Definition(NamedTuple):
+    function: Any
+    inputs: tuple[str, ...]
+    constants: tuple[str, ...]
+    """The `tl.constexpr` parameters."""
+    defaults: dict[str, Any]
+    returns: int | None
+    """How many values, where the source tells."""
+
+    @property
+    def name(self) -> str:
+        return repr(self.function.fn.__name__)
+
+    def as_params(self) -> tuple[Param, ...]:
+        """For the op itself, whose schema takes the names and the types of the defaults."""
+        for name in (*self.inputs, *self.constants):
+            if _RESERVED.fullmatch(name) or not name.isascii():
+                raise mistake(f"{self.name} cannot have a parameter named {name!r}: rename it")
+        for name in self.constants:
+            default = self.defaults.get(name)
+            if type(default) not in _CONSTANT_TYPES or (
+                type(default) is float and not math.isfinite(default)
+            ):
+                raise mistake(
+                    f"the constexpr {name!r} of {self.name} needs a default that is a bool, an int, "
+                    "a finite float or a str"
+                )
+        return tuple(
+            Param(name, _CONSTANT_TYPES[type(self.defaults[name])], self.defaults[name])
+            for name in self.constants
+        )
+
+
+def mistake(message: str, kind: type[Exception] = TypeError) -> Exception:
+    return kind(f"triton_ops.pointwise: {message}")
+
+
+def read(function: Any) -> Definition:
+    if not _compat.is_jit(function):
+        raise mistake(
+            f"expected a @triton.jit function, but got {function!r}. Put @triton.jit right above the def."
+        )
+    name = repr(function.fn.__name__)
+    inputs: list[str] = []
+    constants: list[str] = []
+    parameters = inspect.signature(function.fn).parameters.values()
+    for parameter in parameters:
+        if parameter.kind is not parameter.POSITIONAL_OR_KEYWORD:
+            raise mistake(f"{name} may have plain parameters only, but has {parameter.kind.description} ones")
+        is_constant = "constexpr" in str(parameter.annotation)
+        if constants and not is_constant:
+            raise mistake(f"the input {parameter.name!r} of {name} must come before the constexpr parameters")
+        (constants if is_constant else inputs).append(parameter.name)
+    if not inputs:
+        raise mistake(f"{name} has no inputs")
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    return Definition(function, tuple(inputs), tuple(constants), defaults, _count_returned(function.fn))
+
+
+def _count_returned(function: Any) -> int | None:
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    values = [node.value for node in ast.walk(tree) if isinstance(node, ast.Return)]
+    if not values or None in values:
+        raise mistake(f"{function.__name__!r} must return its results. It gets values, not pointers.")
+    counts = {
+        len(value.elts) if isinstance(value, ast.Tuple) else 1
+        for value in values
+        if not isinstance(value, (ast.Call, ast.Name, ast.IfExp))  # these may be tuples too
+    }
+    if len(counts) > 1:
+        raise mistake(f"{function.__name__!r} returns {' or '.join(map(str, sorted(counts)))} values")
+    return counts.pop() if counts else None

@@ -1,0 +1,138 @@
+"""Quotients and remainders."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from triton_ops import dtypes
+from triton_ops._compat import jit
+from triton_ops.dtypes import Operand
+from triton_ops.kernels import maths
+from triton_ops.library import Param
+from triton_ops.ops.pointwise.entries import (
+    ANY_NUMBERS,
+    EITHER_NUMBER,
+    NUMBER_SECOND,
+    binary,
+    entry,
+    in_float32,
+    slopes,
+    unary,
+)
+from triton_ops.ops.pointwise.formulas import as_term
+from triton_ops.ops.pointwise.promotion import (
+    Types,
+    not_bool,
+    promoted,
+    rounding_first,
+    to_floats,
+)
+
+
+@jit
+def _floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """As Python's `//`: floor(a / b) is one too high where the division rounds up to an integer."""
+    if a.dtype.is_int():
+        quotient = a // b  # Triton truncates
+        return quotient - ((quotient * b != a) & ((a < 0) != (b < 0))).to(a.dtype)
+    else:
+        remainder = _fmod(a, b)
+        multiple = tl.where(b == 0, a, a - remainder)
+        # The GPU divides 0 on a slow path, and this 0 has lost its sign anyway.
+        is_zero = (multiple == 0) & (b != 0)
+        zero = a * 0 * tl.where(b < 0, -1, 1)
+        nearly_whole = tl.where(is_zero, zero, maths.divide(tl.where(is_zero, b, multiple), b))
+        nearly_whole = tl.where(
+            (remainder != 0) & ((remainder < 0) != (b < 0)), nearly_whole - 1, nearly_whole
+        )
+        whole = tl.floor(nearly_whole)
+        return tl.where(nearly_whole - whole > 0.5, whole + 1, whole)
+
+
+floor_divide, floor_divide_ = binary(
+    "floor_divide", _floor_divide, not_bool, (lambda g: 0, lambda g: 0), EITHER_NUMBER
+)
+
+
+def _div_types(self: Operand, other: Operand, rounding_mode: str | None) -> Types:
+    if rounding_mode not in (None, "trunc", "floor"):
+        raise RuntimeError(
+            f"expected rounding_mode to be one of None, 'trunc', or 'floor' but found {rounding_mode!r}"
+        )
+    result = dtypes.result_type((self, other))
+    if rounding_mode and result == torch.bool:
+        raise NotImplementedError(f"rounding_mode={rounding_mode!r} is not implemented for bool")
+    return promoted(result if rounding_mode else dtypes.floating(result), 2)
+
+
+@entry(
+    operands=("self", "other"),
+    overloads=ANY_NUMBERS,
+    params=(Param("rounding_mode", "str?", None),),
+    types=_div_types,
+    casts_to_out=True,
+    derivatives=slopes(
+        lambda g, other, rounding_mode: 0 if rounding_mode else g / other,
+        # Dividing twice stays in range where the square of `other` would not.
+        lambda g, self, other, rounding_mode: 0 if rounding_mode else -g * (self / other / other),
+    ),
+)
+@jit
+def _div(a: tl.tensor, b: tl.tensor, rounding_mode: tl.constexpr) -> tl.tensor:
+    if rounding_mode == "floor":
+        return _floor_divide(a, b)
+    elif a.dtype.is_int():
+        return a // b
+    elif rounding_mode == "trunc":
+        return maths.unary(maths.divide(a, b), "trunc")
+    else:
+        return maths.divide(a, b)
+
+
+def div(
+    input: Operand, other: Operand, *, rounding_mode: str | None = None, out: Tensor | None = None
+) -> Tensor:
+    """``input / other``, as `torch.div`. `rounding_mode` is None, "trunc" or "floor"."""
+    return _div(input, other, rounding_mode=rounding_mode, out=out)
+
+
+def div_(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """`div`, written into `input`."""
+    return _div.in_place(input, other, rounding_mode=rounding_mode)
+
+
+reciprocal, reciprocal_ = unary(
+    "reciprocal", maths.reciprocal, to_floats, lambda g, out: -g * (out * out), autocast=in_float32
+)
+
+
+@jit
+def _fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype.is_int():
+        return a % b
+    else:
+        return maths.binary(a, b, "fmod")  # exact, which a compiled `%` is not
+
+
+fmod, fmod_ = binary(
+    "fmod",
+    _fmod,
+    rounding_first(not_bool),
+    (lambda g: g, lambda g, self, other: -g * (self / other).trunc()),
+    NUMBER_SECOND,
+)
+
+
+@jit
+def _remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    rest = _fmod(a, b)
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+remainder, remainder_ = binary(
+    "remainder",
+    _remainder,
+    rounding_first(not_bool),
+    (lambda g: g, lambda g, self, other: -g * as_term(self).floor_divide(other)),
+    EITHER_NUMBER,
+)

@@ -1,0 +1,142 @@
+"""An op is one entry: a scalar Triton function, a dtype rule and a formula for each operand's derivative.
+
+Its overloads and its aten reference follow from its name, and so do its tests and its row in the manual.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from triton_ops.dtypes import Operand
+from triton_ops.library import Values, register
+from triton_ops.library.caller import Caller
+from triton_ops.library.derivatives import Formula, PerOperand
+from triton_ops.ops.pointwise.family import PointwiseOp
+from triton_ops.ops.pointwise.fusion import fused
+from triton_ops.ops.pointwise.promotion import Rule, to_floats
+
+Overloads = Mapping[str, tuple[str, ...]]
+
+TENSORS: Overloads = {"default": ()}
+NUMBER_SECOND: Overloads = {"Tensor": (), "Scalar": ("other",)}
+EITHER_NUMBER: Overloads = {**NUMBER_SECOND, "ScalarSelf": ("self",)}
+ANY_NUMBERS: Overloads = {**EITHER_NUMBER, "Scalars": ("self", "other")}
+
+
+def diagonal(*grads: Formula | None) -> PerOperand:
+    """From functions of tensors. The Jacobians are diagonal, so they serve forward mode too."""
+    return PerOperand(grads, grads)
+
+
+def slopes(*formulas: Callable[..., Any] | None) -> PerOperand:
+    """From formulas, as `formulas.py` describes them. Each runs as one kernel."""
+    return diagonal(*(formula and fused(formula) for formula in formulas))
+
+
+def in_float32(values: Values) -> Values:
+    """What CUDA autocast does to the ops whose results may leave a half's range."""
+    return tuple(
+        torch.ops.triton_ops.to.dtype(x, torch.float32)
+        if isinstance(x, Tensor) and x.is_cuda and x.is_floating_point() and x.dtype != torch.float64
+        else x
+        for x in values
+    )
+
+
+def entry(
+    name: str = "",
+    operands: tuple[str, ...] = ("self",),
+    family: type[PointwiseOp] = PointwiseOp,
+    **fields: Any,
+) -> Callable[[Any], Caller]:
+    """Register the decorated scalar function as an op. `fields` are those of `PointwiseOp`.
+
+    Without a `reference`, the op has the one of its name in torch, with `out=` and any in-place form.
+    """
+
+    def decorate(function: Any) -> Caller:
+        own = name or function.__name__.lstrip("_")
+        inherited: dict[str, Any] = {}
+        if "reference" not in fields:
+            inherited = {"reference": getattr(torch, own), "in_place": getattr(Tensor, own + "_", None)}
+            inherited["has_out"] = True
+        return register(family(name=own, operands=operands, function=function, **inherited | fields))
+
+    return decorate
+
+
+class Unary(Protocol):
+    def __call__(self, input: Tensor, *, out: Tensor | None = None) -> Tensor:
+        """As the function of this name in torch."""
+
+
+class UnaryInPlace(Protocol):
+    def __call__(self, input: Tensor) -> Tensor:
+        """As the method of this name in torch."""
+
+
+class Binary(Protocol):
+    def __call__(self, input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+        """As the function of this name in torch."""
+
+
+class BinaryInPlace(Protocol):
+    def __call__(self, input: Tensor, other: Operand) -> Tensor:
+        """As the method of this name in torch."""
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def published(function: Function, name: str, doc: str) -> Function:
+    """Gives a closure its public name. Code of its own also keeps Dynamo from pooling its cache entries."""
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = "triton_ops", doc
+    function.__code__ = function.__code__.replace(co_name=name)
+    return function
+
+
+def _pair(name: str, new: Any, in_place: Any) -> tuple[Any, Any]:
+    return (
+        published(new, name, f"As `torch.{name}`."),
+        published(in_place, f"{name}_", f"`{name}`, written into `input`."),
+    )
+
+
+def unary(
+    name: str, function: Any, types: Rule, slope: Callable[..., Any] | None = None, **fields: Any
+) -> tuple[Unary, UnaryInPlace]:
+    """Register an op of one tensor, and give its public functions."""
+    fields = {"casts_to_out": types is to_floats, "derivatives": slope and slopes(slope), **fields}
+    op = entry(name, types=types, **fields)(function)
+
+    def new(input: Tensor, *, out: Tensor | None = None) -> Any:
+        return op(input, out=out)
+
+    def in_place(input: Tensor) -> Tensor:
+        return op.in_place(input)
+
+    return _pair(name, new, in_place)
+
+
+def binary(
+    name: str,
+    function: Any,
+    types: Rule,
+    formulas: Sequence[Callable[..., Any]] = (),
+    overloads: Overloads = TENSORS,
+    **fields: Any,
+) -> tuple[Binary, BinaryInPlace]:
+    """Register an op of `self` and `other`, and give its public functions."""
+    fields = {"casts_to_out": True, "derivatives": slopes(*formulas) if formulas else None, **fields}
+    op = entry(name, ("self", "other"), types=types, overloads=overloads, **fields)(function)
+
+    def new(input: Operand, other: Operand, *, out: Tensor | None = None) -> Any:
+        return op(input, other, out=out)
+
+    def in_place(input: Tensor, other: Operand) -> Tensor:
+        return op.in_place(input, other)
+
+    return _pair(name, new, in_place)

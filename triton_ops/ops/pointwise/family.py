@@ -1,0 +1,110 @@
+"""What the library needs of a pointwise op, from its scalar function and its dtype rule."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops import dtypes, flags, iterator
+from triton_ops.iterator import Ints, Layout
+from triton_ops.kernels import pointwise_plan
+from triton_ops.kernels.program import Program, Step, triton_types
+from triton_ops.library import Op, Output, Outs, Values
+from triton_ops.library.op import (
+    Plan,
+    batch_first,
+    check_cast,
+    check_dtype,
+    common_device,
+    layout_of,
+    stream_of,
+)
+from triton_ops.ops.pointwise.feeds import feed
+from triton_ops.ops.pointwise.promotion import Rule, Types, common_type
+
+
+def follow_operands(shape: Ints, *operands: Any, **_: Any) -> Ints:
+    if not flags.use_stride_compute_kernel:
+        return iterator.contiguous_strides(shape)
+    return iterator.pointwise_strides(shape, [layout_of(operand) for operand in operands])
+
+
+def broadcast(operands: Values) -> Ints:
+    try:
+        return iterator.broadcast_shapes([layout_of(operand).shape for operand in operands])
+    except ValueError as error:
+        raise RuntimeError(str(error)) from None
+
+
+@dataclass(eq=False, kw_only=True)
+class PointwiseOp(Op):
+    function: Any
+    """Takes the operands, the "Scalar" params, and then constants by name.
+
+    Those are the other params, `name` for the op's, and `coarse` for whether the result is a half.
+    """
+    types: Rule = common_type
+    strides: Callable[..., Ints] = follow_operands
+    """From the output's shape and the op's arguments."""
+    casts_to_out: bool = False
+    """Whether `out` may have another dtype than the result."""
+    takes_scalars: bool = False
+    """Whether the function gets numbers as scalars, to branch on, and not as blocks."""
+    single: str = ""
+    """An operand that must be a number or 0-dim."""
+    fuses: bool = True
+    follows_strides: bool = True
+
+    def result_types(self, types: Types) -> Sequence[torch.dtype]:
+        return (types.result,)
+
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        operands, params = self.split(values)
+        results = self.result_types(self.types(*operands, **params))
+        if self.single and (rank := len(layout_of(operands[self.operands.index(self.single)]).shape)):
+            raise RuntimeError(f"only supports a 0-dimensional {self.single}, but got {rank} dimension(s)")
+        device, shape = common_device(operands, outs), broadcast(operands)
+        for name, out, dtype in zip(self.outputs, outs, results):
+            check_cast(dtype, out) if self.casts_to_out else check_dtype(name, out, dtype)
+        layout = Layout(shape, self.strides(shape, *operands, **params))
+        return tuple(Output(layout, dtype, device) for dtype in results)
+
+    def step(self, picks: Sequence[int], types: Types, params: Mapping[str, Any], coarse: bool) -> Step:
+        constants = {"name": self.name, "coarse": coarse, **params}
+        names = list(inspect.signature(getattr(self.function, "fn", self.function)).parameters)[len(picks) :]
+        rounded = [types.rounded_to or dtype for dtype in types.inputs]
+        options = tuple(constants[name] for name in names)
+        typed = triton_types(rounded), triton_types(types.inputs)
+        return Step(self.function, tuple(picks), *typed, options, self.takes_scalars)
+
+    def program(self, types: Types, params: Mapping[str, Any]) -> Program:
+        count = len(types.inputs)
+        step = self.step(range(count), types, params, types.result in dtypes.HALVES)
+        return Program((step,), (count,), triton_types([types.result]))
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        operands, params = self.split(values)
+        types = self.types(*operands, **params)
+        streams, feeds = list(map(stream_of, targets)), []
+        for position, (value, dtype) in enumerate(zip(values, types.inputs)):
+            label = f"{self.name.strip('_')}: {self.argument_names[position]}"
+            limits = types.ranges.get(position), types.defaults.get(position)
+            stream, encode = feed(value, dtype, targets[0].device, label, *limits)
+            streams.append(stream)
+            feeds.append((position, encode))
+        return Plan(pointwise_plan.plan(self.program(types, params), streams), feeds)
+
+    def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
+        operands, params = self.split(values)
+        batched = batch_first(operands, samples, batch_dims)
+        # Promotion goes by the rank that the mapped function sees.
+        seen = samples[: len(operands)]
+        common = dtypes.result_type(x for x in seen if x is not None)
+        if dtypes.result_type(x for x in batched if x is not None) != common:
+            batched = [
+                x.to(common) if isinstance(x, Tensor) and x.dtype != torch.bool else x for x in batched
+            ]
+        return (*batched, *params.values())

@@ -1,0 +1,172 @@
+"""Powers, roots, exponentials and logarithms."""
+
+import math
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from triton_ops import dtypes
+from triton_ops._compat import jit
+from triton_ops.dtypes import Operand
+from triton_ops.kernels import maths
+from triton_ops.ops.pointwise.entries import (
+    binary,
+    entry,
+    in_float32,
+    slopes,
+    unary,
+)
+from triton_ops.ops.pointwise.formulas import Term, as_term, where
+from triton_ops.ops.pointwise.promotion import (
+    Range,
+    Types,
+    common_type,
+    floats_only,
+    promoted,
+    refuse,
+    to_floats,
+)
+
+_LN2, _LN10 = math.log(2), math.log(10)
+_WIDENED: dict[str, Any] = {"autocast": in_float32}
+
+exp, exp_ = unary("exp", maths.unary, to_floats, lambda g, out: g * out, **_WIDENED)
+exp2, exp2_ = unary("exp2", maths.unary, to_floats, lambda g, out: g * out * _LN2)
+expm1, expm1_ = unary("expm1", maths.unary, to_floats, lambda g, out: g * (out + 1), **_WIDENED)
+log, log_ = unary("log", maths.unary, to_floats, lambda g, self: g / self, **_WIDENED)
+log2, log2_ = unary("log2", maths.unary, to_floats, lambda g, self: g / (self * _LN2), **_WIDENED)
+log10, log10_ = unary("log10", maths.unary, to_floats, lambda g, self: g / (self * _LN10), **_WIDENED)
+log1p, log1p_ = unary("log1p", maths.unary, to_floats, lambda g, self: g / (self + 1), **_WIDENED)
+sqrt, sqrt_ = unary("sqrt", maths.sqrt, to_floats, lambda g, out: g / (2 * out))
+rsqrt, rsqrt_ = unary(
+    "rsqrt", maths.unary, to_floats, lambda g, out: -0.5 * g * (out * out * out), **_WIDENED
+)
+erf, erf_ = unary(
+    "erf", maths.unary, to_floats, lambda g, self: g * (-(self * self)).exp() * (2 / math.sqrt(math.pi))
+)
+hypot, hypot_ = binary(
+    "hypot",
+    maths.binary,
+    floats_only,
+    (lambda g, self, out: g * (self / out), lambda g, other, out: g * (other / out)),
+)
+
+
+@jit
+def _logaddexp(a: tl.tensor, b: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    total = tl.maximum(a, b) + maths.unary(maths.exp(-tl.abs(a - b), coarse), "log1p")
+    return tl.where((a == b) & (tl.abs(a) == float("inf")), a, total)
+
+
+logaddexp, _ = binary(
+    "logaddexp",
+    _logaddexp,
+    floats_only,
+    (
+        lambda g, self, other: g * (self - other).sigmoid(),
+        lambda g, self, other: g * (other - self).sigmoid(),
+    ),
+)
+
+
+@jit
+def _square(x: tl.tensor) -> tl.tensor:
+    return x * x
+
+
+square, square_ = unary(
+    "square",
+    _square,
+    lambda self: promoted(dtypes.result_type((self, 2)), 1),
+    lambda g, self: g * (2 * self),
+    casts_to_out=True,
+    **_WIDENED,
+)
+
+
+@jit
+def _integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """A negative exponent leaves only the bases 1 and -1 with more than 0."""
+    base, exponent = tl.broadcast(base, exponent)
+    wide: tl.constexpr = tl.int64 if base.dtype == tl.int64 else tl.int32
+    factor, rest = base.to(wide), exponent.to(wide)
+    power = tl.full(factor.shape, 1, wide)
+    # Past this many squarings an even base has become 0, and an odd one 1.
+    for _ in range(base.dtype.primitive_bitwidth):
+        power = tl.where(rest & 1 != 0, power * factor, power)
+        factor, rest = factor * factor, rest >> 1
+    return tl.where((exponent < 0) & (tl.abs(base.to(wide)) != 1), 0, power)
+
+
+@jit
+def _power_of_number(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """The exponents that eager takes apart, with their own special values: (-inf) ** 0.5 is NaN."""
+    if exponent == 2:
+        power = x * x
+    elif exponent == 3:
+        power = x * x * x
+    elif exponent == 1:
+        power = x
+    elif exponent == 0.5:
+        power = maths.sqrt(x)
+    elif exponent == -0.5:
+        power = maths.unary(x, "rsqrt")
+    elif exponent == -1:
+        power = maths.reciprocal(x)
+    elif exponent == -2:
+        power = maths.reciprocal(x * x)
+    else:
+        power = maths.binary(x, tl.broadcast_to(exponent, x.shape), "pow")
+    return power
+
+
+def _pow_types(self: Operand, exponent: Operand) -> Types:
+    types = common_type(self, exponent)
+    if types.result == torch.bool and isinstance(exponent, Tensor):
+        raise refuse(torch.bool)
+    if not dtypes.is_integral(types.result):
+        return types
+    most = torch.iinfo(types.inputs[1]).max
+    return types._replace(ranges={1: Range(0, most, f"is outside [0, {most}], as integer powers must be")})
+
+
+def _by_base(g: Term, self: Term, exponent: Any) -> Any:
+    if isinstance(exponent, Term):
+        return where(exponent == 0, 0, g * (exponent * self.pow(exponent - 1)))
+    return 0 if exponent == 0 else g * (exponent * self.pow(exponent - 1))
+
+
+def _by_exponent(g: Term, self: Any, exponent: Term, out: Term) -> Term:
+    base = as_term(self)
+    return g * where((base == 0) & (exponent >= 0), 0, out * base.log())
+
+
+@entry(
+    operands=("self", "exponent"),
+    overloads={"Tensor": (), "Scalar": ("exponent",), "ScalarSelf": ("self",)},
+    types=_pow_types,
+    casts_to_out=True,
+    takes_scalars=True,
+    derivatives=slopes(_by_base, _by_exponent),
+    **_WIDENED,
+)
+@jit
+def _pow(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    if base.dtype.is_int():
+        return _integer_power(base, exponent)
+    elif len(exponent.shape) == 0:
+        return _power_of_number(base, exponent)
+    else:
+        return maths.binary(tl.broadcast_to(base, exponent.shape), exponent, "pow")
+
+
+def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tensor:
+    """``input ** exponent``, as `torch.pow`."""
+    return _pow(input, exponent, out=out)
+
+
+def pow_(input: Tensor, exponent: Operand) -> Tensor:
+    """`pow`, written into `input`."""
+    return _pow.in_place(input, exponent)
