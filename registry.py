@@ -35,6 +35,7 @@ class Entry:
     mirrors: bool = False  # the entry before it, whose derivatives and tracing it shares
     form: str = ""  # tells entries of one name apart
     deviations: str = ""
+    precise: Callable[..., Any] | None = None  # in place of an `eager` that cancels even in float64
 
     @property
     def id(self) -> str:
@@ -65,6 +66,8 @@ _DEVIATIONS = {
     "div-floor": f"Halves round the fp32 quotient. {_DIVISION}",
     "floor_divide": 'As `div` with `rounding_mode="floor"`. Has a derivative, of 0.',
     "clamp": "A bound of NaN always gives NaN.",
+    "gelu": "Keeps its digits for negative inputs.",
+    "gelu-tanh": "Halves keep their digits for negative inputs.",
     "heaviside": "Has a derivative.",
     "round-2": "Halves are scaled in fp32.",
     "pow": "A number is not first rounded to a half.",
@@ -81,6 +84,12 @@ _OPINFO_VARIANTS = {
     "div-floor": "floor_rounding",
     "round-2": "decimals_3",
 }
+
+
+def _precise_gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return 0.5 * torch.erfc(x * -(0.5**0.5)) * x
+    return x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))
 
 
 def _activation(name: str) -> Callable[..., Tensor]:
@@ -108,6 +117,7 @@ def _pointwise(op: PointwiseOp, kwargs: dict[str, Any]) -> Entry:
         single=op.operands.index(op.single) if op.single else None,
         differentiable=bool(op.derivatives),
         deviations=_DEVIATIONS.get(label, ""),
+        precise=_precise_gelu if name == "gelu" else None,
     )
 
     def accepts(dtype: torch.dtype) -> bool:

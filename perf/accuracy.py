@@ -47,7 +47,7 @@ def worst_errors() -> list[dict[str, Any]]:
             kwargs = dict(entry.kwargs)
             if entry.name == "nan_to_num":  # float64 has other limits
                 kwargs = {"posinf": torch.finfo(dtype).max, "neginf": torch.finfo(dtype).min}
-            exact = in_float64(entry.eager, operands, kwargs)
+            exact = in_float64(entry.precise or entry.eager, operands, kwargs)
             cell = row[dtypes.short_name(dtype)] = {}
             for label, function in (("ours", entry.ours), ("eager", entry.eager)):
                 errors = ulps(function(*operands, **kwargs), exact)

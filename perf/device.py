@@ -17,6 +17,7 @@ import triton_ops
 from perf import scans
 from perf.workloads import WORKLOADS, Workload
 from triton_ops.testing.compare import (
+    NOISE_ULPS,
     in_float64,
     mismatch,
     reduction_mismatch,
@@ -142,6 +143,9 @@ def _problem(workload: Workload, args: tuple[Tensor, ...], result: Any, implemen
         return None if right else "not the largest values, or not at their indices"
     if "fold_" in workload.name and "unfold" not in workload.name:
         return reduction_mismatch(result, call, args, {})
+    if re.search("float32/gelu$|SwiGLU", workload.name):  # other roundings than eager's, and several
+        noise = NOISE_ULPS * torch.finfo(torch.float32).eps * result.abs().float()
+        return mismatch(result, call, args, {}, atol=noise)
     if not re.search("scan|recurrence", workload.name):
         return mismatch(result, call, args, {}, strides=implementation == "ours")
     if workload.family != "big" and implementation == "ours":

@@ -83,7 +83,7 @@ def main() -> int:
     if failures:
         sys.exit("\n".join(f"{name}, {who}: {why}" for (name, who), why in failures.items()))
     bandwidth = device.copy_bandwidth()
-    results = device.setting(bandwidth) | {
+    results: render.Results = device.setting(bandwidth) | {
         "workloads": [device.measure(workload, _PAIR, bandwidth, {}) for workload in chosen],
         "backward": [] if options.only else pointwise.backward_times(bandwidth),
         "errors": [] if options.only else accuracy.worst_errors(),

@@ -122,6 +122,8 @@ def builds():
     for mode in (None, "floor"):
         yield f"div_{mode}", launch_of("div", meta(9), meta(9), rounding_mode=mode)
     yield "cat", launch_of("cat", [meta(64, 64), meta(64, 64)], dim=1).steps[0][0]
+    yield "pad", launch_of("pad", meta(9, 64, 64, dtype=bf16), pad=[1, 1, 1, 1]).steps[0][0]
+    yield "stack", launch_of("stack", [meta(99, dtype=torch.bool)] * 2, dim=1).steps[0][0]
     yield "flip", launch_of("flip", meta(64, 64, dtype=bf16), dims=[1]).steps[0][0]
     for dtype in (bf16, f64, torch.int8, torch.bool):
         yield f"functions_{dtypes.short_name(dtype)}_64", every_function(dtype)

@@ -254,9 +254,9 @@ def test_mistakes_get_a_clear_message_and_register_nothing(message):
 
 
 def test_mistakes_that_show_at_the_first_call():
-    with pytest.raises(RuntimeError, match='(?s)halve.*pass promotion="float"'):
+    with pytest.raises(RuntimeError, match=r'(?s)halve.*pass promotion="float"'):
         pointwise("tests::halve")(halve)(rand(3, dtype=i32))
-    with pytest.raises(RuntimeError, match="(?s)passes.*another number of values"):
+    with pytest.raises(RuntimeError, match=r"(?s)passes.*another number of values"):
         pointwise("tests::passes")(passes_a_pair_on)(rand(3))
     with pytest.raises(TypeError, match="must return 1 tensor"):
         pointwise("tests::twice", derivative=lambda g, x: (g, g))(halve)(rand().requires_grad_()).backward()

@@ -103,6 +103,19 @@ def test_channels_last_is_kept_as_in_eager(shape):
     check("pad", x, (0, 0))
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, bf16, f64], ids=dtypes.short_name)
+def test_short_unaligned_pieces_are_written_in_one_walk(dtype):
+    x = rand(5, 30, 64, dtype=dtype)
+    check("pad", x, (1, 2, -3, 1), value=1)
+    check("roll", x, (3, -1), (1, 2))
+    check("cat", [x[..., :3], x.float(), x[..., 1:]], -1)
+    check("stack", [x, x.flip(0)], -1)
+    assert paths_taken() == {"interleaved, 32-bit"}
+    check("cat", [x, x[..., :32]], -1)
+    check("pad", x.mT, (1, 2))
+    assert not any("interleaved" in path for path in paths_taken())
+
+
 def test_like_pieces_share_launches(monkeypatch):
     launches, runner = [], triton_ops.kernels.launch.Launch.runner
     monkeypatch.setattr(

@@ -53,7 +53,7 @@ def test_special_values_in_every_dtype(entry):
 
         def exact(operands=operands):
             wide = [x if x.dtype == torch.bool and entry.mask is not None else x.double() for x in operands]
-            return entry.eager(*wide, **entry.kwargs)
+            return (entry.precise or entry.eager)(*wide, **entry.kwargs)
 
         assert value_mismatch(ours, expected, exact) is None, dtype
         if entry.name not in TIES_OF_ZEROS and (DEVICE, entry.id) != ("cpu", "gelu"):  # oneDNN loses the sign
@@ -87,7 +87,7 @@ def test_accuracy_over_the_whole_range(entry):
             dtype,
         )
         ours, eager = entry.ours(*operands, **entry.kwargs), in_eager(entry, *operands)
-        exact = in_float64(entry.eager, operands, entry.kwargs)
+        exact = in_float64(entry.precise or entry.eager, operands, entry.kwargs)
         assert value_mismatch(ours, eager, exact.clone, cancellation(entry, operands)) is None, dtype
 
 

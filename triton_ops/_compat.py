@@ -260,13 +260,15 @@ def interpreting() -> Iterator[None]:
             interpreter._patch_lang, builder.options = patch, options
 
 
-def apply_in_float64(function: Callable[..., Any], *blocks: Any) -> Any:
-    """In the interpreter: a NumPy function of blocks that have one type."""
+def apply_in_float64(function: Callable[..., Any], *operands: Any) -> Any:
+    """In the interpreter: a NumPy function of numbers, and of blocks that have one type and shape."""
     from triton.runtime.interpreter import TensorHandle
 
-    first = blocks[0].handle
-    data = function(*(block.handle.data.astype(float) for block in blocks)).astype(first.data.dtype)
-    return triton.language.tensor(TensorHandle(data, first.dtype), blocks[0].type)
+    block = next(each for each in operands if isinstance(each, triton.language.tensor))
+    kind = block.handle.data.dtype.type
+    arrays = [x.handle.data if isinstance(x, triton.language.tensor) else kind(x) for x in operands]
+    data = function(*(array.astype(float) for array in arrays)).astype(kind)
+    return triton.language.tensor(TensorHandle(data, block.handle.dtype), block.type)
 
 
 @triton.language.core.builtin

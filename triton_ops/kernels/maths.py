@@ -1,6 +1,7 @@
-"""The functions of the vendor's maths library, which eager calls too. NumPy stands in when interpreted.
+"""The functions of the vendor's maths library, and the steps that our own are built of.
 
-With `coarse`, a result is bound for a 16-bit type, and the GPU's quick approximations are good enough.
+NumPy stands in when interpreted. With `coarse`, a result is bound for a 16-bit type, and the GPU's quick
+approximations are good enough.
 """
 
 import functools
@@ -16,6 +17,7 @@ from triton_ops._compat import jit
 
 _IN_NUMPY: dict[str, Any] = {
     "erf": np.vectorize(math.erf, otypes=[float]),
+    "erfc": np.vectorize(math.erfc, otypes=[float]),
     "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,
     "nearbyint": np.rint,
     "pow": np.power,
@@ -66,6 +68,42 @@ fma = functools.partial(_in_numpy, "fma") if _compat.INTERPRETING else _fma
 
 
 @jit
+def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Rounded, where the compiler could fuse ``a * b`` into a sum."""
+    return fma(a, b, 0.0)
+
+
+@jit
+def polynomial(x: tl.tensor, coefficients: tl.tuple) -> tl.tensor:
+    """In fp32, with the lowest power first."""
+    degree: tl.constexpr = len(coefficients) - 1
+    total = fma(x, coefficients[degree], coefficients[degree - 1])
+    for k in tl.static_range(2, degree + 1):
+        total = fma(total, x, coefficients[degree - k])
+    return total
+
+
+@jit
+def copysign(magnitude: tl.tensor, sign: tl.tensor) -> tl.tensor:
+    """By bits, so also for halves: widening a NaN loses its sign."""
+    width: tl.constexpr = sign.dtype.primitive_bitwidth
+    bits: tl.constexpr = tl.int16 if width == 16 else tl.int32 if width == 32 else tl.int64
+    low: tl.constexpr = (1 << width - 1) - 1
+    joined = magnitude.to(bits, bitcast=True) & low | sign.to(bits, bitcast=True) & (-low - 1)
+    return joined.to(sign.dtype, bitcast=True)
+
+
+@jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@jit
+def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@jit
 def reciprocal(x: tl.tensor, coarse: tl.constexpr = False) -> tl.tensor:
     return divide(tl.full(x.shape, 1, x.dtype), x, coarse)
 
@@ -104,5 +142,16 @@ def quick_reciprocal(x: tl.tensor) -> tl.tensor:
         guess = tl.inline_asm_elementwise("rcp.approx.ftz.f64 $0, $1;", "=d,d", [x], tl.float64, True, 1)
         error = 1 - x * guess
         return guess + guess * (error + error * error)
+    elif not _compat.INTERPRETING and _compat.compiling_ptx():
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:
         return 1 / x
+
+
+@jit
+def quick_rsqrt(x: tl.tensor) -> tl.tensor:
+    """Of a normal fp32, to about 2 units in the last place."""
+    if not _compat.INTERPRETING and _compat.compiling_ptx():
+        return tl.inline_asm_elementwise("rsqrt.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        return unary(x, "rsqrt")

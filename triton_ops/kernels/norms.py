@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 
 from triton_ops._compat import jit
-from triton_ops.kernels import exponents, maths, powers, reducers, states
+from triton_ops.kernels import exponents, maths, ratio_power, reducers, states
 from triton_ops.kernels.reducers import Reducer
 
 
@@ -53,7 +53,7 @@ def _power_ratio(x: tl.tensor, peak: tl.tensor, p: tl.tensor) -> tl.tensor:
         whole = (exponent - peak_exponent).to(x.dtype)
         fraction = maths.quick_log2(tl.abs(mantissa)) - maths.quick_log2(tl.abs(peak_mantissa))
     else:
-        whole, fraction = powers.log2_ratio(x, peak)
+        whole, fraction = ratio_power.log2_ratio(x, peak)
     return p.to(x.dtype) * (whole + fraction)
 
 

@@ -1,49 +1,60 @@
-"""Fills a tensor piece by piece, each a strided copy by the pointwise kernels."""
+"""Fills a tensor from several pieces in one walk over it, for pieces that interleave in short runs."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from triton_ops.iterator import Ints, Layout
-from triton_ops.kernels import pointwise_plan
-from triton_ops.kernels.launch import Stages, Stream
-from triton_ops.kernels.program import copying
+import triton.language as tl
 
-PIECES_PER_LAUNCH = 8
+from triton_ops._compat import jit
+from triton_ops.kernels.axis import Axis, offsets
+from triton_ops.kernels.numerics import convert, from_word
 
 
-class Piece(NamedTuple):
-    """A box of the target, and where it comes from. Starts are in elements."""
+class Box(NamedTuple):
+    """Where a piece is."""
 
-    shape: Ints
-    target_start: int
-    source: int
-    strides: Ints  # in the source
-    source_start: int = 0
+    start: Any  # the source's offset for the target's first element, which may lie outside the piece
+    corner: Any  # in each dim that is cut
+    shape: Any
 
 
-def plan(target: Stream, sources: Sequence[Stream], pieces: Sequence[Piece]) -> Stages:
-    """The operands are the target and the sources.
+@jit
+def _block(
+    operands: tl.tuple, background: tl.tensor, boxes: tl.tuple, index: tl.tensor, mask: tl.tensor, axis: Axis
+) -> None:
+    at = offsets(index, axis)
+    unsigned: tl.constexpr = tl.uint32 if index.dtype == tl.int32 else tl.uint64
+    result = tl.broadcast_to(background, index.shape)
+    for k in tl.static_range(len(boxes)):
+        inside = tl.full(index.shape, True, tl.int1) if mask is None else mask
+        for cut in tl.static_range(len(boxes[k].corner)):
+            along = at[1 + len(boxes) + cut] - boxes[k].corner[cut]
+            inside &= along.to(unsigned) < boxes[k].shape[cut].to(unsigned)
+        value = tl.load(operands[1 + k] + (at[1 + k] + boxes[k].start), inside)
+        result = tl.where(inside, convert(value, result.dtype), result)
+    tl.store(operands[0] + at[0], result, mask)
 
-    Like pieces share a launch. Where they interleave, they then fill each line while it is in the cache.
+
+@jit
+def interleaved_kernel(
+    operands: tl.tuple,
+    word: tl.constexpr,
+    index_type: tl.constexpr,
+    boxes: tl.tuple,
+    axis: Axis,
+    block: tl.constexpr,
+) -> None:
+    """The operands are the target, each piece's source, and with a `word` the number for all other places.
+
+    The axis has strides for the target, for each piece, and for each cut dim, where they give the coordinate.
     """
-    alike: dict[tuple[object, ...], list[Piece]] = {}
-    for piece in pieces:
-        if 0 not in piece.shape:
-            alike.setdefault((piece.shape, piece.strides, sources[piece.source].dtype), []).append(piece)
-    steps = []
-    for group in alike.values():
-        for first in range(0, len(group), PIECES_PER_LAUNCH):
-            batch = group[first : first + PIECES_PER_LAUNCH]
-            streams = [
-                target._replace(layout=Layout(piece.shape, target.layout.strides), start=piece.target_start)
-                for piece in batch
-            ]
-            streams += [
-                sources[piece.source]._replace(
-                    layout=Layout(piece.shape, piece.strides), start=piece.source_start
-                )
-                for piece in batch
-            ]
-            launch = pointwise_plan.plan(copying(target.dtype, len(batch)), streams)
-            steps.append((launch, (0,) * len(batch) + tuple(1 + piece.source for piece in batch)))
-    return Stages(tuple(steps), (), " + ".join(sorted({launch.path for launch, _ in steps})))
+    dtype: tl.constexpr = operands[0].dtype.element_ty
+    if word is None:
+        background = convert(tl.full((), 0, tl.int32), dtype)
+    else:
+        background = convert(from_word(operands[len(boxes) + 1], word), dtype)
+    start = tl.program_id(0).to(index_type) * block
+    index = start + tl.arange(0, block)
+    if start + block <= axis.size:
+        _block(operands, background, boxes, index, None, axis)
+    else:
+        _block(operands, background, boxes, index, index < axis.size, axis)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triton_ops import _compat, flags, iterator
 from triton_ops.iterator import Ints, Layout
-from triton_ops.kernels import pieces
+from triton_ops.kernels import pieces_plan
 from triton_ops.kernels.launch import pass_tensor
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.caller import Caller
@@ -57,9 +57,10 @@ class _Join(Op):
             if self.adds_dim:
                 shape, strides = _inserted(shape, dim, 1), _inserted(strides, dim, 0)
             if not _is_void(shape):
-                parts.append(pieces.Piece(shape, filled * target.layout.strides[dim], position, strides))
+                corner = _inserted((0,) * (len(shape) - 1), dim, filled)
+                parts.append(pieces_plan.Piece(corner, shape, position, strides))
                 filled += shape[dim]
-        launches = pieces.plan(stream_of(target), list(map(stream_of, tensors)), parts)
+        launches = pieces_plan.plan(stream_of(target), list(map(stream_of, tensors)), parts)
         return Plan(launches, [(position, pass_tensor) for position in range(len(tensors))])
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:

@@ -11,9 +11,9 @@ from torch import Tensor
 from triton_ops import flags, iterator
 from triton_ops.dtypes import Number
 from triton_ops.iterator import Ints, Layout
-from triton_ops.kernels import pieces
+from triton_ops.kernels import pieces_plan
 from triton_ops.kernels.launch import pass_tensor
-from triton_ops.kernels.pieces import Piece
+from triton_ops.kernels.pieces_plan import Piece, offset
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.caller import as_number
 from triton_ops.library.derivatives import PerOperand
@@ -22,12 +22,8 @@ from triton_ops.ops.pointwise.feeds import feed
 from triton_ops.ops.pointwise.promotion import range_of
 
 
-def _offset(corner: Sequence[int], strides: Ints) -> int:
-    return sum(index * stride for index, stride in zip(corner, strides))
-
-
 def _copied(x: Tensor, target: Output, parts: Sequence[Piece]) -> Plan:
-    return Plan(pieces.plan(stream_of(target), [stream_of(x)], parts), [(0, pass_tensor)])
+    return Plan(pieces_plan.plan(stream_of(target), [stream_of(x)], parts), [(0, pass_tensor)])
 
 
 def _batched_dims(dims: Sequence[int], rank: int) -> list[int]:
@@ -49,7 +45,7 @@ class _Flip(Op):
         (shape, strides), flipped = layout_of(x), {wrap_dim(dim, x.ndim) for dim in dims}
         last = [size - 1 if dim in flipped else 0 for dim, size in enumerate(shape)]
         backwards = tuple(-stride if dim in flipped else stride for dim, stride in enumerate(strides))
-        return _copied(x, targets[0], [Piece(shape, 0, 0, backwards, _offset(last, strides))])
+        return _copied(x, targets[0], [Piece((0,) * x.ndim, shape, 0, backwards, offset(last, strides))])
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         return values[0].movedim(batch_dims[0], 0), _batched_dims(values[1], samples[0].ndim)
@@ -111,14 +107,14 @@ class _Roll(Op):
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         (x, shifts, dims), (target,) = values, targets
-        (shape, strides), onto = layout_of(x), target.layout.strides
+        shape, strides = layout_of(x)
         parts = []
         if not dims and shape:
             count = math.prod(shape)
             shift = shifts[0] % count
             for (corner, box), before in _boxes_around(shape, -shift % count):
                 moved = shift if before or not shift else shift - count
-                parts.append(Piece(box, _offset(corner, onto) + moved, 0, strides, _offset(corner, strides)))
+                parts.append(Piece(corner, box, 0, strides, offset(corner, strides), moved))
             return _copied(x, target, parts)
 
         sides = []  # for each dim and each of its two parts: the size, and the starts in source and target
@@ -127,7 +123,7 @@ class _Roll(Op):
             sides.append([(size - shift, 0, shift)] + [(shift, size - shift, 0)] * bool(shift))
         for chosen in itertools.product(*sides):
             box, corner, place = zip(*chosen) if chosen else ((), (), ())
-            parts.append(Piece(box, _offset(place, onto), 0, strides, _offset(corner, strides)))
+            parts.append(Piece(place, box, 0, strides, offset(corner, strides)))
         return _copied(x, target, parts)
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
@@ -165,6 +161,10 @@ def _margins(pad: Sequence[int], rank: int) -> list[tuple[int, int]]:
     return [(0, 0)] * (rank - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
 
 
+def _with(values: Ints, dim: int, value: int) -> Ints:
+    return (*values[:dim], value, *values[dim + 1 :])
+
+
 class _Pad(Op):
     def unsupported(self, values: Values, outs: Outs) -> str | None:
         return f"mode {values[2]!r}" if values[2] != "constant" else super().unsupported(values, outs)
@@ -189,18 +189,17 @@ class _Pad(Op):
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         (x, pad, _, value), (target,) = values, targets
         margins, (box, onto) = _margins(pad, x.ndim), target.layout
-        parts, start = [], 0
+        parts, corner = [], (0,) * x.ndim
         # The slowest dims first, whose borders then are long runs.
         for dim in sorted(range(x.ndim), key=lambda dim: -onto[dim]):
             before, after = (max(width, 0) for width in margins[dim])
             for first, size in ((0, before), (box[dim] - after, after)):
-                border = (*box[:dim], size, *box[dim + 1 :])
-                parts.append(Piece(border, start + first * onto[dim], 1, (0,) * x.ndim))
-            box, start = (*box[:dim], box[dim] - before - after, *box[dim + 1 :]), start + before * onto[dim]
+                parts.append(Piece(_with(corner, dim, first), _with(box, dim, size), 1, (0,) * x.ndim))
+            corner, box = _with(corner, dim, before), _with(box, dim, box[dim] - before - after)
         cut = [max(-before, 0) for before, _ in margins]
-        parts.append(Piece(box, start, 0, x.stride(), _offset(cut, x.stride())))
+        parts.append(Piece(corner, box, 0, x.stride(), offset(cut, x.stride())))
         filler, encode = feed(value, x.dtype, x.device, "pad: value", range_of(x.dtype), default=0)
-        launches = pieces.plan(stream_of(target), [stream_of(x), filler], parts)
+        launches = pieces_plan.plan(stream_of(target), [stream_of(x), filler], parts)
         return Plan(launches, [(0, pass_tensor), (3, encode)])
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops._compat import jit
-from triton_ops.kernels import maths, powers
+from triton_ops.kernels import maths, ratio_power
 from triton_ops.library import Param
 from triton_ops.ops.extrema import matches
 from triton_ops.ops.pointwise.arithmetic import mul
@@ -83,7 +83,7 @@ def _norm_slope(
     if linear:  # the GPU divides 0 on a slow path
         slope = weight * maths.divide(tl.where(flat, 1, x), norm)
     else:
-        slope = tl.where(power == 0, weight, powers.times_ratio_power(weight, x, norm, power))
+        slope = tl.where(power == 0, weight, ratio_power.times_ratio_power(weight, x, norm, power))
         if odd:
             slope *= sign_of(x)
     return tl.where(flat, weight * 0, slope)

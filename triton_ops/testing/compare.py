@@ -122,7 +122,7 @@ def mismatch(
     kwargs: dict[str, Any],
     *,
     strides: bool = True,
-    atol: float = 0,
+    atol: float | Tensor = 0,
 ) -> str | None:
     """What is wrong with `ours` as the result of `reference(*args, **kwargs)`, if anything."""
     eager = reference(*args, **kwargs)

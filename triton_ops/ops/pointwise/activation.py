@@ -10,10 +10,10 @@ from torch import Tensor
 
 from triton_ops._compat import jit
 from triton_ops.dtypes import Number
-from triton_ops.kernels import maths
+from triton_ops.kernels import elementary, gaussian, maths
+from triton_ops.kernels.maths import larger, smaller
 from triton_ops.library import Param
 from triton_ops.library.caller import Caller, as_number
-from triton_ops.ops.pointwise.bounds import larger, smaller
 from triton_ops.ops.pointwise.entries import (
     UnaryInPlace,
     entry,
@@ -171,17 +171,23 @@ def silu_slope(g: Term, self: Term) -> Term:
 silu, silu_ = _without_params("silu", _silu, silu_slope)
 
 
-@jit
-def _gelu_by_erf(x: tl.tensor) -> tl.tensor:
-    return x * 0.5 * (1 + maths.unary(x * 0.7071067811865476, "erf"))
+def _density(x: Term) -> Term:
+    return (x * x * -0.5).exp() * (1 / math.sqrt(2 * math.pi))
+
+
+entry(
+    "_normal_cdf",
+    reference=torch.special.ndtr,
+    types=floats_only,
+    derivatives=slopes(lambda g, self: g * _density(self)),
+)(gaussian.normal_cdf)
 
 
 def _gelu_slope(g: Term, self: Term, approximate: str) -> Term:
-    square = self * self
     if approximate == "none":
-        density = (square * -0.5).exp() * (1 / math.sqrt(2 * math.pi))
-        return g * (0.5 * (1 + (self * math.sqrt(0.5)).erf()) + self * density)
+        return g * (self._normal_cdf() + self * _density(self))
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
+    square = self * self
     linear, cubic = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
     s = (self * (linear + cubic * square)).sigmoid()
     return g * (s + self * s * (1 - s) * (linear + 3 * cubic * square))
@@ -197,7 +203,7 @@ def _gelu_types(self: Tensor, approximate: str) -> Types:
 @jit
 def _gelu(x: tl.tensor, approximate: tl.constexpr, coarse: tl.constexpr) -> tl.tensor:
     if approximate == "none":
-        return _gelu_by_erf(x)
+        return x * gaussian.normal_cdf(x, coarse)
     else:
         inner = 0.7978845608028654 * (x + 0.044715 * (x * x * x))
         if coarse:
@@ -224,7 +230,12 @@ def gelu_(input: Tensor, approximate: str = "none") -> Tensor:
 )
 @jit
 def _softplus(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
-    smooth = maths.divide(maths.unary(maths.exp(x * beta, coarse), "log1p"), beta, coarse)
+    if coarse:
+        smooth = (_relu(x * beta) + elementary.log1p_of_fraction(tl.exp(-tl.abs(x * beta)), coarse)) * (
+            1 / beta
+        )
+    else:
+        smooth = maths.divide(maths.unary(maths.exp(x * beta), "log1p"), beta)
     return tl.where(x * beta > threshold, x, smooth)
 
 

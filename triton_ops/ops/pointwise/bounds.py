@@ -12,6 +12,7 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops._compat import jit
 from triton_ops.dtypes import Number, Operand
+from triton_ops.kernels.maths import larger, smaller
 from triton_ops.library import Param
 from triton_ops.library.caller import as_number
 from triton_ops.ops.pointwise.entries import (
@@ -27,16 +28,6 @@ from triton_ops.ops.pointwise.promotion import (
     promoted,
     range_of,
 )
-
-
-@jit
-def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, tl.PropagateNan.ALL)
-
-
-@jit
-def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.minimum(a, b, tl.PropagateNan.ALL)
 
 
 def _unless(g: Term, loses: Term, ties: Term) -> Term:

@@ -30,23 +30,25 @@ from triton_ops.ops.pointwise.promotion import (
 
 
 @jit
+def _opposed(rest: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Whether `rest` is not 0, and of the other sign."""
+    if rest.dtype.is_int():
+        return (rest != 0) & ((rest < 0) != (divisor < 0))
+    else:
+        return rest * maths.copysign(tl.full(rest.shape, 1, rest.dtype), divisor) < 0
+
+
+@jit
 def _floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """As Python's `//`: floor(a / b) is one too high where the division rounds up to an integer."""
     if a.dtype.is_int():
         quotient = a // b  # Triton truncates
-        return quotient - ((quotient * b != a) & ((a < 0) != (b < 0))).to(a.dtype)
+        return quotient - _opposed(a - quotient * b, b).to(a.dtype)
     else:
-        remainder = _fmod(a, b)
-        multiple = tl.where(b == 0, a, a - remainder)
-        # The GPU divides 0 on a slow path, and this 0 has lost its sign anyway.
-        is_zero = (multiple == 0) & (b != 0)
-        zero = a * 0 * tl.where(b < 0, -1, 1)
-        nearly_whole = tl.where(is_zero, zero, maths.divide(tl.where(is_zero, b, multiple), b))
-        nearly_whole = tl.where(
-            (remainder != 0) & ((remainder < 0) != (b < 0)), nearly_whole - 1, nearly_whole
-        )
-        whole = tl.floor(nearly_whole)
-        return tl.where(nearly_whole - whole > 0.5, whole + 1, whole)
+        whole = tl.floor(maths.divide(a, b))
+        rest = tl.where(whole == 0, a, maths.fma(-whole, b, a))  # its sign is exact
+        whole = tl.where(_opposed(rest, b), whole - 1, whole)
+        return tl.where((tl.abs(a) == float("inf")) & (b != 0), float("nan"), whole)
 
 
 floor_divide, floor_divide_ = binary(
@@ -126,7 +128,7 @@ fmod, fmod_ = binary(
 @jit
 def _remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     rest = _fmod(a, b)
-    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+    return tl.where(_opposed(rest, b), rest + b, rest)
 
 
 remainder, remainder_ = binary(

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops._compat import jit
 from triton_ops.dtypes import Operand
-from triton_ops.kernels import maths
+from triton_ops.kernels import elementary, gaussian, maths, power
 from triton_ops.ops.pointwise.entries import (
     binary,
     entry,
@@ -44,11 +44,11 @@ rsqrt, rsqrt_ = unary(
     "rsqrt", maths.unary, to_floats, lambda g, out: -0.5 * g * (out * out * out), **_WIDENED
 )
 erf, erf_ = unary(
-    "erf", maths.unary, to_floats, lambda g, self: g * (-(self * self)).exp() * (2 / math.sqrt(math.pi))
+    "erf", gaussian.erf, to_floats, lambda g, self: g * (-(self * self)).exp() * (2 / math.sqrt(math.pi))
 )
 hypot, hypot_ = binary(
     "hypot",
-    maths.binary,
+    elementary.hypot,
     floats_only,
     (lambda g, self, out: g * (self / out), lambda g, other, out: g * (other / out)),
 )
@@ -56,7 +56,7 @@ hypot, hypot_ = binary(
 
 @jit
 def _logaddexp(a: tl.tensor, b: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
-    total = tl.maximum(a, b) + maths.unary(maths.exp(-tl.abs(a - b), coarse), "log1p")
+    total = tl.maximum(a, b) + elementary.log1p_of_fraction(maths.exp(-tl.abs(a - b)), coarse)
     return tl.where((a == b) & (tl.abs(a) == float("inf")), a, total)
 
 
@@ -84,42 +84,6 @@ square, square_ = unary(
     casts_to_out=True,
     **_WIDENED,
 )
-
-
-@jit
-def _integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """A negative exponent leaves only the bases 1 and -1 with more than 0."""
-    base, exponent = tl.broadcast(base, exponent)
-    wide: tl.constexpr = tl.int64 if base.dtype == tl.int64 else tl.int32
-    factor, rest = base.to(wide), exponent.to(wide)
-    power = tl.full(factor.shape, 1, wide)
-    # Past this many squarings an even base has become 0, and an odd one 1.
-    for _ in range(base.dtype.primitive_bitwidth):
-        power = tl.where(rest & 1 != 0, power * factor, power)
-        factor, rest = factor * factor, rest >> 1
-    return tl.where((exponent < 0) & (tl.abs(base.to(wide)) != 1), 0, power)
-
-
-@jit
-def _power_of_number(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """The exponents that eager takes apart, with their own special values: (-inf) ** 0.5 is NaN."""
-    if exponent == 2:
-        power = x * x
-    elif exponent == 3:
-        power = x * x * x
-    elif exponent == 1:
-        power = x
-    elif exponent == 0.5:
-        power = maths.sqrt(x)
-    elif exponent == -0.5:
-        power = maths.unary(x, "rsqrt")
-    elif exponent == -1:
-        power = maths.reciprocal(x)
-    elif exponent == -2:
-        power = maths.reciprocal(x * x)
-    else:
-        power = maths.binary(x, tl.broadcast_to(exponent, x.shape), "pow")
-    return power
 
 
 def _pow_types(self: Operand, exponent: Operand) -> Types:
@@ -153,13 +117,13 @@ def _by_exponent(g: Term, self: Any, exponent: Term, out: Term) -> Term:
     **_WIDENED,
 )
 @jit
-def _pow(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+def _pow(base: tl.tensor, exponent: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
     if base.dtype.is_int():
-        return _integer_power(base, exponent)
+        return power.of_integers(base, exponent)
     elif len(exponent.shape) == 0:
-        return _power_of_number(base, exponent)
+        return power.of_a_number(base, exponent, coarse)
     else:
-        return maths.binary(tl.broadcast_to(base, exponent.shape), exponent, "pow")
+        return power.of_floats(tl.broadcast_to(base, exponent.shape), exponent, coarse)
 
 
 def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tensor:

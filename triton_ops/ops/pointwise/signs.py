@@ -20,6 +20,7 @@ from triton_ops.ops.pointwise.formulas import Term, where
 from triton_ops.ops.pointwise.promotion import (
     Types,
     common_type,
+    exactly,
     floats_only,
     not_bool,
     to_floats,
@@ -47,8 +48,8 @@ sign, sign_ = unary("sign", sign_of, common_type, _flat)
 
 copysign, copysign_ = binary(
     "copysign",
-    maths.binary,
-    to_floats,
+    maths.copysign,
+    lambda self, other: exactly(to_floats(self, other).result, 2),
     (lambda g, self, out: g * where(self == 0, 0, out / self), _flat),
     NUMBER_SECOND,
 )

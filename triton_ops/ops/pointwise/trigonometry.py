@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from triton_ops.kernels import maths
+from triton_ops.kernels import elementary, maths
 from triton_ops.ops.pointwise.entries import (
     binary,
     in_float32,
@@ -25,18 +25,18 @@ sin, sin_ = unary("sin", maths.unary, to_floats, lambda g, self: g * self.cos())
 cos, cos_ = unary("cos", maths.unary, to_floats, lambda g, self: -g * self.sin())
 tan, tan_ = unary("tan", maths.unary, to_floats, lambda g, out: g * (1 + out * out), **_WIDENED)
 asin, asin_ = unary(
-    "asin", maths.unary, to_floats, lambda g, self: g * _one_minus_square(self).rsqrt(), **_WIDENED
+    "asin", elementary.asin, to_floats, lambda g, self: g * _one_minus_square(self).rsqrt(), **_WIDENED
 )
 acos, acos_ = unary(
-    "acos", maths.unary, to_floats, lambda g, self: -g * _one_minus_square(self).rsqrt(), **_WIDENED
+    "acos", elementary.acos, to_floats, lambda g, self: -g * _one_minus_square(self).rsqrt(), **_WIDENED
 )
-atan, atan_ = unary("atan", maths.unary, to_floats, lambda g, self: g / (self * self + 1))
+atan, atan_ = unary("atan", elementary.atan, to_floats, lambda g, self: g / (self * self + 1))
 
 sinh, sinh_ = unary("sinh", maths.unary, to_floats, lambda g, self: g * self.cosh(), **_WIDENED)
 cosh, cosh_ = unary("cosh", maths.unary, to_floats, lambda g, self: g * self.sinh(), **_WIDENED)
 tanh, tanh_ = unary("tanh", maths.unary, to_floats, lambda g, out: g * _one_minus_square(out))
-asinh, asinh_ = unary("asinh", maths.unary, to_floats, lambda g, self: g * (self * self + 1).rsqrt())
-acosh, acosh_ = unary("acosh", maths.unary, to_floats, lambda g, self: g * (self * self - 1).rsqrt())
+asinh, asinh_ = unary("asinh", elementary.asinh, to_floats, lambda g, self: g * (self * self + 1).rsqrt())
+acosh, acosh_ = unary("acosh", elementary.acosh, to_floats, lambda g, self: g * (self * self - 1).rsqrt())
 atanh, atanh_ = unary("atanh", maths.unary, to_floats, lambda g, self: g / _one_minus_square(self))
 
 
@@ -47,7 +47,7 @@ def _over_squared_radius(g: Term, side: Term, self: Term, other: Term) -> Term:
 
 atan2, atan2_ = binary(
     "atan2",
-    maths.binary,
+    elementary.atan2,
     to_floats,
     (
         lambda g, self, other: _over_squared_radius(g, other, self, other),

@@ -1,0 +1,195 @@
+"""Functions in fp32 for which Triton's copy of libdevice is less accurate or slower than eager's.
+
+Each polynomial is a minimax fit, lowest power first, with its coefficients rounded one after another.
+A pair is a value and its rounding error. fp64 goes to libdevice.
+"""
+
+import triton.language as tl
+
+from triton_ops._compat import jit
+from triton_ops.kernels import maths
+from triton_ops.kernels.maths import fma, polynomial, product
+
+
+@jit
+def _root_pair(x: tl.tensor, error: tl.tensor) -> tl.tuple:
+    """Of x + error, where x is 0 or above 2**-70."""
+    inverse = maths.quick_rsqrt(x + 1e-30)
+    root = product(x, inverse)
+    return root, (fma(-root, root, x) + error) * (0.5 * inverse)
+
+
+@jit
+def _arcsine_parts(a: tl.tensor) -> tl.tuple:
+    """Whether a is near 1, and as a pair asin(a), or near 1 half of acos(a)."""
+    near = a > 0.5625
+    z = tl.where(near, fma(a, -0.5, 0.5), a * a)
+    root, error = _root_pair(z, 0.0)
+    sine = tl.where(near, root, a)
+    series = polynomial(z, (0.1666663, 0.07502159, 0.044223722, 0.034063056, 0.006594473, 0.047640964))
+    return near, sine, fma(sine * z, series, tl.where(near, error, 0))
+
+
+@jit
+def _turned(
+    quarters: tl.tensor, factor: tl.tensor, angle: tl.tensor, rest: tl.tensor, coarse: tl.constexpr
+) -> tl.tensor:
+    """quarters * pi / 2 + factor * (angle + rest), for quarters of 0, 1 or 2 and a power of two."""
+    base = quarters * 1.5707964
+    lead = fma(factor, angle, base)
+    if coarse:
+        return fma(factor, rest, lead)
+    else:
+        return lead + fma(factor, rest, fma(factor, angle, base - lead) + quarters * -4.371139e-08)
+
+
+@jit
+def asin(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    if x.dtype == tl.float64:
+        return maths.unary(x, "asin")
+    else:
+        near, sine, rest = _arcsine_parts(tl.abs(x))
+        return maths.copysign(tl.where(near, _turned(1.0, -2.0, sine, rest, coarse), sine + rest), x)
+
+
+@jit
+def acos(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    if x.dtype == tl.float64:
+        return maths.unary(x, "acos")
+    else:
+        near, sine, rest = _arcsine_parts(tl.abs(x))
+        quarters = tl.where(near, tl.where(x < 0, 2.0, 0.0), 1.0)
+        factor = tl.where(near, 2.0, -1.0) * maths.copysign(tl.full(x.shape, 1, x.dtype), x)
+        return _turned(quarters, factor, sine, rest, coarse)
+
+
+@jit
+def _arctangent_pair(low: tl.tensor, high: tl.tensor, coarse: tl.constexpr) -> tl.tuple:
+    """Of low / high <= 1, where high and its inverse are normal."""
+    inverse = maths.quick_reciprocal(high)
+    t = product(low, inverse)
+    z = t * t
+    rest = (
+        t
+        * z
+        * polynomial(
+            z,
+            (
+                -0.333333,
+                0.19998534,
+                -0.14264102,
+                0.10951506,
+                -0.08401582,
+                0.05792723,
+                -0.031148937,
+                0.0108996965,
+                -0.0017904058,
+            ),
+        )
+    )
+    if not coarse:
+        rest = fma(fma(-t, high, low) * inverse, fma(z, -0.5, 1.0), rest)
+    return t, rest
+
+
+@jit
+def atan(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    if x.dtype == tl.float64:
+        return maths.unary(x, "atan")
+    else:
+        a = maths.smaller(tl.abs(x), 1e30)
+        t, rest = _arctangent_pair(maths.smaller(a, 1.0), maths.larger(a, 1.0), coarse)
+        return maths.copysign(tl.where(a > 1, _turned(1.0, -1.0, t, rest, coarse), t + rest), x)
+
+
+@jit
+def _sides(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    """Both magnitudes in order, over a power of two that brings the larger near 1, and that power."""
+    low, high = maths.smaller(tl.abs(a), tl.abs(b)), maths.larger(tl.abs(a), tl.abs(b))
+    field = high.to(tl.int32, bitcast=True) & 0x7E000000
+    inverse = (0x7E800000 - field).to(tl.float32, bitcast=True)
+    return low * inverse, high * inverse, (field | 0x00800000).to(tl.float32, bitcast=True)
+
+
+@jit
+def atan2(y: tl.tensor, x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    if x.dtype == tl.float64:
+        return maths.binary(y, x, "atan2")
+    else:
+        low, high, _ = _sides(x, y)
+        low = tl.where(high == float("inf"), (low == high).to(x.dtype), low)
+        high = tl.where((high == float("inf")) | (high == 0), 1, high)
+        t, rest = _arctangent_pair(low, high, coarse)
+        steep, leftward = tl.abs(y) > tl.abs(x), x.to(tl.int32, bitcast=True) < 0
+        quarters = tl.where(steep, 1.0, tl.where(leftward, 2.0, 0.0))
+        return maths.copysign(_turned(quarters, tl.where(steep == leftward, 1.0, -1.0), t, rest, coarse), y)
+
+
+@jit
+def hypot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype == tl.float64:
+        return maths.binary(a, b, "hypot")
+    else:
+        low, high, scale = _sides(a, b)
+        square = product(high, high)
+        total = fma(low, low, square)
+        root, error = _root_pair(total, fma(low, low, square - total) + fma(high, high, -square))
+        infinite = (tl.abs(a) == float("inf")) | (tl.abs(b) == float("inf"))  # even beside a NaN
+        return tl.where(infinite, float("inf"), (root + error) * scale)
+
+
+@jit
+def _log_of_sum(a: tl.tensor, square: tl.tensor, error: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    """log(a + sqrt(square + error)), where the square is a * a + 1 or a * a - 1."""
+    huge = a > 1e9
+    root, error = _root_pair(square, error)
+    total = tl.where(huge, a, a + root)
+    if coarse:
+        return (maths.quick_log2(total) + huge.to(a.dtype)) * 0.6931472
+    else:
+        error += (maths.larger(a, root) - total) + maths.smaller(a, root)
+        return maths.unary(total, "log") + tl.where(huge, 0.6931472, error * maths.quick_reciprocal(total))
+
+
+@jit
+def asinh(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    if x.dtype == tl.float64:
+        return maths.unary(x, "asinh")
+    else:
+        a, square = tl.abs(x), fma(x, x, 1.0)
+        series = fma(a * (a * a), polynomial(a * a, (-0.16666667, 0.075, -0.04464286)), a)
+        return maths.copysign(
+            tl.where(a < 0.125, series, _log_of_sum(a, square, fma(a, a, 1 - square), coarse)), x
+        )
+
+
+@jit
+def acosh(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    if x.dtype == tl.float64:
+        return maths.unary(x, "acosh")
+    else:
+        square = fma(x - 1, x - 1, 2 * (x - 1))
+        result = _log_of_sum(x, square, fma(x - 1, x - 1, 2 * (x - 1) - square), coarse)
+        return tl.where(x < 1, float("nan"), result)
+
+
+@jit
+def log1p_of_fraction(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    """For 0 <= x <= 1."""
+    if coarse:
+        return x * polynomial(
+            x,
+            (
+                0.99999994,
+                -0.499991,
+                0.33310446,
+                -0.24770838,
+                0.18812037,
+                -0.1301562,
+                0.070351526,
+                -0.02453543,
+                0.003961861,
+            ),
+        )
+    else:
+        return maths.unary(x, "log1p")

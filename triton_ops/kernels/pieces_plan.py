@@ -1,0 +1,137 @@
+"""Fills a tensor from pieces of others, each a strided copy by the pointwise kernels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from triton_ops import iterator
+from triton_ops.iterator import Ints, Layout
+from triton_ops.kernels import pointwise_plan
+from triton_ops.kernels.axis import index_bits, make_axis, moves_in_vectors
+from triton_ops.kernels.launch import (
+    TRITON_TYPES,
+    VECTOR_BYTES,
+    WARP,
+    Launch,
+    Runtime,
+    Stages,
+    Stream,
+    integer,
+    pointer,
+)
+from triton_ops.kernels.pieces import Box, interleaved_kernel
+from triton_ops.kernels.program import copying
+from triton_ops.kernels.tiling import choose_tiling
+
+PIECES_PER_LAUNCH = 8
+MOST_INTERLEAVED = 4
+SECTOR_BYTES = 32  # one that a launch writes only in part is read from memory first
+LONG_RUN_BYTES = 1 << 16
+
+
+class Piece(NamedTuple):
+    """A box of the target, and where it comes from. A number fills all places that no tensor does."""
+
+    corner: Ints
+    shape: Ints
+    source: int
+    strides: Ints  # in the source
+    start: int = 0  # in the source
+    shift: int = 0  # in the target, by which the box may wrap around its rows
+
+
+def offset(corner: Sequence[int], strides: Ints) -> int:
+    return sum(index * stride for index, stride in zip(corner, strides))
+
+
+def plan(target: Stream, sources: Sequence[Stream], pieces: Sequence[Piece]) -> Stages:
+    """The operands are the target and the sources."""
+    pieces = [piece for piece in pieces if 0 not in piece.shape]
+    steps = _interleaved(target, sources, pieces) or _one_by_one(target, sources, pieces)
+    return Stages(tuple(steps), (), " + ".join(sorted({launch.path for launch, _ in steps})))
+
+
+def _ends(target: Stream, sources: Sequence[Stream], piece: Piece) -> tuple[Stream, Stream]:
+    onto = target.layout.strides
+    return (
+        target._replace(layout=Layout(piece.shape, onto), start=offset(piece.corner, onto) + piece.shift),
+        sources[piece.source]._replace(layout=Layout(piece.shape, piece.strides), start=piece.start),
+    )
+
+
+def _one_by_one(
+    target: Stream, sources: Sequence[Stream], pieces: Sequence[Piece]
+) -> list[tuple[Launch, Ints]]:
+    """Like pieces share a launch."""
+    alike: dict[tuple[object, ...], list[Piece]] = {}
+    for piece in pieces:
+        alike.setdefault((piece.shape, piece.strides, sources[piece.source].dtype), []).append(piece)
+    steps = []
+    for group in alike.values():
+        for first in range(0, len(group), PIECES_PER_LAUNCH):
+            batch = group[first : first + PIECES_PER_LAUNCH]
+            targets, inputs = zip(*(_ends(target, sources, piece) for piece in batch))
+            launch = pointwise_plan.plan(copying(target.dtype, len(batch)), targets + inputs)
+            steps.append((launch, (0,) * len(batch) + tuple(1 + piece.source for piece in batch)))
+    return steps
+
+
+def _splits_sectors(place: Stream) -> bool:
+    """Whether the box has short runs that end inside a sector."""
+    first, *others = iterator.iterate(place.layout.shape, (place.layout,)) or (iterator.Dim(1, (1,)),)
+    if first.strides != (1,):
+        return True
+    run, start = (count * place.dtype.itemsize for count in (first.size, place.start or 0))
+    return bool(others) and run < LONG_RUN_BYTES and bool(run % SECTOR_BYTES or start % SECTOR_BYTES)
+
+
+def _is_transposed(place: Stream, source: Stream) -> bool:
+    dims = iterator.iterate(place.layout.shape, (place.layout, source.layout))
+    tiling = choose_tiling(dims, (place.dtype.itemsize, source.dtype.itemsize))
+    return tiling is not None and bool(tiling.transposed)
+
+
+def _interleaved(
+    target: Stream, sources: Sequence[Stream], pieces: Sequence[Piece]
+) -> list[tuple[Launch, Ints]]:
+    """One walk that writes whole sectors but reads single elements. Nothing if that does not pay."""
+    copied = [piece for piece in pieces if not sources[piece.source].is_number]
+    if len(pieces) < 2 or not 0 < len(copied) <= MOST_INTERLEAVED or any(piece.shift for piece in pieces):
+        return []
+    ends = [_ends(target, sources, piece) for piece in copied]
+    if not any(_splits_sectors(place) for place, _ in ends) or any(_is_transposed(*pair) for pair in ends):
+        return []
+
+    shape = target.layout.shape
+    cuts = [dim for dim, size in enumerate(shape) if any(piece.shape[dim] != size for piece in copied)]
+    reads = [
+        tuple(stride * (size > 1) for size, stride in zip(piece.shape, piece.strides)) for piece in copied
+    ]
+    units = [tuple(int(dim == cut) for dim in range(len(shape))) for cut in cuts]
+    dims = iterator.iterate(shape, (target.layout, *(Layout(shape, strides) for strides in reads + units)))
+    vector = VECTOR_BYTES // max(stream.dtype.itemsize for pair in ends for stream in pair)
+    block = WARP * pointwise_plan.FLAT_WARPS * pointwise_plan.VECTORS_PER_THREAD * vector
+    reach = max(source.start + source.layout.span for _, source in ends if source.start is not None)
+    bits = index_bits(dims, block) if reach <= iterator.INT32_MAX else 64
+    width = vector if target.aligned and moves_in_vectors(dims, 0, vector) else 1
+    boxes = tuple(
+        Box(
+            integer(piece.start - offset(piece.corner, strides), bits),
+            *(tuple(integer(each[cut], bits) for cut in cuts) for each in (piece.corner, piece.shape)),
+        )
+        for piece, strides in zip(copied, reads)
+    )
+    numbers = list({piece.source for piece in pieces if sources[piece.source].is_number})
+    operands = (
+        pointer(target.dtype, width),
+        *(pointer(sources[piece.source].dtype) for piece in copied),
+        *(Runtime("i64") for _ in numbers),
+    )
+    word = TRITON_TYPES[sources[numbers[0]].dtype] if numbers else None
+    axis = make_axis(dims, bits, [width] + [1] * len(reads + units), run=width)
+    args = (operands, word, tl.int32 if bits == 32 else tl.int64, boxes, axis, block)
+    programs = triton.cdiv(iterator.count(dims), block)
+    launch = Launch(interleaved_kernel, programs, pointwise_plan.FLAT_WARPS, args, f"interleaved, {bits}-bit")
+    return [(launch, (0, *(1 + source for source in [piece.source for piece in copied] + numbers)))]
