@@ -23,7 +23,8 @@ def _samples(dtype: torch.dtype) -> Tensor:
     picked = torch.cat([pool, -pool])[torch.randint(2 * len(pool), (1 << 16,), device="cuda")]
     count = _SAMPLES - len(picked)
     bits = torch.randint(256, (count * dtype.itemsize,), dtype=torch.uint8, device="cuda").view(dtype)
-    return torch.cat([picked, bits, (3 * torch.randn(_SAMPLES, device="cuda")).to(dtype)])
+    samples = torch.cat([picked, bits, (3 * torch.randn(_SAMPLES, device="cuda")).to(dtype)])
+    return samples.masked_fill(samples.isnan(), torch.nan)  # widening to float64 can lose a NaN's sign
 
 
 def ulps(result: Tensor, exact: Tensor) -> Tensor:

@@ -146,6 +146,8 @@ def _problem(workload: Workload, args: tuple[Tensor, ...], result: Any, implemen
     if re.search("float32/gelu$|SwiGLU", workload.name):  # other roundings than eager's, and several
         noise = NOISE_ULPS * torch.finfo(torch.float32).eps * result.abs().float()
         return mismatch(result, call, args, {}, atol=noise)
+    if workload.name.endswith("bfloat16/logaddexp"):  # near 0 its terms cancel, which are up to 1
+        return mismatch(result, call, args, {}, atol=torch.finfo(torch.float32).eps)
     if not re.search("scan|recurrence", workload.name):
         return mismatch(result, call, args, {}, strides=implementation == "ours")
     if workload.family != "big" and implementation == "ours":

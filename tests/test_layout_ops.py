@@ -112,7 +112,7 @@ def test_short_unaligned_pieces_are_written_in_one_walk(dtype):
     check("stack", [x, x.flip(0)], -1)
     assert paths_taken() == {"interleaved, 32-bit"}
     check("cat", [x, x[..., :32]], -1)
-    check("pad", x.mT, (1, 2))
+    check("pad", rand(3, 80, 80, dtype=dtype).mT, (1, 2))
     assert not any("interleaved" in path for path in paths_taken())
 
 

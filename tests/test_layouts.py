@@ -89,10 +89,10 @@ def dense(*shape, order=None, offset=0):
 
 
 PATHS = {
-    "dense": ("dense", dense(3, 1500), dense(3, 1500)),
-    "dense_unaligned": ("dense", dense(4500, offset=1), dense(4500, offset=3)),
-    "bias": ("flat", dense(70, 64), dense(64)),
-    "odd_channel_scale": ("flat", dense(5, 20, 7, 7), dense(20, 1, 1)),
+    "dense": ("dense", dense(3, 2900), dense(3, 2900)),
+    "dense_unaligned": ("dense", dense(8700, offset=1), dense(8700, offset=3)),
+    "bias": ("flat", dense(140, 64), dense(64)),
+    "odd_channel_scale": ("flat", dense(9, 20, 7, 7), dense(20, 1, 1)),
     "windows": ("flat", dense(2, 3, 2, 3, 64), dense(2, 3, 2, 3, 64, order=(0, 2, 1, 3, 4))),
     "short_columns": ("flat", dense(400, 12), dense(400, 12, order=(1, 0))),
     "small_matrices": ("flat", dense(9, 12, 36), dense(9, 12, 36, order=(0, 2, 1))),

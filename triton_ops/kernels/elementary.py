@@ -31,98 +31,102 @@ def _arcsine_parts(a: tl.tensor) -> tl.tuple:
 
 
 @jit
-def _turned(
-    quarters: tl.tensor, factor: tl.tensor, angle: tl.tensor, rest: tl.tensor, coarse: tl.constexpr
-) -> tl.tensor:
+def _turned(quarters: tl.tensor, factor: tl.tensor, angle: tl.tensor, rest: tl.tensor) -> tl.tensor:
     """quarters * pi / 2 + factor * (angle + rest), for quarters of 0, 1 or 2 and a power of two."""
     base = quarters * 1.5707964
     lead = fma(factor, angle, base)
-    if coarse:
-        return fma(factor, rest, lead)
-    else:
-        return lead + fma(factor, rest, fma(factor, angle, base - lead) + quarters * -4.371139e-08)
+    return lead + fma(factor, rest, fma(factor, angle, base - lead) + quarters * -4.371139e-08)
 
 
 @jit
 def asin(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
-    if x.dtype == tl.float64:
+    if coarse or x.dtype == tl.float64:
         return maths.unary(x, "asin")
     else:
         near, sine, rest = _arcsine_parts(tl.abs(x))
-        return maths.copysign(tl.where(near, _turned(1.0, -2.0, sine, rest, coarse), sine + rest), x)
+        return maths.copysign(tl.where(near, _turned(1.0, -2.0, sine, rest), sine + rest), x)
 
 
 @jit
 def acos(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
-    if x.dtype == tl.float64:
+    if coarse or x.dtype == tl.float64:
         return maths.unary(x, "acos")
     else:
         near, sine, rest = _arcsine_parts(tl.abs(x))
         quarters = tl.where(near, tl.where(x < 0, 2.0, 0.0), 1.0)
         factor = tl.where(near, 2.0, -1.0) * maths.copysign(tl.full(x.shape, 1, x.dtype), x)
-        return _turned(quarters, factor, sine, rest, coarse)
+        return _turned(quarters, factor, sine, rest)
 
 
 @jit
-def _arctangent_pair(low: tl.tensor, high: tl.tensor, coarse: tl.constexpr) -> tl.tuple:
+def _arctangent_pair(low: tl.tensor, high: tl.tensor) -> tl.tuple:
     """Of low / high <= 1, where high and its inverse are normal."""
     inverse = maths.quick_reciprocal(high)
     t = product(low, inverse)
     z = t * t
-    rest = (
-        t
-        * z
-        * polynomial(
-            z,
-            (
-                -0.333333,
-                0.19998534,
-                -0.14264102,
-                0.10951506,
-                -0.08401582,
-                0.05792723,
-                -0.031148937,
-                0.0108996965,
-                -0.0017904058,
-            ),
-        )
+    series = polynomial(
+        z,
+        (
+            -0.333333,
+            0.19998534,
+            -0.14264102,
+            0.10951506,
+            -0.08401582,
+            0.05792723,
+            -0.031148937,
+            0.0108996965,
+            -0.0017904058,
+        ),
     )
-    if not coarse:
-        rest = fma(fma(-t, high, low) * inverse, fma(z, -0.5, 1.0), rest)
-    return t, rest
+    return t, fma(fma(-t, high, low) * inverse, fma(z, -0.5, 1.0), t * z * series)
+
+
+@jit
+def _coarse_arctangent(t: tl.tensor, inverted: tl.tensor) -> tl.tensor:
+    """Of 0 <= t <= 1, or of its inverse."""
+    series = polynomial(
+        t * t, (0.99999934, -0.33326504, 0.19881387, -0.13486855, 0.08386548, -0.037008375, 0.00786194)
+    )
+    return tl.where(inverted, fma(-t, series, 1.5707964), t * series)
 
 
 @jit
 def atan(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    a = tl.abs(x)
     if x.dtype == tl.float64:
         return maths.unary(x, "atan")
+    elif coarse:
+        return maths.copysign(_coarse_arctangent(tl.where(a > 1, maths.quick_reciprocal(a), a), a > 1), x)
     else:
-        a = maths.smaller(tl.abs(x), 1e30)
-        t, rest = _arctangent_pair(maths.smaller(a, 1.0), maths.larger(a, 1.0), coarse)
-        return maths.copysign(tl.where(a > 1, _turned(1.0, -1.0, t, rest, coarse), t + rest), x)
+        t, rest = _arctangent_pair(maths.smaller(a, 1.0), maths.larger(maths.smaller(a, 1e30), 1.0))
+        return maths.copysign(tl.where(a > 1, _turned(1.0, -1.0, t, rest), t + rest), x)
 
 
 @jit
 def _sides(a: tl.tensor, b: tl.tensor) -> tl.tuple:
-    """Both magnitudes in order, over a power of two that brings the larger near 1, and that power."""
+    """Both magnitudes in order, over a power of two that brings the larger near 2**31, and that power."""
     low, high = maths.smaller(tl.abs(a), tl.abs(b)), maths.larger(tl.abs(a), tl.abs(b))
-    field = high.to(tl.int32, bitcast=True) & 0x7E000000
-    inverse = (0x7E800000 - field).to(tl.float32, bitcast=True)
-    return low * inverse, high * inverse, (field | 0x00800000).to(tl.float32, bitcast=True)
+    scale = tl.maximum(high.to(tl.int32, bitcast=True) & 0x7F800000, 0x10000000) - 0x0F800000
+    inverse = (0x7F000000 - scale).to(tl.float32, bitcast=True)
+    return low * inverse, high * inverse, scale.to(tl.float32, bitcast=True)
 
 
 @jit
 def atan2(y: tl.tensor, x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    steep = tl.abs(y) > tl.abs(x)
     if x.dtype == tl.float64:
         return maths.binary(y, x, "atan2")
+    elif coarse:
+        low, high = maths.smaller(tl.abs(x), tl.abs(y)), tl.maximum(tl.abs(x), tl.abs(y))
+        angle = _coarse_arctangent(tl.where(low == high, (low > 0).to(x.dtype), low / high), steep)
+        return maths.copysign(tl.where(x.to(tl.int32, bitcast=True) < 0, 3.1415927 - angle, angle), y)
     else:
         low, high, _ = _sides(x, y)
         low = tl.where(high == float("inf"), (low == high).to(x.dtype), low)
-        high = tl.where((high == float("inf")) | (high == 0), 1, high)
-        t, rest = _arctangent_pair(low, high, coarse)
-        steep, leftward = tl.abs(y) > tl.abs(x), x.to(tl.int32, bitcast=True) < 0
+        t, rest = _arctangent_pair(low, tl.where((high == float("inf")) | (high == 0), 1, high))
+        leftward = x.to(tl.int32, bitcast=True) < 0
         quarters = tl.where(steep, 1.0, tl.where(leftward, 2.0, 0.0))
-        return maths.copysign(_turned(quarters, tl.where(steep == leftward, 1.0, -1.0), t, rest, coarse), y)
+        return maths.copysign(_turned(quarters, tl.where(steep == leftward, 1.0, -1.0), t, rest), y)
 
 
 @jit
@@ -174,22 +178,23 @@ def acosh(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def log1p_of_fraction(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
-    """For 0 <= x <= 1."""
+def plus_log1p(base: tl.tensor, x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    """base + log1p(x), for 0 <= x <= 1."""
     if coarse:
-        return x * polynomial(
+        series = polynomial(
             x,
             (
-                0.99999994,
-                -0.499991,
-                0.33310446,
-                -0.24770838,
-                0.18812037,
-                -0.1301562,
-                0.070351526,
-                -0.02453543,
-                0.003961861,
+                -0.4999993,
+                0.33330476,
+                -0.24958247,
+                0.19693746,
+                -0.1535085,
+                0.10673169,
+                -0.057594087,
+                0.020168265,
+                -0.003310628,
             ),
         )
+        return fma(x, x * series, base + x)
     else:
-        return maths.unary(x, "log1p")
+        return base + maths.unary(x, "log1p")

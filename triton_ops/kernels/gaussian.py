@@ -16,12 +16,14 @@ def erf(x: tl.tensor) -> tl.tensor:
             x * x,
             (0.12837917, -0.3761263, 0.11283618, -0.026855126, 0.005190734, -0.00080307614, 7.920368e-05),
         )
-        log2_of_rest = polynomial(
+        log2_of_eighths = polynomial(
             tl.minimum(tl.abs(x) - 1, 3),
-            (-2.6684167, -3.8072214, -1.2164017, -0.059698768, 0.0139460135, -0.0023766863, 0.0001954663),
+            (0.3315833, -3.807224, -1.216367, -0.059852287, 0.014229354, -0.0026009046, 0.0002577891),
         )
         return tl.where(
-            tl.abs(x) >= 1, maths.copysign(1 - maths.quick_exp2(log2_of_rest), x), fma(x, series, x)
+            tl.abs(x) >= 1,
+            maths.copysign(fma(maths.quick_exp2(log2_of_eighths), -0.125, 1.0), x),
+            fma(x, series, x),
         )
 
 

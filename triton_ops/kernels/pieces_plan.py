@@ -1,5 +1,6 @@
 """Fills a tensor from pieces of others, each a strided copy by the pointwise kernels."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ from triton_ops.kernels.tiling import choose_tiling
 PIECES_PER_LAUNCH = 8
 MOST_INTERLEAVED = 4
 SECTOR_BYTES = 32  # one that a launch writes only in part is read from memory first
-LONG_RUN_BYTES = 1 << 16
+SHORT_RUN_BYTES, LONG_RUN_BYTES = 512, 1 << 16
 
 
 class Piece(NamedTuple):
@@ -78,13 +79,13 @@ def _one_by_one(
     return steps
 
 
-def _splits_sectors(place: Stream) -> bool:
-    """Whether the box has short runs that end inside a sector."""
-    first, *others = iterator.iterate(place.layout.shape, (place.layout,)) or (iterator.Dim(1, (1,)),)
-    if first.strides != (1,):
-        return True
-    run, start = (count * place.dtype.itemsize for count in (first.size, place.start or 0))
-    return bool(others) and run < LONG_RUN_BYTES and bool(run % SECTOR_BYTES or start % SECTOR_BYTES)
+def _split_runs(place: Stream) -> int:
+    """How many of the box's runs end inside a sector."""
+    dims = iterator.iterate(place.layout.shape, (place.layout,))
+    if not dims or dims[0].strides != (1,):
+        return iterator.count(dims)
+    splits = any(count * place.dtype.itemsize % SECTOR_BYTES for count in (dims[0].size, place.start or 0))
+    return iterator.count(dims[1:]) if splits else 0
 
 
 def _is_transposed(place: Stream, source: Stream) -> bool:
@@ -101,7 +102,13 @@ def _interleaved(
     if len(pieces) < 2 or not 0 < len(copied) <= MOST_INTERLEAVED or any(piece.shift for piece in pieces):
         return []
     ends = [_ends(target, sources, piece) for piece in copied]
-    if not any(_splits_sectors(place) for place, _ in ends) or any(_is_transposed(*pair) for pair in ends):
+    # With more pieces than an element has bytes, the walk is bound by instructions.
+    longest = LONG_RUN_BYTES if len(copied) <= target.dtype.itemsize else SHORT_RUN_BYTES
+    runs, size = (
+        sum(_split_runs(place) for place, _ in ends),
+        math.prod(target.layout.shape) * target.dtype.itemsize,
+    )
+    if runs * longest < size or any(_is_transposed(*pair) for pair in ends):
         return []
 
     shape = target.layout.shape

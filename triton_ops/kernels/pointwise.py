@@ -103,6 +103,7 @@ def tiled_kernel(
     rows: Axis,
     batch: Axis,
     reads: tl.tuple,
+    anchor: tl.constexpr,
     vectorised: tl.tuple,
     height: tl.constexpr,
     width: tl.constexpr,
@@ -111,6 +112,7 @@ def tiled_kernel(
     """The first output is fastest along `columns`. `reads` says how each input is read.
 
     As a "tile", as a "transposed" tile, or as one "row" or "column" that is the same throughout.
+    Outputs and numbers are "not". `anchor` is an input that is read as a tile, or None.
     """
     operands = _opened(given, access)
     across = ((columns.size.to(index_type) + width - 1) // width).to(tl.int32)
@@ -127,23 +129,38 @@ def tiled_kernel(
     in_columns, in_rows = column < columns.size, row < rows.size
     mask = in_rows[:, None] & in_columns[None, :]
 
+    # Where two layouts meet, Triton keeps that of the later load, and converts each value that arrives in
+    # the other. So the transposed inputs come first, and meet a plain tile before anything else uses them.
+    turned: tl.tuple = ()
+    for i in tl.static_range(len(operands)):
+        if reads[i] == "transposed":
+            at = at_batch[i] + at_column[i][:, None] + at_row[i][None, :]
+            inside = in_columns[:, None] & in_rows[None, :]
+            turned += (tl.trans(_load_tile(operands[i], at, inside, vectorised[i])),)
+        else:
+            turned += (operands[i],)
+    loaded: tl.tuple = ()
+    for i in tl.static_range(len(operands)):
+        if reads[i] == "row":
+            tile = tl.broadcast_to(
+                tl.load(operands[i] + (at_batch[i] + at_column[i]), in_columns)[None, :], mask.shape
+            )
+        elif reads[i] == "column":
+            tile = tl.broadcast_to(
+                tl.load(operands[i] + (at_batch[i] + at_row[i]), in_rows)[:, None], mask.shape
+            )
+        elif reads[i] == "tile":
+            tile = _load_tile(
+                operands[i], at_batch[i] + at_row[i][:, None] + at_column[i][None, :], mask, vectorised[i]
+            )
+        else:
+            tile = turned[i]
+        loaded += (tile,)
     inputs: tl.tuple = ()
     for i in tl.static_range(len(program.results), len(operands)):
-        if access.words[i] is not None:
-            tile = operands[i]
-        else:
-            if reads[i] == "row":
-                tile = tl.load(operands[i] + (at_batch[i] + at_column[i]), in_columns)[None, :]
-            elif reads[i] == "column":
-                tile = tl.load(operands[i] + (at_batch[i] + at_row[i]), in_rows)[:, None]
-            elif reads[i] == "transposed":
-                at = at_batch[i] + at_column[i][:, None] + at_row[i][None, :]
-                inside = in_columns[:, None] & in_rows[None, :]
-                tile = tl.trans(_load_tile(operands[i], at, inside, vectorised[i]))
-            else:
-                at = at_batch[i] + at_row[i][:, None] + at_column[i][None, :]
-                tile = _load_tile(operands[i], at, mask, vectorised[i])
-            tile = tl.broadcast_to(tile, mask.shape)
+        tile = loaded[i]
+        if reads[i] == "transposed" and anchor is not None:
+            tile = tl.where(columns.size > 0, tile, convert(loaded[anchor], tile.dtype))
         inputs += (tile,)
     results = run(program, inputs, mask.shape)
     for k in tl.static_range(len(results)):

@@ -28,11 +28,12 @@ from triton_ops.kernels.pointwise import Access, flat_kernel, narrow_kernel, til
 from triton_ops.kernels.program import Program
 from triton_ops.kernels.tiling import SHORT_SIDE, Tiling, choose_tiling
 
-FLAT_WARPS = 4
+FLAT_WARPS = 8
 VECTORS_PER_THREAD = 2
 TILE_WARPS = 8
 TILE_SIDE = 64
 SMALL_MATRIX_BYTES = 4096
+NARROW_WARPS = 4
 NARROW_CHANNELS = 4
 # A warp's stores to packed channels leave gaps that the next ones fill; wider ones halve the speed.
 NARROW_VECTOR_BYTES = 8
@@ -126,7 +127,7 @@ class _Job:
         lanes = Dim(vector, tuple(1 if p else stride for p, stride in zip(packed, pixel.strides)))
         vectors = Dim(pixel.size // vector, tuple(stride * vector for stride in pixel.strides))
         walk = iterator.coalesce((lanes, vectors, *self.dims[2:]))
-        block = WARP * FLAT_WARPS * vector
+        block = WARP * NARROW_WARPS * vector
         bits = index_bits(self.dims, block * channel.size)
         steps = [vector if p else stride for p, stride in zip(packed, channel.strides)]
         widths = [self.width(i, vector, walk, [step]) for i, step in enumerate(steps)]
@@ -134,7 +135,7 @@ class _Job:
         step_args = tuple(integer(step, bits, width) for step, width in zip(steps, widths))
         programs = triton.cdiv(count(walk), block)
         args = (pixels, step_args, packed, channel.size, vector, block)
-        return self.launch(narrow_kernel, "narrow", programs, FLAT_WARPS, bits, widths, *args)
+        return self.launch(narrow_kernel, "narrow", programs, NARROW_WARPS, bits, widths, *args)
 
     def tiled(self, tiling: Tiling) -> Launch:
         columns, rows, batch, transposed, downwards = tiling
@@ -148,7 +149,8 @@ class _Job:
 
         reads, widths = [], []
         for i in range(len(self.streams)):
-            reads.append("tile" if i in self.outputs else _read_as(columns, rows, i, i in transposed))
+            unread = i in self.outputs or self.streams[i].is_number
+            reads.append("not" if unread else _read_as(columns, rows, i, i in transposed))
             down = reads[i] in ("transposed", "column")
             along, others = (rows, columns + batch) if down else (columns, rows + batch)
             multiple = row_multiple if down else column_multiple
@@ -162,7 +164,10 @@ class _Job:
             make_axis(batch, bits, widths),
         )
         programs = triton.cdiv(count(columns), width) * triton.cdiv(count(rows), height) * count(batch)
-        args = (*axes, tuple(reads), tuple(w > 1 for w in widths), height, width, downwards)
+        # Triton converts narrower types before it widens them anyway, and a copy has one value only.
+        needs_anchor = self.program.steps and any(self.itemsizes[i] >= 4 for i in transposed)
+        anchor = reads.index("tile") if needs_anchor and "tile" in reads else None
+        args = (*axes, tuple(reads), anchor, tuple(w > 1 for w in widths), height, width, downwards)
         return self.launch(tiled_kernel, "tiled", programs, TILE_WARPS, bits, widths, *args)
 
 

@@ -231,9 +231,7 @@ def gelu_(input: Tensor, approximate: str = "none") -> Tensor:
 @jit
 def _softplus(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
     if coarse:
-        smooth = (_relu(x * beta) + elementary.log1p_of_fraction(tl.exp(-tl.abs(x * beta)), coarse)) * (
-            1 / beta
-        )
+        smooth = (elementary.plus_log1p(_relu(x * beta), tl.exp(-tl.abs(x * beta)), coarse)) * (1 / beta)
     else:
         smooth = maths.divide(maths.unary(maths.exp(x * beta), "log1p"), beta)
     return tl.where(x * beta > threshold, x, smooth)

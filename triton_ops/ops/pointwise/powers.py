@@ -56,7 +56,7 @@ hypot, hypot_ = binary(
 
 @jit
 def _logaddexp(a: tl.tensor, b: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
-    total = tl.maximum(a, b) + elementary.log1p_of_fraction(maths.exp(-tl.abs(a - b)), coarse)
+    total = elementary.plus_log1p(tl.maximum(a, b), maths.exp(-tl.abs(a - b)), coarse)
     return tl.where((a == b) & (tl.abs(a) == float("inf")), a, total)
 
 
