@@ -5,7 +5,7 @@ Those of torch.compile are exercised in test_compile*.py, and those of Triton in
 
 import pytest
 import torch
-from helpers import DEVICE, ROOT, rand
+from helpers import DEVICE, ROOT, rand, run_python
 from torch.autograd import forward_ad
 
 import triton_ops
@@ -67,3 +67,20 @@ def test_cuda_shortcuts():
 def test_private_apis_stay_in_one_file():
     others = [path for path in (ROOT / "triton_ops").rglob("*.py") if path.name != "_compat.py"]
     assert others and not [path.name for path in others if "torch._" in path.read_text()]
+
+
+EDITED_AFTER_IMPORT = """
+import gc, pathlib, sys
+source = pathlib.Path(sys.argv[1], "edited.py")
+source.write_text("from triton_ops._compat import jit\\n@jit\\ndef one(x):\\n    return x + 1\\n")
+sys.path.insert(0, sys.argv[1])
+from edited import one
+assert gc.isenabled() and "_src" not in vars(one)
+source.write_text("\\n@jit\\ndef other(x):\\n    return x + 22\\n")
+assert one.arg_names == ["x"] and "x + 1" in one.src
+"""
+
+
+def test_kernels_are_parsed_late_but_as_they_were_imported(tmp_path):
+    done = run_python("-c", EDITED_AFTER_IMPORT, str(tmp_path), TRITON_INTERPRET=None)
+    assert done.returncode == 0, done.stderr

@@ -46,6 +46,12 @@ def call_below_autograd(op: Any, keyset: Any, args: Sequence[Any], kwargs: dict[
         return op.redispatch(keyset & _C._after_autograd_keyset, *args, **kwargs)
 
 
+def register_fake(op: Any, kernel: Callable[..., Any], library: torch.library.Library) -> None:
+    """`torch.library.register_fake` looks up its caller's source, at a fifth of our import time."""
+    entry = torch._library.simple_registry.singleton.find(op.name())
+    library._registration_handles.append(entry.fake_impl.register(kernel, "triton_ops", lib=library))
+
+
 def _refusal(method: Callable[[Tensor], Tensor]) -> type[RuntimeError]:
     try:
         method(torch.empty(0, dtype=torch.bool, device="cpu"))

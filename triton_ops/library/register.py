@@ -61,7 +61,7 @@ def _implement(registered: Overload, library: torch.library.Library) -> None:
     for key in ("CompositeExplicitAutograd", "NestedTensorCPU", "NestedTensorCUDA"):
         library.impl(name, elsewhere, key)
     library.impl(name, autograd_kernel(registered), "Autograd", with_keyset=True)
-    torch.library.register_fake(handle, partial(tracing.fake, registered), lib=library)
+    _compat.register_fake(handle, partial(tracing.fake, registered), library)
     if op.fuses or form != "new":
         rule = partial(tracing.decompose, registered)
         torch.library.register_torch_dispatch(handle, _compat.FunctionalTensorMode, rule, lib=library)

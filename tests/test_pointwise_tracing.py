@@ -1,0 +1,76 @@
+"""Every pointwise op under vmap and through the compiler's tracing."""
+
+import pickle
+
+import pytest
+import torch
+from helpers import assert_same, each_pointwise, mixed_layouts, rand
+from torch._subclasses import FakeTensorMode
+from torch.testing import assert_close
+
+import registry
+import triton_ops
+
+
+@each_pointwise()
+def test_vmap_and_fake_tensors(entry):
+    operands = mixed_layouts(entry, entry.dtypes[-1])
+
+    def call(*xs):
+        return entry.ours(*xs, **entry.kwargs)
+
+    expected = call(*operands)
+    assert_same(torch.vmap(call, tuple(0 if x.ndim else None for x in operands))(*operands), expected)
+    with FakeTensorMode() as mode:
+        fake = call(*map(mode.from_tensor, operands))
+    assert (fake.shape, fake.stride(), fake.dtype) == (expected.shape, expected.stride(), expected.dtype)
+
+
+def test_one_graph_of_all_ops_with_their_gradients(fresh_compiler):
+    calls = [(entry.ours, entry.kwargs) for entry in registry.POINTWISE]
+    operands = [mixed_layouts(entry, entry.dtypes[-1], 3, 2) for entry in registry.POINTWISE]
+    leaves = [x.requires_grad_() for each in operands for x in each if x.is_floating_point()]
+
+    def everything(operands):
+        return [function(*each, **kwargs) for (function, kwargs), each in zip(calls, operands)]
+
+    def with_gradients(results):
+        total = sum(result.sum() for result in results if result.requires_grad)
+        return results, torch.autograd.grad(total, leaves, materialize_grads=True)
+
+    compiled = with_gradients(torch.compile(everything, backend="aot_eager", fullgraph=True)(operands))
+    assert {row.where for row in triton_ops.report().rows} == {"compiler"}
+    assert_close(compiled, with_gradients(everything(operands)), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda ns, x, s: ns.pow(x, s),
+        lambda ns, x, s: ns.lerp(x, x * x, s) + ns.addcmul(x, x, x, value=s),
+        lambda ns, x, s: ns.clamp(x, max=s) + ns.masked_fill(x, x > 1, s),
+        lambda ns, x, s: (torch.nn.functional if ns is torch else ns).leaky_relu(-x, s),
+    ],
+    ids=["pow", "updates", "bounds", "activation"],
+)
+def test_compiled_with_a_changing_number(function, fresh_compiler):
+    compiled = torch.compile(lambda x, s: function(triton_ops, x, s), backend="aot_eager", fullgraph=True)
+    x = rand(6).abs().requires_grad_()
+    for number in (0.5, 1.5, 2.5):
+        ours, eager = compiled(x, number), function(torch, x, number)
+        assert_close((ours, torch.autograd.grad(ours.sum(), x)), (eager, torch.autograd.grad(eager.sum(), x)))
+
+
+@each_pointwise(lambda entry: torch.bfloat16 in entry.dtypes)
+def test_autocast_gives_eagers_dtype(entry):
+    operands = mixed_layouts(entry, torch.bfloat16)
+    with torch.autocast(operands[0].device.type, torch.bfloat16):
+        assert entry.ours(*operands, **entry.kwargs).dtype == entry.eager(*operands, **entry.kwargs).dtype
+
+
+def test_generated_functions_are_like_written_ones():
+    functions = [
+        each for name in triton_ops.__all__ if hasattr(each := getattr(triton_ops, name), "__code__")
+    ]
+    assert all(each.__doc__ and pickle.loads(pickle.dumps(each)) is each for each in functions)
+    assert len({id(each.__code__) for each in functions}) == len(functions), "Dynamo caches by code object"
