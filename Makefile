@@ -16,6 +16,7 @@ test: $(VENV)/.installed-test
 
 perf: $(VENV)/.installed-perf
 	$(BIN)/python -m perf
+	$(BIN)/python -m perf.family
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -35,7 +35,7 @@ class Entry:
     mirrors: bool = False  # the entry before it, whose derivatives and tracing it shares
     form: str = ""  # tells entries of one name apart
     deviations: str = ""
-    precise: Callable[..., Any] | None = None  # in place of an `eager` that cancels even in float64
+    precise: Callable[..., Any] | None = None  # in place of an `eager` that is off even in float64
 
     @property
     def id(self) -> str:
@@ -68,6 +68,7 @@ _DEVIATIONS = {
     "clamp": "A bound of NaN always gives NaN.",
     "gelu": "Keeps its digits for negative inputs.",
     "gelu-tanh": "Halves keep their digits for negative inputs.",
+    **dict.fromkeys(("hardsigmoid", "hardswish"), "In fp64, eager's 1/6 has the precision of fp32."),
     "heaviside": "Has a derivative.",
     "round-2": "Halves are scaled in fp32.",
     "pow": "A number is not first rounded to a half.",
@@ -90,6 +91,13 @@ def _precise_gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "none":
         return 0.5 * torch.erfc(x * -(0.5**0.5)) * x
     return x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))
+
+
+_PRECISE: dict[str, Callable[..., Tensor]] = {
+    "gelu": _precise_gelu,
+    "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
+    "hardswish": lambda x: x * (x + 3).clamp(0, 6) / 6,
+}
 
 
 def _activation(name: str) -> Callable[..., Tensor]:
@@ -117,7 +125,7 @@ def _pointwise(op: PointwiseOp, kwargs: dict[str, Any]) -> Entry:
         single=op.operands.index(op.single) if op.single else None,
         differentiable=bool(op.derivatives),
         deviations=_DEVIATIONS.get(label, ""),
-        precise=_precise_gelu if name == "gelu" else None,
+        precise=_PRECISE.get(name),
     )
 
     def accepts(dtype: torch.dtype) -> bool:

@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import pytest
 from helpers import DEVICE, ROOT
@@ -21,8 +22,12 @@ def test_the_catalogue_has_every_public_op():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_resolve(page):
+def test_examples_run_and_links_resolve(page, tmp_path):
     text = page.read_text()
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example.replace('"cuda"', repr(DEVICE)), {})
+        source = (
+            tmp_path / f"example_{abs(hash(example))}.py"
+        )  # Triton reads a function's source from its file
+        source.write_text(example.replace('"cuda"', repr(DEVICE)))
+        runpy.run_path(str(source))
     assert all((page.parent / target).exists() for target in re.findall(r"\]\(([^):#]+)\)", text))

@@ -115,7 +115,8 @@ class Calls(TorchDispatchMode):
 
 @each_pointwise(lambda entry: entry.differentiable and entry.operands == 1 and entry.name != "to")
 def test_a_half_gradient_is_one_kernel_that_rounds_once(entry):
-    x, g = rand(300, dtype=bf16).requires_grad_(), rand(300, dtype=bf16)
+    x, g = rand(2, 1 << 18 if DEVICE == "cuda" else 4096, dtype=bf16)
+    x.requires_grad_()
     result = entry.ours(x, **entry.kwargs)
     with Calls() as calls:
         (ours,) = torch.autograd.grad(result, x, g)

@@ -8,6 +8,7 @@ from helpers import DEVICE, assert_matches, assert_same, each_pointwise, mixed_l
 from special_values import combinations, special_values
 
 import triton_ops
+from perf.accuracy import ulps
 from triton_ops import dtypes
 from triton_ops.testing.compare import in_float64, value_mismatch
 
@@ -93,9 +94,32 @@ def test_accuracy_over_the_whole_range(entry):
 
 def cancellation(entry, operands):
     """The CPU rounds these ops' terms otherwise than the GPU, whose order we follow."""
+    if entry.id == "gelu":  # eager's own error, which one element may be spared; the next test is stricter
+        return torch.finfo(f32).eps / 2 * operands[0].abs() * (operands[0].dtype == f32)
     if DEVICE == "cuda" or entry.name not in ("addcmul", "addcdiv", "lerp", "gelu", "logaddexp"):
         return 0
     return 2 * torch.finfo(f32).eps * sum(x.double().abs() for x in operands[: 1 + (entry.name != "addcmul")])
+
+
+WORST_ULPS = {
+    "acos": 0.8,
+    "asin": 0.8,
+    "atan": 1.2,
+    "atan2": 1.5,
+    "acosh": 1.6,
+    "asinh": 1.6,
+    "erf": 1.05,
+    "gelu": 12,
+    "hypot": 0.8,
+    "pow": 1.5,
+}
+
+
+@each_pointwise(lambda entry: entry.id in WORST_ULPS)
+def test_our_own_functions_in_units_in_the_last_place(entry):
+    operands = [spread_out(1 << 20 if DEVICE == "cuda" else 8000, f32) for _ in range(entry.operands)]
+    errors = ulps(entry.ours(*operands), in_float64(entry.precise or entry.eager, operands, {}))
+    assert errors.max() <= WORST_ULPS[entry.id]
 
 
 @each_pointwise(lambda entry: entry.has_in_place or entry.has_out)

@@ -86,4 +86,8 @@ def normal_cdf(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
     else:
         a = maths.smaller(tl.abs(x), 15.0)
         tail = _coarse_tail(a) if coarse else _tail(a)
-        return tl.where(x < 0, tail, 1 - tail)
+        cdf = tl.where(x < 0, tail, 1 - tail)
+        if not coarse:
+            series = polynomial(x * x, (0.3989423, -0.06649096, 0.009978149, -0.0011975361, 0.000117234435))
+            cdf = tl.where(a < 0.75, fma(x, series, 0.5), cdf)
+        return cdf

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from triton_ops import overlap
 from triton_ops.iterator import Layout
-from triton_ops.library.op import Output, Outs, Values, layout_of
+from triton_ops.library.op import Output, Outs, Values, check_cast, layout_of
 
 _ADVICE = "Please clone() the tensor before performing the operation."
 
@@ -39,6 +39,14 @@ def fit(name: str, values: Values, outs: Outs, outputs: Sequence[Output]) -> Non
     misfits = [pair for pair in zip(outs, outputs) if needs_resize(name, values, *pair)]
     for out, output in misfits:
         _resize(name, out, output.layout)
+
+
+def written(result: Tensor, out: Tensor | None) -> Tensor:
+    """For a reference whose aten ops cannot write `out` themselves."""
+    if out is None:
+        return result
+    check_cast(result.dtype, out)
+    return out.resize_(result.shape).copy_(result)
 
 
 def guard(name: str, values: Values, outs: Outs, writable: int | None) -> Callable[[Values, Outs], None]:

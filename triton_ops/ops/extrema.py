@@ -11,6 +11,7 @@ from triton_ops import _compat, dtypes
 from triton_ops._compat import jit
 from triton_ops.kernels import reducers
 from triton_ops.library import Param
+from triton_ops.library.writes import written
 from triton_ops.ops import totals
 from triton_ops.ops.cumulative import cumsum
 from triton_ops.ops.pointwise.arithmetic import mul
@@ -20,7 +21,7 @@ from triton_ops.ops.pointwise.division import div
 from triton_ops.ops.pointwise.entries import entry
 from triton_ops.ops.pointwise.promotion import common_type
 from triton_ops.ops.pointwise.where import where
-from triton_ops.ops.reduction import KEEPDIM, Dims, empty_dims, reduction, with_dims_kept, written
+from triton_ops.ops.reduction import KEEPDIM, Dims, empty_dims, reduction, with_dims_kept
 from triton_ops.ops.totals import sum_shares
 
 

@@ -59,13 +59,6 @@ def as_rows(x: Tensor, dim: Dims) -> Tensor:
     return x.movedim(dims, tuple(range(first, x.ndim))).unsqueeze(-1).flatten(first)
 
 
-def written(result: Tensor, out: Tensor | None) -> Tensor:
-    """For a reference whose aten ops cannot write `out` themselves."""
-    if out is not None and not torch.can_cast(result.dtype, out.dtype):
-        raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {out.dtype}")
-    return result if out is None else out.resize_(result.shape).copy_(result)
-
-
 def empty_dims(self: Tensor, dim: Dims) -> list[int]:
     """Those among the reduced dims."""
     sizes = {each: self.shape[each] for each in reduced_dims(dim, self.ndim)}

@@ -18,6 +18,7 @@ from triton_ops.library.op import (
     stream_of,
     wrap_dim,
 )
+from triton_ops.library.writes import written
 from triton_ops.ops.indexing import gather, scatter_distinct, zeros_of
 
 
@@ -67,7 +68,7 @@ def _by_sorting(
     ]
     for name, target, result in zip(("values", "indices"), out or (), results):
         check_dtype(name, target, result.dtype)
-    return tuple([target.resize_(x.shape).copy_(x) for target, x in zip(out, results)] if out else results)
+    return tuple(map(written, results, out) if out else results)
 
 
 _topk = register(

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton_ops import _compat, dtypes
 from triton_ops._compat import jit
 from triton_ops.kernels import maths, reducers
+from triton_ops.library.writes import written
 from triton_ops.ops.autocast import in_float32
 from triton_ops.ops.cumulative import cumprod
 from triton_ops.ops.pointwise.arithmetic import mul, neg
@@ -28,7 +29,6 @@ from triton_ops.ops.reduction import (
     reduced_dims,
     reduction,
     with_dims_kept,
-    written,
 )
 
 _PARAMS = (DIMS, KEEPDIM, DTYPE)

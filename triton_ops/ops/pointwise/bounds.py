@@ -27,6 +27,7 @@ from triton_ops.ops.pointwise.promotion import (
     common_type,
     promoted,
     range_of,
+    refuse,
 )
 
 
@@ -75,6 +76,8 @@ def _clamp_types(self: Tensor, min: Operand | None, max: Operand | None) -> Type
     if min is None and max is None:
         raise RuntimeError("At least one of 'min' or 'max' must not be None")
     types = promoted(dtypes.result_type(x for x in (self, min, max) if x is not None), 3)
+    if types.result == torch.bool and min is not None and max is not None:
+        raise refuse(torch.bool)
     compute = types.inputs[0]
     limits = (
         (-math.inf, math.inf)

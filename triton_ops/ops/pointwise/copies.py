@@ -1,4 +1,4 @@
-"""clone, copy_ and dtype conversion."""
+"""clone, copy_, fill_ and dtype conversion."""
 
 from typing import Any
 

@@ -12,6 +12,7 @@ from triton_ops import _compat, dtypes
 from triton_ops.library import Param, register
 from triton_ops.library.caller import Caller, as_number
 from triton_ops.library.derivatives import Derivatives, Tensors
+from triton_ops.library.writes import written
 from triton_ops.ops.pointwise.custom_op import CustomOp, Given, Missing, as_tensors
 from triton_ops.ops.pointwise.definition import Definition, mistake, read
 from triton_ops.ops.pointwise.entries import published
@@ -110,8 +111,8 @@ def _fallback(name: str, reference: Callable[..., Any] | None) -> Callable[..., 
             )
         result = reference(*inputs, **constants)
         if isinstance(result, Tensor):
-            return result.clone() if out is None else out.copy_(result)  # a result must not be an input
-        return tuple(map(Tensor.clone, result) if out is None else map(Tensor.copy_, out, result))
+            return result.clone() if out is None else written(result, out)  # a result must not be an input
+        return tuple(map(Tensor.clone, result) if out is None else map(written, result, out))
 
     return in_torch
 
