@@ -6,10 +6,6 @@ import re
 import sys
 from pathlib import Path
 
-import torch
-import triton
-
-import triton_ops
 from perf import device, host, models, norms, render, scans, topk
 from perf.workloads import WORKLOADS
 
@@ -26,11 +22,7 @@ def main() -> int:
     covered = [workload for workload in chosen if device.is_covered(workload)]
     if not covered:
         parser.error(f"no workload that triton_ops covers matches {options.only!r}")
-    if not torch.cuda.is_available() or triton.knobs.runtime.interpret:
-        parser.error("this needs a GPU, and TRITON_INTERPRET unset")
-    options.out.mkdir(parents=True, exist_ok=True)
-
-    triton_ops.flags.allow_fallback = False
+    device.get_ready(options.out)
     implementations = device.IMPLEMENTATIONS[: 2 if options.no_compile else 3]
     print(
         f"{len(covered)} workloads; {len(chosen) - len(covered)} more need ops that triton_ops lacks",

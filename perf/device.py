@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,6 +46,13 @@ def is_covered(workload: Workload) -> bool:
 
     workload.call(Recorder(), *[None] * (len(inspect.signature(workload.call).parameters) - 1))
     return all(hasattr(triton_ops, name) for name in asked)
+
+
+def get_ready(out: Path) -> None:
+    if not torch.cuda.is_available() or triton.knobs.runtime.interpret:
+        sys.exit("this needs a GPU, and TRITON_INTERPRET unset")
+    out.mkdir(parents=True, exist_ok=True)
+    triton_ops.flags.allow_fallback = False
 
 
 def copy_bandwidth() -> float:

@@ -9,10 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-import triton
-
-import triton_ops
 from perf import accuracy, device, host, models, pointwise, render
 from perf.workloads import Workload
 from triton_ops import dtypes
@@ -74,11 +70,7 @@ def main() -> int:
     chosen = [workload for workload in workloads() if re.search(options.only, workload.name)]
     if not chosen:
         parser.error(f"no workload matches {options.only!r}")
-    if not torch.cuda.is_available() or triton.knobs.runtime.interpret:
-        parser.error("this needs a GPU, and TRITON_INTERPRET unset")
-    options.out.mkdir(parents=True, exist_ok=True)
-
-    triton_ops.flags.allow_fallback = False
+    device.get_ready(options.out)
     failures = device.compile_in_parallel(chosen, _PAIR, workloads)
     if failures:
         sys.exit("\n".join(f"{name}, {who}: {why}" for (name, who), why in failures.items()))

@@ -57,3 +57,14 @@ def cube(x):
 @triton.jit
 def sum_and_one(a, b, c, d, e, f):
     return a + b + c + d + e + f, 1
+
+
+@triton.jit
+def scale_derivative(grad, x, factor, mask):
+    return tl.where(~mask, grad * factor, 0), tl.where(~mask, grad * x, 0), 0
+
+
+@triton_ops.pointwise("tests::scale_unmasked", derivative=scale_derivative, outputs=[torch.float32])
+@triton.jit
+def scale_unmasked(x, factor, mask=False):
+    return tl.where(~mask, x * factor, 0)

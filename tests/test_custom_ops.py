@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from custom_ops import cube, rotate, rotate_in_torch, sum_and_one, swiglu, swiglu_in_torch
+from custom_ops import cube, rotate, rotate_in_torch, scale_unmasked, sum_and_one, swiglu, swiglu_in_torch
 from helpers import DEVICE, QUICKLY, assert_same, paths_taken, rand, run_python, tensor
 from hypothesis import given, settings, strategies as st
 from layouts import GUARD, shapes, views
@@ -74,8 +74,37 @@ def test_promotion_and_numbers():
     assert_same(cube(ints), ints**3)
     assert rotate(tensor([1.0], f64), 0, 0.1, 0)[0].item() == 0.1
     assert rotate(tensor([2**-10], torch.float16), 0, 2.0**20, 0)[0].item() == 1024
+    assert rotate(tensor(2**-10, torch.float16), 0, 2.0**20, 0)[0].item() == 1024
+    assert_same(rotate(ints.to(torch.int8), 0, 300, 0)[0], ints.to(torch.int8) * 300)
     total, one = sum_and_one(ints, 1, ints, True, 2**20, ints)
     assert_same((total, one), (3 * ints + 2**20 + 2, torch.ones_like(ints)))
+
+
+def test_masks_stay_bool():
+    assert scale_unmasked(tensor([1, 2, 3]), 2, tensor([True, False, True])).tolist() == [0, 4, 0]
+
+
+def test_a_wide_output_has_wide_gradients():
+    x, factor = tensor([300, 400], torch.float16), tensor(1.0).requires_grad_()
+    assert torch.autograd.grad(scale_unmasked(x, factor), factor, tensor([1024.0] * 2))[0] == 716800
+
+
+def test_compiled_with_a_size_that_depends_on_data(fresh_compiler):
+    def picked(x):
+        return swiglu(x[x[:, 0] > 0], x[0]).sum()
+
+    x = rand(9, 4).requires_grad_()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(picked, backend="aot_eager", fullgraph=True)(x)
+    assert_close(torch.autograd.grad(compiled, x), torch.autograd.grad(picked(x), x))
+
+
+def test_a_changed_derivative_changes_the_key_of_cached_graphs(fresh_compiler):
+    keys = []
+    for name, derivative in (("first", lambda g, x: g), ("second", lambda g, x: g / 2)):
+        torch.compile(pointwise(f"tests::{name}", derivative=derivative)(halve), backend="eager")(rand(3))
+        keys.append(torch._inductor.config.unsafe_marked_cacheable_functions[f"tests::{name}"])
+    assert keys[0] != keys[1]
 
 
 def test_constants_and_defaults():
@@ -162,12 +191,13 @@ from custom_ops import rotate, rotate_in_torch, swiglu
 x = torch.randn(4, 3).t()
 torch.testing.assert_close(rotate(x, x, 2), rotate_in_torch(x, x, 2, 0.25))
 assert triton_ops.report().fallbacks == 1
+assert torch.autograd.gradcheck(lambda x: rotate(x, x, 2)[:2], [x.double().requires_grad_()])
 with pytest.raises(NotImplementedError, match="no `reference`"):
     swiglu(x, x)
 
 from launches import bf16, meta
 from triton.backends.compiler import GPUTarget
-op, values = inspect.getclosurevars(rotate).nonlocals["op"].op, (*[meta(64, 64, dtype=bf16)] * 4, True)
+op, values = inspect.getclosurevars(rotate).nonlocals["op"].op, (*[meta(64, 64, dtype=bf16)] * 4, True, [])
 op.plan(values, op.describe(values, ())).launch.steps[0][0].compile(GPUTarget("cuda", 90, 32))
 """
 
@@ -222,7 +252,25 @@ def two_gradients(g, x):
     return g, x
 
 
+@triton.jit
+def gradient_last(x, g):
+    return g * x
+
+
+@triton.jit
+def centred(x):
+    return x - tl.max(x)
+
+
+@triton.jit
+def no_gradient(g, x):
+    return None
+
+
 MISTAKES = {
+    "then the inputs": lambda: pointwise("wrong", derivative=gradient_last)(halve),
+    "calls tl.max": lambda: pointwise("wrong")(centred),
+    "returns None": lambda: pointwise("wrong", derivative=no_gradient)(halve),
     "needs a name": lambda: pointwise(halve),
     "neither an identifier": lambda: pointwise("my op"),
     "namespace 'aten' is taken": lambda: pointwise("aten::halve"),

@@ -46,7 +46,7 @@ def test_few_elements_with_huge_strides(entry):
         out = tree_map(lambda x: spread(torch.zeros_like(x), (2**30 + 8, 1)[: x.ndim]), expected)
         assert_same(entry.ours(*dense, out=out, **entry.kwargs), expected)
     if entry.has_in_place:
-        assert_same(entry.ours_in_place(*far, **entry.kwargs), expected)
+        assert_same(entry.ours_in_place(*far, **entry.kwargs), expected.to(f16))
     assert all(path.endswith("64-bit") for path in paths_taken())
 
 

@@ -213,3 +213,15 @@ def test_fill_passes_the_gradient_to_its_value():
 def test_a_broken_formula_is_refused(steps):
     with pytest.raises(ValueError, match=r"step|no pointwise op"):
         torch.ops.triton_ops._derivative([rand(3)], [], steps)
+
+
+@pytest.mark.parametrize("dtype", [bf16, f64], ids=str)
+def test_batched_gradients(dtype):
+    x = rand(3, dtype=dtype)
+    jacobian = torch.autograd.functional.jacobian
+    assert_same(jacobian(triton_ops.sin, x, vectorize=True), jacobian(triton_ops.sin, x))
+
+
+def test_the_branch_not_taken_does_not_spoil_a_second_derivative():
+    for name in ("elu", "softplus", "mish", "gelu", "silu"):
+        assert torch.autograd.functional.hessian(getattr(triton_ops, name), tensor(100.0)).abs() < 1e-30, name

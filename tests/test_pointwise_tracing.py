@@ -2,9 +2,8 @@
 
 import pickle
 
-import pytest
 import torch
-from helpers import assert_same, each_pointwise, mixed_layouts, rand
+from helpers import assert_same, each_pointwise, mixed_layouts, rand, tensor
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
@@ -43,22 +42,26 @@ def test_one_graph_of_all_ops_with_their_gradients(fresh_compiler):
     assert_close(compiled, with_gradients(everything(operands)), equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda ns, x, s: ns.pow(x, s),
-        lambda ns, x, s: ns.lerp(x, x * x, s) + ns.addcmul(x, x, x, value=s),
-        lambda ns, x, s: ns.clamp(x, max=s) + ns.masked_fill(x, x > 1, s),
-        lambda ns, x, s: (torch.nn.functional if ns is torch else ns).leaky_relu(-x, s),
-    ],
-    ids=["pow", "updates", "bounds", "activation"],
-)
-def test_compiled_with_a_changing_number(function, fresh_compiler):
-    compiled = torch.compile(lambda x, s: function(triton_ops, x, s), backend="aot_eager", fullgraph=True)
+def test_inductor_follows_a_changing_number(fresh_compiler):
+    """Each later value would hit the cache entry of the second, if only the compiler specialised on it."""
+
+    def function(ns, x, s):
+        return ns.pow(x, s) + ns.clamp(x, max=s) * ns.gt(x, s)
+
+    compiled = torch.compile(lambda x, s: function(triton_ops, x, s), fullgraph=True)
     x = rand(6).abs().requires_grad_()
-    for number in (0.5, 1.5, 2.5):
+    for number in (0.7, 1.5, 2.5):
         ours, eager = compiled(x, number), function(torch, x, number)
         assert_close((ours, torch.autograd.grad(ours.sum(), x)), (eager, torch.autograd.grad(eager.sum(), x)))
+
+
+def test_vmap_over_a_single_value():
+    x, values = rand(4), rand(3, dtype=torch.float64)
+    ours = torch.vmap(lambda value: triton_ops.masked_fill(x, x > 0, value))(values)
+    assert_same(ours, torch.stack([x.masked_fill(x > 0, value) for value in values]))
+    assert_same(torch.vmap(triton_ops.fill_)(rand(3, 2), values), values.float()[:, None].expand(3, 2))
+    halves = tensor([2**-10], torch.float16)
+    assert torch.vmap(lambda single: triton_ops.mul(halves, single))(tensor([2.0**20])).item() == 1024
 
 
 @each_pointwise(lambda entry: torch.bfloat16 in entry.dtypes)

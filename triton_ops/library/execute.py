@@ -14,7 +14,17 @@ from torch import Tensor
 from triton_ops import _compat, flags, iterator, ledger
 from triton_ops.kernels.launch import VECTOR_BYTES, allocator, pass_tensor
 from triton_ops.library import writes
-from triton_ops.library.op import CountedOp, Feeds, Op, Output, Outs, Values, is_aligned, layout_of
+from triton_ops.library.op import (
+    ON_THE_CPU,
+    CountedOp,
+    Feeds,
+    Op,
+    Output,
+    Outs,
+    Values,
+    is_aligned,
+    layout_of,
+)
 from triton_ops.library.overload import Overload, as_result, as_tensors
 
 Routine = Callable[[Values, Outs], Any]
@@ -33,7 +43,7 @@ def execute(overload: Overload, values: Values, outs: Outs) -> Any:
         elif type(x) is list:
             key.append(tuple(map(type, x) if kind == "Scalar[]" else x))
         else:
-            key.append(type(x) if kind in ("Scalar", "Scalar?") else x)
+            key.append(type(x) if kind in ("Scalar", "Scalar?") else repr(x) if kind == "float" else x)
     for x in outs:
         key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
     routine = _routines.get(signature := tuple(key))
@@ -58,7 +68,7 @@ def _prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
     if any(writes.needs_resize(overload.name, values, *pair) for pair in zip(outs, outputs)):
         return _resizing(overload, outputs)
     on_cpu = outputs[0].device.type == "cpu" and not _compat.INTERPRETING
-    if reason := "CPU tensors without TRITON_INTERPRET=1" if on_cpu else overload.op.declines(values):
+    if reason := ON_THE_CPU if on_cpu else overload.op.declines(values):
         return _in_aten(overload, reason, _guard(overload, values, outs), outputs)
     if not flags.use_stride_compute_kernel:
         if not all(value.is_contiguous() for value in values + outs if isinstance(value, Tensor)):

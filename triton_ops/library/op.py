@@ -22,6 +22,7 @@ Outs = tuple[Tensor, ...]
 
 REQUIRED: Any = inspect.Parameter.empty
 NOT_STRIDED = "not a strided tensor"
+ON_THE_CPU = "CPU tensors without TRITON_INTERPRET=1"
 _SUPPORTED = frozenset(dtypes.SUPPORTED)
 
 
@@ -116,6 +117,10 @@ class Op(ABC):
     """The result from our other ops: for forward mode and torch.func, and in place of missing derivatives."""
     fuses: bool = False
     """Whether torch.compile should get aten's ops instead, to fuse them."""
+    takes_symbolic_floats: bool = False
+    """Whether Inductor can keep a float argument of aten's op variable. Otherwise each value is traced."""
+    fingerprint: Callable[[], str] | None = None
+    """Of code outside this package that a cached graph holds."""
     follows_strides: bool = False
     """Whether new outputs follow the operands' strides, so that they depend on the flag."""
     batched_as: Callable[..., Any] | None = None
@@ -165,6 +170,10 @@ class Op(ABC):
 
         The shapes of `outs` are the library's concern.
         """
+
+    def describe_unknown_sizes(self, values: Values) -> tuple[Output, ...]:
+        """Where sizes depend on data, so that we cannot order strides. Nothing leaves it to `reference`."""
+        return ()
 
     @abstractmethod
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:

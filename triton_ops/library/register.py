@@ -70,6 +70,7 @@ def _implement(registered: Overload, library: torch.library.Library) -> None:
     if form != "new":
         library.impl(name, partial(tracing.functionalize, registered), "Functionalize")
     if op.composed:
-        library.impl(name, partial(tracing.compose, registered), "FuncTorchBatched")
+        for key in ("FuncTorchBatched", "Batched"):  # the latter is behind `is_grads_batched`
+            library.impl(name, partial(tracing.compose, registered), key)
     elif form != "out":
         torch.library.register_vmap(handle, partial(tracing.vmap, registered), lib=library)

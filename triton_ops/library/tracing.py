@@ -27,13 +27,18 @@ def _describe(overload: Overload, values: Values, outs: Outs) -> Sequence[Output
     op = overload.op
     # A cached graph holds our decompositions and derivatives, and must not outlive the code that made them.
     _compat.key_trace_on("triton_ops", _source_digest)
+    if op.fingerprint:
+        _compat.key_trace_on(overload.handle.name(), op.fingerprint)
+    if not op.takes_symbolic_floats:
+        # Guards now. Left to the compiler in 2.11, a hit in its cache would go on with an earlier value.
+        _ = [float(value) for value in values if isinstance(value, torch.SymFloat)]
     if op.unsupported(values, outs):
         return ()
     if op.follows_strides:
         _compat.specialise_trace_on(flags, "use_stride_compute_kernel")
     if op.fuses or op.follows_strides:
         if any(_compat.has_data_dependent_size(x) for x in values + outs if isinstance(x, Tensor)):
-            return ()
+            return op.describe_unknown_sizes(values)
     outputs = overload.describe(values, outs)
     writes.fit(overload.name, values, outs, outputs)
     return outputs

@@ -161,7 +161,7 @@ def _margins(pad: Sequence[int], rank: int) -> list[tuple[int, int]]:
     return [(0, 0)] * (rank - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
 
 
-def _with(values: Ints, dim: int, value: int) -> Ints:
+def _replaced(values: Ints, dim: int, value: int) -> Ints:
     return (*values[:dim], value, *values[dim + 1 :])
 
 
@@ -194,8 +194,10 @@ class _Pad(Op):
         for dim in sorted(range(x.ndim), key=lambda dim: -onto[dim]):
             before, after = (max(width, 0) for width in margins[dim])
             for first, size in ((0, before), (box[dim] - after, after)):
-                parts.append(Piece(_with(corner, dim, first), _with(box, dim, size), 1, (0,) * x.ndim))
-            corner, box = _with(corner, dim, before), _with(box, dim, box[dim] - before - after)
+                parts.append(
+                    Piece(_replaced(corner, dim, first), _replaced(box, dim, size), 1, (0,) * x.ndim)
+                )
+            corner, box = _replaced(corner, dim, before), _replaced(box, dim, box[dim] - before - after)
         cut = [max(-before, 0) for before, _ in margins]
         parts.append(Piece(corner, box, 0, x.stride(), offset(cut, x.stride())))
         filler, encode = feed(value, x.dtype, x.device, "pad: value", range_of(x.dtype), default=0)

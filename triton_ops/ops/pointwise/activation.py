@@ -130,7 +130,9 @@ def _elu_slope_from_result(g: Term, out: Term, alpha: float, scale: float, input
 @_activation(
     "elu",
     lambda g, self, alpha, scale, input_scale: where(
-        self <= 0, g * (input_scale * alpha * scale) * (self * input_scale).exp(), g * scale
+        self <= 0,
+        g * (input_scale * alpha * scale) * where(self <= 0, self * input_scale, 0).exp(),
+        g * scale,
     ),
     derivatives_in_place=slopes(_elu_slope_from_result),
     **_numbers(alpha=1, scale=1, input_scale=1),

@@ -26,9 +26,9 @@ from triton_ops.ops.pointwise.promotion import (
     Range,
     Types,
     common_type,
+    floats_only,
     not_bool,
     range_of,
-    refuse,
     with_scalars,
 )
 
@@ -37,6 +37,7 @@ _SCALED: dict[str, Any] = {
     "overloads": ANY_NUMBERS,
     "params": (Param("alpha", "Scalar", 1),),
     "has_out": True,
+    "takes_symbolic_floats": True,
     "casts_to_out": True,
 }
 
@@ -127,7 +128,12 @@ def _mul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 mul, mul_ = binary(
-    "mul", _mul, common_type, (lambda g, other: g * other, lambda g, self: g * self), ANY_NUMBERS
+    "mul",
+    _mul,
+    common_type,
+    (lambda g, other: g * other, lambda g, self: g * self),
+    ANY_NUMBERS,
+    takes_symbolic_floats=True,
 )
 
 
@@ -154,9 +160,7 @@ def _lerp_types(self: Tensor, end: Tensor, weight: Operand) -> Types:
     for name, x in (("end", end), ("weight", weight)):
         if isinstance(x, Tensor) and x.dtype != self.dtype and (name == "end" or x.ndim):
             raise RuntimeError(f"expected dtype {self.dtype} for `{name}` but got dtype {x.dtype}")
-    if dtypes.is_integral(self.dtype):
-        raise refuse(self.dtype)
-    return common_type(self, end, weight)
+    return floats_only(self, end, weight if isinstance(weight, Tensor) else 0)
 
 
 @entry(

@@ -108,6 +108,7 @@ def _copy(target: tl.tensor, source: tl.tensor) -> tl.tensor:
     types=lambda self, value: exactly(self.dtype, 2)._replace(ranges={1: range_of(self.dtype)}),
     strides=_format_strides,
     single="value",
+    batched_as=_copy,
     derivatives=slopes(lambda g: 0, lambda g: g),
 )
 @jit

@@ -12,14 +12,13 @@ from triton_ops import _compat, dtypes
 from triton_ops.library import Param, register
 from triton_ops.library.caller import Caller, as_number
 from triton_ops.library.derivatives import Derivatives, Tensors
-from triton_ops.library.writes import written
-from triton_ops.ops.pointwise.custom_op import CustomOp, Given, Missing, as_tensors
-from triton_ops.ops.pointwise.definition import Definition, mistake, read
+from triton_ops.ops.pointwise.custom_op import CustomOp, Given, Missing, as_operand, rule
+from triton_ops.ops.pointwise.definition import Definition, fingerprint, mistake, read
 from triton_ops.ops.pointwise.entries import published
-from triton_ops.ops.pointwise.promotion import Types, common_type, promoted, to_floats
 
 DEFAULT_NAMESPACE = "triton_ops_custom"
 _NAME = re.compile(r"(?:([A-Za-z]\w*)::)?([A-Za-z]\w*)", re.ASCII)
+_NUMBERS = Param("numbers", "int[]", [])
 _TAKEN_NAMESPACES = ("aten", "prim", "prims", "triton_ops")
 
 
@@ -37,7 +36,7 @@ def pointwise(
     derivative: from a gradient for each output and then the inputs to a gradient for each input. A
         `@triton.jit` function runs as one kernel. Any other gets tensors, and can itself be differentiated.
     outputs: their number, if the source does not show it, or a dtype for each. None is the promoted type.
-    promotion: with "float", integers and bool become the default float type, as in `torch.sin`.
+    promotion: with "float", integers become the default float type, as in `torch.sin`.
     reference: the same function in torch, for the calls that no kernel covers, such as those on the CPU.
     """
     namespace, short = _split(name)
@@ -56,16 +55,17 @@ def pointwise(
         op = CustomOp(
             name=short,
             operands=definition.inputs,
-            params=params,
+            params=(*params, _NUMBERS),
             outputs=_numbered("out", len(output_types)),
             output_types=output_types,
             has_out=True,
             function=function,
-            types=to_floats if promotion == "float" else common_type,
-            reference=_fallback(short, reference),
+            types=rule(to_floats=promotion == "float"),
+            in_torch=reference,
+            fingerprint=lambda: fingerprint(function, derivative, reference, output_types, promotion),
             derivatives=_derivatives(namespace, short, definition, len(output_types), derivative),
         )
-        return _function(register(op, namespace), definition, promotion == "float")
+        return _function(register(op, namespace), definition)
 
     return decorate
 
@@ -101,22 +101,6 @@ def _output_types(definition: Definition, outputs: Any) -> tuple[torch.dtype | N
     return tuple(types)
 
 
-def _fallback(name: str, reference: Callable[..., Any] | None) -> Callable[..., Any]:
-    def in_torch(*inputs: Tensor, out: Any = None, **constants: Any) -> Any:
-        if reference is None:
-            found = ", ".join(f"{x.dtype} on {x.device}" for x in inputs)
-            raise NotImplementedError(
-                f"triton_ops.pointwise: {name} has no kernel for these inputs ({found}) and no `reference`. "
-                "The kernels take strided tensors on a GPU, or on the CPU under TRITON_INTERPRET=1."
-            )
-        result = reference(*inputs, **constants)
-        if isinstance(result, Tensor):
-            return result.clone() if out is None else written(result, out)  # a result must not be an input
-        return tuple(map(Tensor.clone, result) if out is None else map(written, result, out))
-
-    return in_torch
-
-
 def _derivatives(namespace: str, name: str, primal: Definition, outputs: int, derivative: Any) -> Derivatives:
     if derivative is None:
         return Missing(f"triton_ops.pointwise: {name} was defined without a `derivative`")
@@ -133,7 +117,15 @@ def _derivatives(namespace: str, name: str, primal: Definition, outputs: int, de
         return Given(on_tensors, primal.constants, outputs)
 
     definition = read(derivative)
-    if len(definition.inputs) != outputs + count or not set(definition.constants) <= set(primal.constants):
+    moved = any(
+        each in primal.inputs and place != outputs + primal.inputs.index(each)
+        for place, each in enumerate(definition.inputs)
+    )
+    if (
+        moved
+        or len(definition.inputs) != outputs + count
+        or not set(definition.constants) <= set(primal.constants)
+    ):
         expected = ", ".join((*_numbered("grad", outputs), *primal.inputs))
         raise mistake(
             f"the derivative {definition.name} must take a gradient for each output and then the inputs, "
@@ -142,18 +134,14 @@ def _derivatives(namespace: str, name: str, primal: Definition, outputs: int, de
     if definition.returns not in (None, count):
         raise mistake(f"the derivative {definition.name} must return {count} value(s), one for each input")
 
-    def types(*operands: Tensor, **_: Any) -> Types:
-        return promoted(to_floats(*operands[outputs:]).result, len(operands))
-
     op = CustomOp(
         name=f"{name}_backward",
         operands=(*_numbered("grad_out", outputs), *primal.inputs),
-        params=(*primal.as_params(), Param("wanted", "bool[]")),
+        params=(*primal.as_params(), _NUMBERS, Param("wanted", "bool[]")),
         outputs=_numbered("out", count),
         output_types=(None,) * count,
         function=derivative,
-        types=types,
-        reference=_fallback(f"the derivative of {name}", None),
+        types=rule(to_floats=True, skipped=outputs),
         derivatives=Missing(
             f"triton_ops.pointwise: the derivative of {name} is a @triton.jit function, which has none. "
             "For higher orders, give a function of tensors, such as another op made by `pointwise`."
@@ -167,10 +155,10 @@ def _derivatives(namespace: str, name: str, primal: Definition, outputs: int, de
         results = backward(*gradients, *inputs, **constants, wanted=list(wanted))
         return results if count > 1 else (results,)
 
-    return Given(in_one_kernel, primal.constants, outputs)
+    return Given(in_one_kernel, (*primal.constants, _NUMBERS.name), outputs)
 
 
-def _function(op: Caller, definition: Definition, to_floats: bool) -> Callable[..., Any]:
+def _function(op: Caller, definition: Definition) -> Callable[..., Any]:
     name, inputs, defaults = op.op.name, definition.inputs, definition.defaults
 
     def call(*args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -182,14 +170,15 @@ def _function(op: Caller, definition: Definition, to_floats: bool) -> Callable[.
             raise TypeError(
                 f"{name} takes the inputs {inputs}, and by keyword {(*definition.constants, 'out')}"
             )
-        are_tensors = [isinstance(x, Tensor) for x in args]
-        if False in are_tensors:
-            if True not in are_tensors:
-                raise TypeError(f"{name}: at least one input must be a Tensor")
-            numbers = [
-                x if isinstance(x, Tensor) else as_number(name, each, x) for each, x in zip(inputs, args)
-            ]
-            args = as_tensors(tuple(numbers), to_floats)
+        numbers = [position for position, x in enumerate(args) if not isinstance(x, Tensor)]
+        if len(numbers) == len(args):
+            raise TypeError(f"{name}: at least one input must be a Tensor")
+        if numbers:
+            kwargs["numbers"] = numbers
+            args = tuple(
+                x if isinstance(x, Tensor) else as_operand(as_number(name, each, x))
+                for each, x in zip(inputs, args)
+            )
         return op(*args, out=out, **kwargs)
 
     published(call, name, "")

@@ -1,25 +1,50 @@
 """The ops behind `triton_ops.pointwise`: a user's function, and the one of its derivative."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import _compat, dtypes, flags
 from triton_ops.iterator import Layout
 from triton_ops.kernels.launch import Runner, Stages
 from triton_ops.kernels.program import Program, triton_types
 from triton_ops.library import Output, Outs, Values
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors, total
-from triton_ops.library.op import Plan
+from triton_ops.library.op import ON_THE_CPU, Plan, common_shape, contiguous_layout, layout_of
+from triton_ops.library.overload import as_result, as_tensors
+from triton_ops.library.writes import written
 from triton_ops.ops.pointwise.family import PointwiseOp
-from triton_ops.ops.pointwise.promotion import Types
+from triton_ops.ops.pointwise.promotion import Rule, Types
 
 _NOTHING = Layout((0,), (1,))
+_A_NUMBER = {torch.bool: True, torch.int64: 1, torch.float64: 1.0, torch.complex128: 1j}
+
+
+def rule(to_floats: bool, skipped: int = 0) -> Rule:
+    """The param `numbers` lists the inputs that stand for Python numbers. They follow `skipped` gradients."""
+
+    def types(*operands: Tensor, numbers: Sequence[int], **_: Any) -> Types:
+        ranked: list[Any] = list(operands)
+        for position in numbers:
+            ranked[skipped + position] = _A_NUMBER.get(operands[skipped + position].dtype, 0)
+        result = dtypes.result_type(ranked)
+        result = dtypes.floating(result) if to_floats else result
+        compute = dtypes.compute_type(result)
+        return Types(result, tuple(torch.bool if x.dtype == torch.bool else compute for x in operands))
+
+    return types
+
+
+def as_operand(number: Any) -> Tensor:
+    """A 0-dim tensor on the CPU reaches the kernels as a number does."""
+    dtype = dtypes.dtype_of(number)
+    dtype = dtype if dtypes.is_integral(dtype) or dtype.is_complex else torch.float64
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,8 +53,38 @@ class CustomOp(PointwiseOp):
 
     output_types: tuple[torch.dtype | None, ...]
     """None for the promoted type."""
+    in_torch: Callable[..., Any] | None = None
+    """The user's reference."""
+    reference: Callable[..., Any] = field(init=False)
     casts_to_out: bool = True
     fuses: bool = False
+
+    def __post_init__(self) -> None:
+        self.reference = self._by_reference
+
+    def _by_reference(
+        self, *inputs: Tensor, numbers: Sequence[int], out: Any = None, **constants: Any
+    ) -> Any:
+        if self.in_torch is None:
+            found = ", ".join(f"{x.dtype} on {x.device}" for x in inputs)
+            raise NotImplementedError(
+                f"triton_ops.pointwise: {self.name} has no kernel for ({found}) and no `reference`. "
+                "The kernels take strided tensors on a GPU, or on the CPU under TRITON_INTERPRET=1."
+            )
+        results = as_tensors(self.in_torch(*inputs, **constants))
+        if len(results) != len(self.outputs):
+            raise TypeError(
+                f"triton_ops.pointwise: the reference of {self.name} must return a tensor for each output"
+            )
+        shape, types = common_shape(inputs), self.result_types(self.types(*inputs, numbers=numbers))
+        copies = [x.expand(shape).to(dtype, copy=True) for x, dtype in zip(results, types)]
+        return as_result(copies if out is None else list(map(written, copies, as_tensors(out))))
+
+    def unsupported(self, values: Values, outs: Outs) -> str | None:
+        """On the CPU, too, the reference then gives the derivatives."""
+        if not _compat.INTERPRETING and all(x.is_cpu for x in values[: len(self.operands)] + outs):
+            return ON_THE_CPU
+        return super().unsupported(values, outs)
 
     def result_types(self, types: Types) -> Sequence[torch.dtype]:
         return [dtype or types.result for dtype in self.output_types]
@@ -37,10 +92,21 @@ class CustomOp(PointwiseOp):
     def _wanted(self, params: Mapping[str, Any]) -> list[int]:
         return [k for k, wanted in enumerate(params.get("wanted", [True] * len(self.outputs))) if wanted]
 
-    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+    def _only_wanted(self, outputs: Iterable[Output], values: Values) -> tuple[Output, ...]:
         wanted = self._wanted(self.split(values)[1])
-        outputs = enumerate(super().describe(values, outs))
-        return tuple(output if k in wanted else output._replace(layout=_NOTHING) for k, output in outputs)
+        return tuple(
+            each if k in wanted else each._replace(layout=_NOTHING) for k, each in enumerate(outputs)
+        )
+
+    def describe_unknown_sizes(self, values: Values) -> tuple[Output, ...]:
+        operands, params = self.split(values)
+        like = functools.reduce(torch.logical_or, operands, operands[0])
+        layout = layout_of(like) if flags.use_stride_compute_kernel else contiguous_layout(like.shape)
+        types = self.result_types(self.types(*operands, **params))
+        return self._only_wanted((Output(layout, dtype, like.device) for dtype in types), values)
+
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        return self._only_wanted(super().describe(values, outs), values)
 
     def program(self, types: Types, params: Mapping[str, Any]) -> Program:
         count, results, wanted = (
@@ -125,16 +191,3 @@ class Given(Derivatives):
             shares = [share(output, operand, t) for operand, t in enumerate(tangents) if t is not None]
             results.append(total([each for each in shares if each is not None]))
         return results
-
-
-def as_tensors(operands: Values, to_floats: bool) -> Values:
-    """Numbers become 0-dim tensors on the CPU, which promote as they did and reach kernels as numbers."""
-    result = dtypes.result_type(operands)
-    result = dtypes.floating(result) if to_floats else result
-    for dtype in (dtypes.compute_type(result), result):
-        stand_in = torch.empty((), dtype=dtype, device="meta")
-        if dtypes.result_type([x if isinstance(x, Tensor) else stand_in for x in operands]) == result:
-            break
-    return tuple(
-        x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype, device="cpu") for x in operands
-    )

@@ -1,7 +1,9 @@
 """Reads the signature of a user's scalar function, and says what is wrong with it."""
 
 import ast
+import hashlib
 import inspect
+import linecache
 import math
 import re
 import textwrap
@@ -10,7 +12,10 @@ from typing import Any, NamedTuple
 from triton_ops import _compat
 from triton_ops.library import Param
 
-_RESERVED = re.compile(r"out\d*|grad_out\d*|wanted")
+_RESERVED = re.compile(r"out\d*|grad_out\d*|wanted|numbers|operands|shapes?|input_dtype")
+_NOT_SCALAR = re.compile(
+    r"(arg)?(max|min)|sum|cumsum|cumprod|sort|flip|reduce|dot|load|store|arange|program_id"
+)
 _CONSTANT_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
 
 
@@ -70,14 +75,27 @@ def read(function: Any) -> Definition:
     if not inputs:
         raise mistake(f"{name} has no inputs")
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-    return Definition(function, tuple(inputs), tuple(constants), defaults, _count_returned(function.fn))
+    return Definition(function, tuple(inputs), tuple(constants), defaults, _check_body(function.fn))
 
 
-def _count_returned(function: Any) -> int | None:
+def _check_body(function: Any) -> int | None:
+    """Gives the number of values that it returns, if that shows."""
     tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     values = [node.value for node in ast.walk(tree) if isinstance(node, ast.Return)]
     if not values or None in values:
         raise mistake(f"{function.__name__!r} must return its results. It gets values, not pointers.")
+    for node in ast.walk(tree):
+        if (
+            isinstance(node, ast.Attribute)
+            and ast.unparse(node.value) == "tl"
+            and _NOT_SCALAR.fullmatch(node.attr)
+        ):
+            raise mistake(
+                f"{function.__name__!r} calls tl.{node.attr}, but must treat each element on its own"
+            )
+    parts = [part for value in values for part in (value.elts if isinstance(value, ast.Tuple) else [value])]
+    if any(isinstance(part, ast.Constant) and part.value is None for part in parts):
+        raise mistake(f"{function.__name__!r} returns None, which Triton cannot compile: return 0")
     counts = {
         len(value.elts) if isinstance(value, ast.Tuple) else 1
         for value in values
@@ -86,3 +104,18 @@ def _count_returned(function: Any) -> int | None:
     if len(counts) > 1:
         raise mistake(f"{function.__name__!r} returns {' or '.join(map(str, sorted(counts)))} values")
     return counts.pop() if counts else None
+
+
+def fingerprint(*parts: Any) -> str:
+    """A function stands for its code, its whole file, and the numbers and strings that it refers to."""
+
+    def text(part: Any) -> str:
+        function = inspect.unwrap(getattr(part, "fn", part))
+        if not inspect.isfunction(function):
+            return repr(part)
+        code, scope = function.__code__, inspect.getclosurevars(function)
+        values = [*code.co_consts, *scope.nonlocals.values(), *scope.globals.values()]
+        plain = [value for value in values if type(value) in _CONSTANT_TYPES]
+        return repr((code.co_name, code.co_code, plain, linecache.getlines(code.co_filename)))
+
+    return hashlib.sha256("\n".join(map(text, parts)).encode()).hexdigest()

@@ -72,6 +72,7 @@ def _div_types(self: Operand, other: Operand, rounding_mode: str | None) -> Type
     overloads=ANY_NUMBERS,
     params=(Param("rounding_mode", "str?", None),),
     types=_div_types,
+    takes_symbolic_floats=True,
     casts_to_out=True,
     derivatives=slopes(
         lambda g, other, rounding_mode: 0 if rounding_mode else g / other,

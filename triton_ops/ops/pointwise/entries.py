@@ -14,7 +14,7 @@ from triton_ops.library import Values, register
 from triton_ops.library.caller import Caller
 from triton_ops.library.derivatives import Formula, PerOperand
 from triton_ops.ops.pointwise.family import PointwiseOp
-from triton_ops.ops.pointwise.fusion import fused
+from triton_ops.ops.pointwise.fusion import convert, fused
 from triton_ops.ops.pointwise.promotion import Rule, to_floats
 
 Overloads = Mapping[str, tuple[str, ...]]
@@ -38,7 +38,7 @@ def slopes(*formulas: Callable[..., Any] | None) -> PerOperand:
 def in_float32(values: Values) -> Values:
     """What CUDA autocast does to the ops whose results may leave a half's range."""
     return tuple(
-        torch.ops.triton_ops.to.dtype(x, torch.float32)
+        convert(x, torch.float32)
         if isinstance(x, Tensor) and x.is_cuda and x.is_floating_point() and x.dtype != torch.float64
         else x
         for x in values

@@ -26,7 +26,7 @@ from triton_ops.ops.pointwise.feeds import feed
 from triton_ops.ops.pointwise.promotion import Rule, Types, common_type
 
 
-def follow_operands(shape: Ints, *operands: Any, **_: Any) -> Ints:
+def follow_operands(shape: Ints, /, *operands: Any, **_: Any) -> Ints:
     if not flags.use_stride_compute_kernel:
         return iterator.contiguous_strides(shape)
     return iterator.pointwise_strides(shape, [layout_of(operand) for operand in operands])
@@ -104,6 +104,7 @@ class PointwiseOp(Op):
         seen = samples[: len(operands)]
         common = dtypes.result_type(x for x in seen if x is not None)
         if dtypes.result_type(x for x in batched if x is not None) != common:
+            common = self.types(*seen, **params).rounded_to or dtypes.compute_type(common)
             batched = [
                 x.to(common) if isinstance(x, Tensor) and x.dtype != torch.bool else x for x in batched
             ]

@@ -35,10 +35,13 @@ def _steps(text: str, tensors: int, numbers: int) -> Iterator[tuple[Caller, Poin
         yield caller, caller.op, picks
 
 
+def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else REGISTERED["_to_copy"](x, dtype=dtype)
+
+
 def _op_by_op(tensors: Sequence[Tensor], numbers: Sequence[Any], text: str) -> Tensor:
     result, device = dtypes.result_type(tensors), common_device(tuple(tensors), ())
-    wide, convert = dtypes.compute_type(result), torch.ops.triton_ops.to.dtype
-    values = [*tensors, *numbers]
+    wide, values = dtypes.compute_type(result), [*tensors, *numbers]
 
     @functools.cache
     def widened(pick: int) -> Any:
@@ -52,8 +55,7 @@ def _op_by_op(tensors: Sequence[Tensor], numbers: Sequence[Any], text: str) -> T
                 x if isinstance(x, Tensor) else torch.full((), x, dtype=wide, device=device) for x in operands
             ]
         values.append(caller(*operands))
-    last: Tensor = convert(values[-1], result)
-    return last
+    return convert(values[-1], result)
 
 
 class _Fused(Op):
@@ -68,32 +70,35 @@ class _Fused(Op):
         (*tensors, numbers, text), (target,) = values, targets
         wide = dtypes.compute_type(target.dtype)
         real, truth = (torch.empty(1, dtype=dtype, device="meta") for dtype in (wide, torch.bool))
-        constants = [float(number) for number in numbers]
         parsed = list(_steps(text, len(tensors), len(numbers)))
-        # A step's "Scalar" params keep their defaults, which are further numbers.
-        defaults = sorted(
-            {param.default for _, op, _ in parsed for param in op.params if param.type == "Scalar"}
-        )
-        samples, given = [*tensors, *constants], len(tensors) + len(numbers)
+        # The program's inputs are the defaults of the steps' "Scalar" params, the tensors, and the numbers.
+        defaults = sorted({default for _, op, _ in parsed for default in _scalar_defaults(op)})
+        samples = [*defaults, *tensors, *map(float, numbers)]
+        streams, encoders = zip(*(feed(x, wide, target.device) for x in samples))
 
         steps = []
         for _, op, picks in parsed:
-            operands = [samples[pick] for pick in picks]
+            places = [len(defaults) + pick for pick in picks]
+            operands = [samples[place] for place in places]
             if op.types is not predicate:
                 operands = [truth if dtypes.dtype_of(x) == torch.bool else real for x in operands]
             params = {param.name: param.default for param in op.params}
             types = op.types(*operands, **params)
-            places = [pick + len(defaults) * (pick >= given) for pick in picks]
-            places += [given + defaults.index(param.default) for param in op.params if param.type == "Scalar"]
+            places += map(defaults.index, _scalar_defaults(op))
             steps.append(op.step(places, types, params, target.dtype in dtypes.HALVES))
             samples.append(truth if types.result == torch.bool else real)
-        program = Program(tuple(steps), (len(samples) + len(defaults) - 1,), (TRITON_TYPES[target.dtype],))
+        program = Program(tuple(steps), (len(samples) - 1,), (TRITON_TYPES[target.dtype],))
 
-        streams, encoders = zip(*(feed(x, wide, target.device) for x in (*tensors, *constants, *defaults)))
-        feeds = list(enumerate(encoders[: len(tensors)]))
-        for position, encode in enumerate(encoders[len(tensors) :]):
-            feeds.append((len(tensors), lambda numbers, k=position, f=encode: f((*numbers, *defaults)[k])))
+        encode = iter(encoders)
+        words = [f(default) for default, f in zip(defaults, encode)]
+        feeds: list[tuple[int, Callable[..., Any]]] = [(0, lambda _, word=word: word) for word in words]
+        feeds += zip(range(len(tensors)), encode)
+        feeds += [(len(tensors), lambda numbers, k=k, f=f: f(numbers[k])) for k, f in enumerate(encode)]
         return Plan(pointwise_plan.plan(program, [stream_of(target), *streams]), feeds)
+
+
+def _scalar_defaults(op: Op) -> list[Any]:
+    return [param.default for param in op.params if param.type == "Scalar"]
 
 
 _derivative = (

@@ -30,18 +30,19 @@ from triton_ops.ops.pointwise.promotion import (
 )
 
 _LN2, _LN10 = math.log(2), math.log(10)
-_WIDENED: dict[str, Any] = {"autocast": in_float32}
 
-exp, exp_ = unary("exp", maths.unary, to_floats, lambda g, out: g * out, **_WIDENED)
+exp, exp_ = unary("exp", maths.unary, to_floats, lambda g, out: g * out, autocast=in_float32)
 exp2, exp2_ = unary("exp2", maths.unary, to_floats, lambda g, out: g * out * _LN2)
-expm1, expm1_ = unary("expm1", maths.unary, to_floats, lambda g, out: g * (out + 1), **_WIDENED)
-log, log_ = unary("log", maths.unary, to_floats, lambda g, self: g / self, **_WIDENED)
-log2, log2_ = unary("log2", maths.unary, to_floats, lambda g, self: g / (self * _LN2), **_WIDENED)
-log10, log10_ = unary("log10", maths.unary, to_floats, lambda g, self: g / (self * _LN10), **_WIDENED)
-log1p, log1p_ = unary("log1p", maths.unary, to_floats, lambda g, self: g / (self + 1), **_WIDENED)
+expm1, expm1_ = unary("expm1", maths.unary, to_floats, lambda g, out: g * (out + 1), autocast=in_float32)
+log, log_ = unary("log", maths.unary, to_floats, lambda g, self: g / self, autocast=in_float32)
+log2, log2_ = unary("log2", maths.unary, to_floats, lambda g, self: g / (self * _LN2), autocast=in_float32)
+log10, log10_ = unary(
+    "log10", maths.unary, to_floats, lambda g, self: g / (self * _LN10), autocast=in_float32
+)
+log1p, log1p_ = unary("log1p", maths.unary, to_floats, lambda g, self: g / (self + 1), autocast=in_float32)
 sqrt, sqrt_ = unary("sqrt", maths.sqrt, to_floats, lambda g, out: g / (2 * out))
 rsqrt, rsqrt_ = unary(
-    "rsqrt", maths.unary, to_floats, lambda g, out: -0.5 * g * (out * out * out), **_WIDENED
+    "rsqrt", maths.unary, to_floats, lambda g, out: -0.5 * g * (out * out * out), autocast=in_float32
 )
 erf, erf_ = unary(
     "erf", gaussian.erf, to_floats, lambda g, self: g * (-(self * self)).exp() * (2 / math.sqrt(math.pi))
@@ -82,7 +83,7 @@ square, square_ = unary(
     lambda self: promoted(dtypes.result_type((self, 2)), 1),
     lambda g, self: g * (2 * self),
     casts_to_out=True,
-    **_WIDENED,
+    autocast=in_float32,
 )
 
 
@@ -114,7 +115,7 @@ def _by_exponent(g: Term, self: Any, exponent: Term, out: Term) -> Term:
     casts_to_out=True,
     takes_scalars=True,
     derivatives=slopes(_by_base, _by_exponent),
-    **_WIDENED,
+    autocast=in_float32,
 )
 @jit
 def _pow(base: tl.tensor, exponent: tl.tensor, coarse: tl.constexpr) -> tl.tensor:

@@ -1,5 +1,7 @@
 """The ops that give bool: comparisons, logic, and tests for special values."""
 
+from typing import Any
+
 import triton.language as tl
 from torch import Tensor
 
@@ -31,12 +33,14 @@ def _relate(a: tl.tensor, b: tl.tensor, name: tl.constexpr) -> tl.tensor:
         return a >= b
 
 
-eq, eq_ = binary("eq", _relate, predicate, overloads=NUMBER_SECOND)
-ne, ne_ = binary("ne", _relate, predicate, overloads=NUMBER_SECOND)
-lt, lt_ = binary("lt", _relate, predicate, overloads=NUMBER_SECOND)
-le, le_ = binary("le", _relate, predicate, overloads=NUMBER_SECOND)
-gt, gt_ = binary("gt", _relate, predicate, overloads=NUMBER_SECOND)
-ge, ge_ = binary("ge", _relate, predicate, overloads=NUMBER_SECOND)
+_COMPARISON: dict[str, Any] = {"overloads": NUMBER_SECOND, "takes_symbolic_floats": True}
+
+eq, eq_ = binary("eq", _relate, predicate, **_COMPARISON)
+ne, ne_ = binary("ne", _relate, predicate, **_COMPARISON)
+lt, lt_ = binary("lt", _relate, predicate, **_COMPARISON)
+le, le_ = binary("le", _relate, predicate, **_COMPARISON)
+gt, gt_ = binary("gt", _relate, predicate, **_COMPARISON)
+ge, ge_ = binary("ge", _relate, predicate, **_COMPARISON)
 
 
 @jit

@@ -1,7 +1,5 @@
 """The trigonometric and hyperbolic functions, and their inverses."""
 
-from typing import Any
-
 from triton_ops.kernels import elementary, maths
 from triton_ops.ops.pointwise.entries import (
     binary,
@@ -13,8 +11,6 @@ from triton_ops.ops.pointwise.promotion import (
     to_floats,
 )
 
-_WIDENED: dict[str, Any] = {"autocast": in_float32}
-
 
 def _one_minus_square(x: Term) -> Term:
     """As a product, which does not cancel near 1."""
@@ -23,17 +19,25 @@ def _one_minus_square(x: Term) -> Term:
 
 sin, sin_ = unary("sin", maths.unary, to_floats, lambda g, self: g * self.cos())
 cos, cos_ = unary("cos", maths.unary, to_floats, lambda g, self: -g * self.sin())
-tan, tan_ = unary("tan", maths.unary, to_floats, lambda g, out: g * (1 + out * out), **_WIDENED)
+tan, tan_ = unary("tan", maths.unary, to_floats, lambda g, out: g * (1 + out * out), autocast=in_float32)
 asin, asin_ = unary(
-    "asin", elementary.asin, to_floats, lambda g, self: g * _one_minus_square(self).rsqrt(), **_WIDENED
+    "asin",
+    elementary.asin,
+    to_floats,
+    lambda g, self: g * _one_minus_square(self).rsqrt(),
+    autocast=in_float32,
 )
 acos, acos_ = unary(
-    "acos", elementary.acos, to_floats, lambda g, self: -g * _one_minus_square(self).rsqrt(), **_WIDENED
+    "acos",
+    elementary.acos,
+    to_floats,
+    lambda g, self: -g * _one_minus_square(self).rsqrt(),
+    autocast=in_float32,
 )
 atan, atan_ = unary("atan", elementary.atan, to_floats, lambda g, self: g / (self * self + 1))
 
-sinh, sinh_ = unary("sinh", maths.unary, to_floats, lambda g, self: g * self.cosh(), **_WIDENED)
-cosh, cosh_ = unary("cosh", maths.unary, to_floats, lambda g, self: g * self.sinh(), **_WIDENED)
+sinh, sinh_ = unary("sinh", maths.unary, to_floats, lambda g, self: g * self.cosh(), autocast=in_float32)
+cosh, cosh_ = unary("cosh", maths.unary, to_floats, lambda g, self: g * self.sinh(), autocast=in_float32)
 tanh, tanh_ = unary("tanh", maths.unary, to_floats, lambda g, out: g * _one_minus_square(out))
 asinh, asinh_ = unary("asinh", elementary.asinh, to_floats, lambda g, self: g * (self * self + 1).rsqrt())
 acosh, acosh_ = unary("acosh", elementary.acosh, to_floats, lambda g, self: g * (self * self - 1).rsqrt())

@@ -14,6 +14,7 @@ from triton_ops.iterator import Ints, Layout
 from triton_ops.library.op import layout_of
 from triton_ops.ops.pointwise import formulas
 from triton_ops.ops.pointwise.entries import entry, slopes
+from triton_ops.ops.pointwise.fusion import convert
 from triton_ops.ops.pointwise.promotion import Types, range_of
 
 
@@ -76,6 +77,12 @@ def _masked_fill_types(self: Tensor, mask: Tensor, value: Operand) -> Types:
     return Types(self.dtype, (self.dtype, torch.bool, self.dtype), {2: range_of(self.dtype)})
 
 
+def _masked_fill_batch(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    if isinstance(value, Tensor) and value.ndim:
+        return where(mask, convert(value, x.dtype), x)
+    return masked_fill(x, mask, value)
+
+
 @entry(
     operands=("self", "mask", "value"),
     overloads={"Scalar": ("value",), "Tensor": ()},
@@ -84,6 +91,7 @@ def _masked_fill_types(self: Tensor, mask: Tensor, value: Operand) -> Types:
     strides=lambda shape, *_: iterator.contiguous_strides(shape),
     follows_strides=False,
     single="value",
+    batched_as=_masked_fill_batch,
     derivatives=slopes(
         lambda g, mask: formulas.where(mask, 0, g), None, lambda g, mask: formulas.where(mask, g, 0)
     ),
