@@ -65,7 +65,7 @@ _DEVIATIONS = {
     "div-trunc": f"Halves round the fp32 quotient. {_DIVISION}",
     "div-floor": f"Halves round the fp32 quotient. {_DIVISION}",
     "floor_divide": 'As `div` with `rounding_mode="floor"`. Has a derivative, of 0.',
-    "clamp": "A bound of NaN always gives NaN.",
+    "clamp": "A single bound of NaN gives NaN, also on torch 2.11.",
     "gelu": "Keeps its digits for negative inputs.",
     "gelu-tanh": "Halves keep their digits for negative inputs.",
     **dict.fromkeys(("hardsigmoid", "hardswish"), "In fp64, eager's 1/6 has the precision of fp32."),

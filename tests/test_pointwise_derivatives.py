@@ -164,6 +164,16 @@ def test_params_reach_the_derivative(name, params):
     assert_close(ours, eager, rtol=1e-13, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("bound", ["min", "max"])
+def test_gradients_of_clamp_with_one_bound(bound):
+    values = torch.cat([points(f64), tensor([math.nan], f64)])
+    inputs, g = torch.meshgrid(values, values, indexing="ij"), rand(11, 11, dtype=f64)
+    ours, eager = (
+        gradients(lambda x, b, ns=ns: ns.clamp(x, **{bound: b}), inputs, g)[1] for ns in (triton_ops, torch)
+    )
+    assert_same(ours, eager)
+
+
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_a_half_meets_its_bound_as_in_eager(create_graph):
     x = tensor([0.1, 0.3, 0.2, 0.5], bf16)

@@ -4,6 +4,7 @@ import pickle
 
 import torch
 from helpers import assert_same, each_pointwise, mixed_layouts, rand, tensor
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
@@ -53,6 +54,18 @@ def test_inductor_follows_a_changing_number(fresh_compiler):
     for number in (0.7, 1.5, 2.5):
         ours, eager = compiled(x, number), function(torch, x, number)
         assert_close((ours, torch.autograd.grad(ours.sum(), x)), (eager, torch.autograd.grad(eager.sum(), x)))
+
+
+def test_a_changing_step_size_is_traced_once(fresh_compiler):
+    def step(ns, x, size):
+        return ns.addcdiv(ns.addcmul(x, x, x, value=size), x, x + 1, value=-size)
+
+    backend, x = CompileCounterWithBackend("aot_eager"), rand(6).abs().requires_grad_()
+    compiled = torch.compile(lambda x, size: step(triton_ops, x, size), backend=backend, fullgraph=True)
+    for size in (0.7, 1.5, 2.5, 3.5):
+        ours, eager = compiled(x, size), step(torch, x, size)
+        assert_close((ours, torch.autograd.grad(ours.sum(), x)), (eager, torch.autograd.grad(eager.sum(), x)))
+    assert backend.frame_count == 2  # for a constant, and then for a variable
 
 
 def test_vmap_over_a_single_value():

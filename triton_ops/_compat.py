@@ -127,6 +127,21 @@ def set_autograd_modes(reverse: bool, forward: bool) -> Iterator[None]:
         yield
 
 
+def _slope_at_zero(function: Callable[[Tensor], Tensor]) -> float:
+    """Calls the node itself: the engine would start its threads, which a later fork could not use."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+        node: Any = function(x).grad_fn
+        slopes = node(torch.ones_like(x))
+    return float((slopes[0] if isinstance(slopes, tuple) else slopes).detach())
+
+
+# Eager's derivatives at a tie differ between versions.
+FMAX_SPLITS_TIES = _slope_at_zero(lambda x: x.fmax(x.detach())) != 1
+CLAMP_SPLITS_TIES = _slope_at_zero(lambda x: x.clamp(x.detach())) != 1
+CLAMP_IS_FLAT_AT_A_NUMBER = _slope_at_zero(lambda x: x.clamp(0)) != 1
+
+
 def why_autograd_forbids_writing(tensor: Tensor) -> str | None:
     """aten makes these checks before it writes; autograd.Function makes them only afterwards."""
     if tensor._base is not None:

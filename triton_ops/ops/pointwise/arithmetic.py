@@ -1,7 +1,5 @@
 """Sums and products."""
 
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,15 +30,6 @@ from triton_ops.ops.pointwise.promotion import (
     with_scalars,
 )
 
-_SCALED: dict[str, Any] = {
-    "operands": ("self", "other"),
-    "overloads": ANY_NUMBERS,
-    "params": (Param("alpha", "Scalar", 1),),
-    "has_out": True,
-    "takes_symbolic_floats": True,
-    "casts_to_out": True,
-}
-
 
 def _add_types(self: Operand, other: Operand, alpha: Number) -> Types:
     result = dtypes.result_type((self, other))
@@ -63,15 +52,24 @@ def _sub_types(self: Operand, other: Operand, alpha: Number) -> Types:
     return types._replace(ranges={2: Range(-high, -low)})  # eager adds -alpha
 
 
-def _in_aten(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def reference(self: Any, other: Any, alpha: Any, **out: Tensor) -> Tensor:
-        if isinstance(alpha, torch.SymFloat):  # Inductor 2.11 keeps using the value that it first saw
-            result = dtypes.result_type((self, other))
-            other = other.to(result) if isinstance(other, Tensor) else other
-            other, alpha = operator.mul(other, alpha), 1
-        return function(self, other, alpha=alpha, **out)
+def _with_factor(name: str, factor: str) -> dict[str, Any]:
+    """The fields of an op whose one param scales its second operand."""
 
-    return reference
+    def reference(self: Any, second: Any, *others: Tensor, **params: Any) -> Tensor:
+        if isinstance(params[factor], torch.SymFloat):  # only as an operand does it stay variable
+            result = dtypes.result_type((self, second, *others))
+            second = second.to(result) if isinstance(second, Tensor) else second
+            second = second * params.pop(factor)
+        return getattr(torch, name)(self, second, *others, **params)
+
+    return {
+        "reference": reference,
+        "in_place": getattr(Tensor, f"{name}_"),
+        "params": (Param(factor, "Scalar", 1),),
+        "has_out": True,
+        "casts_to_out": True,
+        "takes_symbolic_floats": True,
+    }
 
 
 def _scaled(g: Term, factor: Any) -> Term:
@@ -79,11 +77,11 @@ def _scaled(g: Term, factor: Any) -> Term:
 
 
 @entry(
-    reference=_in_aten(torch.add),
-    in_place=Tensor.add_,
+    operands=("self", "other"),
+    overloads=ANY_NUMBERS,
     types=_add_types,
     derivatives=slopes(lambda g: g, lambda g, alpha: _scaled(g, alpha)),
-    **_SCALED,
+    **_with_factor("add", "alpha"),
 )
 @jit
 def _add(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
@@ -101,11 +99,11 @@ def add_(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
 
 
 @entry(
-    reference=_in_aten(torch.sub),
-    in_place=Tensor.sub_,
+    operands=("self", "other"),
+    overloads=ANY_NUMBERS,
     types=_sub_types,
     derivatives=slopes(lambda g: g, lambda g, alpha: _scaled(g, -alpha)),
-    **_SCALED,
+    **_with_factor("sub", "alpha"),
 )
 @jit
 def _sub(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
@@ -191,21 +189,15 @@ def lerp_(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return _lerp.in_place(input, end, weight)
 
 
-_UPDATE: dict[str, Any] = {
-    "operands": ("self", "tensor1", "tensor2"),
-    "params": (Param("value", "Scalar", 1),),
-    "casts_to_out": True,
-}
-
-
 @entry(
+    operands=("self", "tensor1", "tensor2"),
     types=with_scalars(not_bool),
     derivatives=slopes(
         lambda g: g,
         lambda g, tensor2, value: g * _scaled(tensor2, value),
         lambda g, tensor1, value: g * _scaled(tensor1, value),
     ),
-    **_UPDATE,
+    **_with_factor("addcmul", "value"),
 )
 @jit
 def _addcmul(x: tl.tensor, a: tl.tensor, b: tl.tensor, value: tl.tensor) -> tl.tensor:
@@ -236,13 +228,14 @@ def _addcdiv_types(self: Tensor, tensor1: Tensor, tensor2: Tensor) -> Types:
 
 
 @entry(
+    operands=("self", "tensor1", "tensor2"),
     types=with_scalars(_addcdiv_types),
     derivatives=slopes(
         lambda g: g,
         lambda g, tensor2, value: g * (value / tensor2),
         lambda g, tensor1, tensor2, value: g * -value * (tensor1 / tensor2 / tensor2),
     ),
-    **_UPDATE,
+    **_with_factor("addcdiv", "value"),
 )
 @jit
 def _addcdiv(x: tl.tensor, a: tl.tensor, b: tl.tensor, value: tl.tensor) -> tl.tensor:

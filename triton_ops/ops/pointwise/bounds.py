@@ -1,5 +1,6 @@
 """The larger or smaller of two, and keeping within bounds."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -9,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops import dtypes
+from triton_ops import _compat, dtypes
 from triton_ops._compat import jit
 from triton_ops.dtypes import Number, Operand
 from triton_ops.kernels.maths import larger, smaller
@@ -62,9 +63,13 @@ def _ignoring_nan(a: tl.tensor, b: tl.tensor, name: tl.constexpr) -> tl.tensor:
 
 
 def _first_if(wins: Callable[[Term, Term], Term]) -> tuple[Callable[..., Term], ...]:
-    return (
-        lambda g, self, other: where(wins(self, other) | other.isnan(), g, 0),
-        lambda g, self, other: where(wins(self, other) | other.isnan(), 0, g),
+    def share(g: Term, self: Term, other: Term, first: bool) -> Term:
+        chosen = wins(self, other) | other.isnan()
+        whole = where(chosen, g, 0) if first else where(chosen, 0, g)
+        return where(self == other, g * 0.5, whole) if _compat.FMAX_SPLITS_TIES else whole
+
+    return lambda g, self, other: share(g, self, other, True), lambda g, self, other: share(
+        g, self, other, False
     )
 
 
@@ -87,10 +92,32 @@ def _clamp_types(self: Tensor, min: Operand | None, max: Operand | None) -> Type
     return types._replace(ranges=dict.fromkeys((1, 2), range_of(compute)), defaults=dict(zip((1, 2), limits)))
 
 
-def _within(g: Term, self: Term, min: Any, max: Any) -> Term:
-    if min is None or max is None:
-        return where(self <= max if min is None else self >= min, g, 0)
-    return where((self >= min) & (self <= max), g, 0)
+def _clamp_by_self(g: Term, self: Term, min: Any, max: Any) -> Term:
+    if _compat.CLAMP_SPLITS_TIES and (isinstance(min, Term) or isinstance(max, Term)):
+        if min is None or max is None:
+            return _unless(g, self > max, self == max) if min is None else _unless(g, self < min, self == min)
+        return _unless(g, (self < min) | (self > max), ((self == min) | (self == max)) & (min < max))
+    is_strict = _compat.CLAMP_IS_FLAT_AT_A_NUMBER and not isinstance(min, Term) and not isinstance(max, Term)
+    below = operator.lt if is_strict else operator.le
+    sides = [
+        below(low, high) for low, high in ((min, self), (self, max)) if low is not None and high is not None
+    ]
+    return where(functools.reduce(operator.and_, sides), g, 0)
+
+
+def _clamp_by_min(g: Term, self: Term, min: Term, max: Term | None) -> Term:
+    if not _compat.CLAMP_SPLITS_TIES:
+        return where(self < min if max is None else (self < min) & (min < max), g, 0)
+    if max is None:
+        return _unless(g, self > min, self == min)
+    return where((self == min) & (min < max), g * 0.5, where((self < min) & (min <= max), g, 0))
+
+
+def _clamp_by_max(g: Term, self: Term, min: Term | None, max: Term) -> Term:
+    if min is None:
+        return _unless(g, self < max, self == max) if _compat.CLAMP_SPLITS_TIES else where(self > max, g, 0)
+    whole = where((self > max) | (max < min), g, 0)
+    return where((self == max) & (min < max), g * 0.5, whole) if _compat.CLAMP_SPLITS_TIES else whole
 
 
 @entry(
@@ -101,11 +128,7 @@ def _within(g: Term, self: Term, min: Any, max: Any) -> Term:
     types=_clamp_types,
     strides=lambda shape, *operands: follow_operands(shape, *(x for x in operands if isinstance(x, Tensor))),
     casts_to_out=True,
-    derivatives=slopes(
-        _within,
-        lambda g, self, min, max: where(self < min if max is None else (self < min) & (min < max), g, 0),
-        lambda g, self, min, max: where(self > max if min is None else (self > max) | (max < min), g, 0),
-    ),
+    derivatives=slopes(_clamp_by_self, _clamp_by_min, _clamp_by_max),
 )
 @jit
 def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
