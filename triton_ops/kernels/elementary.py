@@ -1,6 +1,6 @@
 """Functions in fp32 for which Triton's copy of libdevice is less accurate or slower than eager's.
 
-Each polynomial is a minimax fit, lowest power first, with its coefficients rounded one after another.
+A polynomial is a short series, or a minimax fit with its coefficients rounded one after another.
 A pair is a value and its rounding error. fp64 goes to libdevice.
 """
 
@@ -113,18 +113,18 @@ def _sides(a: tl.tensor, b: tl.tensor) -> tl.tuple:
 
 @jit
 def atan2(y: tl.tensor, x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
-    steep = tl.abs(y) > tl.abs(x)
     if x.dtype == tl.float64:
         return maths.binary(y, x, "atan2")
     elif coarse:
-        low, high = maths.smaller(tl.abs(x), tl.abs(y)), tl.maximum(tl.abs(x), tl.abs(y))
-        angle = _coarse_arctangent(tl.where(low == high, (low > 0).to(x.dtype), low / high), steep)
+        across, up = product(tl.abs(x), 1.0), product(tl.abs(y), 1.0)  # or LLVM would repack them as halves
+        low, high = maths.smaller(across, up), tl.maximum(across, up)
+        angle = _coarse_arctangent(tl.where(low == high, (low > 0).to(x.dtype), low / high), up > across)
         return maths.copysign(tl.where(x.to(tl.int32, bitcast=True) < 0, 3.1415927 - angle, angle), y)
     else:
         low, high, _ = _sides(x, y)
         low = tl.where(high == float("inf"), (low == high).to(x.dtype), low)
         t, rest = _arctangent_pair(low, tl.where((high == float("inf")) | (high == 0), 1, high))
-        leftward = x.to(tl.int32, bitcast=True) < 0
+        steep, leftward = tl.abs(y) > tl.abs(x), x.to(tl.int32, bitcast=True) < 0
         quarters = tl.where(steep, 1.0, tl.where(leftward, 2.0, 0.0))
         return maths.copysign(_turned(quarters, tl.where(steep == leftward, 1.0, -1.0), t, rest), y)
 
@@ -198,3 +198,22 @@ def plus_log1p(base: tl.tensor, x: tl.tensor, coarse: tl.constexpr) -> tl.tensor
         return fma(x, x * series, base + x)
     else:
         return base + maths.unary(x, "log1p")
+
+
+@jit
+def expm1(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    if coarse:
+        series = x * polynomial(x, (1.0, 0.5, 0.16666667, 0.041666668, 0.008333334))
+        return tl.where(tl.abs(x) < 0.2, series, maths.quick_exp2(x * 1.442695) - 1)
+    else:
+        return maths.unary(x, "expm1")
+
+
+@jit
+def sinh(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    if coarse:
+        series = x * polynomial(x * x, (1.0, 0.16666667, 0.008333334))
+        halves = maths.quick_exp2(fma(x, 1.442695, -1.0)) - maths.quick_exp2(fma(x, -1.442695, -1.0))
+        return tl.where(tl.abs(x) < 0.25, series, halves)
+    else:
+        return maths.unary(x, "sinh")

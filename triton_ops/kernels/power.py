@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from triton_ops._compat import jit
-from triton_ops.kernels import exponents, maths
+from triton_ops.kernels import maths
 from triton_ops.kernels.maths import fma, polynomial, product
 
 
@@ -34,18 +34,17 @@ def _log2_pair(a: tl.tensor) -> tl.tuple:
 
 
 @jit
-def _exp2_of_product(factor: tl.tensor, log2: tl.tensor, error: tl.tensor) -> tl.tensor:
-    """For a product of at most 200."""
-    shifted = fma(factor, log2, 12582912.0)  # the last bits hold the nearest integer
-    fraction = fma(factor, error, fma(factor, log2, 12582912.0 - shifted))
+def _exp2_of_product(estimate: tl.tensor, factor: tl.tensor, log2: tl.tensor, error: tl.tensor) -> tl.tensor:
+    """Of factor * (log2 + error). The estimate of that may be infinite or NaN, and then decides."""
+    whole = maths.unary(estimate, "nearbyint")
+    fraction = fma(factor, error, fma(factor, log2, -whole))
+    fraction = tl.where(tl.abs(fraction) < 1, fraction, 0)
     near_one = polynomial(
         fraction, (1.0, 0.6931472, 0.24022648, 0.055503596, 0.009618506, 0.0013391025, 0.00015326793)
     )
-    whole = shifted.to(tl.int32, bitcast=True) - 0x4B400000
-    half = whole >> 1
-    return (
-        near_one * exponents.power_of_two(half, tl.float32) * exponents.power_of_two(whole - half, tl.float32)
-    )
+    # Two exact powers, each of them normal.
+    half = maths.copysign(tl.full(whole.shape, 64, whole.dtype), whole)
+    return near_one * maths.quick_exp2(half) * maths.quick_exp2(whole - half)
 
 
 @jit
@@ -63,9 +62,7 @@ def _of_magnitude(a: tl.tensor, exponent: tl.tensor, coarse: tl.constexpr) -> tl
     if coarse:
         return tl.exp2(estimate)
     else:
-        return tl.where(
-            tl.abs(estimate) < 200, _exp2_of_product(exponent, log2, error), maths.quick_exp2(estimate)
-        )
+        return _exp2_of_product(estimate, exponent, log2, error)
 
 
 @jit

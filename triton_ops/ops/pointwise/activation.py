@@ -138,8 +138,10 @@ def _elu_slope_from_result(g: Term, out: Term, alpha: float, scale: float, input
     **_numbers(alpha=1, scale=1, input_scale=1),
 )
 @jit
-def _elu(x: tl.tensor, alpha: tl.tensor, scale: tl.tensor, input_scale: tl.tensor) -> tl.tensor:
-    return tl.where(x > 0, x * scale, maths.unary(x * input_scale, "expm1") * (alpha * scale))
+def _elu(
+    x: tl.tensor, alpha: tl.tensor, scale: tl.tensor, input_scale: tl.tensor, coarse: tl.constexpr
+) -> tl.tensor:
+    return tl.where(x > 0, x * scale, elementary.expm1(x * input_scale, coarse) * (alpha * scale))
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:

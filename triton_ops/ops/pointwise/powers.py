@@ -33,7 +33,7 @@ _LN2, _LN10 = math.log(2), math.log(10)
 
 exp, exp_ = unary("exp", maths.unary, to_floats, lambda g, out: g * out, autocast=in_float32)
 exp2, exp2_ = unary("exp2", maths.unary, to_floats, lambda g, out: g * out * _LN2)
-expm1, expm1_ = unary("expm1", maths.unary, to_floats, lambda g, out: g * (out + 1), autocast=in_float32)
+expm1, expm1_ = unary("expm1", elementary.expm1, to_floats, lambda g, out: g * (out + 1), autocast=in_float32)
 log, log_ = unary("log", maths.unary, to_floats, lambda g, self: g / self, autocast=in_float32)
 log2, log2_ = unary("log2", maths.unary, to_floats, lambda g, self: g / (self * _LN2), autocast=in_float32)
 log10, log10_ = unary(

@@ -36,7 +36,7 @@ acos, acos_ = unary(
 )
 atan, atan_ = unary("atan", elementary.atan, to_floats, lambda g, self: g / (self * self + 1))
 
-sinh, sinh_ = unary("sinh", maths.unary, to_floats, lambda g, self: g * self.cosh(), autocast=in_float32)
+sinh, sinh_ = unary("sinh", elementary.sinh, to_floats, lambda g, self: g * self.cosh(), autocast=in_float32)
 cosh, cosh_ = unary("cosh", maths.unary, to_floats, lambda g, self: g * self.sinh(), autocast=in_float32)
 tanh, tanh_ = unary("tanh", maths.unary, to_floats, lambda g, out: g * _one_minus_square(out))
 asinh, asinh_ = unary("asinh", elementary.asinh, to_floats, lambda g, self: g * (self * self + 1).rsqrt())
