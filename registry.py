@@ -273,6 +273,7 @@ TOTAL_NORM = Entry(
     1,
     None,
     dtypes.FLOATS,
+    family="reduction",
     has_in_place=False,
     has_out=False,
     deviations="As `vector_norm`. Differentiable. With `p=0` it counts elements, not tensors.",

@@ -191,13 +191,11 @@ def measure(
             problem = mismatch(
                 function(args[0].clone(), *args[1:]), functools.partial(_on_a_copy, workload), args, {}
             )
+            microseconds = device_microseconds(call)
         else:
+            microseconds = device_microseconds(call)  # first: after a check in float64 the GPU may throttle
             problem = _problem(workload, args, call(), implementation)
-        row[implementation] = {
-            "us": device_microseconds(call),
-            "peak_bytes": peak_bytes(call),
-            "wrong": problem,
-        }
+        row[implementation] = {"us": microseconds, "peak_bytes": peak_bytes(call), "wrong": problem}
     row["path"] = "; ".join(each.why for each in triton_ops.report().rows)
     return row
 
