@@ -17,14 +17,7 @@ from torch import Tensor
 import triton_ops
 from perf import scans
 from perf.workloads import WORKLOADS, Workload
-from triton_ops.testing.compare import (
-    NOISE_ULPS,
-    in_float64,
-    mismatch,
-    reduction_mismatch,
-    running_mismatch,
-    scan_mismatch,
-)
+from triton_ops.testing.compare import NOISE_ULPS, REDUCTION, SCAN, Rule, in_float64, mismatch, value_mismatch
 from triton_ops.testing.timing import device_microseconds
 
 IMPLEMENTATIONS = ("ours", "eager", "compile")
@@ -144,22 +137,22 @@ def _on_a_copy(workload: Workload, target: Tensor, *others: Tensor) -> Tensor:
 def _problem(workload: Workload, args: tuple[Tensor, ...], result: Any, implementation: str) -> str | None:
     call = functools.partial(workload.call, torch)
     if re.search("reduce|l2", workload.name):
-        return reduction_mismatch(result, call, args, {})
+        return mismatch(result, call, args, {}, REDUCTION, strides=implementation == "ours")
     if "topk" in workload.name:  # eager's ties are in no order
         values, indices = result
         right = torch.equal(values, call(*args).values) and torch.equal(args[0].gather(-1, indices), values)
         return None if right else "not the largest values, or not at their indices"
     if "fold_" in workload.name and "unfold" not in workload.name:
-        return reduction_mismatch(result, call, args, {})
+        return mismatch(result, call, args, {}, REDUCTION, strides=implementation == "ours")
     if re.search("float32/gelu$|SwiGLU", workload.name):  # other roundings than eager's, and several
         noise = NOISE_ULPS * torch.finfo(torch.float32).eps * result.abs().float()
-        return mismatch(result, call, args, {}, atol=noise)
+        return mismatch(result, call, args, {}, Rule(atol=noise))
     if workload.name.endswith("bfloat16/logaddexp"):  # near 0 its terms cancel, which are up to 1
-        return mismatch(result, call, args, {}, atol=torch.finfo(torch.float32).eps)
+        return mismatch(result, call, args, {}, Rule(atol=torch.finfo(torch.float32).eps))
     if not re.search("scan|recurrence", workload.name):
         return mismatch(result, call, args, {}, strides=implementation == "ours")
     if workload.family != "big" and implementation == "ours":
-        return scan_mismatch(result, call, args, {})
+        return mismatch(result, call, args, {}, SCAN)
     if workload.family == "big":  # one long cumsum, of which float64 holds only a piece at a time
         pairs = zip(result.split(scans.PIECE), scans.exact_cumsum(args[0]))
     else:
@@ -167,7 +160,9 @@ def _problem(workload: Workload, args: tuple[Tensor, ...], result: Any, implemen
             *(each if isinstance(each, tuple) else (each,) for each in (result, in_float64(call, args, {})))
         )
     if implementation == "ours":
-        return next(filter(None, (running_mismatch(piece, exact) for piece, exact in pairs)), None)
+        return next(
+            filter(None, (value_mismatch(piece, exact, exact.clone, SCAN) for piece, exact in pairs)), None
+        )
     error = scans.relative_error(pairs)
     return f"relative error {error:.0%}" if error > _WRONG_SCAN else None
 

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,14 +9,13 @@ import torch
 
 import registry
 import triton_ops
-from triton_ops import _compat
-from triton_ops.testing.compare import mismatch, reduction_mismatch, scan_mismatch
+from triton_ops.testing.compare import Rule
+from triton_ops.testing.gate import Trial
+from triton_ops.testing.layouts import DEVICE, random_values
+from triton_ops.testing.subjects import subject_of
 
-DEVICE = "cpu" if _compat.INTERPRETING else "cuda"
 ROOT = Path(__file__).parents[1]
 QUICKLY = {"fast_mode": True, "check_undefined_grad": False}  # for gradgradcheck: gradcheck covers the latter
-JUDGES = {entry.ours: scan_mismatch for entry in registry.SCANS}
-JUDGES |= {entry.ours: reduction_mismatch for entry in registry.REDUCTIONS}
 
 
 def each_op(keep=lambda entry: True):
@@ -45,14 +45,7 @@ def values_of(result):
 
 
 def rand(*shape, dtype=torch.float32):
-    """Never 0 unless bool, so that anything can be a divisor."""
-    if dtype == torch.bool:
-        return torch.rand(shape, device=DEVICE) < 0.5
-    if dtype.is_floating_point:
-        values = torch.randn(shape, device=DEVICE, dtype=torch.float64)
-        return (values + 0.25 * values.sign()).to(dtype)
-    values = torch.randint(1, 100, shape, device=DEVICE)
-    return (values * (1 - 2 * rand(*shape, dtype=torch.bool) * dtype.is_signed)).to(dtype)
+    return random_values(shape, dtype)
 
 
 def tensor(data, dtype=None):
@@ -71,28 +64,10 @@ def mixed_layouts(entry, dtype=torch.float32, rows=5, columns=7):
 
 
 def assert_matches(ours, eager, *args, atol=0, **kwargs):
-    """Returns our result, having checked that a kernel made it and that it is eager's."""
-    before = triton_ops.report()
-    result = ours(*args, **kwargs)
-    after = triton_ops.report()
-    assert after.kernel_calls > before.kernel_calls and after.fallbacks == before.fallbacks
-    if judge := JUDGES.get(ours):
-        problem = judge(result, eager, args, kwargs)
-        assert problem is None, problem
-        return result
-    in_place = triton_ops.flags.use_stride_compute_kernel
-    # On the CPU eager casts mixed operands first, and follows the strides of those copies.
-    types = {arg.dtype for arg in args if isinstance(arg, torch.Tensor)}
-    comparable = DEVICE == "cuda" or types <= {result.dtype} or eager in (torch.where, torch.Tensor.to)
-    problem = mismatch(result, eager, args, kwargs, strides=in_place and comparable, atol=atol)
-    assert problem is None, problem
-    assert in_place or result.is_contiguous(memory_format=_explicit_format(kwargs))
-    return result
-
-
-def _explicit_format(kwargs):
-    given = kwargs.get("memory_format")
-    return torch.contiguous_format if given in (None, torch.preserve_format) else given
+    """The gate under the current flags, with no allowance for noise but `atol`. Returns our result."""
+    subject = subject_of(ours, args, kwargs, eager)
+    subject = replace(subject, rule=Rule(subject.rule.kind, atol=atol))
+    return Trial(subject, args, kwargs).check_values({})
 
 
 def assert_same(actual, expected):

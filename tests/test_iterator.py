@@ -62,7 +62,7 @@ def test_plans():
 @settings(max_examples=1000)
 @given(st.data(), shapes(SMALL), st.integers(1, 2))
 def test_pointwise_strides_are_eagers_to_the_last_dim(data, shape, count):
-    inputs = [data.draw(views(shape)).empty() for _ in range(count)]
+    inputs = [data.draw(views(shape)).random() for _ in range(count)]
     eager = (torch.neg if count == 1 else torch.add)(*inputs)
     assert iterator.pointwise_strides(tuple(eager.shape), [layout_of(x) for x in inputs]) == eager.stride()
 
@@ -70,7 +70,7 @@ def test_pointwise_strides_are_eagers_to_the_last_dim(data, shape, count):
 @settings(max_examples=400)
 @given(shapes(SMALL).flatmap(views))
 def test_preserved_strides_are_eagers(view):
-    assert iterator.preserved_strides(layout_of(view.empty())) == view.empty().clone().stride()
+    assert iterator.preserved_strides(layout_of(view.random())) == view.random().clone().stride()
 
 
 def every_offset(sizes, strides):

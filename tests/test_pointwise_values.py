@@ -10,7 +10,7 @@ from special_values import combinations, special_values
 import triton_ops
 from perf.accuracy import ulps
 from triton_ops import dtypes
-from triton_ops.testing.compare import in_float64, value_mismatch
+from triton_ops.testing.compare import Rule, in_float64, value_mismatch
 
 f64, f32, bf16, i16 = torch.float64, torch.float32, torch.bfloat16, torch.int16
 
@@ -89,7 +89,9 @@ def test_accuracy_over_the_whole_range(entry):
         )
         ours, eager = entry.ours(*operands, **entry.kwargs), in_eager(entry, *operands)
         exact = in_float64(entry.precise or entry.eager, operands, entry.kwargs)
-        assert value_mismatch(ours, eager, exact.clone, cancellation(entry, operands)) is None, dtype
+        assert value_mismatch(ours, eager, exact.clone, Rule(atol=cancellation(entry, operands))) is None, (
+            dtype
+        )
 
 
 def cancellation(entry, operands):
@@ -208,3 +210,7 @@ def test_values_that_do_not_fit_are_refused(value):
 def test_max_and_min_of_two_tensors():
     for name in ("max", "min"):
         assert_same(getattr(triton_ops, name)(a := rand(5), b := rand(2, 5)), getattr(torch, name)(a, b))
+
+
+def test_a_power_of_a_number_is_contiguous_as_in_eager():
+    assert assert_matches(triton_ops.pow, torch.pow, 2, rand(3, 5).t()).is_contiguous()

@@ -15,7 +15,7 @@ import triton_ops
 from triton_ops import dtypes, flags
 from triton_ops.kernels import scan_plan
 from triton_ops.library import execute
-from triton_ops.testing.compare import running_mismatch
+from triton_ops.testing.compare import SCAN, value_mismatch
 
 EXAMPLES = 4 if DEVICE == "cpu" else 8
 IDENTITIES = {"cumsum": 0, "cumprod": 1, "logcumsumexp": -math.inf}
@@ -60,7 +60,7 @@ def assert_right(entry, results, expected):
     for ours, exact in zip(tree_leaves(results), expected, strict=True):
         if entry.name == "logcumsumexp":
             assert ours.shape == exact.shape
-            assert (problem := running_mismatch(ours, exact)) is None, problem
+            assert (problem := value_mismatch(ours, exact, exact.clone, SCAN)) is None, problem
         else:
             assert_same(ours, exact.to(ours.dtype))
 

@@ -1,38 +1,150 @@
 """The command line."""
 
 import argparse
+import io
+import json
 import os
-import subprocess
+import shlex
 import sys
+from collections.abc import Callable, Sequence
 
 import torch
 
 from triton_ops import _compat
-from triton_ops.testing.cases import built_in_cases
-from triton_ops.testing.check import run_cases
+from triton_ops.testing import bench, check, files, outcomes
+from triton_ops.testing.calls import printable
+from triton_ops.testing.cases import built_in_calls
+from triton_ops.testing.environment import environment
+from triton_ops.testing.replay import Replay, load
+
+_PROGRAM = "python -m triton_ops"
+_UNUSABLE = 2
+_INTERRUPTED = 130
 
 
-def _check() -> int:
-    if _compat.INTERPRETING:
-        print("Running the kernels in Triton's interpreter, at small sizes: results, not speed.\n")
-    elif torch.cuda.is_available():
-        print(f"Running on {torch.cuda.get_device_name()}.\n")
-    else:
+class _Unusable(Exception):
+    """The command cannot start."""
+
+
+def _replays(options: argparse.Namespace, reports: Sequence[str | None]) -> list[Replay]:
+    taken = [os.path.realpath(options.file)] if options.file else []
+    for path in filter(None, reports):
+        if os.path.realpath(path) in taken:
+            raise _Unusable(f"{path} is named twice: a report would overwrite it")
+        taken.append(os.path.realpath(path))
+        files.check_writable(path)
+    replays = load(options.file) if options.file is not None else list(map(Replay, built_in_calls()))
+    if missing := set(options.line) - {replay.call.line for replay in replays}:
+        raise _Unusable(f"there is no call on line {min(missing)}")
+    return [replay for replay in replays if replay.call.line in options.line or not options.line]
+
+
+def _check(options: argparse.Namespace) -> int:
+    if not _compat.INTERPRETING and not torch.cuda.is_available():
         print("No GPU found.", flush=True)
         # Triton reads this variable when it is imported, which has already happened here.
-        environment = {**os.environ, "TRITON_INTERPRET": "1"}
-        return subprocess.run([sys.executable, "-m", "triton_ops", *sys.argv[1:]], env=environment).returncode
-    device = "cpu" if _compat.INTERPRETING else "cuda"
-    return 0 if run_cases(built_in_cases(device), timed=device == "cuda") else 1
+        command = [sys.executable, "-m", "triton_ops", *options.given]
+        os.execve(sys.executable, command, os.environ | {"TRITON_INTERPRET": "1"})
+    replays = _replays(options, (options.json, options.junit))
+    if _compat.INTERPRETING:
+        print("Running the kernels in Triton's interpreter, on shrunk shapes with the same layout patterns.")
+        print("That checks their logic, but not what a GPU computes, nor speed.\n")
+    else:
+        print(f"Running on {torch.cuda.get_device_name()}.\n")
+    words = [
+        _PROGRAM,
+        "check",
+        *([shlex.quote(options.file)] if options.file else []),
+        f"--seed {options.seed}",
+    ]
+    words += [f"--max-elements {options.max_elements}"] * bool(options.max_elements)
+    run = check.Run(printable(" ".join(words)), options.seed, options.max_elements, bool(options.file))
+    results = check.run_checks(replays, run)
+    print(check.list_not_covered((x.call, x.not_covered) for x in replays) + check.summary(results))
+    setting = {"file": options.file, "seed": options.seed, **environment()}
+    for path, render in ((options.json, outcomes.as_json), (options.junit, outcomes.as_junit)):
+        if path:
+            files.write_whole(path, render(results, setting))
+    return 0 if outcomes.is_success(results) else 1
 
 
-def _main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m triton_ops")
+def _bench(options: argparse.Namespace) -> int:
+    replays = _replays(options, (options.json,))
+    if _compat.INTERPRETING or not torch.cuda.is_available():
+        raise _Unusable("bench needs a GPU, and TRITON_INTERPRET unset. `check` runs without one.")
+    print(f"Wall time of each call on {torch.cuda.get_device_name()}, host time included.\n")
+    rows = bench.run_bench(replays)
+    print(check.list_not_covered((x.call, x.not_timed) for x in replays) + bench.summary(rows))
+    if options.json:
+        report = {"version": outcomes.REPORT_VERSION, "summary": bench.weighted(rows), "file": options.file}
+        files.write_whole(options.json, json.dumps(report | environment() | {"calls": rows}, indent=1) + "\n")
+    return 0 if rows and not any("refused" in row for row in rows) else 1
+
+
+def _info(options: argparse.Namespace) -> int:
+    for name, value in environment().items():
+        print(f"{name + ':':<27}{value}")
+    return 0
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return int(text)
+
+    return number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=_PROGRAM)
     commands = parser.add_subparsers(required=True, metavar="command")
-    commands.add_parser("check", help="compare built-in cases with eager PyTorch").set_defaults(run=_check)
-    status: int = parser.parse_args().run()
+
+    def command(name: str, run: Callable[[argparse.Namespace], int], about: str) -> argparse.ArgumentParser:
+        made = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        made.set_defaults(run=run)
+        return made
+
+    checking = command("check", _check, "compare recorded calls, or built-in cases, with eager PyTorch")
+    checking.add_argument("file", nargs="?", help="from triton_ops.testing.record")
+    checking.add_argument("--seed", type=int, default=0, help="for the inputs (default: 0)")
+    checking.add_argument("--max-elements", type=_at_least(1), metavar="N", help="shrink calls to this size")
+    checking.add_argument("--junit", metavar="PATH", help="write a report in JUnit's XML")
+    timing = command(
+        "bench", _bench, "time recorded calls against eager on the GPU, weighted by their counts"
+    )
+    timing.add_argument("file", help="from triton_ops.testing.record")
+    for each in (checking, timing):
+        each.add_argument("--json", metavar="PATH", help="write a report in JSON")
+        each.add_argument(
+            "--line",
+            type=_at_least(1),
+            action="append",
+            default=[],
+            metavar="N",
+            help="only this line; may repeat",
+        )
+    command("info", _info, "print versions, device and flags for a bug report")
+    return parser
+
+
+def _main(given: Sequence[str]) -> int:
+    options = _parser().parse_args(given, argparse.Namespace(given=given))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status: int = options.run(options)
+    except files.CallFileError as error:
+        print(error, file=sys.stderr)
+        return _UNUSABLE
+    except (_Unusable, OSError) as error:
+        print(printable(str(error)), file=sys.stderr)
+        return _UNUSABLE
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return _INTERRUPTED
     return status
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(_main(sys.argv[1:]))

@@ -2,22 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 import linecache
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.compiler import ASTSource
 from triton.language.extra import cuda
 
-__all__ = ["FunctionalTensorMode"]
+__all__ = ["FunctionalTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 _C: Any = torch._C
 
@@ -25,6 +29,57 @@ _C: Any = torch._C
 
 KeySet = torch._C.DispatchKeySet
 OpOverload = torch._ops.OpOverload
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str  # as "Optional[List[int]]"
+    default: Any  # `inspect.Parameter.empty` if there is none
+    keyword_only: bool
+    is_out: bool
+
+
+@functools.cache
+def arguments_of(op: Any) -> tuple[Argument, ...]:
+    return tuple(
+        Argument(
+            each.name,
+            str(each.real_type),
+            each.default_value if each.has_default_value() else inspect.Parameter.empty,
+            each.kwarg_only,
+            each.is_out,
+        )
+        for each in op._schema.arguments
+    )
+
+
+def dispatched_overloads(packet: Any) -> list[Any]:
+    """Without those that only TorchScript has, such as `aten.add.int`."""
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return [op for op in overloads if _C._dispatch_has_kernel(op.name())]
+
+
+def is_op(value: Any) -> bool:
+    """Whether it is from `torch.ops`."""
+    return isinstance(value, (OpOverload, torch._ops.OpOverloadPacket))
+
+
+def pick_overload(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The overload that a call of `torch.ops.NAMESPACE.NAME` runs. Anything else is returned as it is."""
+    if not isinstance(op, torch._ops.OpOverloadPacket):
+        return op
+    return getattr(op, _C._jit_resolve_packet(op._qualified_op_name, *args, **kwargs))
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether the op only calls other ops, which autograd then sees instead."""
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return _C._dispatch_has_kernel(op.name()) and has("CompositeImplicitAutograd") and not has("CPU")
+
+
+def call_composite(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def _plain_keysets() -> Iterator[int]:
@@ -77,6 +132,15 @@ transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 """An autograd.Function that acts on one torch.func level, as the derivative of an aten op does."""
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write."""
+    return tensor._version
 
 
 _traced_forward_ad = False

@@ -4,10 +4,11 @@
 call. Planners know which facts pay for a compiled variant, and state them once.
 """
 
+import contextlib
 import functools
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -109,8 +110,25 @@ def has_half_atomics(dtype: torch.dtype, device: torch.device) -> bool:
     )
 
 
+POISON = 77
+poisoned = False
+
+
+@contextlib.contextmanager
+def poisoning() -> Iterator[None]:
+    """Fills new outputs and scratch first. Recycled memory may hold the very values that a kernel omits."""
+    global poisoned
+    before, poisoned = poisoned, True
+    try:
+        yield
+    finally:
+        poisoned = before
+
+
 def allocator(layout: Layout, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
     """Makes new tensors, when called with `device` current."""
+    if poisoned:
+        return lambda: torch.empty_strided(*layout, dtype=dtype, device=device).fill_(POISON)
     if device.type == "cuda":
         return functools.partial(_compat.empty_on_current_device, *layout, dtype)
     return functools.partial(torch.empty_strided, *layout, dtype=dtype, device=device)

@@ -1,6 +1,7 @@
 """How the public functions reach the registered overloads."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,16 @@ class Caller:
     def __init__(self, op: Op, overloads: list[Overload]) -> None:
         self.op = op
         self.overloads = overloads
-        self._handles: dict[tuple[Any, ...], Any] = {}
+        self._by_kinds: dict[tuple[Any, ...], Overload] = {}
         for each in overloads:
             kinds = [[name not in each.numbers] + [None] * (name in op.optional) for name in op.operands]
             for are_tensors in itertools.product(*kinds):
-                self._handles.setdefault((each.form, *are_tensors), each.handle)
+                self._by_kinds.setdefault((each.form, *are_tensors), each)
 
-    def takes(self, *operands: Any) -> bool:
-        """Whether an overload has tensors and numbers in these places."""
-        return ("new", *(isinstance(operand, Tensor) for operand in operands)) in self._handles
+    def pick(self, form: Form, operands: Iterable[Any]) -> Overload | None:
+        """The overload that has tensors and numbers in these places."""
+        kinds = (None if x is None else isinstance(x, (Tensor, list, tuple)) for x in operands)
+        return self._by_kinds.get((form, *kinds))
 
     def __call__(self, *operands: Any, out: Any = None, **params: Any) -> Any:
         if out is None:
@@ -45,13 +47,13 @@ class Caller:
         if False in are_tensors or self.op.takes_list:
             operands = tuple(self._operand(name, value) for name, value in zip(self.op.operands, operands))
             are_tensors = [None if x is None else isinstance(x, (Tensor, list)) for x in operands]
-        handle = self._handles.get((form, *are_tensors))
-        if handle is None:
+        overload = self._by_kinds.get((form, *are_tensors))
+        if overload is None:
             given = ", ".join(type(operand).__name__ for operand in operands)
             raise TypeError(f"triton_ops.{self.op.name.strip('_')}: expected a Tensor, but got ({given})")
         if self.op.dim_second:
             operands, params = self.op.arrange(operands, params)
-        return handle(*operands, **params)
+        return overload.handle(*operands, **params)
 
     def _operand(self, name: str, value: Any) -> Any:
         if self.op.takes_list:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from triton_ops import _compat, flags, iterator, ledger
+from triton_ops.kernels import launch as launching
 from triton_ops.kernels.launch import VECTOR_BYTES, allocator, pass_tensor
 from triton_ops.library import writes
 from triton_ops.library.op import (
@@ -36,7 +37,7 @@ _inserting = threading.Lock()
 
 def execute(overload: Overload, values: Values, outs: Outs) -> Any:
     key = [overload, flags.use_stride_compute_kernel, flags.force_int64_index, torch.get_default_dtype()]
-    key.append(_compat.deterministic())
+    key += (_compat.deterministic(), launching.poisoned)
     for kind, x in zip(overload.types, values):
         if kind == "Tensor" and x is not None:
             key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)

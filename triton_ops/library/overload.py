@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from triton_ops.library.op import REQUIRED, Op, Output, Outs, Values
 
 Form = Literal["new", "in_place", "out"]
+Bound = tuple["Overload", Values, Outs]
 
 
 def _out_variant(op: Op, variant: str) -> str:
@@ -65,7 +66,7 @@ class Overload:
         returns = types[0] if len(names) == 1 else f"({', '.join(named)})"
         return f"{self.full_name}({arguments}) -> {returns}"
 
-    def bind(self, args: Values, kwargs: dict[str, Any]) -> tuple["Overload", Values, Outs]:
+    def bind(self, args: Values, kwargs: dict[str, Any]) -> Bound:
         """From the dispatcher's arguments to the overload that runs them, its values and its outs."""
         values = (self.in_order(args) if self.op.dim_second else args) + self.defaults[len(args) :]
         if kwargs:
@@ -73,6 +74,11 @@ class Overload:
         if self.form == "out":
             return self, values, tuple(kwargs[name] for name in self.op.outputs)
         return self, values, args[:1] if self.form == "in_place" else ()
+
+    def bind_named(self, named: Mapping[str, Any], outs: Outs) -> Bound:
+        """As `bind`, from arguments by name, and the tensors that `out=` names."""
+        values = tuple(map(named.get, self.positions, self.defaults))
+        return self, values, values[:1] if self.form == "in_place" else outs
 
     def in_order(self, args: Values) -> Values:
         """The schema's positional arguments, with the operands first."""
@@ -91,9 +97,9 @@ class Overload:
             error.args = (f"triton_ops.{self.op.name.strip('_')}: {error}",)
             raise
 
-    def call(self, values: Values) -> Any:
-        """Through the dispatcher, for the forms without `out`."""
-        operands, params = self.unbind(values, ())
+    def call(self, values: Values, outs: Outs = ()) -> Any:
+        """Through the dispatcher."""
+        operands, params = self.unbind(values, outs)
         return self.handle(*operands, **params)
 
     def call_aten(self, values: Values, outs: Outs) -> Any:
@@ -108,8 +114,12 @@ class Overload:
 class ListOverload(Overload):
     """For each length of its list, such an op is an ordinary one with that many operands."""
 
-    def bind(self, args: Values, kwargs: dict[str, Any]) -> tuple[Overload, Values, Outs]:
+    def bind(self, args: Values, kwargs: dict[str, Any]) -> Bound:
         return Overload.bind(_for_length(self, len(args[0])), self.in_order(args), kwargs)
+
+    def bind_named(self, named: Mapping[str, Any], outs: Outs) -> Bound:
+        _, (tensors, *params), _ = super().bind_named(named, outs)
+        return _for_length(self, len(tensors)), (*tensors, *params), outs
 
     def in_order(self, args: Values) -> Values:
         return (*args[0], *args[1:])

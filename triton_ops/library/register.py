@@ -20,6 +20,9 @@ TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 REGISTERED: dict[str, Caller] = {}
 """Our own ops, by name. A second op of one name, such as `max.dim`, goes by its overload's."""
 
+OVERLOADS: dict[str, Overload] = {}
+"""Users' too, by names such as "triton_ops.add.Tensor"."""
+
 
 @functools.cache
 def _library(namespace: str) -> torch.library.Library:
@@ -36,6 +39,7 @@ def register(op: Op, namespace: str = NAMESPACE) -> Caller:
     for overload in overloads:
         overload.handle = getattr(getattr(getattr(torch.ops, namespace), overload.name), overload.variant)
         _implement(overload, library)
+        OVERLOADS[str(overload.handle)] = overload
     caller = Caller(op, overloads)
     if namespace == NAMESPACE:
         REGISTERED[overloads[0].full_name if op.name in REGISTERED else op.name] = caller

@@ -1,1 +1,21 @@
-"""Checks of our results against eager. Private: `python -m triton_ops check` is the way in."""
+"""The correctness gate: record a model's calls, and check our ops against eager PyTorch.
+
+The public surface is `__all__`. The submodules are private.
+"""
+
+from triton_ops.testing.files import CallFileError
+from triton_ops.testing.for_pytest import RecordedCall, pytest_params
+from triton_ops.testing.gate import assert_matches_eager
+from triton_ops.testing.layouts import View, random_shape, random_view
+from triton_ops.testing.recording import record
+
+__all__ = [
+    "CallFileError",
+    "RecordedCall",
+    "View",
+    "assert_matches_eager",
+    "pytest_params",
+    "random_shape",
+    "random_view",
+    "record",
+]

@@ -1,31 +1,58 @@
 """Judges a result: eager decides its metadata, and float64 its values."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from triton_ops import dtypes
+from triton_ops import _compat, dtypes
 
 MARGIN_ULPS = 2
 """By how many units in the last place our error may exceed eager's, element by element."""
 
 NOISE_ULPS = 16
-"""The error allowed to a running result: in the last place of its accumulator, at its largest."""
+"""The error allowed to a result of several roundings, in the last place of the type that they happen in."""
 
-_CHUNK = 1 << 26
+FLOAT64_NOISE = 1e-11
+"""For a noisy result in float64, where eager is the reference itself and its own error is unknown."""
+
+_PIECE = 1 << 24
 
 
-def in_float64(function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    def widen(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(widen, value))
-        return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+class Rule(NamedTuple):
+    kind: Literal["element", "scan", "reduction"] = "element"
+    noisy: bool = False
+    """Whether terms may cancel, so that eager's error at one element says little about ours there."""
+    atol: float | Tensor = 0
+    precision: torch.dtype = torch.float64
+    """For a noisy result: a type that limits it, if that is coarser than its own."""
 
-    if (dtype := kwargs.get("dtype")) and dtype.is_floating_point:  # it applies to the first argument
-        args, kwargs = (args[0].to(dtype), *args[1:]), {**kwargs, "dtype": torch.float64}
-    return function(*map(widen, args), **kwargs)
+
+ELEMENT, SCAN, REDUCTION = Rule(), Rule("scan"), Rule("reduction")
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [x for x in _compat.tree_leaves(value) if isinstance(x, Tensor)]
+
+
+def on_floats(change: Callable[[Tensor], Tensor], arguments: Any) -> Any:
+    return _compat.tree_map_only(Tensor, lambda x: change(x) if x.is_floating_point() else x, arguments)
+
+
+def in_float64(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    kwargs = dict(kwargs)
+    if isinstance(dtype := kwargs.get("dtype"), torch.dtype) and dtype.is_floating_point and args:
+        args, kwargs["dtype"] = (args[0].to(dtype), *args[1:]), torch.float64  # it applies to the first
+    args, kwargs = on_floats(Tensor.double, (tuple(args), kwargs))
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)  # for integers that become floats
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch.set_default_dtype(default)
 
 
 def real_strides(tensor: Tensor) -> tuple[int, ...]:
@@ -42,90 +69,155 @@ def metadata_mismatch(ours: Tensor, eager: Tensor, *, strides: bool = True) -> s
     return None
 
 
+def _pieces(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """They bound the memory of a comparison."""
+    if math.prod(shape) <= _PIECE:
+        yield tuple(slice(0, size) for size in shape)
+        return
+    dim = shape.index(max(shape))
+    step = max(1, shape[dim] * _PIECE // math.prod(shape))
+    for start in range(0, shape[dim], step):
+        yield tuple(slice(start, start + step) if k == dim else slice(0, n) for k, n in enumerate(shape))
+
+
+def _agree(a: Tensor, b: Tensor) -> Tensor:
+    return (a == b) | (a.isnan() & b.isnan())
+
+
+def are_same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and all(_agree(a[piece], b[piece]).all() for piece in _pieces(a.shape))
+
+
+def typical_magnitude(x: Tensor) -> float:
+    """The median of those that are finite and not 0."""
+
+    def sample(piece: tuple[slice, ...]) -> Tensor:
+        magnitudes = x[piece].abs()
+        magnitudes = magnitudes[magnitudes.isfinite() & (magnitudes > 0)]
+        return magnitudes[:: (magnitudes.numel() >> 16) | 1].clone()
+
+    found = torch.cat(list(map(sample, _pieces(x.shape))))
+    return found.median().item() if found.numel() else 0.0
+
+
+def noise_of(dtype: torch.dtype) -> float:
+    return NOISE_ULPS * torch.finfo(dtypes.compute_type(dtype)).eps
+
+
+def _error(result: Tensor, exact: Tensor) -> Tensor:
+    """0 where it is not finite."""
+    return (result - exact).abs().nan_to_num(0, 0)
+
+
+def _relative_allowance(eager: Tensor, exact: Tensor, typical: float, dtype: torch.dtype) -> float:
+    """Twice eager's worst error, unless that has lost half the digits, and the margins."""
+    if dtype == torch.float64:
+        return FLOAT64_NOISE
+    relative = (_error(eager[at], exact[at]) / (exact[at].abs() + typical) for at in _pieces(exact.shape))
+    worst, eps = max(each.nan_to_num(0, 0).max().item() for each in relative), torch.finfo(dtype).eps
+    return min(2 * worst, math.sqrt(eps)) + MARGIN_ULPS * eps + noise_of(dtype)
+
+
 def value_mismatch(
-    ours: Tensor, eager: Tensor, exact: Callable[[], Tensor], atol: float | Tensor = 0
+    ours: Tensor,
+    eager: Tensor,
+    exact: Callable[[], Tensor],
+    rule: Rule = ELEMENT,
+    typical: Callable[[Tensor], float] = typical_magnitude,
 ) -> str | None:
-    """`exact` gives the float64 result. It is called only if some element is not eager's."""
-    if ours.numel() > _CHUNK and torch.equal(ours, eager):  # spares the temporaries below
+    """`exact` gives the float64 result. A scan is held to that alone: eager's errors pile up."""
+    by_eager = rule.kind != "scan" or rule.noisy or not ours.is_floating_point()
+    if not ours.numel() or (by_eager and are_same(ours, eager)):
         return None
-    wrong = ours != eager
-    if ours.is_floating_point():
-        wrong &= ~(ours.isnan() & eager.isnan())
-        if wrong.any():
-            wrong &= ~_is_accurate(ours, eager, exact(), atol)
-    if not wrong.any():
-        return None
-    first = tuple(wrong.nonzero()[0].tolist())
-    return (
-        f"{int(wrong.sum())} of {wrong.numel()} elements differ; at {list(first)} "
-        f"ours is {ours[first].item()} and eager's is {eager[first].item()}"
-    )
+    truth = exact() if ours.is_floating_point() else eager
+    atol, rtol, floor = rule.atol, 0.0, 0.0
+    if ours.is_floating_point() and rule.kind == "scan":
+        largest = max(truth[piece].abs().nan_to_num(0, 0).max().item() for piece in _pieces(truth.shape))
+        atol = atol + noise_of(ours.dtype) * largest
+    if ours.is_floating_point() and rule.noisy:
+        coarsest = max(ours.dtype, rule.precision, key=lambda dtype: torch.finfo(dtype).eps)
+        floor = typical(truth)
+        rtol = _relative_allowance(eager, truth, floor, coarsest)
 
-
-def _is_accurate(ours: Tensor, eager: Tensor, exact: Tensor, atol: float | Tensor) -> Tensor:
-    info = torch.finfo(ours.dtype)
-    rounded = exact.to(ours.dtype)
-    exact = exact.double()
-    allowed = (
-        (eager - exact).abs().nan_to_num(0, 0) + MARGIN_ULPS * info.eps * (exact.abs() + info.tiny) + atol
-    )
-    close = exact.isfinite() & ((ours - exact).abs() <= allowed)
-    return close | (ours == rounded) | (ours.isnan() & exact.isnan())
-
-
-def running_mismatch(ours: Tensor, exact: Tensor) -> str | None:
-    """For scans. Their errors carry over between elements, and eager's are too large to go by."""
-    if not ours.is_floating_point() or not ours.numel():
-        return value_mismatch(ours, exact.to(ours.dtype), lambda: exact)
-    largest = exact.abs().nan_to_num(0, 0).max().item()
-    noise = NOISE_ULPS * torch.finfo(dtypes.compute_type(ours.dtype)).eps * largest
-    return value_mismatch(ours, exact.to(ours.dtype), lambda: exact, noise)
-
-
-def scan_mismatch(
-    ours: Any, reference: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> str | None:
-    """`mismatch` for a scan, which may also return indices."""
-    results = ours, reference(*args, **kwargs), in_float64(reference, args, kwargs)
-    for mine, eager, exact in zip(*(each if isinstance(each, tuple) else (each,) for each in results)):
-        if problem := metadata_mismatch(mine, eager.contiguous()) or running_mismatch(mine, exact):
-            return problem
-    return None
-
-
-def reduction_mismatch(
-    ours: Any, reference: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> str | None:
-    """`mismatch` for a reduction. Terms may cancel, so its noise goes by the result for their magnitudes."""
-    x, *rest = args
-    magnitudes = (x.abs() if x.is_floating_point() else x, *rest)
-    exact, scale = (in_float64(reference, each, kwargs) for each in (args, magnitudes))
-    results = ours, reference(*args, **kwargs), exact, scale
-    for mine, eager, exact, scale in zip(*(each if isinstance(each, tuple) else (each,) for each in results)):
-        noise: float | Tensor = 0
+    count = 0
+    worst: tuple[float, tuple[int, ...]] = (-1.0, ())
+    for piece in _pieces(ours.shape):
+        mine, theirs, true = ours[piece], eager[piece], truth[piece]
+        excess = (mine.double() - true.double()).abs()
+        right = _agree(mine, true.to(mine.dtype)) | (_agree(mine, theirs) & by_eager)
         if mine.is_floating_point():
-            noise = (
-                NOISE_ULPS * torch.finfo(dtypes.compute_type(mine.dtype)).eps * scale.abs().nan_to_num(0, 0)
-            )
-        problem = metadata_mismatch(mine, eager.contiguous()) or value_mismatch(
-            mine, eager, exact.clone, noise
-        )
-        if problem:
-            return problem
-    return None
+            info, true = torch.finfo(mine.dtype), true.double()
+            allowed = MARGIN_ULPS * info.eps * (true.abs() + info.tiny) + rtol * true.abs() + rtol * floor
+            allowed += atol.expand(ours.shape)[piece] if isinstance(atol, Tensor) else atol
+            excess /= allowed + _error(theirs, true) * by_eager
+            right |= true.isfinite() & (excess <= 1)
+        if wrong := int((~right).sum()):
+            count, excess = count + wrong, excess.nan_to_num(math.inf).masked_fill(right, -1)
+            inside = torch.unravel_index(excess.argmax(), excess.shape) if excess.ndim else ()
+            found = excess.max().item(), tuple(part.start + int(k) for part, k in zip(piece, inside))
+            worst = max(worst, found, key=lambda each: each[0])
+    if not count:
+        return None
+    at = worst[1]
+    return (
+        f"{count} of {ours.numel()} elements differ; the worst is at {list(at)}: "
+        f"ours is {ours[at].item()}, eager's is {eager[at].item()}"
+        + f", and float64 gives {truth[at].item()}"
+        * ours.is_floating_point()
+    )
+
+
+def _with_gaps(x: Tensor) -> Tensor:
+    """On the CPU, eager's vector code gives other special values than its scalar code and CUDA."""
+    return torch.stack([x.double()] * 2, -1)[..., 0] if x.is_cpu and x.ndim else x
+
+
+class Expected:
+    """What a call should give. The reference runs in float64 only if that is needed, and then once."""
+
+    def __init__(
+        self,
+        reference: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        rule: Rule,
+        is_pointwise: bool = False,
+    ) -> None:
+        self._is_pointwise = is_pointwise
+        self._reference, self._arguments, self._rule = reference, (tuple(args), dict(kwargs)), rule
+        self.eager = tensors_in(reference(*args, **kwargs))
+
+    @functools.cached_property
+    def _exact(self) -> list[Tensor]:
+        arguments = on_floats(_with_gaps, self._arguments) if self._is_pointwise else self._arguments
+        return tensors_in(in_float64(self._reference, *arguments))
+
+    @functools.cached_property
+    def _for_magnitudes(self) -> list[Tensor]:
+        return tensors_in(in_float64(self._reference, *on_floats(Tensor.abs, self._arguments)))
+
+    def values_mismatch(self, position: int, ours: Tensor) -> str | None:
+        rule, eager = self._rule, self.eager[position]
+        if rule.kind == "reduction" and ours.is_floating_point() and not are_same(ours, eager):
+            scale = self._for_magnitudes[position].abs().nan_to_num(0, 0)  # its terms may cancel
+            rule = rule._replace(atol=rule.atol + noise_of(ours.dtype) * scale)
+        return value_mismatch(ours, eager, lambda: self._exact[position], rule)
 
 
 def mismatch(
-    ours: Tensor,
-    reference: Callable[..., Tensor],
+    ours: Any,
+    reference: Callable[..., Any],
     args: Sequence[Any],
-    kwargs: dict[str, Any],
+    kwargs: Mapping[str, Any],
+    rule: Rule = ELEMENT,
     *,
     strides: bool = True,
-    atol: float | Tensor = 0,
 ) -> str | None:
     """What is wrong with `ours` as the result of `reference(*args, **kwargs)`, if anything."""
-    eager = reference(*args, **kwargs)
-    return metadata_mismatch(ours, eager, strides=strides) or value_mismatch(
-        ours, eager, lambda: in_float64(reference, args, kwargs), atol
-    )
+    expected = Expected(reference, args, kwargs, rule)
+    for position, (mine, eager) in enumerate(zip(tensors_in(ours), expected.eager, strict=True)):
+        if problem := metadata_mismatch(mine, eager, strides=strides):
+            return problem
+        if problem := expected.values_mismatch(position, mine):
+            return problem
+    return None

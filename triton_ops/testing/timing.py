@@ -1,8 +1,8 @@
-"""Device time of a call."""
+"""Device time and wall time of a call."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -12,6 +12,7 @@ _FLUSH_BYTES = 128 << 20
 _CYCLES_PER_SECOND = 2e9
 _HEAD_START_CYCLES = 200_000  # for each call, beside twice its host time
 _BUDGET_MICROSECONDS = 200_000
+_RUN_MICROSECONDS = 10_000
 
 
 def device_microseconds(call: Callable[[], object], repeats: int = 25) -> float:
@@ -38,3 +39,21 @@ def _timed(call: Callable[[], object], repeats: int, head_start: int) -> list[fl
         end.record()
     torch.cuda.synchronize()
     return [1000 * start.elapsed_time(end) for start, end in events]
+
+
+def wall_microseconds(calls: Sequence[Callable[[], object]], rounds: int = 5) -> list[float]:
+    """For each, the median time of a call in a run of them, which host or device may limit."""
+
+    def run(call: Callable[[], object], repeats: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+        return 1e6 * (time.perf_counter() - start) / repeats
+
+    for call in calls:
+        call()
+    lengths = [max(2, min(200, int(_RUN_MICROSECONDS / run(call, 1)))) for call in calls]
+    times = [list(map(run, calls, lengths)) for _ in range(rounds)]
+    return list(map(statistics.median, zip(*times)))

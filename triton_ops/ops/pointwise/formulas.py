@@ -79,15 +79,18 @@ def as_term(operand: Any) -> Term:
     return operand if isinstance(operand, Term) else Term("clone", operand)
 
 
-def trace(formula: Callable[..., Any], arguments: Sequence[Any]) -> Trace:
-    result = formula(*(Term(position) if x is TENSOR else x for position, x in enumerate(arguments)))
+def trace(formula: Callable[..., Any], arguments: Sequence[Any], first: Sequence[int] = ()) -> Trace:
+    """The tensors at the positions `first` lead, in that order, which decides the result's strides."""
+    terms = [Term(position) if x is TENSOR else x for position, x in enumerate(arguments)]
+    result = formula(*terms)
     if not isinstance(result, Term):
         assert result == 0
         return Trace("", (), ())
     if isinstance(result._source, int):
         return Trace("", (), (), result._source)
     tape = _Tape()
-    tape.name(result)
+    for term in (*(terms[position] for position in first), result):
+        tape.name(term)
     return Trace(" ".join(tape.steps), tuple(tape.tensors), tuple(tape.numbers))
 
 

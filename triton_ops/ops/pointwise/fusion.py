@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops.iterator import Layout
+from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels import pointwise_plan
 from triton_ops.kernels.launch import TRITON_TYPES
 from triton_ops.kernels.program import Program
@@ -50,7 +50,7 @@ def _op_by_op(tensors: Sequence[Tensor], numbers: Sequence[Any], text: str) -> T
 
     for caller, op, picks in _steps(text, len(tensors), len(numbers)):
         operands = [values[pick] if op.types is predicate else widened(pick) for pick in picks]
-        if not caller.takes(*operands) or not any(isinstance(x, Tensor) for x in operands):
+        if not caller.pick("new", operands) or not any(isinstance(x, Tensor) for x in operands):
             operands = [
                 x if isinstance(x, Tensor) else torch.full((), x, dtype=wide, device=device) for x in operands
             ]
@@ -123,9 +123,9 @@ _derivative = (
 
 
 @functools.lru_cache(maxsize=1024)
-def _cached_trace(formula: Callable[..., Any], arguments: Values, _: str) -> formulas.Trace:
-    """The last argument tells -0.0 from 0.0."""
-    return formulas.trace(formula, arguments)
+def cached_trace(formula: Callable[..., Any], arguments: Values, _: str, first: Ints = ()) -> formulas.Trace:
+    """The third argument, their repr, tells -0.0 from 0.0."""
+    return formulas.trace(formula, arguments, first)
 
 
 def fused(formula: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -136,7 +136,7 @@ def fused(formula: Callable[..., Any]) -> Callable[..., Tensor]:
         kinds = tuple(formulas.TENSOR if isinstance(x, Tensor) else x for x in arguments)
         symbolic = any(isinstance(x, _SYMBOLIC) for x in kinds)
         text, positions, numbers, result = (
-            formulas.trace(formula, kinds) if symbolic else _cached_trace(formula, kinds, repr(kinds))
+            formulas.trace(formula, kinds) if symbolic else cached_trace(formula, kinds, repr(kinds))
         )
         if not text:
             return torch.zeros_like(arguments[0]) if result is None else arguments[result]

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops._compat import jit
 from triton_ops.dtypes import Operand
+from triton_ops.iterator import Ints, contiguous_strides
 from triton_ops.kernels import elementary, gaussian, maths, power
 from triton_ops.ops.pointwise.entries import (
     binary,
@@ -18,6 +19,7 @@ from triton_ops.ops.pointwise.entries import (
     slopes,
     unary,
 )
+from triton_ops.ops.pointwise.family import follow_operands
 from triton_ops.ops.pointwise.formulas import Term, as_term, where
 from triton_ops.ops.pointwise.promotion import (
     Range,
@@ -108,10 +110,16 @@ def _by_exponent(g: Term, self: Any, exponent: Term, out: Term) -> Term:
     return g * where((base == 0) & (exponent >= 0), 0, out * base.log())
 
 
+def _pow_strides(shape: Ints, self: Operand, exponent: Operand) -> Ints:
+    """Eager's power of a number does not follow the exponent's strides."""
+    return follow_operands(shape, self, exponent) if isinstance(self, Tensor) else contiguous_strides(shape)
+
+
 @entry(
     operands=("self", "exponent"),
     overloads={"Tensor": (), "Scalar": ("exponent",), "ScalarSelf": ("self",)},
     types=_pow_types,
+    strides=_pow_strides,
     casts_to_out=True,
     takes_scalars=True,
     derivatives=slopes(_by_base, _by_exponent),

@@ -1,0 +1,115 @@
+"""A random valid call of any overload that the gate covers."""
+
+import re
+
+import torch
+
+from triton_ops import _compat, dtypes
+from triton_ops.integrations.twins import twins
+from triton_ops.library.op import REQUIRED
+from triton_ops.library.register import OVERLOADS
+from triton_ops.testing import View, random_view
+from triton_ops.testing.calls import Call, TensorSpec
+from triton_ops.testing.replay import Replay
+
+HANDLES = {name: twin.aten for name, twin in twins().items()}
+HANDLES |= {
+    name: each.handle
+    for name, each in OVERLOADS.items()
+    if name.startswith("triton_ops.") and not each.name.startswith("_") and "Scalars" not in name
+}
+# torch's Python functions, which are our references, have no `out=` beside such numbers.
+COVERED = sorted(
+    name for name in HANDLES if not re.search(r"_ops\.(bitwise|remainder|where).*\.Scalar\w*_out", name)
+)
+
+SHAPES = ((5, 6, 33), (3, 16, 40), (2, 67, 8), (4, 4, 4))
+BY_NAME = {
+    "rounding_mode": ["floor", "trunc", None],
+    "approximate": ["none", "tanh"],
+    "mode": ["constant"],
+    "k": [1, 3],
+    "decimals": [0, 1],
+    "pad": [[1, 2], [0, -1, 3, 0]],
+    "shifts": [[2]],
+    "dims": [[1]],
+    "kernel_size": [[2, 2]],
+    **dict.fromkeys(("dilation", "stride"), ([1, 1],)),
+    "padding": [[0, 0], [1, 1]],
+    "output_size": [[4, 12]],
+    "ord": [2.0, 1.0, 2.3, "inf"],
+    "p": [2.0, 3.0],
+    "min_val": [-1, 0],
+    "max_val": [1, 6],
+    "sparse_grad": [False],
+    "eps": [1e-5],
+    "memory_format": [None, "contiguous_format"],
+    **dict.fromkeys(("layout", "device", "pin_memory"), (None,)),
+}
+BY_TYPE = {
+    "number": [2, 0.1, 3, 1.5],
+    "float": [0.5],
+    "bool": [False, True],
+    "int": [0, 1, -1],
+    "List[int]": [[0], [-1], [0, 2]],
+    "ScalarType": ["float32", "float64", "bfloat16"],
+}
+
+
+def _attempt(name, rng):
+    shape, dtype = rng.choice(SHAPES), rng.choice(dtypes.SUPPORTED + dtypes.FLOATS * 2)
+    in_place = name.split(".")[1].endswith("_") and not name.split(".")[1].endswith("__")
+    if "fold" in name.replace("unfold", "") or "col2im" in name:
+        shape = (2, 8, 33)
+
+    def tensor(argument, shape=shape, dtype=dtype):
+        if argument in ("mask", "condition"):
+            dtype = torch.bool
+        elif argument == "index":
+            shape, dtype = rng.choice([shape, shape[:1], shape[1:2], shape[2:]]), torch.int64
+        elif argument in ("value", "weight", "bias") and rng.random() < 0.7:
+            shape = rng.choice([(), shape[-1:]])
+        elif argument in ("other", "src") and rng.random() < 0.2:
+            dtype = rng.choice(dtypes.FLOATS)
+        broadcast = rng.random() < 0.3 and not (in_place and argument == "self")
+        return TensorSpec(random_view(rng, shape, broadcast), dtype)
+
+    def value(argument):
+        kind = argument.type.removeprefix("Optional[").removesuffix("]" * ("Optional" in argument.type))
+        if argument.name in BY_NAME and "Tensor" not in kind:
+            chosen = rng.choice(BY_NAME[argument.name])
+        elif kind == "Tensor":
+            chosen = tensor(argument.name)
+        elif kind == "List[Tensor]":
+            chosen = [tensor("") for _ in range(3)]
+        elif "Optional" in argument.type and rng.random() < 0.5:
+            chosen = None
+        else:
+            chosen = rng.choice(BY_TYPE[kind])
+        return tuple(chosen) if isinstance(chosen, list) else chosen
+
+    arguments = _compat.arguments_of(HANDLES[name])
+    args = tuple(value(each) for each in arguments if not each.keyword_only)
+    keywords = [each for each in arguments if each.keyword_only and not each.is_out]
+    kwargs = {each.name: value(each) for each in keywords if each.default is REQUIRED or rng.random() < 0.5}
+    outs = [each.name for each in arguments if each.is_out]
+    for out, kind in zip(outs, (rng.choice([dtype, dtype, torch.bool, torch.int64]), torch.int64)):
+        kwargs[out] = TensorSpec(View((0,), (1,)), kind)
+    replay = Replay(Call(name, args, kwargs))
+    if replay.not_covered:
+        return None
+    for out, output in zip(outs, replay._outputs(replay.named)):
+        kwargs[out] = TensorSpec(random_view(rng, output.layout.shape, False), kwargs[out].dtype)
+    replay = Replay(Call(name, args, kwargs))
+    replay.for_timing(replay.named)[1]()  # raises if eager refuses it
+    return replay.call
+
+
+def sample_call(name, rng):
+    for _ in range(200):
+        try:
+            if call := _attempt(name, rng):
+                return call
+        except (RuntimeError, IndexError, ValueError, TypeError):
+            pass
+    return None

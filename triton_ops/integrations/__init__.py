@@ -1,0 +1,1 @@
+"""Our kernels behind calls that do not name them."""

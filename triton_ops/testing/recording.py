@@ -1,0 +1,73 @@
+"""Records the calls that reach the dispatcher."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from triton_ops import _compat
+from triton_ops.testing import files
+from triton_ops.testing.calls import Call, describe
+
+
+class Recorder(_compat.TorchDispatchMode):
+    """Counts distinct calls, in the order of their first appearance."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self._source = source
+        self._first: dict[str, Call] = {}
+        self._counts: dict[str, int] = {}
+        self._counting = threading.Lock()  # autograd has a thread for each device
+
+    @property
+    def calls(self) -> list[Call]:
+        return [replace(call, count=self._counts[key]) for key, call in self._first.items()]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not _compat.is_op(func):
+            return func(*args, **kwargs)
+        if any(kind is not Tensor for kind in types):  # its calls on plain tensors come back here
+            return NotImplemented
+        if _compat.is_composite(func):  # under inference_mode these arrive whole
+            with self:
+                return _compat.call_composite(func, args, kwargs)
+        call = describe(func, args, kwargs)  # first: the op may resize an argument
+        result = func(*args, **kwargs)
+        key = repr(call)  # equality would take 1 for 1.0, and no NaN for another
+        with self._counting:
+            if key not in self._first:
+                phase = "bwd" if _compat.in_backward() else "fwd"
+                self._first[key] = replace(call, source=f"{self._source}/{phase}")
+            self._counts[key] = self._counts.get(key, 0) + 1
+        return result
+
+
+@contextlib.contextmanager
+def record(path: files.PathLike, *, source: str | None = None) -> Iterator[None]:
+    """Write each distinct call in the block, to aten or to us, as a line of JSON with its count.
+
+    Backward passes are included, and no tensor data. The file is replaced when the block ends without an
+    exception. `source` names the model in each line; the default is the file's name.
+    """
+    path = os.path.abspath(path)  # the block may change directory
+    files.check_writable(path)
+    with Recorder(Path(path).stem if source is None else str(source)) as recorder:
+        yield
+    lines = [call.to_json() + "\n" for call in recorder.calls]
+    files.write_whole(path, text := "".join(lines))
+    if len(lines) > files.MOST_CALLS or len(text) > files.MOST_BYTES:
+        warnings.warn(
+            f"{path} has {len(lines):,} calls in {len(text) >> 20} MB, more than `check` reads at once. "
+            "Split it, or record fewer steps.",
+            stacklevel=3,
+        )

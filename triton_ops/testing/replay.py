@@ -1,0 +1,245 @@
+"""A recorded call, made again: on tensors that fit, both ways."""
+
+import functools
+import math
+import os
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops import _compat
+from triton_ops.integrations.twins import TRANSFER, twins
+from triton_ops.ledger import FallbackError
+from triton_ops.library.op import Output
+from triton_ops.library.overload import Bound
+from triton_ops.library.register import OVERLOADS
+from triton_ops.ops.pointwise.custom_op import CustomOp
+from triton_ops.testing import files, shrinking
+from triton_ops.testing.calls import (
+    Call,
+    Opaque,
+    TensorSpec,
+    map_specs,
+    parse,
+    printable,
+    specs_in,
+    typed_arguments,
+)
+from triton_ops.testing.gate import SETTINGS, Trial
+from triton_ops.testing.inputs import Inputs
+from triton_ops.testing.layouts import DEVICE
+from triton_ops.testing.shrinking import Named
+from triton_ops.testing.subjects import Subject, bind_call, is_step_of_derivative, subject_of
+
+NO_SUCH_OP = "no such op in triton_ops"
+INTERPRETED_ELEMENTS = 1 << 14
+_MOST_INTERPRETED = 1 << 22
+# For each element: copies and gradients in float64, and the temporaries of eager's backward pass.
+_BYTES_TO_CHECK, _BYTES_FOR_AN_OPERAND = 70, 40
+_SHOWN_ERRORS = 10
+_FED_BY_THEIR_OP = (
+    "_unpack",
+    "_scatter",
+    "_collect_runs",
+    "_spread_runs",
+    "_norm_slope",
+    "_quotient_if_normal",
+)
+
+
+class Refused(RuntimeError):
+    """The call cannot be made here."""
+
+
+def _free_bytes() -> int:
+    if DEVICE == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
+def _without_data(spec: TensorSpec) -> Tensor:
+    on_host = spec.device == "cpu" and not spec.view.shape
+    return torch.empty_strided(*spec.view[:2], dtype=spec.dtype, device="cpu" if on_host else "meta")
+
+
+class Replay:
+    """One line of a file of recorded calls."""
+
+    def __init__(self, call: Call) -> None:
+        """Raises ValueError if the arguments do not fit the op's schema."""
+        self.call, self._twin, self._overload = call, twins().get(call.op), OVERLOADS.get(call.op)
+        self._handle = self._twin.aten if self._twin else self._overload and self._overload.handle
+        self._opaque = [x for x in _compat.tree_leaves((call.args, call.kwargs)) if isinstance(x, Opaque)]
+        self.named = typed_arguments(call, self._handle) if self._handle and not self._opaque else {}
+
+    @property
+    def our_name(self) -> str:
+        return self._on_meta(self.named)[0].name.lstrip("_")
+
+    def shown(self, named: Named) -> str:
+        """The call with these arguments."""
+        return str(Call(self.call.op, *self._arranged(named, DEVICE)))
+
+    def _arranged(self, named: Mapping[str, Any], device: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        rest = dict(named) | ({"device": torch.device(device)} if named.get("device") else {})
+        args = []
+        for argument in _compat.arguments_of(self._handle):
+            if argument.keyword_only or argument.name not in rest:
+                break
+            args.append(rest.pop(argument.name))
+        return tuple(args), rest
+
+    def _our_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+        bound = (
+            self._twin.translate(args, kwargs)
+            if self._twin
+            else bind_call(OVERLOADS[self.call.op], args, kwargs)
+        )
+        if isinstance(bound, str):
+            raise FallbackError(bound)
+        return bound
+
+    def _on_meta(self, named: Named) -> Bound:
+        return self._our_call(*self._arranged(map_specs(_without_data, named), "meta"))
+
+    def _outputs(self, named: Named) -> Sequence[Output]:
+        overload, values, outs = self._on_meta(named)
+        return overload.describe(values, outs)
+
+    def _elements(self, named: Named) -> int | None:
+        """Of the largest argument or result. None if the call is invalid."""
+        try:
+            sizes = [math.prod(output.layout.shape) for output in self._outputs(named)]
+        except Exception:
+            return None
+        outs = {each.name for each in _compat.arguments_of(self._handle) if each.is_out}
+        return max(*sizes, *(sum(x.numel for x in specs_in(named[name])) for name in named.keys() - outs))
+
+    @functools.cached_property
+    def not_covered(self) -> str | None:
+        if not self._handle:
+            return NO_SUCH_OP
+        if self._opaque:
+            return printable(f"it takes {self._opaque[0].what}", 100)
+        specs = specs_in(self.named)
+        if any(x.device == "cpu" and x.view.shape for x in specs) or (
+            self.named.get("device") and specs[0].device
+        ):
+            return TRANSFER
+        try:
+            overload, values, outs = self._on_meta(self.named)
+            op = overload.op
+            if op.name in _FED_BY_THEIR_OP or (isinstance(op, CustomOp) and not op.in_torch):
+                return (
+                    "it has no reference"
+                    if isinstance(op, CustomOp)
+                    else "it is checked in its op's gradient"
+                )
+            if not any(isinstance(x, Tensor) and x.is_meta for x in values):
+                return "it has no tensor on the device"
+            return op.unsupported(values, outs) or op.declines(values)
+        except FallbackError as error:
+            return str(error)
+        except Exception:  # an invalid call, which is refused when its turn comes
+            return None
+
+    @property
+    def not_timed(self) -> str | None:
+        if not self.not_covered and self._overload and is_step_of_derivative(self._overload.op):
+            return "a step of our derivatives, which eager has no op for"
+        return self.not_covered
+
+    def _own_bytes(self, named: Named) -> int:
+        inputs = sum((x.view.end - x.view.offset) * x.dtype.itemsize for x in specs_in(named))
+        return inputs + sum(math.prod(x.layout.shape) * x.dtype.itemsize for x in self._outputs(named))
+
+    def _refuse_unless_it_fits(self, named: Named) -> None:
+        if (needed := self._own_bytes(named)) > (free := _free_bytes()):
+            raise Refused(
+                f"too large: its tensors take {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are at hand"
+            )
+
+    def _refuse_if_invalid(self) -> None:
+        try:
+            self._outputs(self.named)
+        except Exception as error:
+            raise Refused(f"invalid call: {error}") from None
+
+    def at_full_size(self) -> Named:
+        self._refuse_if_invalid()
+        self._refuse_unless_it_fits(self.named)
+        return self.named
+
+    def fitted(self, most: int | None) -> Named:
+        """The arguments, shrunk to about `most` elements, and to what leaves room for the check."""
+        self._refuse_if_invalid()
+        named = self.at_full_size() if most is None and DEVICE == "cuda" else self.named
+        limit = most or (INTERPRETED_ELEMENTS if DEVICE == "cpu" else 1 << 62)
+        operands = sum(isinstance(x, TensorSpec) and x.numel > 1 for x in named.values())
+        room = _free_bytes() // (_BYTES_TO_CHECK + _BYTES_FOR_AN_OPERAND * max(operands, 1))
+        if (self._elements(named) or 0) > min(limit, room) or 3 * self._own_bytes(named) > _free_bytes():
+            named = shrinking.shrink(self._on_meta(named)[0].op.name, named, min(limit, room), self._elements)
+            outs = [each.name for each in _compat.arguments_of(self._handle) if each.is_out]
+            for out, output in zip(outs, self._outputs(named)):
+                named[out] = shrinking.reshaped(self.named[out], output.layout.shape)
+        ceiling = min(room, max(limit, _MOST_INTERPRETED))
+        if (elements := self._elements(named) or 0) > ceiling:
+            raise Refused(
+                f"too large: it shrinks to no fewer than {elements:,} elements, and {ceiling:,} fit"
+            )
+        self._refuse_unless_it_fits(named)
+        return named
+
+    def _made(
+        self, named: Named, seed: int, special: bool
+    ) -> tuple[Subject, tuple[Any, ...], dict[str, Any]]:
+        subject = subject_of(self._handle, *self._arranged(map_specs(_without_data, named), "meta"))
+        # By the call and not by its line, so that a file's order does not matter.
+        seed = zlib.crc32(f"{seed} {self.call.op} {sorted(named.items())}".encode())
+        inputs = Inputs(subject.name, subject.rule, self._outputs(named)[0].dtype, DEVICE, seed)
+        return subject, *self._arranged(inputs.make(named, special), DEVICE)
+
+    def for_timing(self, named: Named) -> tuple[Callable[[], Any], Callable[[], Any]]:
+        """Our call and eager's, with nothing added for a comparison."""
+        _, args, kwargs = self._made(named, 0, special=False)
+        overload, values, outs = self._our_call(args, kwargs)
+        operands, params = overload.unbind(values, outs)
+        ours = functools.partial(overload.handle, *operands, **params)
+        if self._twin:
+            return ours, functools.partial(self._twin.aten, *args, **kwargs)
+        if overload.op.name == "topk":  # its fallback sorts
+            return ours, functools.partial(torch.topk, *values, out=outs or None)
+        return ours, functools.partial(overload.call_aten, values, outs)
+
+    def check(self, named: Named, seed: int, thorough: bool) -> bool:
+        """Whether there were gradients to check."""
+        gradients = False
+        for special in (False, True)[: 1 + thorough]:
+            subject, args, kwargs = self._made(named, seed, special)
+            trial = Trial(subject, args, kwargs, seed)
+            for setting in SETTINGS if thorough else ({},):
+                try:
+                    trial.check_values(setting)
+                    gradients |= thorough and not special and trial.check_gradients(setting)
+                except AssertionError as error:
+                    raise AssertionError("among special values, " * special + str(error)) from None
+            del trial, args, kwargs
+        return gradients
+
+
+def load(path: files.PathLike) -> list[Replay]:
+    replays, errors = [], []
+    for number, text in files.numbered_lines(path):
+        try:
+            replays.append(Replay(parse(text, number)))
+        except ValueError as error:
+            errors.append(printable(f"{os.fspath(path)}, line {number}: {error}"))
+        if len(errors) == _SHOWN_ERRORS:
+            errors.append("stopped reading there")
+            break
+    if errors:
+        raise files.CallFileError("\n".join(errors))
+    return replays
