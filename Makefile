@@ -17,6 +17,8 @@ test: $(VENV)/.installed-test
 perf: $(VENV)/.installed-perf
 	$(BIN)/python -m perf
 	$(BIN)/python -m perf.family
+	$(BIN)/python -m perf.normalise
+	$(BIN)/python -m perf.steps
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -30,7 +30,7 @@ class Entry:
     has_out: bool = True
     mask: int | None = None  # the operand that is bool
     single: int | None = None  # the operand that is 0-dim
-    family: Literal["pointwise", "scan", "reduction", "selection", "layout"] = "pointwise"
+    family: Literal["pointwise", "scan", "reduction", "selection", "layout", "normalisation"] = "pointwise"
     differentiable: bool = True
     mirrors: bool = False  # the entry before it, whose derivatives and tracing it shares
     form: str = ""  # tells entries of one name apart
@@ -317,7 +317,22 @@ SELECTIONS = (
 """Each takes its own kind of arguments, which tests/selection_calls.py makes."""
 
 
-CATALOGUE = (*POINTWISE, *WRITES, *LAYOUTS, *SCANS, *REDUCTIONS, TOTAL_NORM, *SELECTIONS)
+def _normalisation(name: str, opinfo: str, deviations: str = "") -> Entry:
+    fields: dict[str, Any] = {"has_in_place": False, "has_out": False, "deviations": deviations}
+    return Entry(
+        name, getattr(functional, name), 0, (opinfo, ""), dtypes.FLOATS, family="normalisation", **fields
+    )
+
+
+_ANY_TYPES = "The weights may have any float type."
+NORMALISATIONS = (
+    _normalisation("softmax", "softmax"),
+    _normalisation("log_softmax", "log_softmax"),
+    _normalisation("layer_norm", "nn.functional.layer_norm", _ANY_TYPES),
+    _normalisation("rms_norm", "nn.functional.rms_norm", _ANY_TYPES),
+)
+
+CATALOGUE = (*POINTWISE, *WRITES, *LAYOUTS, *SCANS, *REDUCTIONS, TOTAL_NORM, *NORMALISATIONS, *SELECTIONS)
 
 
 def table() -> str:

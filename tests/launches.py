@@ -82,6 +82,19 @@ def selections():
     yield "marks", launches_of(packing.mark)[0]
 
 
+def normalisations():
+    """Every normaliser, and every way to read."""
+    x, stats, everything = meta(999, 768, dtype=bf16), meta(999, 1), {"rank": 1, "wanted": [True] * 3}
+    yield "softmax_split", launch_of("softmax", meta(9, 128256, dtype=bf16), dim=1)
+    yield (
+        "log_softmax_columns",
+        launch_of("_log_softmax_backward", *[meta(64, 640)] * 2, dim=0, input_dtype=f32),
+    )
+    yield "layer", launch_of("_layer_norm", x, x[0], x[0], rank=1, eps=1e-5)
+    yield "layer_backward", launch_of("_layer_norm_backward", x, x, stats, stats, x[0], **everything)
+    yield "rms_walked", launch_of("_rms_norm", meta(2, 10**6 + 1, dtype=f64), None, rank=1, eps=1e-5)
+
+
 def builds():
     """Every kernel at both index widths, and every scalar function."""
     layouts = {
@@ -112,6 +125,7 @@ def builds():
     yield from zip(["reduce_table", "reduce_list"], listed)
     for name, plan in selections():
         yield from ((f"select_{name}_{turn}", launch) for turn, launch in enumerate(launches_of(plan)))
+    yield from ((f"normalise_{name}", launches_of(plan)[0]) for name, plan in normalisations())
     slope = {"power": 1.3, "odd": True, "linear": False}
     yield "norm_slope_double", launch_of("_norm_slope", *[meta(9, dtype=f64)] * 3, **slope)
     yield "one_element", launch_of("sub", meta(1, dtype=torch.int8), 1)

@@ -43,6 +43,13 @@ BY_NAME = {
     "max_val": [1, 6],
     "sparse_grad": [False],
     "eps": [1e-5],
+    "output_mask": [
+        [True, True, True],
+        [True, False, True],
+        [False, True, False],
+        [True, True],
+        [True, False],
+    ],
     "memory_format": [None, "contiguous_format"],
     **dict.fromkeys(("layout", "device", "pin_memory"), (None,)),
 }
@@ -67,6 +74,10 @@ def _attempt(name, rng):
             dtype = torch.bool
         elif argument == "index":
             shape, dtype = rng.choice([shape, shape[:1], shape[1:2], shape[2:]]), torch.int64
+        elif argument in ("mean", "rstd"):
+            return TensorSpec(
+                View((*shape[:-1], 1), (shape[1], 1, 1)), torch.promote_types(dtype, torch.float32)
+            )
         elif argument in ("value", "weight", "bias") and rng.random() < 0.7:
             shape = rng.choice([(), shape[-1:]])
         elif argument in ("other", "src") and rng.random() < 0.2:
@@ -76,7 +87,9 @@ def _attempt(name, rng):
 
     def value(argument):
         kind = argument.type.removeprefix("Optional[").removesuffix("]" * ("Optional" in argument.type))
-        if argument.name in BY_NAME and "Tensor" not in kind:
+        if argument.name == "normalized_shape":
+            chosen = shape[-1:]
+        elif argument.name in BY_NAME and "Tensor" not in kind:
             chosen = rng.choice(BY_NAME[argument.name])
         elif kind == "Tensor":
             chosen = tensor(argument.name)
@@ -101,7 +114,8 @@ def _attempt(name, rng):
     for out, output in zip(outs, replay._outputs(replay.named)):
         kwargs[out] = TensorSpec(random_view(rng, output.layout.shape, False), kwargs[out].dtype)
     replay = Replay(Call(name, args, kwargs))
-    replay.for_timing(replay.named)[1]()  # raises if eager refuses it
+    args, kwargs = replay._made(replay.named, 0, "plain")
+    replay._subject(replay.named).eager(*args, **kwargs)  # raises if eager refuses it
     return replay.call
 
 

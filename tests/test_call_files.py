@@ -87,6 +87,7 @@ BROKEN = [
     (line(kwargs={"alpha": 1}), "has no argument 'alpha'"),
     (line("aten.mul.Tensor", [X, "__import__('os').abort()"]), "argument 'other' .*: expected Tensor"),
     (line("aten.mul.Tensor", [X, 10**30]), "does not fit 64 bits"),
+    (line("aten.flip.default", [X, [0] * 200]), "limit of 128"),
     (line("aten.cumsum.default", [X, 1.5]), "expected int, not 1.5"),
 ]
 
@@ -128,6 +129,8 @@ def test_names_are_only_looked_up(tmp_path):
             line("aten.copy_.default", [X | {"device": "cuda"}, X | {"device": "cpu"}]),
             "a transfer between devices",
         ),
+        (line("aten.fill_.Scalar", [X | {"stride": [0, 1]}, 1]), "it writes a tensor that overlaps itself"),
+        (line("aten._to_copy.default", [1.0], kwargs={"device": "cpu"}), None),
         (line("triton_ops._unpack.default", [X, X]), "it is checked in its op's gradient"),
     ],
 )
@@ -177,6 +180,7 @@ WITH_SIZES = [
     line("aten.col2im.default", [dense(32, 576, 3136), [56, 56], [3, 3], [1, 1], [1, 1], [1, 1]]),
     line("aten.gather.default", [dense(200, 1000), 1, dense(197, 3000, dtype="int64")]),
     line("aten.cat.out", [[dense(500, 100), dense(500, 28)], 1], kwargs={"out": dense(500, 128)}),
+    line("aten.cat.out", [[dense(400, 400)] * 2], kwargs={"out": dense(0, 0)}),
     line("aten.mul.Tensor", [dense(3000, 1), dense(3000)]),
 ]
 
@@ -186,5 +190,5 @@ def test_sizes_in_other_arguments_shrink_along(tmp_path, text):
     (replay,) = loaded(tmp_path, text)
     named = replay.fitted(5000)
     results = replay.for_timing(named)[1]()
-    assert 100 < math.prod((results[0] if isinstance(results, tuple) else results).shape) <= 20_000
+    assert 100 < math.prod((results[0] if isinstance(results, tuple) else results).shape) <= 120_000
     replay.check(named, 0, thorough=False)

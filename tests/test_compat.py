@@ -3,6 +3,8 @@
 Those of torch.compile are exercised in test_compile*.py, and those of Triton in test_builds.py.
 """
 
+import re
+
 import pytest
 import torch
 from helpers import DEVICE, ROOT, rand, run_python
@@ -66,7 +68,9 @@ def test_cuda_shortcuts():
 
 def test_private_apis_stay_in_one_file():
     others = [path for path in (ROOT / "triton_ops").rglob("*.py") if path.name != "_compat.py"]
-    assert others and not [path.name for path in others if "torch._" in path.read_text()]
+    assert others and not [
+        path.name for path in others if re.search(r"torch\._(?!_version__)", path.read_text())
+    ]
 
 
 EDITED_AFTER_IMPORT = """

@@ -18,7 +18,17 @@ def test_the_catalogue_has_every_public_op():
     entries = registry.CATALOGUE
     listed = {entry.name for entry in entries}
     listed |= {entry.name + "_" for entry in entries if entry.has_in_place}
-    assert set(triton_ops.__all__) - listed == {"FallbackError", "flags", "pointwise", "report", "testing"}
+    assert set(triton_ops.__all__) - listed == {
+        "FallbackError",
+        "flags",
+        "pointwise",
+        "report",
+        "testing",
+        "enable",
+        "enable_for",
+        "enabled",
+        "disable",
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -106,12 +106,23 @@ def test_what_has_no_form_is_not_covered(path):
     x, sparse = rand(3), rand(3).to_sparse()
     with record(path):
         sparse * 2
-        x.to("meta")
+        x.cpu().to("meta") + 1
         x.normal_(generator=torch.Generator(DEVICE))
     reasons = {replay.call.op: replay.not_covered for replay in load(path)}
     assert reasons["aten.mul.Tensor"] == "it takes a tensor that is not strided"
-    assert reasons["aten._to_copy.default"] == "a transfer between devices"
+    assert reasons.get("aten._to_copy.default") == (None if DEVICE == "cpu" else "a transfer between devices")
+    assert "aten.add.Tensor" not in reasons
     assert reasons["aten.normal_.default"]
+
+
+@pytest.mark.gpu
+def test_calls_on_the_cpu_beside_a_gpu(path):
+    x, step = rand(3), torch.zeros(())
+    with record(path):
+        x * step.add_(1)
+    counter, scaled = load(path)
+    assert counter.not_covered == "it ran on the CPU beside a GPU" and not scaled.not_covered
+    scaled.check(scaled.fitted(None), 0, thorough=True)
 
 
 def test_a_call_that_raises_is_left_out(path):

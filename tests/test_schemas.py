@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 import registry
 import triton_ops
 from triton_ops.library.register import REGISTERED
+from triton_ops.ops.normalising import NormalisingOp
 
 ops = torch.ops.triton_ops
 
@@ -21,6 +22,7 @@ OVERLOADS = [overload for caller in REGISTERED.values() for overload in caller.o
 # The files of these families check them.
 OWN_ARGUMENTS = {entry.name for entry in (*registry.SELECTIONS, *registry.LAYOUTS, registry.TOTAL_NORM)}
 OWN_ARGUMENTS |= {"_scatter", "_unpack", "_derivative"}
+OWN_ARGUMENTS |= {name for name, caller in REGISTERED.items() if isinstance(caller.op, NormalisingOp)}
 # These register just as the sample of their family does. test_pointwise_tracing.py traces each.
 ALIKE = {entry.name for entry in registry.POINTWISE} - {entry.name for entry in registry.ENGINE_SAMPLE}
 ALIKE -= {"clamp", "masked_fill"}
@@ -29,7 +31,8 @@ ALIKE -= {"clamp", "masked_fill"}
 def test_schemas():
     """Stored graphs name these: add to the list, but change nothing in it."""
     schemas = [str(each.handle._schema) for each in OVERLOADS] + [
-        str(each._schema) for each in (ops.to.dtype, ops.prelu.default)
+        str(each._schema)
+        for each in (ops.to.dtype, ops.prelu.default, ops.layer_norm.default, ops.rms_norm.default)
     ]
     text = "".join(sorted(schema.removeprefix("triton_ops::") + "\n" for schema in schemas))
     stored = ROOT / "tests/schemas.txt"

@@ -6,6 +6,7 @@ import functools
 import inspect
 import linecache
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -71,11 +72,15 @@ def pick_overload(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return getattr(op, _C._jit_resolve_packet(op._qualified_op_name, *args, **kwargs))
 
 
+def has_kernel(name: str, key: str) -> bool:
+    return _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
 @functools.cache
 def is_composite(op: Any) -> bool:
     """Whether the op only calls other ops, which autograd then sees instead."""
-    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return _C._dispatch_has_kernel(op.name()) and has("CompositeImplicitAutograd") and not has("CPU")
+    has = functools.partial(has_kernel, op.name())
+    return has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA"))
 
 
 def call_composite(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -105,6 +110,31 @@ def register_fake(op: Any, kernel: Callable[..., Any], library: torch.library.Li
     """`torch.library.register_fake` looks up its caller's source, at a fifth of our import time."""
     entry = torch._library.simple_registry.singleton.find(op.name())
     library._registration_handles.append(entry.fake_impl.register(kernel, "triton_ops", lib=library))
+
+
+class AtenOverrides:
+    """Python kernels in the place of aten's, until `remove`. `torch.library.Library` is much slower."""
+
+    def __init__(self) -> None:
+        self._library = _C._dispatch_library("IMPL", "aten", "")
+
+    def add(self, op: Any, key: str, kernel: Callable[..., Any]) -> None:
+        self._library.impl(op.name().removeprefix("aten::"), getattr(_C.DispatchKey, key), kernel, False)
+
+    def remove(self) -> None:
+        self._library.reset()
+
+
+def kernel_of(op: Any, key: str) -> Callable[..., Any]:
+    """The one that is registered now. It stays callable while another is in its place."""
+    return functools.partial(
+        torch.library.get_kernel(op, key).call_boxed, KeySet(getattr(_C.DispatchKey, key))
+    )
+
+
+def has_hidden_meaning(x: Tensor) -> bool:
+    """Whether its memory alone does not tell its values, or it has more to pass on than those."""
+    return x.is_neg() or x._is_zerotensor() or (hasattr(x, "has_names") and x.has_names())
 
 
 def _refusal(method: Callable[[Tensor], Tensor]) -> type[RuntimeError]:
@@ -230,6 +260,42 @@ def hide_from_dynamo(function: Any) -> Any:
     return function
 
 
+def size_hint(size: Any) -> int | None:
+    """The size that is being traced, without a guard. None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def compile_with_inductor(graph: Any, inputs: Any, settings: dict[str, Any], rewrite: Any, key: str) -> Any:
+    """`rewrite` gets each graph of aten's ops, forward and backward. `key` stands for it in the caches."""
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    earlier = settings.get("post_grad_custom_post_pass", config.post_grad_custom_post_pass)
+
+    def run(_: Any, graph: Any) -> None:
+        for each in earlier if isinstance(earlier, (list, tuple)) else filter(None, [earlier]):
+            each(graph)
+        rewrite(graph)
+
+    def uuid(_: Any) -> Any:
+        theirs = getattr(earlier, "uuid", lambda: None)() if earlier else ""
+        return None if theirs is None else (key, theirs)  # None turns the caches off
+
+    both = type("TritonOpsPass", (CustomGraphPass,), {"__call__": run, "uuid": uuid})()
+    return compile_fx(graph, inputs, config_patches=settings | {"post_grad_custom_post_pass": both})
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """As torch.compile reads them for its own backend."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def reset_cuda_graphs() -> None:
+    if "torch._inductor.cudagraph_trees" in sys.modules:
+        sys.modules["torch._inductor.cudagraph_trees"].reset_cudagraph_trees()
+
+
 def has_data_dependent_size(tensor: Tensor) -> bool:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
@@ -314,6 +380,8 @@ def is_jit(function: Any) -> bool:
 
 _launch_hooks = triton.knobs.runtime
 _interpreter_lock = threading.RLock()
+in_interpreter = threading.local()
+"""Its attribute `now` is true during an interpreted launch, which copies tensors by aten's ops."""
 
 
 @contextlib.contextmanager
@@ -339,9 +407,11 @@ def interpreting() -> Iterator[None]:
         options = builder.options
         interpreter._patch_lang = patch_once
         builder.options = dataclasses.replace(options, sanitize_overflow=False)
+        in_interpreter.now = True
         try:
             yield
         finally:
+            in_interpreter.now = False
             interpreter._patch_lang, builder.options = patch, options
 
 

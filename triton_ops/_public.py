@@ -1,5 +1,6 @@
 """The public functions and classes, and nothing else."""
 
+from triton_ops.integrations.routing import disable as disable, enable as enable, enabled as enabled
 from triton_ops.ledger import FallbackError as FallbackError, report as report
 from triton_ops.ops.cumulative import (
     cumprod as cumprod,
@@ -25,6 +26,7 @@ from triton_ops.ops.indexing import (
     scatter_add_ as scatter_add_,
 )
 from triton_ops.ops.joining import cat as cat, stack as stack
+from triton_ops.ops.layer_norm import layer_norm as layer_norm, rms_norm as rms_norm
 from triton_ops.ops.logical import all as all, any as any
 from triton_ops.ops.masked import masked_select as masked_select, nonzero as nonzero
 from triton_ops.ops.moving import flip as flip, pad as pad, roll as roll
@@ -214,7 +216,9 @@ from triton_ops.ops.pointwise.where import (
 )
 from triton_ops.ops.recurrence import linear_recurrence as linear_recurrence
 from triton_ops.ops.running_extrema import cummax as cummax, cummin as cummin
+from triton_ops.ops.softmax import log_softmax as log_softmax, softmax as softmax
 from triton_ops.ops.topk import topk as topk
 from triton_ops.ops.total_norm import total_norm as total_norm
 from triton_ops.ops.totals import logsumexp as logsumexp, mean as mean, prod as prod, sum as sum
 from triton_ops.ops.windows import fold as fold, unfold as unfold
+from triton_ops.tuning import enable_for as enable_for

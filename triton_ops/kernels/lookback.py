@@ -36,7 +36,7 @@ def _ready(bits: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _to_words(state: tl.tuple) -> tl.tuple:
+def to_words(state: tl.tuple) -> tl.tuple:
     words: tl.tuple = ()
     for p in tl.static_range(len(state)):
         if state[p].dtype.primitive_bitwidth == 32:
@@ -48,7 +48,7 @@ def _to_words(state: tl.tuple) -> tl.tuple:
 
 
 @jit
-def _from_words(words: tl.tuple, like: tl.tuple) -> tl.tuple:
+def from_words(words: tl.tuple, like: tl.tuple) -> tl.tuple:
     state: tl.tuple = ()
     used: tl.tuple = ()
     for p in tl.static_range(len(like)):
@@ -88,14 +88,14 @@ def look_back(
     one word, and only one of them would be asked whether it was ready.
     """
     width: tl.constexpr = total[0].shape[0]
-    count: tl.constexpr = len(_to_words(total))
+    count: tl.constexpr = len(to_words(total))
     lane = tl.arange(0, width)
     index = tl.arange(0, fan * width)
     prefix = nothing
     node, nodes = tile, tiles
     closes = tile >= 0  # whether this tile is the last one under its node
     while nodes > 1:
-        mine = _to_words(total)
+        mine = to_words(total)
         for w in tl.static_range(count):
             at = board + (node.to(tl.int64) * count + w) * width + lane
             publishes = closes & (node < nodes - 1)
@@ -109,7 +109,7 @@ def look_back(
             words, ready = _poll(theirs, index // width < place, count, width)
             while ready == 0:
                 words, ready = _poll(theirs, index // width < place, count, width)
-            running = states.scan(_from_words(words, total), combine, fan, width)
+            running = states.scan(from_words(words, total), combine, fan, width)
             before = states.take(running, (place - 1) * width + lane)
             prefix = combine(*before, *prefix)
             total = combine(*before, *total)

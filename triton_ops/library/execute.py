@@ -153,7 +153,7 @@ def _counting(overload: Overload, run: Callable[..., Tensor], path: str) -> Rout
 
 def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence[Output]) -> Routine:
     check = _guard(overload, values, outs)
-    in_place = overload.form == "in_place"
+    in_place, counts_versions = overload.form == "in_place", overload.counts_versions
     targets = [
         Output(layout_of(out), out.dtype, out.device, is_aligned(out), in_place) for out in outs
     ] or outputs
@@ -178,7 +178,8 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
         inputs = [encode(values[position]) for position, encode in feeds]
         if outs:
             check(values, outs)
-            _compat.increment_version(outs)
+            if counts_versions:
+                _compat.increment_version(outs)
         else:
             outs = (allocate(),) if single else tuple(each() for each in allocators)
         run(*map(pass_tensor, outs), *inputs)

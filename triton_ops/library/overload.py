@@ -22,6 +22,7 @@ def _out_variant(op: Op, variant: str) -> str:
 class Overload:
     handle: Any  # the registered torch.ops overload
     functional: "Overload"  # the same overload in the form "new"
+    counts_versions = True  # off below aten's own ops, which decide that for themselves
 
     def __init__(self, op: Op, form: Form, variant: str) -> None:
         self.op, self.form = op, form

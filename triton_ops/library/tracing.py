@@ -17,7 +17,7 @@ from triton_ops.library.overload import Overload, as_result, as_tensors
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
@@ -26,7 +26,7 @@ def _describe(overload: Overload, values: Values, outs: Outs) -> Sequence[Output
     """Nothing where only aten can say: it has the kernel, or the means to order unknown strides."""
     op = overload.op
     # A cached graph holds our decompositions and derivatives, and must not outlive the code that made them.
-    _compat.key_trace_on("triton_ops", _source_digest)
+    _compat.key_trace_on("triton_ops", source_digest)
     if op.fingerprint:
         _compat.key_trace_on(overload.handle.name(), op.fingerprint)
     if not op.takes_symbolic_floats:

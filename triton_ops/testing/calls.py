@@ -17,6 +17,7 @@ from triton_ops.testing.layouts import View
 VERSION = 1
 MOST_DIMS = 64
 MOST_ELEMENTS = 1 << 56
+_LONGEST_LIST = 10_000
 _DEEPEST = 8
 _KEYS = ("version", "source", "op", "args", "kwargs", "count")
 _NOT_FINITE = {"inf": math.inf, "+inf": math.inf, "-inf": -math.inf, "nan": math.nan}
@@ -39,7 +40,7 @@ class TensorSpec:
     view: View
     dtype: torch.dtype
     device: str = ""
-    """Given only where a call has several."""
+    """Given only where a call has several, or ran on the CPU among calls that did not."""
 
     @property
     def numel(self) -> int:
@@ -107,9 +108,15 @@ def specs_in(value: Any) -> list[TensorSpec]:
 # --- From a call that is being made
 
 
+def devices_in(arguments: Any) -> set[str]:
+    leaves = _compat.tree_leaves(arguments)
+    return {x.device.type for x in leaves if isinstance(x, Tensor)} | {
+        x.type for x in leaves if isinstance(x, torch.device)
+    }
+
+
 def describe(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-    leaves = _compat.tree_leaves((args, kwargs))
-    devices = {getattr(x, "device", x).type for x in leaves if isinstance(x, (Tensor, torch.device))}
+    devices = devices_in((args, kwargs))
 
     def one(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
@@ -250,6 +257,8 @@ def _typed(kind: str, value: Any) -> Any:
         return None if value is None else _typed(kind[9:-1], value)
     if kind.startswith("List["):
         if isinstance(value, tuple):
+            if len(value) > (most := 2 * MOST_DIMS if kind == "List[int]" else _LONGEST_LIST):
+                raise ValueError(f"a list has more than the limit of {most:,} elements")
             return [_typed(kind[5:-1], each) for each in value]
         if kind == "List[int]" and type(value) is int:
             return _typed("int", value)

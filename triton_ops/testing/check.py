@@ -64,7 +64,10 @@ def _device_is_lost() -> bool:
 
 
 def _speed(replay: Replay, run: Run) -> str:
-    ours, eager = map(device_microseconds, replay.for_timing(replay.fitted(run.max_elements)))
+    try:
+        ours, eager = map(device_microseconds, replay.for_timing(replay.fitted(run.max_elements)))
+    except (Refused, torch.OutOfMemoryError):
+        return " no memory to time it"
     return _TIMES.format(f"{ours:.0f}", f"{eager:.0f}", f"{eager / ours:.2f}x")
 
 

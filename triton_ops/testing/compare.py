@@ -29,6 +29,8 @@ class Rule(NamedTuple):
     atol: float | Tensor = 0
     precision: torch.dtype = torch.float64
     """For a noisy result: a type that limits it, if that is coarser than its own."""
+    rounds: bool = True
+    """Off where values are only moved, which leaves no margin, or summed exactly, which leaves no noise."""
 
 
 ELEMENT, SCAN, REDUCTION = Rule(), Rule("scan"), Rule("reduction")
@@ -42,10 +44,15 @@ def on_floats(change: Callable[[Tensor], Tensor], arguments: Any) -> Any:
     return _compat.tree_map_only(Tensor, lambda x: change(x) if x.is_floating_point() else x, arguments)
 
 
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
 def in_float64(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     kwargs = dict(kwargs)
     if isinstance(dtype := kwargs.get("dtype"), torch.dtype) and dtype.is_floating_point and args:
-        args, kwargs["dtype"] = (args[0].to(dtype), *args[1:]), torch.float64  # it applies to the first
+        args = (args[0].to(dtype), *args[1:])  # it applies to the first
+    args, kwargs = _compat.tree_map_only(torch.dtype, _widened, (tuple(args), kwargs))
     args, kwargs = on_floats(Tensor.double, (tuple(args), kwargs))
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)  # for integers that become floats
@@ -131,7 +138,7 @@ def value_mismatch(
         return None
     truth = exact() if ours.is_floating_point() else eager
     atol, rtol, floor = rule.atol, 0.0, 0.0
-    if ours.is_floating_point() and rule.kind == "scan":
+    if ours.is_floating_point() and rule.kind == "scan" and rule.rounds:
         largest = max(truth[piece].abs().nan_to_num(0, 0).max().item() for piece in _pieces(truth.shape))
         atol = atol + noise_of(ours.dtype) * largest
     if ours.is_floating_point() and rule.noisy:
@@ -139,7 +146,7 @@ def value_mismatch(
         floor = typical(truth)
         rtol = _relative_allowance(eager, truth, floor, coarsest)
 
-    count = 0
+    count, margin = 0, MARGIN_ULPS * (rule.rounds or rule.kind != "element")
     worst: tuple[float, tuple[int, ...]] = (-1.0, ())
     for piece in _pieces(ours.shape):
         mine, theirs, true = ours[piece], eager[piece], truth[piece]
@@ -147,7 +154,7 @@ def value_mismatch(
         right = _agree(mine, true.to(mine.dtype)) | (_agree(mine, theirs) & by_eager)
         if mine.is_floating_point():
             info, true = torch.finfo(mine.dtype), true.double()
-            allowed = MARGIN_ULPS * info.eps * (true.abs() + info.tiny) + rtol * true.abs() + rtol * floor
+            allowed = margin * info.eps * (true.abs() + info.tiny) + rtol * true.abs() + rtol * floor
             allowed += atol.expand(ours.shape)[piece] if isinstance(atol, Tensor) else atol
             excess /= allowed + _error(theirs, true) * by_eager
             right |= true.isfinite() & (excess <= 1)
@@ -198,7 +205,12 @@ class Expected:
 
     def values_mismatch(self, position: int, ours: Tensor) -> str | None:
         rule, eager = self._rule, self.eager[position]
-        if rule.kind == "reduction" and ours.is_floating_point() and not are_same(ours, eager):
+        if (
+            rule.kind == "reduction"
+            and rule.rounds
+            and ours.is_floating_point()
+            and not are_same(ours, eager)
+        ):
             scale = self._for_magnitudes[position].abs().nan_to_num(0, 0)  # its terms may cancel
             rule = rule._replace(atol=rule.atol + noise_of(ours.dtype) * scale)
         return value_mismatch(ours, eager, lambda: self._exact[position], rule)

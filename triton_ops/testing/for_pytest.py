@@ -7,6 +7,7 @@ import torch
 
 from triton_ops.testing import files
 from triton_ops.testing.calls import printable
+from triton_ops.testing.gate import in_plain_eager
 from triton_ops.testing.layouts import DEVICE
 from triton_ops.testing.replay import Replay, load
 
@@ -27,7 +28,7 @@ class RecordedCall:
             raise RuntimeError("there is no GPU: set TRITON_INTERPRET=1 before Triton is imported")
         if why := self._replay.not_covered:
             raise AssertionError(f"{self} is not covered: {why}")
-        with torch.inference_mode(False):
+        with in_plain_eager():
             self._replay.check(self._replay.fitted(max_elements), seed, thorough=True)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from triton_ops import _compat, dtypes, flags, ledger
+from triton_ops.integrations import routing
 from triton_ops.kernels.launch import poisoning
+from triton_ops.ops.normalising import NormalisingOp
 from triton_ops.ops.pointwise.family import PointwiseOp
 from triton_ops.testing import compare
 from triton_ops.testing.compare import Expected, Rule, tensors_in
 from triton_ops.testing.layouts import Guarded, View, distinct_part, random_values
-from triton_ops.testing.subjects import Subject, subject_of
+from triton_ops.testing.subjects import Subject, is_step_of_derivative, subject_of
 
 Setting = Mapping[str, bool]
 
@@ -107,11 +110,16 @@ class Trial:
                     or (self._strides_mismatch(position, mine) if strides else None),
                     f"output {position}: " * (len(ours) > 1),
                 )
+            if any(map(operator.gt, map(self._is_an_input, ours), map(self._is_an_input, eager))):
+                raise AssertionError("its result shares memory with an input, and eager's does not")
             if not all(map(Guarded.is_intact_around, guards)):
                 raise AssertionError("it wrote outside the tensor that it was to write")
             if not all(map(compare.are_same, before, map(distinct_part, self._inputs))):
                 raise AssertionError("it changed an input")
         return result
+
+    def _is_an_input(self, result: Tensor) -> bool:
+        return any(_compat.shares_storage(result, x) for x in self._inputs)
 
     def _strides_mismatch(self, position: int, ours: Tensor) -> str | None:
         op = self._subject.op
@@ -129,7 +137,7 @@ class Trial:
         eager, op = self._expected.eager, self._subject.op
         if self._written or not eager[0].is_cpu:
             return eager
-        if self._subject.rule.kind != "element":
+        if self._subject.rule.kind != "element" or isinstance(op, NormalisingOp):
             return [x.contiguous() for x in eager]
         if not isinstance(op, PointwiseOp) or op.name in (
             "where",
@@ -155,6 +163,8 @@ class Trial:
         with torch.enable_grad():
             outputs = tensors_in(_call(function, self._arguments, [leaves[id(x)] for x in self._inputs]))
         pairs = [pair for pair in zip(outputs, self._expected.eager) if pair[0].requires_grad]
+        if isinstance(self._subject.op, NormalisingOp) and not is_step_of_derivative(self._subject.op):
+            pairs = pairs[:1]  # the statistics count as constants
         if not pairs:
             return []
         generator = torch.Generator(outputs[0].device).manual_seed(self._seed + 1 + draw)
@@ -254,6 +264,13 @@ def _as_set(setting: Setting) -> Iterator[None]:
             raise AssertionError(f"{error} (with {state})") from None
 
 
+@contextlib.contextmanager
+def in_plain_eager() -> Iterator[None]:
+    """With routing on, we would compare our kernels with themselves."""
+    with torch.inference_mode(False), routing.enabled(include=()):
+        yield
+
+
 def assert_matches_eager(
     op: Callable[..., Any],
     /,
@@ -275,7 +292,7 @@ def assert_matches_eager(
         atol: An absolute error to allow, in place of the allowance for several roundings.
     """
     __tracebackhide__ = True
-    with torch.inference_mode(False):
+    with in_plain_eager():
         subject = subject_of(op, args, kwargs, reference)
         if atol is not None:
             subject = replace(subject, rule=subject.rule._replace(noisy=False, atol=atol))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from triton_ops import _compat
-from triton_ops.iterator import Ints
+from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels.launch import POISON
 
 DEVICE = "cpu" if _compat.INTERPRETING else "cuda"
@@ -31,7 +31,7 @@ def random_values(
     if dtype.is_floating_point:
         wide = torch.promote_types(dtype, torch.float32)
         values = torch.randn(shape, device=device, dtype=wide, generator=generator)
-        return values.add_(torch.full_like(values, 0.25).copysign_(values)).to(dtype)
+        return (values + torch.full_like(values, 0.25).copysign_(values)).to(dtype)
     values = torch.randint(1, 100, shape, device=device, dtype=dtype, generator=generator)
     if not dtype.is_signed:
         return values
@@ -47,7 +47,7 @@ class View(NamedTuple):
 
     @property
     def end(self) -> int:
-        return self.offset + 1 + sum(max(size - 1, 0) * step for size, step in zip(self.shape, self.strides))
+        return self.offset + Layout(self.shape, self.strides).span
 
     def within(self, buffer: Tensor) -> Tensor:
         return buffer.as_strided(self.shape, self.strides, GUARD + self.offset)

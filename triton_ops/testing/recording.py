@@ -13,7 +13,12 @@ from torch import Tensor
 
 from triton_ops import _compat
 from triton_ops.testing import files
-from triton_ops.testing.calls import Call, describe
+from triton_ops.testing.calls import Call, describe, devices_in, map_specs
+
+
+def _on_the_cpu(call: Call) -> Call:
+    args, kwargs = map_specs(lambda spec: replace(spec, device="cpu"), (call.args, call.kwargs))
+    return replace(call, args=args, kwargs=kwargs)
 
 
 class Recorder(_compat.TorchDispatchMode):
@@ -24,13 +29,15 @@ class Recorder(_compat.TorchDispatchMode):
     def __init__(self, source: str) -> None:
         super().__init__()
         self._source = source
-        self._first: dict[str, Call] = {}
-        self._counts: dict[str, int] = {}
+        self._first: dict[tuple[str, bool], Call] = {}  # also by whether it ran on the CPU
+        self._counts: dict[tuple[str, bool], int] = {}
         self._counting = threading.Lock()  # autograd has a thread for each device
 
     @property
     def calls(self) -> list[Call]:
-        return [replace(call, count=self._counts[key]) for key, call in self._first.items()]
+        has_gpu = not all(on_cpu for _, on_cpu in self._first)
+        marked = {key: _on_the_cpu(call) if has_gpu and key[1] else call for key, call in self._first.items()}
+        return [replace(call, count=self._counts[key]) for key, call in marked.items()]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -43,7 +50,9 @@ class Recorder(_compat.TorchDispatchMode):
                 return _compat.call_composite(func, args, kwargs)
         call = describe(func, args, kwargs)  # first: the op may resize an argument
         result = func(*args, **kwargs)
-        key = repr(call)  # equality would take 1 for 1.0, and no NaN for another
+        if "meta" in (devices := devices_in((args, kwargs))):
+            return result
+        key = repr(call), devices <= {"cpu"}  # equality would take 1 for 1.0, and no NaN for another
         with self._counting:
             if key not in self._first:
                 phase = "bwd" if _compat.in_backward() else "fwd"

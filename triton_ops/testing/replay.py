@@ -1,19 +1,24 @@
 """A recorded call, made again: on tensors that fit, both ways."""
 
+import contextlib
 import functools
 import math
 import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_ops import _compat
-from triton_ops.integrations.twins import TRANSFER, twins
+from triton_ops import _compat, overlap
+from triton_ops.integrations.adapters import TRANSFER
+from triton_ops.integrations.twins import twins
+from triton_ops.iterator import Layout
 from triton_ops.ledger import FallbackError
-from triton_ops.library.op import Output
+from triton_ops.library.op import Output, layout_of
 from triton_ops.library.overload import Bound
 from triton_ops.library.register import OVERLOADS
 from triton_ops.ops.pointwise.custom_op import CustomOp
@@ -29,17 +34,22 @@ from triton_ops.testing.calls import (
     typed_arguments,
 )
 from triton_ops.testing.gate import SETTINGS, Trial
-from triton_ops.testing.inputs import Inputs
+from triton_ops.testing.inputs import SUMMED_EXACTLY, Inputs, Round
 from triton_ops.testing.layouts import DEVICE
 from triton_ops.testing.shrinking import Named
 from triton_ops.testing.subjects import Subject, bind_call, is_step_of_derivative, subject_of
 
 NO_SUCH_OP = "no such op in triton_ops"
 INTERPRETED_ELEMENTS = 1 << 14
-_MOST_INTERPRETED = 1 << 22
+_MOST_INTERPRETED = 1 << 18
 # For each element: copies and gradients in float64, and the temporaries of eager's backward pass.
 _BYTES_TO_CHECK, _BYTES_FOR_AN_OPERAND = 70, 40
 _SHOWN_ERRORS = 10
+_ROUNDS: Sequence[tuple[Round, str]] = (
+    ("plain", ""),
+    ("special", "among special values, "),
+    ("whole", "on whole numbers, "),
+)
 _FED_BY_THEIR_OP = (
     "_unpack",
     "_scatter",
@@ -56,7 +66,10 @@ class Refused(RuntimeError):
 
 def _free_bytes() -> int:
     if DEVICE == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        with contextlib.suppress(OSError, ValueError):  # a container's limit
+            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        return total // 2
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
@@ -125,8 +138,11 @@ class Replay:
         if self._opaque:
             return printable(f"it takes {self._opaque[0].what}", 100)
         specs = specs_in(self.named)
+        devices = {x.device for x in specs}
+        if devices == {"cpu"} and self.named.get("device") in (None, "cpu"):
+            return "it ran on the CPU beside a GPU"
         if any(x.device == "cpu" and x.view.shape for x in specs) or (
-            self.named.get("device") and specs[0].device
+            self.named.get("device") and any(devices)
         ):
             return TRANSFER
         try:
@@ -140,6 +156,8 @@ class Replay:
                 )
             if not any(isinstance(x, Tensor) and x.is_meta for x in values):
                 return "it has no tensor on the device"
+            if any(overlap.may_overlap_itself(layout_of(out)) for out in outs):
+                return "it writes a tensor that overlaps itself"
             return op.unsupported(values, outs) or op.declines(values)
         except FallbackError as error:
             return str(error)
@@ -153,7 +171,7 @@ class Replay:
         return self.not_covered
 
     def _own_bytes(self, named: Named) -> int:
-        inputs = sum((x.view.end - x.view.offset) * x.dtype.itemsize for x in specs_in(named))
+        inputs = sum(Layout(*x.view[:2]).span * x.dtype.itemsize for x in specs_in(named))
         return inputs + sum(math.prod(x.layout.shape) * x.dtype.itemsize for x in self._outputs(named))
 
     def _refuse_unless_it_fits(self, named: Named) -> None:
@@ -184,7 +202,8 @@ class Replay:
             named = shrinking.shrink(self._on_meta(named)[0].op.name, named, min(limit, room), self._elements)
             outs = [each.name for each in _compat.arguments_of(self._handle) if each.is_out]
             for out, output in zip(outs, self._outputs(named)):
-                named[out] = shrinking.reshaped(self.named[out], output.layout.shape)
+                if self.named[out].numel:  # an empty one is there to be resized
+                    named[out] = shrinking.reshaped(self.named[out], output.layout.shape)
         ceiling = min(room, max(limit, _MOST_INTERPRETED))
         if (elements := self._elements(named) or 0) > ceiling:
             raise Refused(
@@ -193,18 +212,17 @@ class Replay:
         self._refuse_unless_it_fits(named)
         return named
 
-    def _made(
-        self, named: Named, seed: int, special: bool
-    ) -> tuple[Subject, tuple[Any, ...], dict[str, Any]]:
-        subject = subject_of(self._handle, *self._arranged(map_specs(_without_data, named), "meta"))
-        # By the call and not by its line, so that a file's order does not matter.
-        seed = zlib.crc32(f"{seed} {self.call.op} {sorted(named.items())}".encode())
-        inputs = Inputs(subject.name, subject.rule, self._outputs(named)[0].dtype, DEVICE, seed)
-        return subject, *self._arranged(inputs.make(named, special), DEVICE)
+    def _subject(self, named: Named) -> Subject:
+        return subject_of(self._handle, *self._arranged(map_specs(_without_data, named), "meta"))
+
+    def _made(self, named: Named, seed: int, kind: Round) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        subject = self._subject(named)
+        inputs = Inputs(subject.name, subject.rule, named, self._outputs(named)[0].dtype, seed)
+        return self._arranged(inputs.make(kind), DEVICE)
 
     def for_timing(self, named: Named) -> tuple[Callable[[], Any], Callable[[], Any]]:
         """Our call and eager's, with nothing added for a comparison."""
-        _, args, kwargs = self._made(named, 0, special=False)
+        args, kwargs = self._made(named, 0, "plain")
         overload, values, outs = self._our_call(args, kwargs)
         operands, params = overload.unbind(values, outs)
         ours = functools.partial(overload.handle, *operands, **params)
@@ -216,17 +234,23 @@ class Replay:
 
     def check(self, named: Named, seed: int, thorough: bool) -> bool:
         """Whether there were gradients to check."""
-        gradients = False
-        for special in (False, True)[: 1 + thorough]:
-            subject, args, kwargs = self._made(named, seed, special)
-            trial = Trial(subject, args, kwargs, seed)
+        # By the call and not by its line, so that a file's order does not matter.
+        seed = zlib.crc32(f"{seed} {self.call.op} {sorted(named.items())}".encode())
+        subject, gradients = self._subject(named), False
+        for kind, about in _ROUNDS[: 2 + (subject.name in SUMMED_EXACTLY) if thorough else 1]:
+            judged = (
+                replace(subject, rule=subject.rule._replace(noisy=False, rounds=False))
+                if kind == "whole"
+                else subject
+            )
+            trial = Trial(judged, *self._made(named, seed, kind), seed)
             for setting in SETTINGS if thorough else ({},):
                 try:
                     trial.check_values(setting)
-                    gradients |= thorough and not special and trial.check_gradients(setting)
+                    gradients |= thorough and kind == "plain" and trial.check_gradients(setting)
                 except AssertionError as error:
-                    raise AssertionError("among special values, " * special + str(error)) from None
-            del trial, args, kwargs
+                    raise AssertionError(about + str(error)) from None
+            del trial
         return gradients
 
 

@@ -61,15 +61,25 @@ def _listed(value: Any, length: int = 1) -> list[int]:
     return listed * length if len(listed) == 1 else listed
 
 
+def _windows(op: str, named: Named) -> list[int]:
+    """Of fold or unfold, along each axis."""
+    if op not in ("fold", "unfold"):
+        return []
+    image = named["output_size"] if op == "fold" else list(named["self"].view.shape[-2:])
+    given = {"dilation": 1, "padding": 0, "stride": 1, **named, "image": image}
+    axes = zip(
+        *(_listed(given[name], 2) for name in ("image", "kernel_size", "dilation", "padding", "stride"))
+    )
+    return [max(0, (n + 2 * pad - gap * (k - 1) - 1) // step + 1) for n, k, gap, pad, step in axes]
+
+
 def _fold_input(named: Named, smaller: Named, sizes: Mapping[int, int]) -> TensorSpec:
     """Its last two sizes follow from the other arguments."""
-    defaults = {"dilation": 1, "padding": 0, "stride": 1}
-    names = ("output_size", "kernel_size", *defaults)
-    axes = list(zip(*(_listed((defaults | smaller)[name], 2) for name in names)))
-    taps = math.prod(kernel for _, kernel, *_ in axes)
-    windows = math.prod((n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, gap, pad, step in axes)
-    channels = min(named["self"].view.shape[-2] // taps, sizes[named["self"].view.shape[-2]])
-    return reshaped(named["self"], (*smaller["self"].view.shape[:-2], channels * taps, max(windows, 0)))
+    taps, rows = math.prod(_listed(named["kernel_size"], 2)), named["self"].view.shape[-2]
+    columns = math.prod(_windows("fold", smaller))
+    return reshaped(
+        named["self"], (*smaller["self"].view.shape[:-2], min(rows // taps, sizes[rows]) * taps, columns)
+    )
 
 
 def _resized(op: str, named: Named, sizes: Mapping[int, int]) -> Named:
@@ -105,7 +115,9 @@ def shrink(op: str, named: Named, most: int, measure: Callable[[Named], int | No
     for _ in range(_MOST_TRIES):
         if (sizes := next(steps, None)) is None:
             break
-        if (elements := measure(candidate := _resized(op, named, sizes))) is not None:
+        candidate = _resized(op, named, sizes)
+        windows = zip(_windows(op, named), _windows(op, candidate))  # with one, the stride would not matter
+        if all(new >= min(old, 2) for old, new in windows) and (elements := measure(candidate)) is not None:
             best, steps = candidate, _steps(sizes)
             if elements <= most:
                 break

@@ -15,6 +15,7 @@ from triton_ops.integrations.twins import Twin, by_name, twins
 from triton_ops.library.op import Op
 from triton_ops.library.overload import Bound, Overload
 from triton_ops.library.register import OVERLOADS, REGISTERED
+from triton_ops.ops.normalising import NormalisingOp
 from triton_ops.ops.pointwise.custom_op import CustomOp
 from triton_ops.ops.reduction import ReductionOp
 from triton_ops.ops.scan import ScanOp
@@ -24,11 +25,18 @@ _NOISY = frozenset(
     "addcdiv addcmul lerp logaddexp elu gelu hardsigmoid hardswish mish softplus "
     "prod cumprod linear_recurrence vector_norm total_norm scatter_add index_add fold".split()
 )
+_MOVING = frozenset(
+    "clone _copy _to_copy _fill where masked_fill cat stack flip roll pad "
+    "topk gather index_select masked_select unfold".split()
+)
 _COMPOSITES = {
     "triton_ops.to.dtype": torch.ops.aten.to.dtype,
     "triton_ops.prelu.default": torch.ops.aten.prelu.default,
+    "triton_ops.layer_norm.default": torch.ops.aten.layer_norm.default,
+    "triton_ops.rms_norm.default": torch.ops.aten.rms_norm.default,
 }
 _BEHIND_FUNCTIONS = {"to": "_to_copy", "copy": "_copy", "fill": "_fill", "prelu": "_prelu"}
+_BEHIND_FUNCTIONS |= {"layer_norm": "_layer_norm", "rms_norm": "_rms_norm"}
 
 
 def bind_call(overload: Overload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bound:
@@ -57,7 +65,17 @@ def _through(twin: Twin, /, *args: Any, **kwargs: Any) -> Any:
     bound = twin.translate(args, kwargs)
     if isinstance(bound, str):
         raise triton_ops.FallbackError(f"no kernel covers this call of {twin.aten}: {bound}")
-    return bound[0].call(*bound[1:])
+    return twin.as_atens(bound, bound[0].call(*bound[1:]))
+
+
+def _aten_or_reference(twin: Twin, /, *args: Any, **kwargs: Any) -> Any:
+    """aten has some of the normalising ops only on CUDA, or only for halves."""
+    try:
+        return twin.aten(*args, **kwargs)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return _in_aten(_through, twin, *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -91,7 +109,7 @@ def is_step_of_derivative(op: Op) -> bool:
 
 
 def _rule(op: Op | None, label: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rule:
-    if op is None or isinstance(op, CustomOp):
+    if op is None or isinstance(op, (CustomOp, NormalisingOp)):
         return Rule(noisy=True)
     scaled = op.name in ("add", "sub") and kwargs.get("alpha", args[2] if args[2:] else 1) != 1
     noisy = scaled or op.name in _NOISY or is_step_of_derivative(op)
@@ -100,7 +118,9 @@ def _rule(op: Op | None, label: str, args: Sequence[Any], kwargs: Mapping[str, A
     reduces = isinstance(op, ReductionOp) or op.name == "total_norm"
     kind: Any = "scan" if isinstance(op, ScanOp) else "reduction" if reduces else "element"
     types = [getattr(x, "dtype", x) for x in (*args[:1], *kwargs.values())]
-    return Rule(kind, noisy or (kind == "scan" and torch.float64 in types), 0, precision)
+    return Rule(
+        kind, noisy or (kind == "scan" and torch.float64 in types), 0, precision, op.name not in _MOVING
+    )
 
 
 def _in_index_order(topk: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -126,6 +146,8 @@ def subject_of(
     is_topk = op is not None and op.name == "topk"
     # aten's topk leaves the order of ties open. Our reference, a stable sort, does not.
     eager = reference or (function if twin and not is_topk else functools.partial(_in_aten, ours))
+    if twin and not reference and isinstance(op, NormalisingOp):
+        eager = functools.partial(_aten_or_reference, twin)
     if is_topk:
         ours, eager = (functools.partial(_in_index_order, each) for each in (ours, eager))
     rule = _rule(op, getattr(function, "__name__", ""), args, kwargs)

@@ -1,0 +1,318 @@
+"""enable(), disable(), enabled() and enable_for()."""
+
+import itertools
+import random
+import threading
+import warnings
+
+import pytest
+import torch
+from helpers import DEVICE, assert_same, rand, run_python, tensor
+from sample_calls import sample_call
+from torch.autograd import forward_ad
+
+import triton_ops
+from triton_ops import tuning
+from triton_ops.integrations import gains, routing
+from triton_ops.integrations.routed_kernel import why_not_ours
+from triton_ops.integrations.twins import twins
+from triton_ops.testing import assert_matches_eager
+from triton_ops.testing.compare import tensors_in
+from triton_ops.testing.replay import Replay
+
+aten, bf16 = torch.ops.aten, torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_enabled():
+    yield
+    assert not routing._stack and routing._installed is None
+
+
+def ran_ours(call):
+    """The routed ops whose calls reached our kernels."""
+    triton_ops.report(reset=True)
+    call()
+    return {row.op for row in triton_ops.report(reset=True).rows if row.where in ("triton", "interpreter")}
+
+
+def reasons():
+    return {row.why for row in triton_ops.report(reset=True).rows if row.where == "aten"}
+
+
+def test_forward_backward_and_in_place():
+    x, y = rand(4, 6).requires_grad_(), rand(6, 4).t()
+
+    def step():
+        out = torch.nn.functional.silu(x * y).add_(2.5).softmax(1).t().contiguous()
+        return out, *torch.autograd.grad(out.cumsum(0).sum(), x)
+
+    expected = step()
+    with triton_ops.enabled(route="all"):
+        names = "mul silu add_ _softmax copy_ cumsum sum silu_backward _softmax_backward_data flip".split()
+        assert ran_ours(step) >= {f"aten.{name}" for name in names}
+        torch.testing.assert_close(step(), expected, check_stride=True)
+    assert not ran_ours(step)
+
+
+def test_nesting():
+    x = rand(3)
+
+    def routed():
+        return ran_ours(lambda: (x * x, x + x))
+
+    triton_ops.disable()  # nothing to undo
+    triton_ops.enable(route="all", include=["mul", torch.add])
+    with triton_ops.enabled(route="all", exclude=aten.mul.Tensor):
+        assert routed() == {"aten.add"}
+        triton_ops.enable(route="all", include="aten::mul_")
+        assert routed() == {"aten.mul"}
+    with pytest.raises(KeyError), triton_ops.enabled(include=[]):
+        assert routed() == set()
+        raise KeyError
+    assert routed() == {"aten.add", "aten.mul"}
+    triton_ops.disable()
+    assert routed() == set()
+
+
+def test_it_undoes_completely():
+    before = [torch._C._dispatch_dump(twin.aten.name()) for twin in twins().values()]
+    with triton_ops.enabled(route="all"):
+        assert before != [torch._C._dispatch_dump(twin.aten.name()) for twin in twins().values()]
+    assert before == [torch._C._dispatch_dump(twin.aten.name()) for twin in twins().values()]
+
+
+def test_it_prints_nothing():
+    code = f"import torch, triton_ops; triton_ops.enable(route='all'); torch.ones(3, device='{DEVICE}') * 2"
+    done = run_python("-W", "error::UserWarning", "-c", code)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"include": ["sofmax"]}, "did you mean 'softmax'"),
+        ({"exclude": "mm"}, "no op that we route"),
+        ({"route": "fast"}, "route must be"),
+    ],
+)
+def test_bad_arguments(options, words):
+    with pytest.raises(ValueError, match=words):
+        triton_ops.enable(**options)
+
+
+@pytest.mark.parametrize(
+    "name", ["clone", "to", "relu", "layer_norm", "rms_norm", "vector_norm", "unfold", "pad", "prelu"]
+)
+def test_our_names_choose_atens_ops(name):
+    assert routing.policy(include=name, route="all").twins
+
+
+@pytest.mark.parametrize("op", sorted({str(twin.aten) for twin in routing.policy(route="all").twins})[::3])
+def test_a_routed_call_gives_what_its_twin_gives(op):
+    """test_gate.py checks each twin against eager."""
+    twin = twins()[op]
+    if not routing._has_own_kernel(twin, DEVICE.upper()):
+        pytest.skip("aten has no such kernel on this device")
+    replay = Replay(sample_call(op, random.Random(op)))
+    expected = replay.for_timing(replay.named)[0]()
+    routed = replay.for_timing(replay.named)[1]
+    with triton_ops.enabled(route="all"):
+        results = []
+        assert ran_ours(lambda: results.append(routed())) >= {op.rpartition(".")[0]}
+    expected = [x for x in tensors_in(expected) if x.numel() or "backward" not in op]
+    torch.testing.assert_close(tensors_in(results), expected, equal_nan=True, check_stride=True)
+
+
+NUMBERS = [True, 3, 2**63, -0.0, 0.1, 70000.0, 1j]
+OPERATIONS = [
+    torch.add,
+    torch.mul,
+    torch.rsub,
+    torch.div,
+    torch.remainder,
+    torch.Tensor.mul_,
+    torch.Tensor.copy_,
+]
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.int8, torch.half, torch.float32, torch.complex64], ids=str
+)
+def test_with_the_flag_off_numbers_reach_aten_as_they_would(dtype):
+    def outcome(operation, x, number):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                result = operation(x.clone(), number)
+            return result.dtype, result.shape, result._base is None, repr(result.tolist())
+        except (RuntimeError, TypeError) as error:
+            return type(error)
+
+    inputs = [tensor([0.001, 3]).to(dtype), tensor(0.001 if dtype.is_floating_point else 3).to(dtype)]
+    calls = list(itertools.product(OPERATIONS, inputs, NUMBERS))
+    expected = [outcome(*call) for call in calls]
+    with triton_ops.enabled(route="all"), triton_ops.flags.override(use_stride_compute_kernel=False):
+        assert [(call, outcome(*call)) for call in calls] == list(zip(calls, expected))
+    assert triton_ops.report().kernel_calls == 0 and reasons() == {"use_stride_compute_kernel is off"}
+
+
+REFUSED = [
+    lambda x: x + x[:2],
+    lambda x: x.long().add_(0.5),
+    lambda x: x.add_(x.t()),
+    lambda x: x.cumsum(5),
+    lambda x: x.topk(9),
+    lambda x: x.to(torch.int8).masked_fill(x > 0, 1000),
+    lambda x: torch.layer_norm(x, [3], x[0].double()),
+    lambda x: x[0].expand(3, 3).mul_(2),
+    lambda x: (x > 0).neg(),
+]
+
+
+@pytest.mark.parametrize("call", REFUSED)
+def test_errors_are_eagers(call):
+    with pytest.raises(Exception) as expected:
+        call(rand(3, 3))
+    with triton_ops.enabled(route="all"), pytest.raises(expected.type) as raised:
+        call(rand(3, 3))
+    assert str(raised.value) == str(expected.value)
+
+
+def test_what_only_aten_can_do():
+    z, x = torch.complex(rand(4), rand(4)), rand(4)
+
+    def calls():
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(forward_ad.make_dual(x, x) * x + x.flip(0)).tangent
+        return z * 2, z.conj().imag.clone(), x[:1].clone().expand(3).fill_(2), x.cpu().double(), tangent
+
+    expected = calls()
+    with triton_ops.enabled(route="all"):
+        assert_same(calls(), expected)
+    assert {"dtype complex64", "a lazy or named tensor"} <= reasons()
+
+
+def test_versions_are_counted_as_in_eager():
+    def versions():
+        x = rand(4)
+        return x.mul_(2)._version, x.clone()._version, x.half()._version
+
+    expected = versions()
+    with triton_ops.enabled(route="all"):
+        assert versions() == expected
+
+
+def test_other_threads_are_routed_too():
+    x = rand(3)
+    with triton_ops.enabled(route="all"):
+        thread = threading.Thread(target=lambda: x * x)
+        assert ran_ours(lambda: (thread.start(), thread.join())) == {"aten.mul"}
+
+
+def test_our_own_ops_and_the_gate_are_unaffected():
+    x = rand(5)
+    with triton_ops.enabled(route="all"):
+        assert ran_ours(lambda: triton_ops.mul(x, x)) == {"mul"}
+        assert ran_ours(lambda: assert_matches_eager(triton_ops.neg, x, check_gradients=False)) == {"neg"}
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+BIG = meta(4096, 4096)
+RULES = [
+    ("mul.Tensor", (BIG, BIG), gains.NO_GAIN),
+    ("mul.Tensor", (BIG.t(), BIG.t()), gains.NO_GAIN),
+    ("mul.Tensor", (BIG, 2.5), gains.NO_GAIN),
+    ("mul.Tensor", (BIG, BIG.t()), None),
+    ("mul.Tensor", (BIG, BIG[0]), None),
+    ("mul.Tensor", (BIG, BIG.half()), None),
+    ("mul.Tensor", (BIG[:64], BIG[0]), gains.TOO_SMALL),
+    ("silu.default", (BIG[:, :2048],), None),
+    ("where.self", (BIG > 0, BIG, BIG), gains.NO_GAIN),
+    ("copy_.default", (BIG, BIG.bfloat16()), None),
+    ("cat.default", ([BIG, BIG],), gains.NO_GAIN),
+    ("cumsum.default", (BIG[:256], 1), None),
+    ("topk.default", (BIG, 8), None),
+    ("topk.default", (BIG, 2000), "k over 1024"),
+    ("_softmax.default", (BIG[:8], 1, False), gains.TOO_SMALL),
+]
+
+
+@pytest.mark.parametrize(("op", "args", "why"), RULES)
+def test_the_rules(op, args, why):
+    assert why_not_ours(twins()[f"aten.{op}"], False, args, {}) == why
+
+
+@pytest.fixture
+def auto_route_here(monkeypatch):
+    """In the interpreter too, and from 64 elements on."""
+    monkeypatch.setattr(routing, "_devices", lambda everything: [DEVICE.upper()])
+    monkeypatch.setattr(gains, "_least_elements", lambda op: 64)
+
+
+def test_by_default_only_gains_are_routed(auto_route_here, monkeypatch):
+    monkeypatch.setattr(gains, "_GREATEST_BROADCAST", 2)
+    x, small = rand(8, 8), rand(2, 2)
+
+    def calls():
+        return (
+            x * x,
+            x + x.t(),
+            small + small.t(),
+            2 - small,
+            small.exp(),
+            torch.cat([small, small]),
+            x.sum(0),
+        )
+
+    expected = calls()
+    with triton_ops.enabled():
+        assert ran_ours(calls) == {"aten.add", "aten.sum"}
+        torch.testing.assert_close(calls(), expected)
+        assert reasons() == {gains.TOO_SMALL, gains.NO_GAIN}
+
+
+def test_by_default_the_cpu_is_left_alone():
+    with triton_ops.enabled():
+        torch.ones(2048, 2048).t() + torch.ones(2048)
+    assert not triton_ops.report().rows
+
+
+@pytest.mark.parametrize(("faster", "chosen"), [(True, ("aten.cumsum",)), (False, ())])
+def test_enable_for_weighs_gains_against_costs(auto_route_here, monkeypatch, capsys, faster, chosen):
+    """Both ops save 100 µs, and one of them also has many small calls."""
+    monkeypatch.setattr(tuning, "_saved_microseconds", lambda line: 100)
+    monkeypatch.setattr(tuning, "_eager_call_microseconds", lambda: 10)
+    monkeypatch.setattr(
+        tuning, "_step_microseconds", lambda _, policy: 900 if bool(policy.twins) == faster else 1000
+    )
+    x = rand(8, 8)
+
+    def step():
+        return x.cumsum(0), x * x.t(), [x[0] * 2 for _ in range(20)]
+
+    choice = triton_ops.enable_for(step)
+    assert ran_ours(step) == set(chosen) == set(choice.ops)
+    triton_ops.disable()
+    assert choice.estimates == (("aten.cumsum", 1, 1, 100, 25), ("aten.mul", 21, 1, 100, 185))
+    assert ("expects to save 75 µs" if faster else "routes nothing") in capsys.readouterr().out
+
+
+def test_enable_for_small_calls_routes_nothing():
+    x = rand(3)
+    assert triton_ops.enable_for(lambda: x * x, verbose=False).ops == ()
+    assert routing._installed is None
+    triton_ops.disable()
+    with pytest.raises(ZeroDivisionError):
+        triton_ops.enable_for(lambda: 1 / 0)
+
+
+@pytest.mark.gpu
+def test_enable_for_measures():
+    x = rand(2**17, 64)
+    choice = triton_ops.enable_for(lambda: x.cumsum(0), repeats=0)
+    triton_ops.disable()
+    assert [estimate[:3] for estimate in choice.estimates] == [("aten.cumsum", 1, 1)]

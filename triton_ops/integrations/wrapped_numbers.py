@@ -1,0 +1,56 @@
+"""Hands Python numbers back to aten's kernels.
+
+`x + 2.5` reaches a Python kernel as a float, but aten's kernel takes only tensors. A 0-dim tensor on the CPU
+promotes and computes as the number does, as long as it is of the right type and the other operand has dims.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_NUMBERS = (bool, int, float, complex)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _as_tensor(number: Any, dtype: torch.dtype, _: str) -> Tensor:
+    """The last argument tells -0.0 from 0.0."""
+    with torch.inference_mode(False):
+        return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+
+
+def _beside(number: Any, is_inexact: bool) -> Tensor:
+    """`is_inexact` says that another operand is a float or complex, and so decides the precision."""
+    if isinstance(number, int):
+        dtype = torch.bool if type(number) is bool else torch.int64 if number < 1 << 63 else torch.uint64
+    else:
+        dtype = torch.float64 if is_inexact else torch.get_default_dtype()
+        dtype = dtype.to_complex() if type(number) is complex else dtype
+    return _as_tensor(number, dtype, "" if number else repr(number))
+
+
+def call_with_numbers(
+    kernel: Callable[..., Any],
+    places: Sequence[int],
+    promotes: bool,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    """`places` are those of the tensor arguments, of which some are numbers."""
+    tensors = [args[place] for place in places if type(args[place]) not in _NUMBERS]
+    is_inexact = not promotes or any(x.is_floating_point() or x.is_complex() for x in tensors)
+    lifted = promotes and bool(tensors) and not any(x.ndim for x in tensors)
+    given = list(args)
+    for place in places:
+        if type(args[place]) in _NUMBERS:
+            given[place] = _beside(args[place], is_inexact)
+        elif lifted:
+            given[place] = args[place].unsqueeze(0)
+    result = kernel(*given, **kwargs)
+    if not lifted:
+        return result
+    if result is given[0]:  # in place
+        return args[0]
+    return result.new_empty(()).set_(result.untyped_storage(), 0, (), ())

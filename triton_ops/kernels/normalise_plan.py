@@ -1,0 +1,213 @@
+"""Plans a normalisation: its tile, its pieces, and the reductions that finish its sums over the lanes."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+
+from triton_ops import _compat, dtypes, iterator
+from triton_ops.iterator import Dim, Dims, Ints, Layout, count
+from triton_ops.kernels import reduce_plan, reducers
+from triton_ops.kernels.axis import index_bits, make_axis, moves_in_vectors
+from triton_ops.kernels.launch import (
+    TRITON_TYPES,
+    VECTOR_BYTES,
+    WARP,
+    Launch,
+    Stages,
+    Stream,
+    integer,
+    pointer,
+)
+from triton_ops.kernels.normalise import Form, Roles, Tile, normalise_kernel
+from triton_ops.kernels.normalisers import Normaliser
+from triton_ops.kernels.numerics import double_bits
+
+
+class Crew(NamedTuple):
+    thread_elements: int  # of 32 bits
+    least_warps: int
+    most_warps: int  # a longer line is split
+    split_warps: int
+    registers: int | None = None
+
+
+FORWARD = Crew(32, 4, 16, 8)
+BACKWARD = Crew(16, 4, 16, 8)
+SUMMING = Crew(16, 4, 16, 8, 128)  # the limit tells how many programs run at once
+REGISTERS_PER_PROCESSOR = 1 << 16
+LEAST_SEGMENTS = 8  # neighbouring threads then read a cache line at once
+LEAST_LANES_ACROSS = 16  # a sector of halves
+MOST_PIECES = 64
+WALKERS_PER_PROCESSOR = 2
+LEAST_SUMMED_LANES = 4  # for each chain, so that its sums weigh little beside its inputs
+PATIENCE = 0 if _compat.INTERPRETING else 256  # the interpreter runs one program after another
+_OVERHANG = 1 << 24
+
+
+@dataclass(frozen=True)
+class Job:
+    normaliser: Normaliser
+    roles: Roles
+    streams: tuple[Stream, ...]
+    """In the order of the roles. They broadcast to the first streamed input."""
+    dims: Ints
+    wide: torch.dtype
+    number: float
+    processors: int
+
+    @property
+    def sums(self) -> range:
+        first = self.roles.result + self.roles.stats
+        return range(first, first + self.roles.weight_sum + self.roles.bias_sum)
+
+    @property
+    def moved(self) -> list[int]:
+        """The operands that make the traffic."""
+        return [*range(self.sums.stop, self.sums.stop + self.roles.streamed), *range(self.roles.result)]
+
+    @property
+    def tiled(self) -> list[int]:
+        return [
+            *self.moved,
+            *range(len(self.streams) - self.roles.weight - self.roles.bias, len(self.streams)),
+        ]
+
+    @functools.cached_property
+    def axes(self) -> tuple[Dims, Dims]:
+        """The line, and the lanes in the order of an operand that is fastest along them."""
+        shape, layouts = self.streams[self.moved[0]].layout.shape, tuple(x.layout for x in self.streams)
+        nothing = (0,) * len(layouts)
+        splits = [iterator.split(shape, layouts, self.dims, lead) for lead in self.moved]
+        line, lanes = next((x for i, x in zip(self.moved, splits) if _is_across(*x, i)), splits[0])
+        return tuple(  # type: ignore[return-value]
+            dims if count(dims) > 1 else (Dim(count(dims), nothing),) for dims in (line, lanes)
+        )
+
+    @property
+    def crew(self) -> Crew:
+        crew = SUMMING if self.sums else BACKWARD if self.roles.streamed > 1 else FORWARD
+        return crew._replace(thread_elements=crew.thread_elements * 4 // self.wide.itemsize)
+
+    @functools.cached_property
+    def across(self) -> tuple[bool, ...]:
+        return tuple(i in self.moved and _is_across(*self.axes, i) for i in range(len(self.streams)))
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, int, int]:
+        """The warps, and the tile's width and length."""
+        (line, lanes), crew = self.axes, self.crew
+        warp_area, length = WARP * crew.thread_elements, triton.next_power_of_2(max(count(line), 4))
+        least_width = min(LEAST_LANES_ACROSS, triton.next_power_of_2(count(lanes))) if any(self.across) else 1
+        warps = max(crew.least_warps, least_width * length // warp_area)
+        if warps > crew.most_warps:
+            return crew.split_warps, least_width, crew.split_warps * warp_area // least_width
+        return warps, warps * warp_area // length, length
+
+    @property
+    def groups(self) -> int:
+        """Of lanes that share a tile."""
+        return max(1, -(-count(self.axes[1]) // self.shape[1]))
+
+    @functools.cached_property
+    def pieces(self) -> tuple[int, int]:
+        """Their number and length. All those of a line must be able to run at once."""
+        (warps, width, length), size = self.shape, count(self.axes[0])
+        most, tiles = (
+            max(1, min(MOST_PIECES, warps * WARP // width, self.processors)),
+            max(1, -(-size // length)),
+        )
+        if tiles <= most:
+            return tiles, length
+        wanted = most if self.sums else min(most, -(-WALKERS_PER_PROCESSOR * self.processors // self.groups))
+        each = -(-tiles // wanted)
+        return -(-tiles // each), each * length
+
+    @property
+    def chains(self) -> int:
+        if not self.sums:
+            return self.groups
+        (warps, width, _), registers = self.shape, self.crew.registers or 255
+        running = self.processors * (REGISTERS_PER_PROCESSOR // (registers * warps * WARP))
+        least_rounds = -(-LEAST_SUMMED_LANES // width)
+        rounds = max(-(-self.groups // max(1, running // self.pieces[0])), min(least_rounds, self.groups))
+        return -(-self.groups // rounds)
+
+    @functools.cached_property
+    def tile(self) -> Tile:
+        (line, lanes), (warps, width, length) = self.axes, self.shape
+        widest = max(self.streams[i].dtype.itemsize for i in self.tiled)
+        vector = min(VECTOR_BYTES // widest, self.crew.thread_elements)
+        run = min(vector, length) if count(line) % min(vector, length) == 0 else 1
+
+        def vector_of(i: int) -> int:
+            fast, slow, wanted = (lanes, line, min(vector, width)) if self.across[i] else (line, lanes, run)
+            starts = (count(fast), *(dim.strides[i] for dim in slow))
+            whole = self.streams[i].aligned and all(n % wanted == 0 for n in starts)
+            return wanted if i in self.tiled and whole and moves_in_vectors(fast, i, wanted) else 1
+
+        least = LEAST_SEGMENTS if run > 1 else WARP
+        segments = max(length // self.crew.thread_elements, min(least, length // run))
+        vectors, (pieces, stretch) = tuple(map(vector_of, range(len(self.streams)))), self.pieces
+        seats = warps * WARP // width if pieces > 1 else 0
+        return Tile(
+            width, length, segments * run, run, self.across, vectors, stretch > length, seats, PATIENCE
+        )
+
+
+def _is_across(line: Dims, lanes: Dims, operand: int) -> bool:
+    along = line[0].strides[operand] if line else 0
+    return bool(lanes) and 0 < lanes[0].strides[operand] < along
+
+
+def _launch(job: Job) -> Launch:
+    (line, lanes), tile, (pieces, stretch) = job.axes, job.tile, job.pieces
+    bits, roles, normaliser = index_bits((*line, *lanes), _OVERHANG), job.roles, job.normaliser
+    inputs = job.streams[job.sums.stop :][: roles.streamed + roles.given]
+    coarse = bool(roles.result) and job.streams[0].dtype in dtypes.HALVES
+    form = Form(
+        TRITON_TYPES[job.wide], tuple(TRITON_TYPES[x.computed_as] for x in inputs), coarse, normaliser.variant
+    )
+    types = [job.wide if i in job.sums else stream.dtype for i, stream in enumerate(job.streams)]
+    args = (
+        tuple(map(pointer, types + [torch.int64] * (pieces > 1))),
+        *normaliser[:3],
+        integer(double_bits(job.number), 64),
+        TRITON_TYPES[torch.int32 if bits == 32 else torch.int64],
+        # No hints on strides: the kernel marks whole vectors itself.
+        make_axis(lanes, bits, [1] * len(types)),
+        make_axis(line, bits, [1] * len(types), tile.run),
+        tile,
+        roles,
+        form,
+        *(integer(n, bits) for n in (job.chains, pieces, stretch)),
+    )
+    words = job.groups * tile.width * pieces * normaliser.parts * job.wide.itemsize // 4 if pieces > 1 else 0
+    path = "split " * (pieces > 1) + "walked " * tile.walked + ("columns" if any(job.across) else "rows")
+    return Launch(
+        normalise_kernel,
+        job.chains * pieces,
+        job.shape[0],
+        args,
+        f"{path}, {bits}-bit",
+        words,
+        job.crew.registers,
+    )
+
+
+def plan(job: Job, outputs: Sequence[int], inputs: Sequence[int], operands: int) -> Stages:
+    """`outputs` and `inputs` are the places of the job's streams among the call's `operands`."""
+    first, size = _launch(job), count(job.axes[0])
+    partial = Stream(Layout((job.chains, size), (size, 1)), job.wide, job.wide, aligned=True)
+    picks = [operands + job.sums.index(i) if i in job.sums else place for i, place in enumerate(outputs)]
+    steps: list[tuple[Launch | Stages, Ints]] = [(first, (*picks, *inputs))]
+    for i in job.sums if size else ():
+        total = job.streams[i]._replace(layout=Layout((1, size), (size, 1)))
+        reducer = reducers.total(job.wide, job.wide)
+        steps.append(
+            (reduce_plan.plan(reducer, [0], [total, partial], job.processors), (outputs[i], picks[i]))
+        )
+    return Stages(tuple(steps), ((job.chains * size, job.wide),) * len(job.sums), first.path)

@@ -1,0 +1,290 @@
+"""layer_norm and rms_norm. The private ops behind them also give each row's statistics, for the gradient."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops import _compat, dtypes
+from triton_ops.iterator import Ints
+from triton_ops.kernels import normalisers
+from triton_ops.library import Output, Outs, Param, Values, register
+from triton_ops.library.caller import Caller
+from triton_ops.library.derivatives import Derivatives, Saved, Tensors
+from triton_ops.library.op import contiguous_layout, one_device
+from triton_ops.library.register import LIBRARY
+from triton_ops.ops.normalising import (
+    ATEN,
+    NOTHING,
+    OURS,
+    NormalisingOp,
+    Toolbox,
+    Work,
+    check_floats,
+    check_shape,
+    widest,
+)
+from triton_ops.ops.pointwise.entries import in_float32
+
+_RANK = Param("rank", "int")
+"""How many of the last dims are normalised."""
+
+
+def _dims(x: Tensor, rank: int) -> Ints:
+    if not 1 <= rank <= x.ndim:
+        raise RuntimeError(f"cannot normalise {rank} of {x.ndim} dimension(s)")
+    return tuple(range(x.ndim - rank, x.ndim))
+
+
+def _stats_shape(x: Tensor, rank: int) -> Ints:
+    return (*x.shape[: _dims(x, rank)[0]], *[1] * rank)
+
+
+def _device_of(tensors: Sequence[Tensor | None]) -> torch.device:
+    check_floats(*tensors)
+    return one_device({x.device for x in tensors if x is not None})
+
+
+class _Layer(NormalisingOp):
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        (x, *affine), params = self.split(values)
+        device, stats = _device_of([x, *affine]), contiguous_layout(_stats_shape(x, params["rank"]))
+        for name, each in zip(self.operands[1:], affine):
+            check_shape(name, each, x.shape[-params["rank"] :])
+        statistic = Output(stats, params["stats_dtype"] or widest(x, *affine), device)
+        return Output(contiguous_layout(x.shape), x.dtype, device), *[statistic] * (1 + self.variant)
+
+    def work(self, x: Tensor, *_: Any, rank: int, eps: float, **__: Any) -> Work:  # type: ignore[override]
+        outputs = {"result": [0], "stats": range(1, len(self.outputs))}
+        inputs = {"streamed": [0], "weight": [1], "bias": [2] * self.variant}
+        return Work(normalisers.norm_layer(centres=self.variant), _dims(x, rank), outputs, inputs, number=eps)
+
+
+class _Gradients(NormalisingOp):
+    """The operands are the gradient, the input, any mean, the inverse deviation, and the weight."""
+
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        (g, x, *stats, weight), params = self.split(values)
+        device, rank, wanted = _device_of([g, x, *stats, weight]), params["rank"], params["wanted"]
+        for each in stats:
+            check_shape("the statistics", each, _stats_shape(x, rank))
+        check_shape("the gradient", g, x.shape)
+        check_shape("weight", weight, x.shape[-rank:])
+        if len(wanted) != len(self.outputs):
+            raise RuntimeError(f"expected {len(self.outputs)} flags for the gradients, not {len(wanted)}")
+        shapes = x.shape, x.shape[-rank:], x.shape[-rank:]
+        return tuple(
+            Output(contiguous_layout(shape) if flag else NOTHING, dtype, device)
+            for shape, dtype, flag in zip(
+                shapes, _gradient_types(x, weight, params.get("bias_dtype")), wanted
+            )
+        )
+
+    def work(self, g: Tensor, *_: Any, rank: int, wanted: Sequence[bool], **__: Any) -> Work:  # type: ignore[override]
+        roles = zip(("result", "weight_sum", "bias_sum"), wanted)
+        outputs = {role: [k] for k, (role, flag) in enumerate(roles) if flag}
+        inputs = {"streamed": [0, 1], "given": range(2, 3 + self.variant), "weight": [3 + self.variant]}
+        return Work(normalisers.norm_layer_gradient(centres=self.variant), _dims(g, rank), outputs, inputs)
+
+
+def _gradient_types(x: Tensor, weight: Tensor | None, bias: torch.dtype | None) -> tuple[torch.dtype, ...]:
+    return x.dtype, (x if weight is None else weight).dtype, bias or x.dtype
+
+
+def _layer(
+    ops: Toolbox,
+    centres: bool,
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    rank: int,
+    eps: float,
+    stats_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, ...]:
+    wide, dims = widest(x, weight, bias), _dims(x, rank)
+    y = ops.to(x, wide)
+    stats = [ops.mean(y, dims, True)] if centres else []
+    y = ops.sub(y, *stats) if centres else y
+    stats.append(ops.rsqrt(ops.add(ops.mean(ops.mul(y, y), dims, True), eps)))
+    y = ops.mul(y, stats[-1])
+    y = y if weight is None else ops.mul(y, weight)
+    y = y if bias is None else ops.add(y, bias)
+    return ops.to(y, x.dtype).contiguous(), *(
+        ops.to(each, stats_dtype or wide).contiguous() for each in stats
+    )
+
+
+def _layer_norm_in_aten(
+    x: Tensor, *affine: Tensor | None, rank: int, eps: float, stats_dtype: torch.dtype | None = None
+) -> tuple[Tensor, ...]:
+    wide = widest(x, *affine)
+    weight, bias = (each if each is None else each.to(wide) for each in affine)
+    y, *stats = torch.native_layer_norm(x.to(wide), x.shape[-rank:], weight, bias, eps)
+    return y.to(x.dtype), *(each.to(stats_dtype or wide) for each in stats)
+
+
+def _gradients(
+    ops: Toolbox,
+    g: Tensor,
+    x: Tensor,
+    *others: Any,
+    rank: int,
+    wanted: Sequence[bool],
+    bias_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, ...]:
+    *stats, weight = others
+    types, wide, dims = _gradient_types(x, weight, bias_dtype), widest(g, x, *others), _dims(x, rank)
+    g, y, *mean, rstd = (ops.to(each, wide) for each in (g, x, *(each.detach() for each in stats)))
+
+    def change(value: Tensor) -> Tensor:
+        """0, with the derivative of the mean of `value`. It ties the statistics to the input."""
+        average = ops.mean(value, dims, True)
+        return ops.sub(average, average.detach())
+
+    differentiated = torch.is_grad_enabled() or _compat.forward_ad_possible()
+    y = ops.sub(y, ops.add(mean[0], change(y)) if differentiated else mean[0]) if mean else y
+    if differentiated:
+        rstd = ops.mul(rstd, ops.rsqrt(ops.add(ops.mul(change(ops.mul(y, y)), ops.mul(rstd, rstd)), 1)))
+    normal, scaled = ops.mul(y, rstd), g if weight is None else ops.mul(g, weight)
+    inner = ops.sub(scaled, ops.mul(normal, ops.mean(ops.mul(scaled, normal), dims, True)))
+    inner = ops.sub(inner, ops.mean(scaled, dims, True)) if mean else inner
+    lanes = tuple(range(dims[0] + 1))  # the added dim keeps the list from being empty
+    results = ops.mul(inner, rstd), *(ops.sum(each[None], lanes) for each in (ops.mul(g, normal), g))
+    return tuple(
+        ops.to(each, dtype).contiguous() if flag else x.new_empty(0, dtype=dtype)
+        for each, dtype, flag in zip(results, types, wanted)
+    )
+
+
+@dataclass
+class _InOneKernel(Derivatives):
+    """The statistics count as constants: the public ops do not return them."""
+
+    backward_op: Caller
+    stats: tuple[str, ...]
+
+    def needs(self, operand: int, forward: bool) -> Sequence[str]:
+        return "input", "weight", *["bias"] * (operand == 2), "rank", *self.stats
+
+    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        if gradients[0] is None:
+            return [None] * len(wanted)
+        bias = {"bias_dtype": saved["bias"].dtype} if "bias" in saved else {}
+        operands = (saved[name] for name in ("input", *self.stats, "weight"))
+        return self.backward_op(gradients[0], *operands, rank=saved["rank"], wanted=list(wanted), **bias)
+
+
+def _register(name: str, centres: bool) -> Caller:
+    affine, stats = ("weight", "bias")[: 1 + centres], ("mean", "rstd")[not centres :]
+    params = (_RANK, Param("wanted", "bool[]"), Param("bias_dtype", "ScalarType?", None))[: 2 + centres]
+
+    def by_position(formula: Any, count: int, names: Sequence[str]) -> Any:
+        return lambda *values: formula(*values[:count], **dict(zip(names, values[count:])))
+
+    backward = _Gradients(
+        name=f"{name}_backward",
+        variant=centres,
+        operands=("grad_out", "input", *stats, "weight"),
+        optional=("weight",),
+        params=params,
+        outputs=tuple(f"grad_{each}" for each in ("input", *affine)),
+        reference=functools.partial(_gradients, ATEN),
+        composed=by_position(functools.partial(_gradients, OURS), 3 + len(stats), [x.name for x in params]),
+    )
+    forward = _Layer(
+        name=name,
+        variant=centres,
+        operands=("input", *affine),
+        optional=affine,
+        params=(_RANK, Param("eps", "float"), Param("stats_dtype", "ScalarType?", None)),
+        outputs=("out", *stats),
+        reference=_layer_norm_in_aten if centres else functools.partial(_layer, ATEN, False),
+        composed=by_position(
+            functools.partial(_layer, OURS, centres), 2 + centres, ("rank", "eps", "stats_dtype")
+        ),
+        derivatives=_InOneKernel(register(backward), stats),
+    )
+    return register(forward)
+
+
+_layer_norm, _rms_norm = _register("_layer_norm", True), _register("_rms_norm", False)
+
+
+def rank_of(name: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
+    rank = len(normalized_shape)
+    if not rank:
+        raise RuntimeError(f"triton_ops.{name}: Expected normalized_shape to be at least 1-dimensional")
+    if rank > x.ndim or tuple(x.shape[-rank:]) != tuple(normalized_shape):
+        error = ValueError if name == "rms_norm" and rank > x.ndim else RuntimeError
+        raise error(
+            f"triton_ops.{name}: Given normalized_shape={list(normalized_shape)}, expected input with shape "
+            f"[*, {', '.join(map(str, normalized_shape))}], but got input of size {list(x.shape)}"
+        )
+    return rank
+
+
+def default_eps(x: Tensor) -> float:
+    return torch.finfo(dtypes.compute_type(x.dtype)).eps if x.is_floating_point() else math.nan
+
+
+def _public_layer_norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    return _layer_norm(x, weight, bias, rank=rank_of("layer_norm", x, shape), eps=eps)[0]
+
+
+def _public_rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Any:
+    return _rms_norm(
+        x, weight, rank=rank_of("rms_norm", x, shape), eps=default_eps(x) if eps is None else eps
+    )[0]
+
+
+def _in_float32(function: Any, *args: Any) -> Any:
+    with torch.autocast("cuda", enabled=False):
+        return function(*in_float32(args))
+
+
+_SHAPE = "Tensor input, SymInt[] normalized_shape, Tensor? weight=None"
+LIBRARY.define(f"layer_norm({_SHAPE}, Tensor? bias=None, float eps=1e-05) -> Tensor")
+LIBRARY.define(f"rms_norm({_SHAPE}, float? eps=None) -> Tensor")
+for _name, _function in (("layer_norm", _public_layer_norm), ("rms_norm", _public_rms_norm)):
+    LIBRARY.impl(_name, _function, "CompositeImplicitAutograd")
+    LIBRARY.impl(_name, _function, "FuncTorchBatchedDecomposition")
+    if _compat.has_kernel(f"aten::{_name}", "AutocastCUDA"):  # rms_norm is in later versions only
+        LIBRARY.impl(_name, functools.partial(_in_float32, _function), "AutocastCUDA")
+
+
+def _listed(shape: int | Sequence[int]) -> list[int]:
+    return list(shape) if isinstance(shape, Sequence) else [shape]
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """The last dims brought to mean 0 and variance 1, as `torch.nn.functional.layer_norm`."""
+    return torch.ops.triton_ops.layer_norm.default(input, _listed(normalized_shape), weight, bias, eps)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """The last dims over their root mean square, as `torch.nn.functional.rms_norm`."""
+    return torch.ops.triton_ops.rms_norm.default(input, _listed(normalized_shape), weight, eps)

@@ -1,0 +1,106 @@
+"""The family of ops that rewrite each row from a reduction of it."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from triton_ops.iterator import Ints, Layout
+from triton_ops.kernels import normalise_plan
+from triton_ops.kernels.launch import pass_tensor, processor_count
+from triton_ops.kernels.normalise import Roles
+from triton_ops.kernels.normalisers import Normaliser
+from triton_ops.library import Op, Output, Values
+from triton_ops.library.op import Plan, stream_of
+from triton_ops.ops import totals
+from triton_ops.ops.pointwise.arithmetic import add, mul, sub
+from triton_ops.ops.pointwise.copies import to
+from triton_ops.ops.pointwise.powers import exp, rsqrt
+from triton_ops.ops.pointwise.promotion import floats_only
+
+NOTHING = Layout((0,), (1,))
+"""Of an output that is not wanted."""
+
+
+class Work(NamedTuple):
+    normaliser: Normaliser
+    dims: Ints
+    outputs: Mapping[str, Sequence[int]]
+    """For each role, the positions of the outputs that have it."""
+    inputs: Mapping[str, Sequence[int]]
+    """And of the operands. None among these is left out."""
+    reads_as: torch.dtype | None = None
+    number: float = 0
+
+
+@dataclass(eq=False, kw_only=True)
+class NormalisingOp(Op):
+    """Its outputs are contiguous."""
+
+    variant: bool
+    fuses: bool = True
+
+    @abstractmethod
+    def work(self, *operands: Any, **params: Any) -> Work: ...
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        operands, params = self.split(values)
+        work = self.work(*operands, **params)
+        present = {
+            role: [k for k in places if operands[k] is not None] for role, places in work.inputs.items()
+        }
+        roles = Roles(*(len({**work.outputs, **present}.get(role, ())) for role in Roles._fields))
+        outputs = [k for role in Roles._fields for k in work.outputs.get(role, ())]
+        inputs = [k for role in Roles._fields for k in present.get(role, ())]
+        rank = max(operands[0].ndim, 1)
+        streams = [
+            stream_of(x, rank) for x in (*(targets[k] for k in outputs), *(operands[k] for k in inputs))
+        ]
+        if work.reads_as:
+            streams[len(outputs)] = streams[len(outputs)]._replace(computed_as=work.reads_as)
+        wide = torch.float64 if any(x.computed_as == torch.float64 for x in streams) else torch.float32
+        processors = processor_count(targets[0].device)
+        job = normalise_plan.Job(
+            work.normaliser, roles, tuple(streams), work.dims, wide, work.number, processors
+        )
+        places = range(len(targets), len(targets) + len(inputs))
+        return Plan(
+            normalise_plan.plan(job, outputs, places, places.stop), [(k, pass_tensor) for k in inputs]
+        )
+
+
+def check_floats(*tensors: Tensor | None) -> None:
+    for x in tensors:
+        if x is not None:
+            floats_only(x)
+
+
+def check_shape(name: str, x: Tensor | None, shape: Sequence[int]) -> None:
+    if x is not None and tuple(x.shape) != tuple(shape):
+        raise RuntimeError(f"Expected {name} to be of shape {list(shape)}, but it is {list(x.shape)}")
+
+
+def widest(*tensors: Tensor | None) -> torch.dtype:
+    """The type to compute in."""
+    return functools.reduce(torch.promote_types, (x.dtype for x in tensors if x is not None), torch.float32)
+
+
+class Toolbox(NamedTuple):
+    """For formulas that serve both as the reference in aten, and as the composition of our own ops."""
+
+    add: Callable[..., Tensor]
+    sub: Callable[..., Tensor]
+    mul: Callable[..., Tensor]
+    exp: Callable[..., Tensor]
+    rsqrt: Callable[..., Tensor]
+    sum: Callable[..., Tensor]
+    mean: Callable[..., Tensor]
+    to: Callable[..., Tensor]
+
+
+ATEN = Toolbox(torch.add, torch.sub, torch.mul, torch.exp, torch.rsqrt, torch.sum, torch.mean, Tensor.to)
+OURS = Toolbox(add, sub, mul, exp, rsqrt, totals.sum, totals.mean, to)

@@ -1,0 +1,161 @@
+"""enable_for(): works out from one step of a model which ops pay for their routing."""
+
+import collections
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from triton_ops import _compat
+from triton_ops.integrations import routing
+from triton_ops.integrations.routed_kernel import Kernel, label, why_not_ours
+from triton_ops.integrations.twins import Twin
+
+# What routing adds to the host's time for a call, in units of an eager call's.
+_LEFT_TO_ATEN, _SENT_TO_US = 0.8, 2.5
+
+
+class Estimate(NamedTuple):
+    """For one op, over a step."""
+
+    op: str
+    calls: int
+    ours: int
+    """How many of the calls go to our kernel."""
+    saved_us: float
+    """On the GPU."""
+    cost_us: float
+    """On the host."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What `enable_for` found. Print it for a table."""
+
+    ops: tuple[str, ...]
+    """Those that are now routed."""
+    expected_gain_us: float
+    estimates: tuple[Estimate, ...]
+    """For the ops that have calls to send to us, whether chosen or not."""
+    step_us: tuple[float, float] | None = None
+    """The step's wall time without routing and with the candidates, if it was timed."""
+
+    def __str__(self) -> str:
+        lines = [f"{'op':<36} {'calls':>6} {'to us':>6} {'saved µs':>9} {'cost µs':>8}"] * bool(
+            self.estimates
+        )
+        for op, calls, ours, saved, cost in self.estimates:
+            lines.append(
+                f"{op:<36} {calls:>6} {ours:>6} {saved:>9.0f} {cost:>8.0f}" + "  routed" * (op in self.ops)
+            )
+        if self.step_us:
+            lines.append(
+                "A step took {:.0f} µs without routing, and {:.0f} µs with it.".format(*self.step_us)
+            )
+        if not self.ops:
+            return "\n".join([*lines, "triton_ops routes nothing: no op of this step would pay for it."])
+        gain = f"expects to save {self.expected_gain_us:.0f} µs in each step"
+        return "\n".join([*lines, f"triton_ops routes {len(self.ops)} op(s), and {gain}."])
+
+
+def _observe(
+    step: Callable[[], object],
+) -> tuple[collections.Counter[Twin], dict[Twin, collections.Counter[str]]]:
+    """The calls of each routed op, and as lines of JSON those that the rules give to us."""
+    from triton_ops.testing.calls import describe
+
+    calls: collections.Counter[Twin] = collections.Counter()
+    ours: dict[Twin, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+
+    def observed(twin: Twin, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+        calls[twin] += 1
+        if why_not_ours(twin, False, args, kwargs) is None:
+            ours[twin][describe(twin.aten, args, kwargs).to_json()] += 1
+        return kernel(*args, **kwargs)
+
+    watching = routing.policy()._replace(
+        wrap=functools.partial(functools.partial, _compat.hide_from_dynamo(observed))
+    )
+    with routing.applied(watching):
+        step()
+    return calls, ours
+
+
+def _saved_microseconds(line: str) -> float:
+    from triton_ops.testing.calls import parse
+    from triton_ops.testing.replay import Refused, Replay
+    from triton_ops.testing.timing import device_microseconds
+
+    try:
+        replay = Replay(parse(line, 0))
+        if replay.not_covered:
+            return 0
+        ours, eager = (device_microseconds(call, 5) for call in replay.for_timing(replay.at_full_size()))
+    except (Refused, torch.OutOfMemoryError):  # beside the model there is no room for its tensors again
+        return 0
+    return eager - ours
+
+
+def _eager_call_microseconds() -> float:
+    from triton_ops.testing.timing import wall_microseconds
+
+    x = torch.ones(8, device="cuda")
+    return wall_microseconds([lambda: x + x])[0]
+
+
+def _step_microseconds(step: Callable[[], object], chosen: routing.Policy) -> float:
+    with routing.applied(chosen):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        return 1e6 * (time.perf_counter() - start)
+
+
+def _choose(step: Callable[[], object], repeats: int) -> tuple[routing.Policy, Choice]:
+    nothing, (calls, ours) = routing.Policy(frozenset()), _observe(step)
+    if not ours:
+        return nothing, Choice((), 0, ())
+    with routing.applied(nothing):
+        unit, estimates = _eager_call_microseconds(), []
+        for op in sorted({label(twin) for twin in ours}):
+            lines = [item for twin in ours if label(twin) == op for item in ours[twin].items()]
+            total, sent = sum(n for twin, n in calls.items() if label(twin) == op), sum(n for _, n in lines)
+            saved = sum(n * _saved_microseconds(line) for line, n in lines)
+            estimates.append(
+                Estimate(op, total, sent, saved, unit * (_LEFT_TO_ATEN * (total - sent) + _SENT_TO_US * sent))
+            )
+    estimates.sort(key=lambda each: each.cost_us - each.saved_us)
+    paying = {each.op: each.saved_us - each.cost_us for each in estimates if each.saved_us > each.cost_us}
+    chosen = routing.Policy(frozenset(twin for twin in routing.policy().twins if label(twin) in paying))
+
+    measured = None
+    if paying and repeats:  # where the host limits a step, time saved on the GPU is no gain
+        times = [[_step_microseconds(step, each) for each in (nothing, chosen)] for _ in range(repeats)]
+        without, with_them = map(statistics.median, zip(*times))
+        measured = without, with_them
+        chosen, paying = (chosen, paying) if with_them < without else (nothing, {})
+    return chosen, Choice(tuple(paying), sum(paying.values()), tuple(estimates), measured)
+
+
+def enable_for(step: Callable[[], object], *, repeats: int = 3, verbose: bool = True) -> Choice:
+    """`enable` only the ops that pay for their routing in `step`, and print the choice. `disable` undoes it.
+
+    It runs ``step()`` once to see its calls, and times those both ways on tensors of their own. If some ops
+    pay, it runs the step `repeats` more times with them and as often without, and keeps them if it is faster.
+    """
+    if not callable(step):
+        raise TypeError(
+            f"triton_ops.enable_for: step must be a function of no arguments, not {type(step).__name__}"
+        )
+    if type(repeats) is not int or repeats < 0:
+        raise ValueError(f"triton_ops.enable_for: repeats must be a whole number, not {repeats!r}")
+    chosen, choice = _choose(step, repeats)
+    routing.push(chosen)
+    if verbose:
+        print(choice)
+    return choice
