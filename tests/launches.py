@@ -92,6 +92,8 @@ def normalisations():
     )
     yield "layer", launch_of("_layer_norm", x, x[0], x[0], rank=1, eps=1e-5)
     yield "layer_backward", launch_of("_layer_norm_backward", x, x, stats, stats, x[0], **everything)
+    x, stats = meta(9, 96, 49, dtype=bf16).mT, meta(9, 49, 1)
+    yield "layer_columns", launch_of("_layer_norm_backward", x, x, stats, stats, None, **everything)
     yield "rms_walked", launch_of("_rms_norm", meta(2, 10**6 + 1, dtype=f64), None, rank=1, eps=1e-5)
 
 

@@ -1,5 +1,6 @@
 """enable(), disable(), enabled() and enable_for()."""
 
+import collections
 import itertools
 import random
 import threading
@@ -13,7 +14,7 @@ from torch.autograd import forward_ad
 
 import triton_ops
 from triton_ops import tuning
-from triton_ops.integrations import gains, routing
+from triton_ops.integrations import gains, routed_kernel, routing
 from triton_ops.integrations.routed_kernel import why_not_ours
 from triton_ops.integrations.twins import twins
 from triton_ops.testing import assert_matches_eager
@@ -193,6 +194,31 @@ def test_what_only_aten_can_do():
     assert {"dtype complex64", "a lazy or named tensor"} <= reasons()
 
 
+def test_a_remembered_call_takes_its_own_arguments():
+    x, y = rand(4, 5), rand(4, 5)
+
+    def calls():
+        products = (
+            x * x,
+            x * y,
+            y * x,
+            torch.cat([x, x]),
+            torch.cat([y, x]),
+            x.clone().copy_(y),
+            x.clone().sub_(y),
+        )
+        scaled = [
+            (torch.add(x, a, alpha=b), x.clamp(a, b), x.softmax(1)) for a, b in [(0.5, 0.5), (0.25, 2.0)]
+        ]
+        slopes = [aten.leaky_relu_backward(y, x, slope, False) for slope in (0.1, 0.3)]
+        return products, scaled, slopes, [torch.layer_norm(x, [5], eps=eps) for eps in (0.1, 2.0)]
+
+    expected = calls()
+    with triton_ops.enabled(route="all"):
+        torch.testing.assert_close(calls(), expected)
+    assert not reasons()
+
+
 def test_versions_are_counted_as_in_eager():
     def versions():
         x = rand(4)
@@ -230,7 +256,7 @@ RULES = [
     ("mul.Tensor", (BIG, BIG[0]), None),
     ("mul.Tensor", (BIG, BIG.half()), None),
     ("mul.Tensor", (BIG[:64], BIG[0]), gains.TOO_SMALL),
-    ("silu.default", (BIG[:, :2048],), None),
+    ("silu.default", (BIG[:, 1:],), None),
     ("where.self", (BIG > 0, BIG, BIG), gains.NO_GAIN),
     ("copy_.default", (BIG, BIG.bfloat16()), None),
     ("cat.default", ([BIG, BIG],), gains.NO_GAIN),
@@ -251,6 +277,7 @@ def auto_route_here(monkeypatch):
     """In the interpreter too, and from 64 elements on."""
     monkeypatch.setattr(routing, "_devices", lambda everything: [DEVICE.upper()])
     monkeypatch.setattr(gains, "_least_elements", lambda op: 64)
+    monkeypatch.setattr(routed_kernel, "_ways", collections.defaultdict(dict))
 
 
 def test_by_default_only_gains_are_routed(auto_route_here, monkeypatch):

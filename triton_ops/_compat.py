@@ -132,6 +132,11 @@ def kernel_of(op: Any, key: str) -> Callable[..., Any]:
     )
 
 
+def keys_of(x: Tensor) -> int:
+    """Its dispatch keys, which tell all that `has_hidden_meaning` asks for."""
+    return _C._dispatch_keys(x).raw_repr()
+
+
 def has_hidden_meaning(x: Tensor) -> bool:
     """Whether its memory alone does not tell its values, or it has more to pass on than those."""
     return x.is_neg() or x._is_zerotensor() or (hasattr(x, "has_names") and x.has_names())

@@ -10,18 +10,21 @@ from triton_ops import _compat, dtypes
 from triton_ops.iterator import Layout
 from triton_ops.library.op import Op, layout_of, wrap_dim
 from triton_ops.library.overload import Bound
-from triton_ops.ops.normalising import NormalisingOp
 from triton_ops.ops.pointwise.family import PointwiseOp
 from triton_ops.ops.scan import ScanOp
 
 TOO_SMALL = "too small to gain"
 NO_GAIN = "aten is as fast on this layout"
 
-# Below these, the GPU saves less than a routed call costs the host.
-_LEAST_ELEMENTS = 1 << 22
-_LEAST_NORMALISED = 1 << 21
+# Below these, the GPU saves less than a routed call costs the host, which is about 25 µs.
+_LEAST_ELEMENTS = 3 << 22
 _LEAST_SCANNED = 1 << 20
 _LEAST_FOR_TOPK = 1 << 18
+_LEAST_FOR = {
+    **dict.fromkeys(("roll", "unfold", "fold", "masked_select", "nonzero", "masked_fill"), 1 << 22),
+    **dict.fromkeys(("_layer_norm", "_layer_norm_backward"), 1 << 22),
+    "topk": _LEAST_FOR_TOPK,
+}
 _GREATEST_BROADCAST = 64  # a result this much larger than all operands is not noticed
 
 _NEVER_GAIN = frozenset("_fill heaviside index_select scatter_add index_add".split())
@@ -36,11 +39,7 @@ def _is_pointwise(op: Op) -> bool:
 
 
 def _least_elements(op: Op) -> int:
-    if isinstance(op, ScanOp):
-        return _LEAST_SCANNED
-    if isinstance(op, NormalisingOp):
-        return _LEAST_NORMALISED
-    return _LEAST_FOR_TOPK if op.name == "topk" else _LEAST_ELEMENTS
+    return _LEAST_SCANNED if isinstance(op, ScanOp) else _LEAST_FOR.get(op.name, _LEAST_ELEMENTS)
 
 
 def can_gain(op: Op) -> bool:
@@ -75,7 +74,8 @@ def why_not_faster_than_eager(bound: Bound) -> str | None:
         return TOO_SMALL
     if _is_pointwise(op) and op.name not in _GAIN_WHEN_DENSE:
         return NO_GAIN if _eager_reads_vectors(op, tensors, outputs[0].dtype) else None
-    if op.name == "cat" and all(x.is_contiguous() for x in tensors):
+    copies_whole = op.name == "cat" or (op.name == "pad" and not any(values[1]))
+    if copies_whole and all(x.is_contiguous() for x in tensors):
         return NO_GAIN
     return None
 

@@ -1,8 +1,10 @@
 """The kernel that stands in for one of aten's, and picks ours or aten's for each call."""
 
+import collections
 import copy
-import functools
-from collections.abc import Callable
+import operator
+import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,14 +12,21 @@ from torch import Tensor
 
 from triton_ops import _compat, flags, ledger
 from triton_ops.integrations import gains
-from triton_ops.integrations.twins import Twin
+from triton_ops.integrations.adapters import unchanged
+from triton_ops.integrations.twins import Twin, keep_wanted, wanted_outputs
 from triton_ops.integrations.wrapped_numbers import call_with_numbers
 from triton_ops.iterator import CACHED_PLANS
-from triton_ops.library.execute import execute
+from triton_ops.kernels.launch import VECTOR_BYTES
+from triton_ops.library.execute import prepare
 from triton_ops.library.op import Values
 from triton_ops.library.overload import Overload
+from triton_ops.ops.pointwise.family import PointwiseOp
 
 Kernel = Callable[..., Any]
+Way = Callable[[Values, dict[str, Any]], Any]
+
+# By signature: how to run a call, or the count of its reason for aten. They outlast `disable`.
+_ways: dict[tuple[Twin, bool], dict[Values, Way | ledger.Tally]] = collections.defaultdict(dict)
 
 _NUMBERS = (bool, int, float, complex)
 _TAKE_VALUES_AS_THEY_ARE = ("_copy", "_fill", "masked_fill")
@@ -46,7 +55,6 @@ def aten_kernel(twin: Twin, key: str) -> Kernel:
     return call
 
 
-@functools.lru_cache(maxsize=CACHED_PLANS)
 def _under_label(overload: Overload, name: str) -> Overload:
     relabelled = copy.copy(overload)
     relabelled.name, relabelled.counts_versions = name, False
@@ -69,47 +77,99 @@ def why_not_ours(twin: Twin, everything: bool, args: Values, kwargs: dict[str, A
         return "our checks refuse it"
 
 
-def _signature(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.get_device(), _compat.has_hidden_meaning(value)
-    if type(value) in (list, tuple):
-        return tuple(map(_signature, value))
-    return type(value) if type(value) in (float, complex) else (value, type(value))
+def _signature(values: Iterable[Any], floats_vary: bool) -> list[Any]:
+    key: list[Any] = []
+    for x in values:
+        if isinstance(x, Tensor):
+            key += (
+                x.shape,
+                x.stride(),
+                x.dtype,
+                x.get_device(),
+                x.data_ptr() % VECTOR_BYTES,
+                _compat.keys_of(x),
+            )
+        elif type(x) is list:
+            key.append(tuple(_signature(x, False)))
+        elif type(x) in (float, complex):
+            key.append(type(x) if floats_vary else repr(x))
+        else:
+            key += (x, type(x))
+    return key
+
+
+def _apart(value: Any) -> Any:
+    """An equal object that is no other argument, so that its place in our call can be told."""
+    if type(value) is list:
+        return list(map(_apart, value))
+    return (
+        value.detach() if isinstance(value, Tensor) else float(repr(value)) if type(value) is float else value
+    )
+
+
+def _flat(args: Values, kwargs: dict[str, Any]) -> Values:
+    return (*(args[0] if type(args[0]) is list else ()), *args, *kwargs.values())
+
+
+def _to_ours(twin: Twin, args: Values, kwargs: dict[str, Any]) -> Way:
+    """Translates once. Later calls with this signature only pick their tensors and floats."""
+    args, kwargs = tuple(map(_apart, args)), {name: _apart(value) for name, value in kwargs.items()}
+    bound, given = twin.translate(args, kwargs), _flat(args, kwargs)
+    assert not isinstance(bound, str)
+    overload, values, outs = bound
+    routine = prepare(_under_label(overload, label(twin)), values, outs)
+    places = {id(x): place for place, x in enumerate(given) if isinstance(x, (Tensor, float))}
+    constants = tuple(None if id(x) in places else x for x in values)
+    picks = [places.get(id(x), len(given) + k) for k, x in enumerate(values)]
+    pick, writes = operator.itemgetter(*picks, 0), len(outs)
+    wanted = wanted_outputs(overload, values)
+
+    def run(args: Values, kwargs: dict[str, Any]) -> Any:
+        values = pick(_flat(args, kwargs) + constants)[:-1]
+        result = routine(values, values[:writes])
+        return result if wanted is None else keep_wanted(result, wanted)
+
+    return run
 
 
 def _deciding(twin: Twin, everything: bool, in_aten: Kernel) -> Kernel:
-    name = label(twin)
-    verdicts: dict[Any, ledger.Tally | None] = {}
+    name, ways = label(twin), _ways[twin, everything]
     switched_off = ledger.tally(name, "aten", "use_stride_compute_kernel is off")
+    floats_vary = twin.adapt is unchanged and isinstance(twin.op, PointwiseOp)
 
-    def verdict(args: Values, kwargs: dict[str, Any]) -> ledger.Tally | None:
-        """The count of the reason for aten, if there is one."""
-        key = _signature(args), _signature(tuple(kwargs.items())) if kwargs else (), _compat.deterministic()
-        if (found := verdicts.get(key, switched_off)) is switched_off:
-            tensors = [x for x in _compat.tree_leaves(args) if isinstance(x, Tensor)]
-            hidden = any(map(_compat.has_hidden_meaning, tensors))
-            why = "a lazy or named tensor" if hidden else why_not_ours(twin, everything, args, kwargs)
-            if len(verdicts) >= CACHED_PLANS:
-                verdicts.clear()
-            found = verdicts[key] = ledger.tally(name, "aten", why) if why else None
-        return found
+    def find_way(args: Values, kwargs: dict[str, Any]) -> Way | ledger.Tally:
+        hidden = any(_compat.has_hidden_meaning(x) for x in _flat(args, kwargs) if isinstance(x, Tensor))
+        why = "a lazy or named tensor" if hidden else why_not_ours(twin, everything, args, kwargs)
+        return ledger.tally(name, "aten", why) if why else _to_ours(twin, args, kwargs)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if _compat.INTERPRETING and getattr(_compat.in_interpreter, "now", False):
             return in_aten(*args, **kwargs)
-        reason = verdict(args, kwargs) if flags.use_stride_compute_kernel else switched_off
-        if reason is None:
+        way: Any = switched_off
+        if flags.use_stride_compute_kernel:
             try:
-                bound = twin.translate(args, kwargs)
-                if not isinstance(bound, str):
-                    return twin.as_atens(bound, execute(_under_label(bound[0], name), *bound[1:]))
+                key = _signature(args, floats_vary)
+                if kwargs:
+                    key += (*kwargs, *_signature(kwargs.values(), floats_vary))
+                signature = (
+                    *key,
+                    flags.force_int64_index,
+                    torch.get_default_dtype(),
+                    _compat.deterministic(),
+                )
+                if (way := ways.get(signature)) is None:
+                    if len(ways) >= CACHED_PLANS:
+                        ways.clear()
+                    way = ways[signature] = find_way(args, kwargs)
+                if type(way) is not ledger.Tally:
+                    return way(args, kwargs)
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, IndexError, ValueError) as error:
                 # Nothing is written yet. aten raises its own error, or allows it, as with some overlaps.
-                bound = "ours raised: " + str(error).partition("\n")[0].partition("=")[0][:100]
-            reason = ledger.tally(name, "aten", bound)
-        reason.calls += 1
+                gist = re.sub(r"\d+", "N", str(error).partition("\n")[0])[:100]
+                way = ledger.tally(name, "aten", f"ours raised: {gist}")
+        way.calls += 1
         return in_aten(*args, **kwargs)
 
     return _compat.hide_from_dynamo(kernel)

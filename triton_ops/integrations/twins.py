@@ -1,7 +1,7 @@
 """Which of our ops does the work of each aten overload, and with what arguments."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from triton_ops import _compat
 from triton_ops.integrations.adapters import Adapter, Named, adapters, unchanged
 from triton_ops.library.caller import Caller
 from triton_ops.library.op import REQUIRED, Op, Values
-from triton_ops.library.overload import Bound, Form
+from triton_ops.library.overload import Bound, Form, Overload
 from triton_ops.library.register import REGISTERED
 
 _FALSE_FRIENDS = ("unfold",)  # aten's is a view
@@ -46,11 +46,14 @@ class Twin:
                 named[name] = [named[name]]
         return overload.bind_named(named, outs)
 
-    def as_atens(self, bound: Bound, result: Any) -> Any:
-        """aten gives None for a gradient that is not wanted, where we give an empty tensor."""
-        if (position := bound[0].positions.get("wanted")) is None:
-            return result
-        return tuple(x if wanted else None for x, wanted in zip(result, bound[1][position]))
+
+def wanted_outputs(overload: Overload, values: Values) -> Sequence[bool] | None:
+    return values[overload.positions["wanted"]] if "wanted" in overload.positions else None
+
+
+def keep_wanted(results: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """aten gives None for a gradient that is not wanted, where we give an empty tensor."""
+    return tuple(x if flag else None for x, flag in zip(results, wanted))
 
 
 @functools.cache

@@ -55,52 +55,49 @@ class Tile(NamedTuple):
     patience: Any  # how often to look at the board before helping out
 
 
+class Task(NamedTuple):
+    lanes: Axis
+    line: Axis
+    tile: Tile
+    roles: Roles
+    form: Form
+    chains: Any  # with sums or a walk, each takes every so-many-th group of lanes
+    pieces: Any
+    stretch: Any  # the length of a piece
+    index_type: Any  # last: without a constant here, Triton 3.6 loses the nested ones in a loop
+
+
 @jit
 def _access(
-    base: tl.tensor,
-    i: tl.constexpr,
-    lanes: Axis,
-    line: Axis,
-    first_lane: tl.tensor,
-    start: tl.tensor,
-    tile: Tile,
+    base: tl.tensor, i: tl.constexpr, first_lane: tl.tensor, start: tl.tensor, task: Task
 ) -> tl.tuple:
     """Pointers and a mask in operand i's own order. As in `reduce._place`, masks keep vectors whole."""
-    index = tl.arange(0, tile.width * tile.length)
-    if tile.across[i]:
-        vector: tl.constexpr = tile.vectors[i]
-        lane, position = index % tile.width, index // tile.width
-        mask = index // vector % (tile.width // vector) < (lanes.size - first_lane) // vector
-        mask &= position < line.size - start
+    width: tl.constexpr = task.tile.width
+    index = tl.arange(0, width * task.tile.length)
+    if task.tile.across[i]:
+        vector: tl.constexpr = task.tile.vectors[i]
+        lane, position = index % width, index // width
+        mask = index // vector % (width // vector) < (task.lanes.size - first_lane) // vector
+        mask &= position < task.line.size - start
     else:
-        runs: tl.constexpr = tile.span // tile.run
-        lane = index // tile.span % tile.width
-        nth = index // (tile.span * tile.width) * runs + index // tile.run % runs
-        position = nth * tile.run + index % tile.run
-        mask = (lane < lanes.size - first_lane) & (nth < (line.size - start) // tile.run)
-    base += offsets(first_lane + lane, lanes)[i]
-    if len(line.strides[i]) == 1:  # added apart, the constants go into the instructions
-        base += offsets(start, line)[i]
-        at = offsets(position.to(start.dtype), line)[i]
+        run: tl.constexpr = task.tile.run
+        span: tl.constexpr = task.tile.span
+        lane = index // span % width
+        nth = index // (span * width) * (span // run) + index // run % (span // run)
+        position = nth * run + index % run
+        mask = (lane < task.lanes.size - first_lane) & (nth < (task.line.size - start) // run)
+    base += offsets(first_lane + lane, task.lanes)[i]
+    if len(task.line.strides[i]) == 1:  # added apart, the constants go into the instructions
+        base += offsets(start, task.line)[i]
+        at = offsets(position.to(start.dtype), task.line)[i]
     else:
-        at = offsets(start + position, line)[i]
-    return in_vectors(base, at, tile.vectors[i]), mask
+        at = offsets(start + position, task.line)[i]
+    return in_vectors(base, at, task.tile.vectors[i]), mask
 
 
 @jit
-def _load(
-    operands: tl.tuple,
-    i: tl.constexpr,
-    lanes: Axis,
-    line: Axis,
-    first_lane: tl.tensor,
-    start: tl.tensor,
-    tile: Tile,
-) -> tl.tensor:
-    """A row for each lane, with 0 outside the tensor."""
-    pointers, mask = _access(operands[i], i, lanes, line, first_lane, start, tile)
-    flat = tl.load(pointers, mask, other=0)
-    if tile.across[i]:
+def _to_rows(flat: tl.tensor, across: tl.constexpr, tile: Tile) -> tl.tensor:
+    if across:
         return tl.trans(tl.reshape(flat, (tile.length, tile.width)))
     else:
         steps = tl.reshape(flat, (tile.length // tile.span, tile.width, tile.span))
@@ -108,65 +105,48 @@ def _load(
 
 
 @jit
-def _store_result(
-    operands: tl.tuple,
-    rows: tl.tensor,
-    lanes: Axis,
-    line: Axis,
-    first_lane: tl.tensor,
-    start: tl.tensor,
-    tile: Tile,
-) -> None:
-    rows = convert(rows, operands[0].dtype.element_ty)
-    if tile.across[0]:
+def _from_rows(rows: tl.tensor, across: tl.constexpr, tile: Tile) -> tl.tensor:
+    if across:
         ordered = tl.trans(rows)
     else:
         ordered = tl.permute(tl.reshape(rows, (tile.width, tile.length // tile.span, tile.span)), (1, 0, 2))
-    pointers, mask = _access(operands[0], 0, lanes, line, first_lane, start, tile)
-    tl.store(pointers, tl.reshape(ordered, (tile.width * tile.length,)), mask)
+    return tl.reshape(ordered, (tile.width * tile.length,))
 
 
 @jit
-def _streamed(
-    operands: tl.tuple,
-    lanes: Axis,
-    line: Axis,
-    first_lane: tl.tensor,
-    start: tl.tensor,
-    tile: Tile,
-    roles: Roles,
-) -> tl.tuple:
-    """As they are stored, which takes fewer registers. The given inputs follow."""
-    first: tl.constexpr = roles.result + roles.stats + roles.weight_sum + roles.bias_sum
+def _load(
+    operands: tl.tuple, i: tl.constexpr, first_lane: tl.tensor, start: tl.tensor, task: Task
+) -> tl.tensor:
+    """A row for each lane, with 0 outside the tensor."""
+    pointers, mask = _access(operands[i], i, first_lane, start, task)
+    return _to_rows(tl.load(pointers, mask, other=0), task.tile.across[i], task.tile)
+
+
+@jit
+def _block(operands: tl.tuple, first_lane: tl.tensor, start: tl.tensor, task: Task) -> tl.tuple:
+    """The streamed and the given inputs as they are stored, which takes fewer registers."""
+    first: tl.constexpr = task.roles.result + task.roles.stats + task.roles.weight_sum + task.roles.bias_sum
     block: tl.tuple = ()
-    for i in tl.static_range(first, first + roles.streamed):
-        block += (_load(operands, i, lanes, line, first_lane, start, tile),)
-    lane = first_lane + tl.arange(0, tile.width)
-    for i in tl.static_range(first + roles.streamed, first + roles.streamed + roles.given):
-        block += (tl.load(operands[i] + offsets(lane, lanes)[i], lane < lanes.size, other=0),)
+    for i in tl.static_range(first, first + task.roles.streamed):
+        block += (_load(operands, i, first_lane, start, task),)
+    lane = first_lane + tl.arange(0, task.tile.width)
+    for i in tl.static_range(first + task.roles.streamed, first + task.roles.streamed + task.roles.given):
+        block += (tl.load(operands[i] + offsets(lane, task.lanes)[i], lane < task.lanes.size, other=0),)
     return block
 
 
 @jit
 def _inputs(
-    operands: tl.tuple,
-    block: tl.tuple,
-    lanes: Axis,
-    line: Axis,
-    first_lane: tl.tensor,
-    start: tl.tensor,
-    tile: Tile,
-    roles: Roles,
-    form: Form,
+    operands: tl.tuple, block: tl.tuple, first_lane: tl.tensor, start: tl.tensor, task: Task
 ) -> tl.tuple:
     """All of them, widened. The compiler drops the loads of those that go unused."""
     inputs: tl.tuple = ()
     for k in tl.static_range(len(block)):
-        wide = convert(convert(block[k], form.reads_as[k]), form.wide)
-        inputs += (wide if k < roles.streamed else wide[:, None],)
-    first: tl.constexpr = roles.result + roles.stats + roles.weight_sum + roles.bias_sum + len(block)
-    for i in tl.static_range(first, first + roles.weight + roles.bias):
-        inputs += (convert(_load(operands, i, lanes, line, first_lane, start, tile), form.wide),)
+        wide = convert(convert(block[k], task.form.reads_as[k]), task.form.wide)
+        inputs += (wide if k < task.roles.streamed else wide[:, None],)
+    stop: tl.constexpr = len(task.tile.vectors)
+    for i in tl.static_range(stop - task.roles.weight - task.roles.bias, stop):
+        inputs += (convert(_load(operands, i, first_lane, start, task), task.form.wide),)
     return inputs
 
 
@@ -175,18 +155,14 @@ def _tile_state(
     operands: tl.tuple,
     block: tl.tuple,
     summarise: tl.constexpr,
-    lanes: Axis,
-    line: Axis,
     first_lane: tl.tensor,
     start: tl.tensor,
-    tile: Tile,
-    roles: Roles,
-    form: Form,
+    task: Task,
 ) -> tl.tuple:
-    inputs = _inputs(operands, block, lanes, line, first_lane, start, tile, roles, form)
-    extent = tl.minimum(line.size - start, tile.length).to(tl.int32)
-    exists = (tl.arange(0, tile.length) // tile.run < extent // tile.run)[None, :]
-    return summarise(inputs, exists, extent.to(form.wide), roles, form)
+    inputs = _inputs(operands, block, first_lane, start, task)
+    extent = tl.minimum(task.line.size - start, task.tile.length).to(tl.int32)
+    exists = (tl.arange(0, task.tile.length) // task.tile.run < extent // task.tile.run)[None, :]
+    return summarise(inputs, exists, extent.to(task.form.wide), task.roles, task.form)
 
 
 @jit
@@ -194,55 +170,50 @@ def _piece_state(
     operands: tl.tuple,
     summarise: tl.constexpr,
     merge: tl.constexpr,
-    lanes: Axis,
-    line: Axis,
     first_lane: tl.tensor,
     start: tl.tensor,
-    stretch: tl.tensor,
-    tile: Tile,
-    roles: Roles,
-    form: Form,
+    task: Task,
 ) -> tl.tuple:
-    block = _streamed(operands, lanes, line, first_lane, start, tile, roles)
-    state = _tile_state(operands, block, summarise, lanes, line, first_lane, start, tile, roles, form)
-    if tile.walked:
-        done, extent = start * 0 + tile.length, tl.minimum(line.size - start, stretch)
+    state = _tile_state(
+        operands, _block(operands, first_lane, start, task), summarise, first_lane, start, task
+    )
+    if task.tile.walked:
+        done, extent = start * 0 + task.tile.length, tl.minimum(task.line.size - start, task.stretch)
         while done < extent:
-            at = start + done
-            block = _streamed(operands, lanes, line, first_lane, at, tile, roles)
-            more = _tile_state(operands, block, summarise, lanes, line, first_lane, at, tile, roles, form)
-            counts = tl.where(tl.arange(0, 2) == 0, done, tl.minimum(extent - done, tile.length))
+            block = _block(operands, first_lane, start + done, task)
+            more = _tile_state(operands, block, summarise, first_lane, start + done, task)
             both: tl.tuple = ()
             for p in tl.static_range(len(state)):
                 both += (tl.join(state[p], more[p]),)
-            state = merge(
-                both, counts.to(form.wide)[None, :], (tl.minimum(done + tile.length, extent)).to(form.wide)
-            )
-            done += tile.length
+            added = tl.minimum(extent - done, task.tile.length)
+            counts = tl.where(tl.arange(0, 2) == 0, done, added).to(task.form.wide)
+            done += added
+            state = merge(both, counts[None, :], done.to(task.form.wide))
     return state
 
 
 @jit
-def _publish(board: tl.tensor, piece: tl.tensor, pieces: tl.tensor, state: tl.tuple, tile: Tile) -> None:
-    words = lookback.to_words(state)
-    for w in tl.static_range(len(words)):
-        tl.store(
-            board + (w * tile.width + tl.arange(0, tile.width)) * pieces + piece,
-            words[w],
-            cache_modifier=".cg",
-        )
+def _publish(
+    operands: tl.tuple, state: tl.tuple, first_lane: tl.tensor, piece: tl.tensor, task: Task
+) -> None:
+    if task.tile.seats:
+        words = lookback.to_words(state)
+        rows = first_lane * len(words) + tl.arange(0, task.tile.width)
+        for w in tl.static_range(len(words)):
+            at = operands[len(operands) - 1] + (rows + w * task.tile.width) * task.pieces + piece
+            tl.store(at, words[w], first_lane < task.lanes.size, cache_modifier=".cg")
 
 
 @jit
-def _look(board: tl.tensor, pieces: tl.tensor, count: tl.constexpr, tile: Tile) -> tl.tuple:
+def _look(operands: tl.tuple, count: tl.constexpr, first_lane: tl.tensor, task: Task) -> tl.tuple:
     """The words, and the first piece that is missing. One thread reads each, so all agree on that."""
-    index = tl.arange(0, tile.width * tile.seats)
-    lane, seat = index // tile.seats, index % tile.seats
+    index = tl.arange(0, task.tile.width * task.tile.seats)
+    rows, seat = first_lane * count + index // task.tile.seats, index % task.tile.seats
     words: tl.tuple = ()
-    missing = tl.full(index.shape, tile.seats, tl.int32)
+    missing = tl.full(index.shape, task.tile.seats, tl.int32)
     for w in tl.static_range(count):
-        at = board + (w * tile.width + lane) * pieces + seat
-        words += (tl.load(at, seat < pieces, other=1 << 32, volatile=True),)
+        at = operands[len(operands) - 1] + (rows + w * task.tile.width) * task.pieces + seat
+        words += (tl.load(at, seat < task.pieces, other=1 << 32, volatile=True),)
         missing = tl.where(words[w] >> 32 == 0, seat, missing)
     return words, tl.min(missing)
 
@@ -250,51 +221,36 @@ def _look(board: tl.tensor, pieces: tl.tensor, count: tl.constexpr, tile: Tile) 
 @jit
 def _line_state(
     operands: tl.tuple,
+    state: tl.tuple,
     block: tl.tuple,
     summarise: tl.constexpr,
     merge: tl.constexpr,
-    lanes: Axis,
-    line: Axis,
     first_lane: tl.tensor,
-    piece: tl.tensor,
-    pieces: tl.tensor,
-    stretch: tl.tensor,
-    tile: Tile,
-    roles: Roles,
-    form: Form,
+    start: tl.tensor,
+    task: Task,
 ) -> tl.tuple:
-    """The state, and the block again."""
-    start = piece * stretch
-    if tile.walked:
-        state = _piece_state(
-            operands, summarise, merge, lanes, line, first_lane, start, stretch, tile, roles, form
-        )
-    else:
-        state = _tile_state(operands, block, summarise, lanes, line, first_lane, start, tile, roles, form)
-    if tile.seats:
-        count: tl.constexpr = len(state) * form.wide.primitive_bitwidth // 32
-        board = operands[len(operands) - 1] + first_lane * pieces * count
-        _publish(board, piece, pieces, state, tile)
-        tl.debug_barrier()
-        words, missing = _look(board, pieces, count, tile)
+    """The state of the whole line, and the block again. If the line is split, `state` gives only types."""
+    seats: tl.constexpr = task.tile.seats
+    if seats:
+        count: tl.constexpr = len(state) * task.form.wide.primitive_bitwidth // 32
+        words, missing = _look(operands, count, first_lane, task)
         looks = 0
-        while (missing < tile.seats) & (looks < tile.patience):
-            words, missing = _look(board, pieces, count, tile)
+        while (missing < seats) & (looks < task.tile.patience):
+            words, missing = _look(operands, count, first_lane, task)
             looks += 1
-        while missing < tile.seats:
-            at = missing * stretch
-            theirs = _piece_state(
-                operands, summarise, merge, lanes, line, first_lane, at, stretch, tile, roles, form
-            )
-            _publish(board, missing, pieces, theirs, tile)
+        while missing < seats:
+            theirs = _piece_state(operands, summarise, merge, first_lane, missing * task.stretch, task)
+            _publish(operands, theirs, first_lane, missing, task)
             tl.debug_barrier()
-            words, missing = _look(board, pieces, count, tile)
-            if not tile.walked:  # read again, so that it takes no registers meanwhile
-                block = _streamed(operands, lanes, line, first_lane, start, tile, roles)
-        parts = [tl.reshape(part, (tile.width, tile.seats)) for part in lookback.from_words(words, state)]
-        seat = tl.arange(0, tile.seats)
-        counts = tl.where(seat < pieces, tl.minimum(line.size - seat * stretch, stretch), 0)
-        state = merge(parts, counts.to(form.wide)[None, :], line.size.to(form.wide))
+            words, missing = _look(operands, count, first_lane, task)
+            if not task.tile.walked:  # read again, so that it takes no registers meanwhile
+                block = _block(operands, first_lane, start, task)
+        parts = [tl.reshape(part, (task.tile.width, seats)) for part in lookback.from_words(words, state)]
+        seat = tl.arange(0, seats)
+        counts = tl.where(
+            seat < task.pieces, tl.minimum(task.line.size - seat * task.stretch, task.stretch), 0
+        )
+        state = merge(parts, counts.to(task.form.wide)[None, :], task.line.size.to(task.form.wide))
     return state, block
 
 
@@ -305,47 +261,38 @@ def _emit_tile(
     state: tl.tuple,
     emit: tl.constexpr,
     number: tl.tensor,
-    lanes: Axis,
-    line: Axis,
     first_lane: tl.tensor,
     start: tl.tensor,
-    tile: Tile,
-    roles: Roles,
-    form: Form,
+    task: Task,
 ) -> tl.tuple:
     """Stores the result and the stats, and gives the terms of the sums."""
-    inputs = _inputs(operands, block, lanes, line, first_lane, start, tile, roles, form)
-    result, stats, terms = emit(inputs, state, line.size.to(form.wide), number, roles, form)
-    if roles.result:
-        _store_result(operands, result, lanes, line, first_lane, start, tile)
-    lane = first_lane + tl.arange(0, tile.width)
-    for k in tl.static_range(roles.stats):
-        target = operands[roles.result + k] + offsets(lane, lanes)[roles.result + k]
-        tl.store(target, convert(stats[k], target.dtype.element_ty), (lane < lanes.size) & (start == 0))
+    inputs, count = _inputs(operands, block, first_lane, start, task), task.line.size.to(task.form.wide)
+    result, stats, terms = emit(inputs, state, count, number, task.roles, task.form)
+    if task.roles.result:
+        pointers, mask = _access(operands[0], 0, first_lane, start, task)
+        rows = convert(result, operands[0].dtype.element_ty)
+        tl.store(pointers, _from_rows(rows, task.tile.across[0], task.tile), mask)
+    lane = first_lane + tl.arange(0, task.tile.width)
+    for k in tl.static_range(task.roles.stats):
+        target = operands[task.roles.result + k] + offsets(lane, task.lanes)[task.roles.result + k]
+        tl.store(target, convert(stats[k], target.dtype.element_ty), (lane < task.lanes.size) & (start == 0))
     return terms
 
 
 @jit
 def _store_sums(
-    operands: tl.tuple,
-    sums: tl.tuple,
-    adds: tl.tensor,
-    chain: tl.tensor,
-    line: Axis,
-    start: tl.tensor,
-    tile: Tile,
-    roles: Roles,
+    operands: tl.tuple, sums: tl.tuple, chain: tl.tensor, first_lane: tl.tensor, start: tl.tensor, task: Task
 ) -> None:
-    position = start + tl.arange(0, tile.length)
+    """A walk adds to what the chain stored for its earlier lanes."""
+    position = start + tl.arange(0, task.tile.length)
+    exists = position < task.line.size
     for k in tl.static_range(len(sums)):
-        row, total = (
-            operands[roles.result + roles.stats + k] + chain * line.size + position,
-            tl.sum(sums[k], 0),
-        )
-        if tile.walked:
-            total += tl.load(row, (position < line.size) & (adds + position * 0 > 0), other=0)
+        row = operands[task.roles.result + task.roles.stats + k] + chain * task.line.size + position
+        total = tl.sum(sums[k], 0)
+        if task.tile.walked:
+            total += tl.load(row, exists & (position * 0 + first_lane > chain * task.tile.width), other=0)
             tl.debug_barrier()  # several threads may hold one element
-        tl.store(row, total, position < line.size)
+        tl.store(row, total, exists)
 
 
 @jit
@@ -355,96 +302,53 @@ def normalise_kernel(
     merge: tl.constexpr,
     emit: tl.constexpr,
     word: tl.tensor,
-    index_type: tl.constexpr,
-    lanes: Axis,
-    line: Axis,
-    tile: Tile,
-    roles: Roles,
-    form: Form,
-    chains: tl.tensor,
-    pieces: tl.tensor,
-    stretch: tl.tensor,
+    task: Task,
 ) -> None:
-    """Pieces are `stretch` long. With sums or a walk, a chain takes every so-many-th group of lanes."""
-    number = from_word(word, tl.float64).to(form.wide)
-    chain, piece = tl.program_id(0).to(index_type), tl.zeros((), index_type)
-    if tile.seats:
-        chain, piece = chain // pieces, chain % pieces
-    first_lane, start = chain * tile.width, piece * stretch
-    summed: tl.constexpr = roles.weight_sum + roles.bias_sum
-    if tile.walked:
-        while first_lane < lanes.size:
-            state, _ = _line_state(
-                operands,
-                (),
-                summarise,
-                merge,
-                lanes,
-                line,
-                first_lane,
-                piece,
-                pieces,
-                stretch,
-                tile,
-                roles,
-                form,
-            )
+    number = from_word(word, tl.float64).to(task.form.wide)
+    chain, piece = tl.program_id(0).to(task.index_type), tl.zeros((), task.index_type)
+    if task.tile.seats:
+        chain, piece = chain // task.pieces, chain % task.pieces
+    first_lane, start, step = chain * task.tile.width, piece * task.stretch, task.chains * task.tile.width
+    if task.tile.walked:
+        while first_lane < task.lanes.size:
+            state = _piece_state(operands, summarise, merge, first_lane, start, task)
+            _publish(operands, state, first_lane, piece, task)
+            state = _line_state(operands, state, (), summarise, merge, first_lane, start, task)[0]
             at = start
-            while at < tl.minimum(start + stretch, line.size):
-                block = _streamed(operands, lanes, line, first_lane, at, tile, roles)
-                terms = _emit_tile(
-                    operands, block, state, emit, number, lanes, line, first_lane, at, tile, roles, form
-                )
-                _store_sums(operands, terms, first_lane // tile.width - chain, chain, line, at, tile, roles)
-                at += tile.length
+            while at < tl.minimum(start + task.stretch, task.line.size):
+                block = _block(operands, first_lane, at, task)
+                terms = _emit_tile(operands, block, state, emit, number, first_lane, at, task)
+                _store_sums(operands, terms, chain, first_lane, at, task)
+                at += task.tile.length
             tl.debug_barrier()
-            first_lane += chains * tile.width
-    elif summed:
-        sums: tl.tuple = ()
-        for _k in tl.static_range(summed):
-            sums += (tl.zeros((tile.width, tile.length), form.wide),)
-        block = _streamed(operands, lanes, line, first_lane, start, tile, roles)
-        while first_lane < lanes.size:
-            following = _streamed(operands, lanes, line, first_lane + chains * tile.width, start, tile, roles)
-            state, block = _line_state(
-                operands,
-                block,
-                summarise,
-                merge,
-                lanes,
-                line,
-                first_lane,
-                piece,
-                pieces,
-                stretch,
-                tile,
-                roles,
-                form,
-            )
-            terms = _emit_tile(
-                operands, block, state, emit, number, lanes, line, first_lane, start, tile, roles, form
-            )
-            added: tl.tuple = ()
-            for k in tl.static_range(summed):
-                added += (sums[k] + terms[k],)
-            sums, block = added, following
-            first_lane += chains * tile.width
-        _store_sums(operands, sums, chain, chain, line, start, tile, roles)
+            first_lane += step
     else:
-        block = _streamed(operands, lanes, line, first_lane, start, tile, roles)
-        state, block = _line_state(
-            operands,
-            block,
-            summarise,
-            merge,
-            lanes,
-            line,
-            first_lane,
-            piece,
-            pieces,
-            stretch,
-            tile,
-            roles,
-            form,
-        )
-        _emit_tile(operands, block, state, emit, number, lanes, line, first_lane, start, tile, roles, form)
+        block = _block(operands, first_lane, start, task)
+        summed: tl.constexpr = task.roles.weight_sum + task.roles.bias_sum
+        if task.tile.seats or not summed:
+            state = _tile_state(operands, block, summarise, first_lane, start, task)
+            _publish(operands, state, first_lane, piece, task)
+        if summed:
+            sums: tl.tuple = ()
+            for _k in tl.static_range(summed):
+                sums += (tl.zeros((task.tile.width, task.tile.length), task.form.wide),)
+            while first_lane < task.lanes.size:
+                following = _block(operands, first_lane + step, start, task)
+                if task.tile.seats:  # a round ahead, so that nobody has to wait for it
+                    ahead = _tile_state(operands, following, summarise, first_lane + step, start, task)
+                    _publish(operands, ahead, first_lane + step, piece, task)
+                    whole, block = _line_state(
+                        operands, ahead, block, summarise, merge, first_lane, start, task
+                    )
+                else:
+                    whole = _tile_state(operands, block, summarise, first_lane, start, task)
+                terms = _emit_tile(operands, block, whole, emit, number, first_lane, start, task)
+                added: tl.tuple = ()
+                for k in tl.static_range(summed):
+                    added += (sums[k] + terms[k],)
+                sums, block = added, following
+                first_lane += step
+            _store_sums(operands, sums, chain, first_lane, start, task)
+        else:
+            state, block = _line_state(operands, state, block, summarise, merge, first_lane, start, task)
+            _emit_tile(operands, block, state, emit, number, first_lane, start, task)

@@ -22,22 +22,32 @@ from triton_ops.kernels.launch import (
     integer,
     pointer,
 )
-from triton_ops.kernels.normalise import Form, Roles, Tile, normalise_kernel
+from triton_ops.kernels.normalise import Form, Roles, Task, Tile, normalise_kernel
 from triton_ops.kernels.normalisers import Normaliser
 from triton_ops.kernels.numerics import double_bits
 
 
 class Crew(NamedTuple):
+    """The size of a program."""
+
     thread_elements: int  # of 32 bits
-    least_warps: int
-    most_warps: int  # a longer line is split
-    split_warps: int
-    registers: int | None = None
+    warps: int  # the least, where a program takes whole lines
+    registers: int | None = None  # with sums, the limit tells how many programs run at once
 
 
-FORWARD = Crew(32, 4, 16, 8)
-BACKWARD = Crew(16, 4, 16, 8)
-SUMMING = Crew(16, 4, 16, 8, 128)  # the limit tells how many programs run at once
+# By the number of streamed inputs, with 0 for a kernel with sums.
+WHOLE = {1: Crew(32, 4), 2: Crew(16, 4), 0: Crew(16, 4, 128)}
+SUMMING_ACROSS = Crew(16, 4, 168)
+# A split line waits for its slowest piece, so more of it must be in flight. Also by the size of an element.
+SPLIT = {
+    (1, 2): Crew(64, 8, 80),
+    (1, 4): Crew(32, 8, 64),
+    (2, 2): Crew(32, 8),
+    (2, 4): Crew(32, 8),
+    (0, 2): Crew(32, 8, 255),
+    (0, 4): Crew(32, 8, 255),
+}
+MOST_WARPS = 16
 REGISTERS_PER_PROCESSOR = 1 << 16
 LEAST_SEGMENTS = 8  # neighbouring threads then read a cache line at once
 LEAST_LANES_ACROSS = 16  # a sector of halves
@@ -87,25 +97,29 @@ class Job:
             dims if count(dims) > 1 else (Dim(count(dims), nothing),) for dims in (line, lanes)
         )
 
-    @property
-    def crew(self) -> Crew:
-        crew = SUMMING if self.sums else BACKWARD if self.roles.streamed > 1 else FORWARD
-        return crew._replace(thread_elements=crew.thread_elements * 4 // self.wide.itemsize)
-
     @functools.cached_property
     def across(self) -> tuple[bool, ...]:
         return tuple(i in self.moved and _is_across(*self.axes, i) for i in range(len(self.streams)))
 
     @functools.cached_property
-    def shape(self) -> tuple[int, int, int]:
-        """The warps, and the tile's width and length."""
-        (line, lanes), crew = self.axes, self.crew
-        warp_area, length = WARP * crew.thread_elements, triton.next_power_of_2(max(count(line), 4))
-        least_width = min(LEAST_LANES_ACROSS, triton.next_power_of_2(count(lanes))) if any(self.across) else 1
-        warps = max(crew.least_warps, least_width * length // warp_area)
-        if warps > crew.most_warps:
-            return crew.split_warps, least_width, crew.split_warps * warp_area // least_width
-        return warps, warps * warp_area // length, length
+    def shape(self) -> tuple[Crew, int, int]:
+        """The program, and the tile's width and length."""
+        (line, lanes), kind, across = self.axes, 0 if self.sums else self.roles.streamed, any(self.across)
+        length = triton.next_power_of_2(max(count(line), 4))
+        least_width = min(LEAST_LANES_ACROSS, triton.next_power_of_2(count(lanes))) if across else 1
+
+        def sized(crew: Crew, warps: int) -> Crew:
+            most = crew.registers and min(crew.registers, REGISTERS_PER_PROCESSOR // (warps * WARP))
+            return Crew(crew.thread_elements * 4 // self.wide.itemsize, warps, most)
+
+        crew = SUMMING_ACROSS if across and self.sums else WHOLE[kind]
+        crew = sized(crew, max(crew.warps, least_width * length // (WARP * sized(crew, 1).thread_elements)))
+        if crew.warps <= MOST_WARPS:
+            return crew, crew.warps * WARP * crew.thread_elements // length, length
+        crew = SPLIT[kind, min(4, max(2, *(self.streams[i].dtype.itemsize for i in self.moved)))]
+        is_plain = not across and count(line) % (VECTOR_BYTES // 2) == 0 and self.wide.itemsize == 4
+        crew = sized(crew if is_plain or self.sums else Crew(WHOLE[kind].thread_elements, 8), crew.warps)
+        return crew, least_width, crew.warps * WARP * crew.thread_elements // least_width
 
     @property
     def groups(self) -> int:
@@ -115,7 +129,7 @@ class Job:
     @functools.cached_property
     def pieces(self) -> tuple[int, int]:
         """Their number and length. All those of a line must be able to run at once."""
-        (warps, width, length), size = self.shape, count(self.axes[0])
+        ((_, warps, _), width, length), size = self.shape, count(self.axes[0])
         most, tiles = (
             max(1, min(MOST_PIECES, warps * WARP // width, self.processors)),
             max(1, -(-size // length)),
@@ -130,17 +144,17 @@ class Job:
     def chains(self) -> int:
         if not self.sums:
             return self.groups
-        (warps, width, _), registers = self.shape, self.crew.registers or 255
-        running = self.processors * (REGISTERS_PER_PROCESSOR // (registers * warps * WARP))
+        (_, warps, registers), width, _ = self.shape
+        running = self.processors * (REGISTERS_PER_PROCESSOR // ((registers or 255) * warps * WARP))
         least_rounds = -(-LEAST_SUMMED_LANES // width)
         rounds = max(-(-self.groups // max(1, running // self.pieces[0])), min(least_rounds, self.groups))
         return -(-self.groups // rounds)
 
     @functools.cached_property
     def tile(self) -> Tile:
-        (line, lanes), (warps, width, length) = self.axes, self.shape
+        (line, lanes), ((elements, warps, _), width, length) = self.axes, self.shape
         widest = max(self.streams[i].dtype.itemsize for i in self.tiled)
-        vector = min(VECTOR_BYTES // widest, self.crew.thread_elements)
+        vector = min(VECTOR_BYTES // widest, elements)
         run = min(vector, length) if count(line) % min(vector, length) == 0 else 1
 
         def vector_of(i: int) -> int:
@@ -150,7 +164,7 @@ class Job:
             return wanted if i in self.tiled and whole and moves_in_vectors(fast, i, wanted) else 1
 
         least = LEAST_SEGMENTS if run > 1 else WARP
-        segments = max(length // self.crew.thread_elements, min(least, length // run))
+        segments = max(length // elements, min(least, length // run))
         vectors, (pieces, stretch) = tuple(map(vector_of, range(len(self.streams)))), self.pieces
         seats = warps * WARP // width if pieces > 1 else 0
         return Tile(
@@ -176,26 +190,23 @@ def _launch(job: Job) -> Launch:
         tuple(map(pointer, types + [torch.int64] * (pieces > 1))),
         *normaliser[:3],
         integer(double_bits(job.number), 64),
-        TRITON_TYPES[torch.int32 if bits == 32 else torch.int64],
-        # No hints on strides: the kernel marks whole vectors itself.
-        make_axis(lanes, bits, [1] * len(types)),
-        make_axis(line, bits, [1] * len(types), tile.run),
-        tile,
-        roles,
-        form,
-        *(integer(n, bits) for n in (job.chains, pieces, stretch)),
+        Task(
+            # No hints on strides: the kernel marks whole vectors itself.
+            make_axis(lanes, bits, [1] * len(types)),
+            make_axis(line, bits, [1] * len(types), tile.run),
+            tile,
+            roles,
+            form,
+            integer(job.chains, bits),
+            integer(pieces, bits),
+            integer(stretch, bits),
+            TRITON_TYPES[torch.int32 if bits == 32 else torch.int64],
+        ),
     )
     words = job.groups * tile.width * pieces * normaliser.parts * job.wide.itemsize // 4 if pieces > 1 else 0
     path = "split " * (pieces > 1) + "walked " * tile.walked + ("columns" if any(job.across) else "rows")
-    return Launch(
-        normalise_kernel,
-        job.chains * pieces,
-        job.shape[0],
-        args,
-        f"{path}, {bits}-bit",
-        words,
-        job.crew.registers,
-    )
+    _, warps, registers = job.shape[0]
+    return Launch(normalise_kernel, job.chains * pieces, warps, args, f"{path}, {bits}-bit", words, registers)
 
 
 def plan(job: Job, outputs: Sequence[int], inputs: Sequence[int], operands: int) -> Stages:

@@ -49,7 +49,7 @@ def execute(overload: Overload, values: Values, outs: Outs) -> Any:
         key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
     routine = _routines.get(signature := tuple(key))
     if routine is None:
-        routine = _prepare(overload, values, outs)
+        routine = prepare(overload, values, outs)
         with _inserting:
             if len(_routines) >= iterator.CACHED_PLANS:
                 del _routines[next(iter(_routines))]
@@ -62,7 +62,7 @@ def fall_back(overload: Overload, why: str, values: Values, outs: Outs) -> Any:
     return overload.call_aten(values, outs)
 
 
-def _prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
+def prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
     if why := overload.op.unsupported(values, outs):
         return lambda values, outs: fall_back(overload, why, values, outs)
     outputs = overload.describe(values, outs)
