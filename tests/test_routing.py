@@ -264,6 +264,8 @@ RULES = [
     ("topk.default", (BIG, 8), None),
     ("topk.default", (BIG, 2000), "k over 1024"),
     ("_softmax.default", (BIG[:8], 1, False), gains.TOO_SMALL),
+    ("_log_softmax.default", (BIG, 1, False), None),
+    ("_log_softmax_backward_data.default", (BIG, BIG, 1, torch.float32), gains.NO_GAIN),
 ]
 
 

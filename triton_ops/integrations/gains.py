@@ -1,4 +1,4 @@
-"""Where our kernels beat eager's, and Inductor's. The rules follow docs/results.md and docs/pointwise.md."""
+"""Where our kernels beat eager's, and Inductor's. The rules follow the figures in docs/."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from triton_ops import _compat, dtypes
 from triton_ops.iterator import Layout
-from triton_ops.library.op import Op, layout_of, wrap_dim
+from triton_ops.library.op import Op, Values, layout_of, wrap_dim
 from triton_ops.library.overload import Bound
+from triton_ops.ops.normalising import NormalisingOp
 from triton_ops.ops.pointwise.family import PointwiseOp
 from triton_ops.ops.scan import ScanOp
 
@@ -27,6 +28,7 @@ _LEAST_FOR = {
 }
 _GREATEST_BROADCAST = 64  # a result this much larger than all operands is not noticed
 
+_NARROW, _WIDE = 1024, 16384
 _NEVER_GAIN = frozenset("_fill heaviside index_select scatter_add index_add".split())
 _GAIN_WHEN_DENSE = ("masked_fill", "isinf")  # eager takes several kernels
 
@@ -63,6 +65,17 @@ def _eager_reads_vectors(op: Op, tensors: Sequence[Tensor], result: torch.dtype)
     return len({x.dtype for x in tensors} - {torch.bool}) <= 1
 
 
+def _eager_keeps_up(op: NormalisingOp, values: Values) -> bool:
+    """Its log_softmax runs at the speed of memory on some widths."""
+    if "log_softmax" not in op.name:
+        return False
+    x, dim = values[0], op.split(values)[1]["dim"]
+    is_half, width = x.dtype in dtypes.HALVES, x.shape[dim] if x.ndim else 1
+    if op.name == "log_softmax":
+        return not is_half and width <= _NARROW
+    return width > _NARROW if is_half else width <= _WIDE
+
+
 def why_not_faster_than_eager(bound: Bound) -> str | None:
     overload, values, outs = bound
     op, outputs = overload.op, overload.describe(values, outs)
@@ -74,6 +87,8 @@ def why_not_faster_than_eager(bound: Bound) -> str | None:
         return TOO_SMALL
     if _is_pointwise(op) and op.name not in _GAIN_WHEN_DENSE:
         return NO_GAIN if _eager_reads_vectors(op, tensors, outputs[0].dtype) else None
+    if isinstance(op, NormalisingOp):
+        return NO_GAIN if _eager_keeps_up(op, values) else None
     copies_whole = op.name == "cat" or (op.name == "pad" and not any(values[1]))
     if copies_whole and all(x.is_contiguous() for x in tensors):
         return NO_GAIN

@@ -38,15 +38,8 @@ class Crew(NamedTuple):
 # By the number of streamed inputs, with 0 for a kernel with sums.
 WHOLE = {1: Crew(32, 4), 2: Crew(16, 4), 0: Crew(16, 4, 128)}
 SUMMING_ACROSS = Crew(16, 4, 168)
-# A split line waits for its slowest piece, so more of it must be in flight. Also by the size of an element.
-SPLIT = {
-    (1, 2): Crew(64, 8, 80),
-    (1, 4): Crew(32, 8, 64),
-    (2, 2): Crew(32, 8),
-    (2, 4): Crew(32, 8),
-    (0, 2): Crew(32, 8, 255),
-    (0, 4): Crew(32, 8, 255),
-}
+# A split line waits for its slowest piece, so more of it must be in flight.
+SPLIT = {1: Crew(32, 8, 64), 2: Crew(32, 8), 0: Crew(16, 8, 128)}
 MOST_WARPS = 16
 REGISTERS_PER_PROCESSOR = 1 << 16
 LEAST_SEGMENTS = 8  # neighbouring threads then read a cache line at once
@@ -116,7 +109,7 @@ class Job:
         crew = sized(crew, max(crew.warps, least_width * length // (WARP * sized(crew, 1).thread_elements)))
         if crew.warps <= MOST_WARPS:
             return crew, crew.warps * WARP * crew.thread_elements // length, length
-        crew = SPLIT[kind, min(4, max(2, *(self.streams[i].dtype.itemsize for i in self.moved)))]
+        crew = SPLIT[kind]
         is_plain = not across and count(line) % (VECTOR_BYTES // 2) == 0 and self.wide.itemsize == 4
         crew = sized(crew if is_plain or self.sums else Crew(WHOLE[kind].thread_elements, 8), crew.warps)
         return crew, least_width, crew.warps * WARP * crew.thread_elements // least_width

@@ -118,7 +118,7 @@ def softmax_gradient(*, logs: bool) -> Normaliser:
 def _moments(x: tl.tensor, weights: tl.tensor, squares: tl.tensor, count: tl.tensor) -> tl.tuple:
     """The mean, and the sum of squares around it. A second pass corrects the first one's rounding."""
     inverse = maths.reciprocal(count)
-    rough = tl.sum(x * weights, 1) * inverse
+    rough = maths.product(tl.sum(x * weights, 1), inverse)  # the same rounded value in each use
     weighted = (x - rough[:, None]) * weights
     excess, spread = _sum_both(weighted, weighted * (x - rough[:, None]) + squares)
     return rough + excess * inverse, maths.larger(spread - excess * (excess * inverse), tl.zeros_like(spread))
