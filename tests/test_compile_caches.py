@@ -53,7 +53,7 @@ def test_a_cached_graph_does_not_outlive_our_source(monkeypatch):
     cache_hits()
     assert cache_hits() == 1
     another = uuid.uuid4().hex
-    monkeypatch.setattr("triton_ops.library.tracing._source_digest", lambda: another)
+    monkeypatch.setattr("triton_ops.library.tracing.source_digest", lambda: another)
     assert cache_hits() == 0
 
 
