@@ -138,6 +138,14 @@ def test_layer_norm_far_from_zero(width):
     check("layer_norm", 1e4 + rand(3, width), [width])
 
 
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_complex_rms_norm_falls_back_with_eagers_eps(dtype):
+    z = 1e-4 * torch.complex(rand(3, 8), rand(3, 8)).to(dtype)
+    with triton_ops.flags.override(allow_fallback=True):
+        torch.testing.assert_close(triton_ops.rms_norm(z, 8), functional.rms_norm(z, [8]))
+    assert [row.where for row in triton_ops.report().rows] == ["aten"]
+
+
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_dtype_applies_to_the_input_without_a_copy(name):
     for source, dtype in ((bf16, f32), (f32, f16), (f32, f64)):

@@ -1,7 +1,6 @@
 """layer_norm and rms_norm. The private ops behind them also give each row's statistics, for the gradient."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -229,7 +228,8 @@ def rank_of(name: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
 
 
 def default_eps(x: Tensor) -> float:
-    return torch.finfo(dtypes.compute_type(x.dtype)).eps if x.is_floating_point() else math.nan
+    """Integers get one too, so that the op itself refuses them."""
+    return torch.finfo(dtypes.compute_type(dtypes.floating(x.dtype))).eps
 
 
 def _public_layer_norm(
