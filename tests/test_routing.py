@@ -125,7 +125,7 @@ def test_a_routed_call_gives_what_its_twin_gives(op):
     torch.testing.assert_close(tensors_in(results), expected, equal_nan=True, check_stride=True)
 
 
-NUMBERS = [True, 3, 2**63, -0.0, 0.1, 70000.0, 1j]
+NUMBERS = [True, 3, 2**63, -0.0, 0.1, 1.003, 70000.0, 1e39, 1j]
 OPERATIONS = [
     torch.add,
     torch.mul,
@@ -137,10 +137,17 @@ OPERATIONS = [
 ]
 
 
+@pytest.fixture(params=[torch.float32, torch.half, bf16, torch.float64], ids=str)
+def each_default_dtype(request):
+    torch.set_default_dtype(request.param)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.bool, torch.int8, torch.half, torch.float32, torch.complex64], ids=str
 )
-def test_with_the_flag_off_numbers_reach_aten_as_they_would(dtype):
+def test_with_the_flag_off_numbers_reach_aten_as_they_would(dtype, each_default_dtype):
     def outcome(operation, x, number):
         try:
             with warnings.catch_warnings():
@@ -150,7 +157,7 @@ def test_with_the_flag_off_numbers_reach_aten_as_they_would(dtype):
         except (RuntimeError, TypeError) as error:
             return type(error)
 
-    inputs = [tensor([0.001, 3]).to(dtype), tensor(0.001 if dtype.is_floating_point else 3).to(dtype)]
+    inputs = [tensor([0.001, 3, 127]).to(dtype), tensor(0.001 if dtype.is_floating_point else 3).to(dtype)]
     calls = list(itertools.product(OPERATIONS, inputs, NUMBERS))
     expected = [outcome(*call) for call in calls]
     with triton_ops.enabled(route="all"), triton_ops.flags.override(use_stride_compute_kernel=False):
@@ -165,7 +172,10 @@ REFUSED = [
     lambda x: x.cumsum(5),
     lambda x: x.topk(9),
     lambda x: x.to(torch.int8).masked_fill(x > 0, 1000),
+    lambda x: x.to(torch.int8).masked_fill(x > 0, tensor(1000)),
+    lambda x: x.half().masked_fill_(x > 0, tensor(-1e9)),
     lambda x: torch.layer_norm(x, [3], x[0].double()),
+    lambda x: aten.native_layer_norm_backward(x, x, [3], x[:, :1], x[:, :1], x[0], x[0, :2], [True] * 3),
     lambda x: x[0].expand(3, 3).mul_(2),
     lambda x: (x > 0).neg(),
 ]
@@ -178,6 +188,22 @@ def test_errors_are_eagers(call):
     with triton_ops.enabled(route="all"), pytest.raises(expected.type) as raised:
         call(rand(3, 3))
     assert str(raised.value) == str(expected.value)
+
+
+def test_a_deprecated_condition_warns_as_in_eager():
+    x, condition = rand(3), tensor([0, 1, 2]).byte()
+    with triton_ops.enabled(route="all"), warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        torch.where(condition, x, x)
+    assert len(seen) <= 1 and reasons() == {"a deprecated type of condition"}
+
+
+def test_a_fill_from_another_type_is_left_to_aten():
+    """On CUDA it refuses a CPU value that overflows."""
+    x, value = rand(3), torch.tensor(2)
+    with triton_ops.enabled(route="all"):
+        x.fill_(value)
+    assert x.tolist() == [2] * 3 and reasons() == {"a value of another type, which may overflow"}
 
 
 def test_what_only_aten_can_do():
@@ -310,14 +336,17 @@ def test_by_default_the_cpu_is_left_alone():
     assert not triton_ops.report().rows
 
 
-@pytest.mark.parametrize(("faster", "chosen"), [(True, ("aten.cumsum",)), (False, ())])
-def test_enable_for_weighs_gains_against_costs(auto_route_here, monkeypatch, capsys, faster, chosen):
+@pytest.mark.parametrize(
+    ("routed_times", "chosen"),
+    [([900, 910, 920], ("aten.cumsum",)), ([1100] * 3, ()), ([900, 1200, 950], ())],
+    ids=["faster", "slower", "noise"],
+)
+def test_enable_for_weighs_gains_against_costs(auto_route_here, monkeypatch, capsys, routed_times, chosen):
     """Both ops save 100 µs, and one of them also has many small calls."""
+    times = iter(routed_times)
     monkeypatch.setattr(tuning, "_saved_microseconds", lambda line: 100)
     monkeypatch.setattr(tuning, "_eager_call_microseconds", lambda: 10)
-    monkeypatch.setattr(
-        tuning, "_step_microseconds", lambda _, policy: 900 if bool(policy.twins) == faster else 1000
-    )
+    monkeypatch.setattr(tuning, "_step_microseconds", lambda _, policy: next(times) if policy.twins else 1000)
     x = rand(8, 8)
 
     def step():
@@ -327,7 +356,7 @@ def test_enable_for_weighs_gains_against_costs(auto_route_here, monkeypatch, cap
     assert ran_ours(step) == set(chosen) == set(choice.ops)
     triton_ops.disable()
     assert choice.estimates == (("aten.cumsum", 1, 1, 100, 25), ("aten.mul", 21, 1, 100, 185))
-    assert ("expects to save 75 µs" if faster else "routes nothing") in capsys.readouterr().out
+    assert ("expects to save 75 µs" if chosen else "routes nothing") in capsys.readouterr().out
 
 
 def test_enable_for_small_calls_routes_nothing():
@@ -337,6 +366,18 @@ def test_enable_for_small_calls_routes_nothing():
     triton_ops.disable()
     with pytest.raises(ZeroDivisionError):
         triton_ops.enable_for(lambda: 1 / 0)
+
+
+def test_enable_for_leaves_the_random_numbers_as_they_were():
+    def step():
+        return torch.rand(3, device=DEVICE), torch.rand(3)
+
+    torch.manual_seed(0)
+    expected = step()
+    torch.manual_seed(0)
+    triton_ops.enable_for(step, verbose=False)
+    triton_ops.disable()
+    assert_same(step(), expected)
 
 
 @pytest.mark.gpu

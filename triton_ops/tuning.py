@@ -136,9 +136,9 @@ def _choose(step: Callable[[], object], repeats: int) -> tuple[routing.Policy, C
     measured = None
     if paying and repeats:  # where the host limits a step, time saved on the GPU is no gain
         times = [[_step_microseconds(step, each) for each in (nothing, chosen)] for _ in range(repeats)]
-        without, with_them = map(statistics.median, zip(*times))
-        measured = without, with_them
-        chosen, paying = (chosen, paying) if with_them < without else (nothing, {})
+        measured = statistics.median(x for x, _ in times), statistics.median(x for _, x in times)
+        if any(with_them >= without for without, with_them in times):  # medians alone would follow the noise
+            chosen, paying = nothing, {}
     return chosen, Choice(tuple(paying), sum(paying.values()), tuple(estimates), measured)
 
 
@@ -146,7 +146,8 @@ def enable_for(step: Callable[[], object], *, repeats: int = 3, verbose: bool = 
     """`enable` only the ops that pay for their routing in `step`, and print the choice. `disable` undoes it.
 
     It runs ``step()`` once to see its calls, and times those both ways on tensors of their own. If some ops
-    pay, it runs the step `repeats` more times with them and as often without, and keeps them if it is faster.
+    pay, it runs the step `repeats` more times with them and as often without, and keeps them if it was faster
+    each time. It restores torch's random state afterwards, but nothing else that the step changes.
     """
     if not callable(step):
         raise TypeError(
@@ -154,7 +155,8 @@ def enable_for(step: Callable[[], object], *, repeats: int = 3, verbose: bool = 
         )
     if type(repeats) is not int or repeats < 0:
         raise ValueError(f"triton_ops.enable_for: repeats must be a whole number, not {repeats!r}")
-    chosen, choice = _choose(step, repeats)
+    with torch.random.fork_rng(range(torch.cuda.device_count())):
+        chosen, choice = _choose(step, repeats)
     routing.push(chosen)
     if verbose:
         print(choice)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from triton_ops.library.op import Values
 from triton_ops.library.register import REGISTERED
 from triton_ops.ops.layer_norm import default_eps
 from triton_ops.ops.pointwise import formulas
@@ -21,6 +22,16 @@ _MIXED = "types that eager mixes in its own way"
 
 def unchanged(named: Named) -> Named:
     return named
+
+
+def left_to_aten(op: str, values: Values) -> str | None:
+    """Why a call that our op would take is not routed: aten may raise or warn where we would not."""
+    fills_from_tensor = op in ("masked_fill", "_fill") and isinstance(values[-1], torch.Tensor)
+    if fills_from_tensor and values[-1].dtype != values[0].dtype:
+        return "a value of another type, which may overflow"
+    if op == "where" and values[0].dtype == torch.uint8:
+        return "a deprecated type of condition"
+    return None
 
 
 def _conversion(named: Named) -> Named | str:
@@ -99,6 +110,8 @@ def _norm_layer(named: Named) -> Named | str:
     x, shape = named["input"], tuple(named["normalized_shape"])
     if not shape or tuple(x.shape[-len(shape) :]) != shape or not x.numel():
         return "no elements, or not the normalised shape"
+    if named.get("bias") is not None and tuple(named["bias"].shape) != shape:  # our backward op never sees it
+        return "a bias of another shape"
     if any(
         each is not None and each.dtype != x.dtype for each in map(named.get, ("weight", "bias", "grad_out"))
     ):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from triton_ops import _compat, flags, ledger
 from triton_ops.integrations import gains
-from triton_ops.integrations.adapters import unchanged
+from triton_ops.integrations.adapters import left_to_aten, unchanged
 from triton_ops.integrations.twins import Twin, keep_wanted, wanted_outputs
 from triton_ops.integrations.wrapped_numbers import call_with_numbers
 from triton_ops.iterator import CACHED_PLANS
@@ -29,7 +29,6 @@ Way = Callable[[Values, dict[str, Any]], Any]
 _ways: dict[tuple[Twin, bool], dict[Values, Way | ledger.Tally]] = collections.defaultdict(dict)
 
 _NUMBERS = (bool, int, float, complex)
-_TAKE_VALUES_AS_THEY_ARE = ("_copy", "_fill", "masked_fill")
 
 
 def label(twin: Twin) -> str:
@@ -43,12 +42,11 @@ def aten_kernel(twin: Twin, key: str) -> Kernel:
     places = [place for place, each in enumerate(_compat.arguments_of(twin.aten)) if each.type == "Tensor"]
     if len(places) < 2:
         return kernel
-    promotes = twin.op.name not in _TAKE_VALUES_AS_THEY_ARE
 
     def call(*args: Any, **kwargs: Any) -> Any:
         for place in places:
             if type(args[place]) in _NUMBERS:
-                return call_with_numbers(kernel, places, promotes, args, kwargs)
+                return call_with_numbers(kernel, twin, places, args, kwargs)
         return kernel(*args, **kwargs)
 
     call.plain = kernel  # type: ignore[attr-defined]
@@ -67,7 +65,7 @@ def why_not_ours(twin: Twin, everything: bool, args: Values, kwargs: dict[str, A
         if isinstance(bound := twin.translate(args, kwargs), str):
             return bound
         overload, values, outs = bound
-        if why := overload.op.unsupported(values, outs):
+        if why := overload.op.unsupported(values, outs) or left_to_aten(overload.op.name, values):
             return why
         overload.describe(values, outs)
         return overload.op.declines(values) or (

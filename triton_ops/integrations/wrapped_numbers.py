@@ -11,14 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triton_ops import dtypes
+from triton_ops.integrations.twins import Twin
+
 _NUMBERS = (bool, int, float, complex)
+_TAKE_VALUES_AS_THEY_ARE = ("_copy", "_fill", "masked_fill")
 
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _as_tensor(number: Any, dtype: torch.dtype, _: str) -> Tensor:
     """The last argument tells -0.0 from 0.0."""
     with torch.inference_mode(False):
-        return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+        return torch.tensor(number, dtype=dtype, device="cpu")  # scalar_tensor would refuse an overflow
 
 
 def _beside(number: Any, is_inexact: bool) -> Tensor:
@@ -31,14 +35,22 @@ def _beside(number: Any, is_inexact: bool) -> Tensor:
     return _as_tensor(number, dtype, "" if number else repr(number))
 
 
+def _with_integers_promoted(twin: Twin, places: Sequence[int], args: Sequence[Any]) -> Sequence[Any]:
+    """Beside integers, a float becomes a tensor of the default dtype. A half type would round it."""
+    default = torch.get_default_dtype()
+    if default not in dtypes.HALVES or len(places) != 2 or float not in (type(args[k]) for k in places):
+        return args
+    # What aten refuses must reach it unchanged.
+    kinds = () if twin.form == "in_place" else (*dtypes.INTEGERS, *[torch.bool] * (twin.op.name != "sub"))
+    return [x.to(default) if isinstance(x, Tensor) and x.dtype in kinds else x for x in args]
+
+
 def call_with_numbers(
-    kernel: Callable[..., Any],
-    places: Sequence[int],
-    promotes: bool,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
+    kernel: Callable[..., Any], twin: Twin, places: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """`places` are those of the tensor arguments, of which some are numbers."""
+    if promotes := twin.op.name not in _TAKE_VALUES_AS_THEY_ARE:
+        args = _with_integers_promoted(twin, places, args)
     tensors = [args[place] for place in places if type(args[place]) not in _NUMBERS]
     is_inexact = not promotes or any(x.is_floating_point() or x.is_complex() for x in tensors)
     lifted = promotes and bool(tensors) and not any(x.ndim for x in tensors)
