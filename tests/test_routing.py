@@ -165,6 +165,15 @@ def test_with_the_flag_off_numbers_reach_aten_as_they_would(dtype, each_default_
     assert triton_ops.report().kernel_calls == 0 and reasons() == {"use_stride_compute_kernel is off"}
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_number_as_the_only_tensor():
+    """jit.trace keeps numbers as tensors, and compares them with ops such as abs."""
+    x = rand(3)
+    with triton_ops.enabled(route="all"):
+        traced = torch.jit.trace(lambda x: x * 1.5, x)
+    assert_same(traced(x), x * 1.5)
+
+
 REFUSED = [
     lambda x: x + x[:2],
     lambda x: x.long().add_(0.5),

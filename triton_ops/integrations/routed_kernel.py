@@ -40,7 +40,7 @@ def aten_kernel(twin: Twin, key: str) -> Kernel:
     """aten's own, to be taken before ours is registered. It takes numbers where tensors are declared."""
     kernel = _compat.kernel_of(twin.aten, key)
     places = [place for place, each in enumerate(_compat.arguments_of(twin.aten)) if each.type == "Tensor"]
-    if len(places) < 2:
+    if len(places) < 2 and key != "CPU":  # a number alone counts as a CPU tensor
         return kernel
 
     def call(*args: Any, **kwargs: Any) -> Any:

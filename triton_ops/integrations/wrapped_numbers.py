@@ -49,7 +49,7 @@ def call_with_numbers(
     kernel: Callable[..., Any], twin: Twin, places: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """`places` are those of the tensor arguments, of which some are numbers."""
-    if promotes := twin.op.name not in _TAKE_VALUES_AS_THEY_ARE:
+    if promotes := len(places) > 1 and twin.op.name not in _TAKE_VALUES_AS_THEY_ARE:
         args = _with_integers_promoted(twin, places, args)
     tensors = [args[place] for place in places if type(args[place]) not in _NUMBERS]
     is_inexact = not promotes or any(x.is_floating_point() or x.is_complex() for x in tensors)
