@@ -29,9 +29,10 @@ def _beside(number: Any, is_inexact: bool) -> Tensor:
     """`is_inexact` says that another operand is a float or complex, and so decides the precision."""
     if isinstance(number, int):
         dtype = torch.bool if type(number) is bool else torch.int64 if number < 1 << 63 else torch.uint64
+    elif type(number) is complex:  # promotion does not follow `to_complex` for bfloat16 in every torch
+        dtype = torch.complex128 if is_inexact else torch.result_type(number, number)
     else:
         dtype = torch.float64 if is_inexact else torch.get_default_dtype()
-        dtype = dtype.to_complex() if type(number) is complex else dtype
     return _as_tensor(number, dtype, "" if number else repr(number))
 
 
