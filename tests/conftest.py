@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def only_our_kernels(monkeypatch):
-    monkeypatch.setattr(_compat, "_traced_forward_ad", False)
+    monkeypatch.setattr(_compat.autograd, "_traced_forward_ad", False)
     torch.manual_seed(0)
     triton_ops.report(reset=True)
     with triton_ops.flags.override(

@@ -66,8 +66,8 @@ def test_cuda_shortcuts():
         assert _compat.empty_on_current_device((), (), torch.bool).is_inference()
 
 
-def test_private_apis_stay_in_one_file():
-    others = [path for path in (ROOT / "triton_ops").rglob("*.py") if path.name != "_compat.py"]
+def test_private_apis_stay_in_one_package():
+    others = [path for path in (ROOT / "triton_ops").rglob("*.py") if path.parent.name != "_compat"]
     assert others and not [
         path.name for path in others if re.search(r"torch\._(?!_version__)", path.read_text())
     ]

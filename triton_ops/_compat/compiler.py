@@ -1,0 +1,99 @@
+"""Dynamo, Inductor and symbolic sizes."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+
+def hide_from_dynamo(function: Any) -> Any:
+    """Keep Dynamo out of a function and all that it calls, at no cost for each call.
+
+    After a graph break Dynamo would otherwise try to compile our kernels' host code.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def size_hint(size: Any) -> int | None:
+    """The size that is being traced, without a guard. None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def compile_with_inductor(graph: Any, inputs: Any, settings: dict[str, Any], rewrite: Any, key: str) -> Any:
+    """`rewrite` gets each graph of aten's ops, forward and backward. `key` stands for it in the caches."""
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    earlier = settings.get("post_grad_custom_post_pass", config.post_grad_custom_post_pass)
+
+    def run(_: Any, graph: Any) -> None:
+        for each in earlier if isinstance(earlier, (list, tuple)) else filter(None, [earlier]):
+            each(graph)
+        rewrite(graph)
+
+    def uuid(_: Any) -> Any:
+        theirs = getattr(earlier, "uuid", lambda: None)() if earlier else ""
+        return None if theirs is None else (key, theirs)  # None turns the caches off
+
+    both = type("TritonOpsPass", (CustomGraphPass,), {"__call__": run, "uuid": uuid})()
+    return compile_fx(graph, inputs, config_patches=settings | {"post_grad_custom_post_pass": both})
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """As torch.compile reads them for its own backend."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def reset_cuda_graphs() -> None:
+    if "torch._inductor.cudagraph_trees" in sys.modules:
+        sys.modules["torch._inductor.cudagraph_trees"].reset_cudagraph_trees()
+
+
+def has_data_dependent_size(tensor: Tensor) -> bool:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return bool(free_unbacked_symbols((*tensor.shape, *tensor.stride())))
+
+
+def known_true(condition: Any) -> bool:
+    """For checks on sizes. One on a symbolic size adds no guard, and is made again when the op runs."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return bool(statically_known_true(condition))
+
+
+def key_trace_on(name: str, value: Callable[[], str]) -> None:
+    """Add to the keys of the graph caches on disk, if a graph is being traced."""
+    if torch._guards.TracingContext.try_get() is not None:
+        from torch._inductor import config
+
+        # Assigned, not changed in place: newer versions keep a snapshot of the config until it is written.
+        config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | {name: value()}
+
+
+def specialise_trace_on(module: Any, attribute: str) -> None:
+    """Tie the graph being traced, if any, to the value that `module.attribute` has now."""
+    if torch._guards.TracingContext.try_get() is None:
+        return
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    key_trace_on(f"{module.__name__}.{attribute}", lambda: repr(getattr(module, attribute)))
+    try:
+        translator = InstructionTranslator.current_tx()
+    except AttributeError:  # traced without Dynamo, so nothing would check a guard
+        return
+    if translator is not None:
+        source = AttrSource(translator.import_source(module.__name__), attribute)
+        install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))

@@ -1,0 +1,141 @@
+"""torch's dispatcher, schemas and tensor flags."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+KeySet = torch._C.DispatchKeySet
+OpOverload = torch._ops.OpOverload
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str  # as "Optional[List[int]]"
+    default: Any  # `inspect.Parameter.empty` if there is none
+    keyword_only: bool
+    is_out: bool
+
+
+@functools.cache
+def arguments_of(op: Any) -> tuple[Argument, ...]:
+    return tuple(
+        Argument(
+            each.name,
+            str(each.real_type),
+            each.default_value if each.has_default_value() else inspect.Parameter.empty,
+            each.kwarg_only,
+            each.is_out,
+        )
+        for each in op._schema.arguments
+    )
+
+
+def dispatched_overloads(packet: Any) -> list[Any]:
+    """Without those that only TorchScript has, such as `aten.add.int`."""
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return [op for op in overloads if _C._dispatch_has_kernel(op.name())]
+
+
+def is_op(value: Any) -> bool:
+    """Whether it is from `torch.ops`."""
+    return isinstance(value, (OpOverload, torch._ops.OpOverloadPacket))
+
+
+def pick_overload(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The overload that a call of `torch.ops.NAMESPACE.NAME` runs. Anything else is returned as it is."""
+    if not isinstance(op, torch._ops.OpOverloadPacket):
+        return op
+    return getattr(op, _C._jit_resolve_packet(op._qualified_op_name, *args, **kwargs))
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether the op only calls other ops, which autograd then sees instead."""
+    has = functools.partial(has_kernel, op.name())
+    return has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA"))
+
+
+def call_composite(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def _plain_keysets() -> Iterator[int]:
+    def keys(*names: str) -> Any:
+        singles = [KeySet(getattr(_C.DispatchKey, name)) for name in names]
+        return singles[0] | keys(*names[1:]) if names[1:] else singles[0]
+
+    yield keys("CPU", "AutogradCPU").raw_repr()
+    yield keys("CUDA", "AutogradCUDA").raw_repr()
+    yield keys("CPU", "CUDA", "AutogradCUDA").raw_repr()
+
+
+PLAIN_KEYSETS = frozenset(_plain_keysets())
+"""`raw_repr()` of the key sets in which nothing stands between autograd and the device."""
+
+
+def call_below_autograd(op: Any, keyset: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return op.redispatch(keyset & _C._after_autograd_keyset, *args, **kwargs)
+
+
+def register_fake(op: Any, kernel: Callable[..., Any], library: torch.library.Library) -> None:
+    """`torch.library.register_fake` looks up its caller's source, at a fifth of our import time."""
+    entry = torch._library.simple_registry.singleton.find(op.name())
+    library._registration_handles.append(entry.fake_impl.register(kernel, "triton_ops", lib=library))
+
+
+class AtenOverrides:
+    """Python kernels in the place of aten's, until `remove`. `torch.library.Library` is much slower."""
+
+    def __init__(self) -> None:
+        self._library = _C._dispatch_library("IMPL", "aten", "")
+
+    def add(self, op: Any, key: str, kernel: Callable[..., Any]) -> None:
+        self._library.impl(op.name().removeprefix("aten::"), getattr(_C.DispatchKey, key), kernel, False)
+
+    def remove(self) -> None:
+        self._library.reset()
+
+
+def kernel_of(op: Any, key: str) -> Callable[..., Any]:
+    """The one that is registered now. It stays callable while another is in its place."""
+    return functools.partial(
+        torch.library.get_kernel(op, key).call_boxed, KeySet(getattr(_C.DispatchKey, key))
+    )
+
+
+def keys_of(x: Tensor) -> int:
+    """Its dispatch keys, which tell all that `has_hidden_meaning` asks for."""
+    return _C._dispatch_keys(x).raw_repr()
+
+
+def has_hidden_meaning(x: Tensor) -> bool:
+    """Whether its memory alone does not tell its values, or it has more to pass on than those."""
+    return x.is_neg() or x._is_zerotensor() or (hasattr(x, "has_names") and x.has_names())
+
+
+def _refusal(method: Callable[[Tensor], Tensor]) -> type[RuntimeError]:
+    try:
+        method(torch.empty(0, dtype=torch.bool, device="cpu"))
+    except NotImplementedError:
+        return NotImplementedError
+    except RuntimeError:
+        pass
+    return RuntimeError
+
+
+# What eager raises differs between versions.
+BOOL_ARITHMETIC_ERROR = _refusal(Tensor.neg)
+REDUCTION_DTYPE_ERROR = _refusal(Tensor.mean)
+
+deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
