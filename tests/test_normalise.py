@@ -138,6 +138,17 @@ def test_layer_norm_far_from_zero(width):
     check("layer_norm", 1e4 + rand(3, width), [width])
 
 
+@pytest.mark.parametrize(("name", "width"), [("layer_norm", 2), ("rms_norm", 1)])
+def test_a_gradient_that_only_eps_leaves(name, width):
+    x, g = 5 * rand(50, width), rand(50, width)
+
+    def gradient(ns, dtype):
+        leaf = x.to(dtype).requires_grad_()
+        return torch.autograd.grad(getattr(ns, name)(leaf, [width], eps=1e-5), leaf, g.to(dtype))[0].float()
+
+    torch.testing.assert_close(gradient(triton_ops, f32), gradient(functional, f64), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 def test_complex_rms_norm_falls_back_with_eagers_eps(dtype):
     z = 1e-4 * torch.complex(rand(3, 8), rand(3, 8)).to(dtype)

@@ -1,6 +1,7 @@
 """layer_norm and rms_norm. The private ops behind them also give each row's statistics, for the gradient."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -232,6 +233,12 @@ def default_eps(x: Tensor) -> float:
     return torch.finfo(dtypes.compute_type(dtypes.floating(x.dtype))).eps
 
 
+def _apply(op: Caller, x: Tensor, *affine: Tensor | None, rank: int, eps: float) -> Tensor:
+    """In a row with no more elements than statistics, the gradient's terms cancel but for what eps leaves."""
+    cancels = _compat.known_true(math.prod(x.shape[-rank:]) <= len(affine)) and x.is_floating_point()
+    return op(x, *affine, rank=rank, eps=eps, stats_dtype=torch.float64 if cancels else None)[0]
+
+
 def _public_layer_norm(
     x: Tensor,
     shape: Sequence[int],
@@ -239,15 +246,14 @@ def _public_layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Any:
-    return _layer_norm(x, weight, bias, rank=rank_of("layer_norm", x, shape), eps=eps)[0]
+    return _apply(_layer_norm, x, weight, bias, rank=rank_of("layer_norm", x, shape), eps=eps)
 
 
 def _public_rms_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Any:
-    return _rms_norm(
-        x, weight, rank=rank_of("rms_norm", x, shape), eps=default_eps(x) if eps is None else eps
-    )[0]
+    eps = default_eps(x) if eps is None else eps
+    return _apply(_rms_norm, x, weight, rank=rank_of("rms_norm", x, shape), eps=eps)
 
 
 def _in_float32(function: Any, *args: Any) -> Any:
