@@ -37,9 +37,13 @@ def _beside(number: Any, is_inexact: bool) -> Tensor:
 
 
 def _with_integers_promoted(twin: Twin, places: Sequence[int], args: Sequence[Any]) -> Sequence[Any]:
-    """Beside integers, a float becomes a tensor of the default dtype. A half type would round it."""
+    """Beside integers, a float becomes a tensor of the default dtype, which may round it more than aten does.
+
+    aten keeps it in fp32 beside a half type, and takes a divisor's inverse in fp64.
+    """
     default = torch.get_default_dtype()
-    if default not in dtypes.HALVES or len(places) != 2 or float not in (type(args[k]) for k in places):
+    rounds_more = default in dtypes.HALVES or twin.op.name == "div"
+    if not rounds_more or len(places) != 2 or float not in (type(args[k]) for k in places):
         return args
     # What aten refuses must reach it unchanged.
     kinds = () if twin.form == "in_place" else (*dtypes.INTEGERS, *[torch.bool] * (twin.op.name != "sub"))
