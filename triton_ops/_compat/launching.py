@@ -1,5 +1,6 @@
 """Compiles, loads and launches a Triton kernel."""
 
+import contextlib
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from triton.compiler import ASTSource
 from triton_ops._compat.device import current_stream
 
 _launch_hooks = triton.knobs.runtime
+_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 def compile_kernel(
@@ -25,7 +27,11 @@ def compile_kernel(
     """Compile one specialisation. The dicts are keyed by an argument's path through nested tuples."""
     hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
     source = ASTSource(kernel, dict(zip(kernel.arg_names, signature)), constants, hints)
-    compiled = triton.compile(source, target, options)
+    with contextlib.ExitStack() as settings:
+        if target.backend == "hip" and _VERSION < (3, 8):  # its buffer stores lose our hints on pointers
+            settings.enter_context(triton.knobs.amd.scope())
+            triton.knobs.amd.use_buffer_ops = False
+        compiled = triton.compile(source, target, options)
     if SHUFFLES_BYTES_WRONGLY and _shuffles_bytes(compiled):
         raise RuntimeError(
             f"Triton {triton.__version__} may miscompile our kernel for this layout of 1-byte elements. "
@@ -34,7 +40,7 @@ def compile_kernel(
     return compiled
 
 
-SHUFFLES_BYTES_WRONGLY = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
+SHUFFLES_BYTES_WRONGLY = _VERSION < (3, 9)
 """3.6 picks wrong bytes in some changes of layout within a warp. No plan is known to need one."""
 
 
