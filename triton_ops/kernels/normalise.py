@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from triton_ops import _compat
 from triton_ops._compat import jit
 from triton_ops.kernels import lookback
 from triton_ops.kernels.axis import Axis, in_vectors, offsets
@@ -64,6 +65,7 @@ class Task(NamedTuple):
     chains: Any  # with sums or a walk, each takes every so-many-th group of lanes
     pieces: Any
     stretch: Any  # the length of a piece
+    ahead: Any  # a program of a split line prefetches its piece of the lanes so much further on
     index_type: Any  # last: without a constant here, Triton 3.6 loses the nested ones in a loop
 
 
@@ -124,7 +126,7 @@ def _load(
 
 @jit
 def _block(operands: tl.tuple, first_lane: tl.tensor, start: tl.tensor, task: Task) -> tl.tuple:
-    """The streamed and the given inputs as they are stored, which takes fewer registers."""
+    """The streamed and the given inputs. Several stay as they are stored, which takes fewer registers."""
     first: tl.constexpr = task.roles.result + task.roles.stats + task.roles.weight_sum + task.roles.bias_sum
     block: tl.tuple = ()
     for i in tl.static_range(first, first + task.roles.streamed):
@@ -132,7 +134,31 @@ def _block(operands: tl.tuple, first_lane: tl.tensor, start: tl.tensor, task: Ta
     lane = first_lane + tl.arange(0, task.tile.width)
     for i in tl.static_range(first + task.roles.streamed, first + task.roles.streamed + task.roles.given):
         block += (tl.load(operands[i] + offsets(lane, task.lanes)[i], lane < task.lanes.size, other=0),)
-    return block
+    return _widened(block, task.form) if task.roles.streamed == 1 else block
+
+
+@jit
+def _widened(block: tl.tuple, form: Form) -> tl.tuple:
+    wide: tl.tuple = ()
+    for k in tl.static_range(len(block)):
+        wide += (convert(convert(block[k], form.reads_as[k]), form.wide),)
+    return wide
+
+
+@jit
+def _prefetch(operands: tl.tuple, first_lane: tl.tensor, start: tl.tensor, task: Task) -> None:
+    """Into the L2 cache. It keeps the memory busy while programs wait, and shortens what they wait for."""
+    first: tl.constexpr = task.roles.result + task.roles.stats
+    for i in tl.static_range(first, first + task.roles.streamed):
+        if not task.tile.across[i] and task.tile.width == 1:
+            burst: tl.constexpr = 512 // operands[i].dtype.element_ty.primitive_bitwidth
+            position = start + tl.arange(0, task.tile.length // burst) * burst
+            lane = tl.minimum(task.ahead, task.lanes.size - 1 - first_lane) + first_lane
+            at = (
+                offsets(lane, task.lanes)[i] + offsets(tl.minimum(position, task.line.size - 1), task.line)[i]
+            )
+            address = (operands[i] + at).to(tl.int64)
+            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)
 
 
 @jit
@@ -141,9 +167,9 @@ def _inputs(
 ) -> tl.tuple:
     """All of them, widened. The compiler drops the loads of those that go unused."""
     inputs: tl.tuple = ()
-    for k in tl.static_range(len(block)):
-        wide = convert(convert(block[k], task.form.reads_as[k]), task.form.wide)
-        inputs += (wide if k < task.roles.streamed else wide[:, None],)
+    wide = block if task.roles.streamed == 1 else _widened(block, task.form)
+    for k in tl.static_range(len(wide)):
+        inputs += (wide[k] if k < task.roles.streamed else wide[k][:, None],)
     stop: tl.constexpr = len(task.tile.vectors)
     for i in tl.static_range(stop - task.roles.weight - task.roles.bias, stop):
         inputs += (convert(_load(operands, i, first_lane, start, task), task.form.wide),)
@@ -325,6 +351,8 @@ def normalise_kernel(
     else:
         block = _block(operands, first_lane, start, task)
         summed: tl.constexpr = task.roles.weight_sum + task.roles.bias_sum
+        if not _compat.INTERPRETING and task.tile.seats and not summed and _compat.compiling_ptx():
+            _prefetch(operands, first_lane, start, task)
         if task.tile.seats or not summed:
             state = _tile_state(operands, block, summarise, first_lane, start, task)
             _publish(operands, state, first_lane, piece, task)

@@ -40,6 +40,7 @@ WHOLE = {1: Crew(32, 4), 2: Crew(16, 4), 0: Crew(16, 4, 128)}
 SUMMING_ACROSS = Crew(16, 4, 168)
 # A split line waits for its slowest piece, so more of it must be in flight.
 SPLIT = {1: Crew(32, 8, 64), 2: Crew(32, 8), 0: Crew(16, 8, 128)}
+PREFETCHED_BYTES = 4 << 20  # what the memory delivers in the time of a load or two
 MOST_WARPS = 16
 REGISTERS_PER_PROCESSOR = 1 << 16
 LEAST_SEGMENTS = 8  # neighbouring threads then read a cache line at once
@@ -179,6 +180,7 @@ def _launch(job: Job) -> Launch:
         TRITON_TYPES[job.wide], tuple(TRITON_TYPES[x.computed_as] for x in inputs), coarse, normaliser.variant
     )
     types = [job.wide if i in job.sums else stream.dtype for i, stream in enumerate(job.streams)]
+    line_bytes = count(line) * sum(x.dtype.itemsize for x in inputs[: roles.streamed])
     args = (
         tuple(map(pointer, types + [torch.int64] * (pieces > 1))),
         *normaliser[:3],
@@ -193,6 +195,7 @@ def _launch(job: Job) -> Launch:
             integer(job.chains, bits),
             integer(pieces, bits),
             integer(stretch, bits),
+            integer(-(-PREFETCHED_BYTES // max(1, line_bytes)), bits),
             TRITON_TYPES[torch.int32 if bits == 32 else torch.int64],
         ),
     )

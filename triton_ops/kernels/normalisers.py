@@ -62,11 +62,18 @@ def _masked(x: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 
 @jit
+def _term(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    """exp(x). With `coarse` it is 256 times that, so that the quick form's flush to 0 loses no bfloat16."""
+    return maths.quick_exp2(x * 1.4426950408889634 + 8) if coarse else maths.exp(x)
+
+
+@jit
 def _peak_and_total(
     inputs: tl.tuple, exists: tl.tensor, count: tl.tensor, roles: Roles, form: Form
 ) -> tl.tuple:
     peak = tl.max(_masked(inputs[0], exists), 1)  # a NaN reaches the total all the same
-    return peak, tl.sum(tl.where(exists, maths.exp(inputs[0] - _shift(peak), form.coarse), 0), 1)
+    total = tl.sum(tl.where(exists, _term(inputs[0] - _shift(peak), form.coarse), 0), 1)
+    return peak, total * (1 / 256) if form.coarse else total
 
 
 @jit
@@ -84,7 +91,8 @@ def _softmax(
     if form.variant:
         return shifted - maths.unary(state[1], "log")[:, None], (), ()
     else:
-        return maths.exp(shifted, form.coarse) * maths.reciprocal(state[1], form.coarse)[:, None], (), ()
+        total = state[1] * 256 if form.coarse else state[1]
+        return _term(shifted, form.coarse) * maths.reciprocal(total, form.coarse)[:, None], (), ()
 
 
 def softmax(*, logs: bool) -> Normaliser:
