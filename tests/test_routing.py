@@ -18,6 +18,7 @@ from triton_ops.integrations import gains, routed_kernel, routing
 from triton_ops.integrations.routed_kernel import why_not_ours
 from triton_ops.integrations.twins import twins
 from triton_ops.testing import assert_matches_eager
+from triton_ops.testing.calls import parse
 from triton_ops.testing.compare import tensors_in
 from triton_ops.testing.replay import Replay
 
@@ -355,7 +356,12 @@ def test_enable_for_weighs_gains_against_costs(auto_route_here, monkeypatch, cap
     times = iter(routed_times)
     monkeypatch.setattr(tuning, "_saved_microseconds", lambda line: 100)
     monkeypatch.setattr(tuning, "_eager_call_microseconds", lambda: 10)
-    monkeypatch.setattr(tuning, "_step_microseconds", lambda _, policy: next(times) if policy.twins else 1000)
+
+    def microseconds(_, policy):
+        routed = set(map(routed_kernel.label, policy.twins))
+        return 1300 if "aten.mul" in routed else next(times) if routed else 1000
+
+    monkeypatch.setattr(tuning, "_step_microseconds", microseconds)
     x = rand(8, 8)
 
     def step():
@@ -365,7 +371,21 @@ def test_enable_for_weighs_gains_against_costs(auto_route_here, monkeypatch, cap
     assert ran_ours(step) == set(chosen) == set(choice.ops)
     triton_ops.disable()
     assert choice.estimates == (("aten.cumsum", 1, 1, 100, 25), ("aten.mul", 21, 1, 100, 185))
-    assert ("expects to save 75 µs" if chosen else "routes nothing") in capsys.readouterr().out
+    assert ("expects to save 90 µs" if chosen else "routes nothing") in capsys.readouterr().out
+
+
+def test_enable_for_keeps_the_best_few_where_all_would_lose(auto_route_here, monkeypatch):
+    def microseconds(_, policy):
+        return {0: 1000, 1: 980, 2: 950, 4: 1100}[len(set(map(routed_kernel.label, policy.twins)))]
+
+    savings = {"cumsum": 900, "cumprod": 700, "sum": 500, "amax": 300}
+    monkeypatch.setattr(tuning, "_saved_microseconds", lambda line: savings[parse(line, 0).op.split(".")[1]])
+    monkeypatch.setattr(tuning, "_eager_call_microseconds", lambda: 10)
+    monkeypatch.setattr(tuning, "_step_microseconds", microseconds)
+    x = rand(8, 8)
+    choice = triton_ops.enable_for(lambda: [getattr(x, name)(0) for name in savings], verbose=False)
+    triton_ops.disable()
+    assert (choice.ops, choice.expected_gain_us) == (("aten.cumsum", "aten.cumprod"), 50)
 
 
 def test_enable_for_small_calls_routes_nothing():

@@ -2,9 +2,10 @@
 
 import collections
 import functools
+import operator
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from triton_ops.integrations import routing
 from triton_ops.integrations.routed_kernel import Kernel, label, why_not_ours
 from triton_ops.integrations.twins import Twin
 
-# What routing adds to the host's time for a call, in units of an eager call's.
+# What routing adds to the host's time for a call, in units of an eager call's, with both in a tight loop.
 _LEFT_TO_ATEN, _SENT_TO_US = 0.8, 2.5
 
 
@@ -42,7 +43,7 @@ class Choice:
     estimates: tuple[Estimate, ...]
     """For the ops that have calls to send to us, whether chosen or not."""
     step_us: tuple[float, float] | None = None
-    """The step's wall time without routing and with the candidates, if it was timed."""
+    """The step's wall time without routing and with the best set of ops, if it was timed."""
 
     def __str__(self) -> str:
         lines = [f"{'op':<36} {'calls':>6} {'to us':>6} {'saved µs':>9} {'cost µs':>8}"] * bool(
@@ -108,19 +109,26 @@ def _eager_call_microseconds() -> float:
 
 
 def _step_microseconds(step: Callable[[], object], chosen: routing.Policy) -> float:
+    """Of two in a row, as the host may start the second while the GPU ends the first."""
     with routing.applied(chosen):
         torch.cuda.synchronize()
         start = time.perf_counter()
         step()
+        step()
         torch.cuda.synchronize()
-        return 1e6 * (time.perf_counter() - start)
+        return 1e6 * (time.perf_counter() - start) / 2
 
 
-def _choose(step: Callable[[], object], repeats: int) -> tuple[routing.Policy, Choice]:
-    nothing, (calls, ours) = routing.Policy(frozenset()), _observe(step)
+def _policy_of(ops: Collection[str]) -> routing.Policy:
+    return routing.Policy(frozenset(twin for twin in routing.policy().twins if label(twin) in ops))
+
+
+def _estimate(step: Callable[[], object]) -> tuple[Estimate, ...]:
+    """Those that save most for their cost come first."""
+    calls, ours = _observe(step)
     if not ours:
-        return nothing, Choice((), 0, ())
-    with routing.applied(nothing):
+        return ()
+    with routing.applied(_policy_of(())):
         unit, estimates = _eager_call_microseconds(), []
         for op in sorted({label(twin) for twin in ours}):
             lines = [item for twin in ours if label(twin) == op for item in ours[twin].items()]
@@ -129,25 +137,36 @@ def _choose(step: Callable[[], object], repeats: int) -> tuple[routing.Policy, C
             estimates.append(
                 Estimate(op, total, sent, saved, unit * (_LEFT_TO_ATEN * (total - sent) + _SENT_TO_US * sent))
             )
-    estimates.sort(key=lambda each: each.cost_us - each.saved_us)
-    paying = {each.op: each.saved_us - each.cost_us for each in estimates if each.saved_us > each.cost_us}
-    chosen = routing.Policy(frozenset(twin for twin in routing.policy().twins if label(twin) in paying))
+    return tuple(sorted(estimates, key=lambda each: -each.saved_us / each.cost_us))
 
-    measured = None
-    if paying and repeats:  # where the host limits a step, time saved on the GPU is no gain
-        times = [[_step_microseconds(step, each) for each in (nothing, chosen)] for _ in range(repeats)]
-        measured = statistics.median(x for x, _ in times), statistics.median(x for _, x in times)
-        if any(with_them >= without for without, with_them in times):  # medians alone would follow the noise
-            chosen, paying = nothing, {}
-    return chosen, Choice(tuple(paying), sum(paying.values()), tuple(estimates), measured)
+
+def _choose(step: Callable[[], object], repeats: int) -> Choice:
+    estimates = _estimate(step)
+    ops = tuple(each.op for each in estimates if each.saved_us > 0)
+    if not (ops and repeats):
+        paying = {each.op: each.saved_us - each.cost_us for each in estimates if each.saved_us > each.cost_us}
+        return Choice(tuple(paying), sum(paying.values()), estimates)
+    # In a model, with the CPU's caches cold, a call costs several times the estimate. That is free only while
+    # the GPU limits the step, so the best few ops may gain where all of them lose.
+    sets = [(), *(ops[: 1 << k] for k in range((len(ops) - 1).bit_length() + 1))]
+    policies = list(map(_policy_of, sets))
+    without, *tried = zip(*([_step_microseconds(step, each) for each in policies] for _ in range(repeats)))
+    # Medians alone would follow the noise.
+    ranked = [(not all(map(operator.lt, times, without)), statistics.median(times)) for times in tried]
+    (is_unsure, best), ops = min(zip(ranked, sets[1:]))
+    measured = statistics.median(without), best
+    if is_unsure:
+        return Choice((), 0, estimates, measured)
+    return Choice(ops, measured[0] - best, estimates, measured)
 
 
 def enable_for(step: Callable[[], object], *, repeats: int = 3, verbose: bool = True) -> Choice:
     """`enable` only the ops that pay for their routing in `step`, and print the choice. `disable` undoes it.
 
-    It runs ``step()`` once to see its calls, and times those both ways on tensors of their own. If some ops
-    pay, it runs the step `repeats` more times with them and as often without, and keeps them if it was faster
-    each time. It restores torch's random state afterwards, but nothing else that the step changes.
+    It runs ``step()`` once to see its calls, and times those both ways on tensors of their own. Then it times
+    pairs of steps, `repeats` times each: without routing, and with the best 1, 2, 4 and so on of the ops. It
+    keeps the fastest set that gained each time. With `repeats=0` it goes by its estimates. It restores
+    torch's random state afterwards, but nothing else that the step changes.
     """
     if not callable(step):
         raise TypeError(
@@ -156,8 +175,8 @@ def enable_for(step: Callable[[], object], *, repeats: int = 3, verbose: bool = 
     if type(repeats) is not int or repeats < 0:
         raise ValueError(f"triton_ops.enable_for: repeats must be a whole number, not {repeats!r}")
     with torch.random.fork_rng(range(torch.cuda.device_count())):
-        chosen, choice = _choose(step, repeats)
-    routing.push(chosen)
+        choice = _choose(step, repeats)
+    routing.push(_policy_of(choice.ops))
     if verbose:
         print(choice)
     return choice
