@@ -27,6 +27,7 @@ Way = tuple[Step, Callable[[], contextlib.AbstractContextManager[Any]]]
 
 _ROUNDS, _ROUND_SECONDS = 7, 0.05
 _STEPS = (*architectures.ARCHITECTURES, "sampling", "decode")
+_GRAPHED = ("Swin", "ConvNeXt", "Llama")  # those that the host limits, or nearly
 
 
 def _step(name: str) -> Step:
@@ -67,6 +68,24 @@ def _routed(name: str) -> dict[str, Any]:
     settings = (contextlib.nullcontext, triton_ops.enabled, functools.partial(routing.applied, tuned))
     times = _milliseconds([(step, setting) for setting in settings])
     return {"name": name, **dict(zip(("eager", "enable", "enable_for"), times)), "choice": str(choice)}
+
+
+def _captured(step: Step) -> Step:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def _graphed(name: str) -> dict[str, Any]:
+    step = _step(name)
+    replays = [_captured(step)]
+    with triton_ops.enabled():
+        replays.append(_captured(step))
+    eager, ours = _milliseconds([(replay, contextlib.nullcontext) for replay in replays])
+    return {"name": name, "eager": eager, "enable": ours}
 
 
 def _scan(x: Tensor) -> Tensor:
@@ -123,6 +142,7 @@ def markdown(results: render.Results) -> str:
         [x["name"], f"{x['eager']:.2f}", *(beside(x["eager"], x[way]) for way in ("enable", "enable_for"))]
         for x in results["routed"]
     )
+    graphed = ([x["name"], f"{x['eager']:.2f}", beside(x["eager"], x["enable"])] for x in results["graphed"])
     compiled = (
         [x["name"], f"{x['inductor']:.2f}", beside(x["inductor"], x["ours"])] for x in results["compiled"]
     )
@@ -130,6 +150,8 @@ def markdown(results: render.Results) -> str:
         f"{render.heading(results)} transformers {architectures.transformers.__version__}.",
         "### Wall time of a step in ms",
         render.table(["step", "eager", "`enable()`", "`enable_for(step)`"], routed),
+        "### Wall time of a step in a CUDA graph, in ms",
+        render.table(["step", "eager", "`enable()`"], graphed),
         "### Wall time of a compiled function in ms",
         render.table(["function", "Inductor", '`backend="triton_ops"`'], compiled),
     ]
@@ -147,12 +169,14 @@ def main() -> int:
     device.get_ready(options.out)
     with ProcessPoolExecutor(len(names), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_fill_caches, names))
-    results: render.Results = device.setting(device.copy_bandwidth()) | {"routed": [], "compiled": []}
-    for name in names:
-        torch.cuda.empty_cache()
-        kind, row = ("routed", _routed(name)) if name in _STEPS else ("compiled", _compiled(name))
-        results[kind].append(row)
-        print(*row.values(), flush=True)
+    results: render.Results = device.setting(device.copy_bandwidth())
+    kinds = ("routed", _routed, _STEPS), ("compiled", _compiled, _FUNCTIONS), ("graphed", _graphed, _GRAPHED)
+    for kind, measure, its_names in kinds:
+        results[kind] = []
+        for name in (name for name in names if name in its_names):
+            torch.cuda.empty_cache()
+            results[kind].append(row := measure(name))
+            print(*row.values(), flush=True)
     (options.out / "steps.json").write_text(json.dumps(results, indent=1) + "\n")
     (options.out / "steps.md").write_text(tables := markdown(results))
     print(tables)

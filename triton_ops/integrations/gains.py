@@ -17,7 +17,7 @@ from triton_ops.ops.scan import ScanOp
 TOO_SMALL = "too small to gain"
 NO_GAIN = "aten is as fast on this layout"
 
-# Below these, the GPU saves less than a routed call costs the host, which is about 25 µs.
+# Below these, the GPU saves less than a routed call costs the host, which is at least 25 µs.
 _LEAST_ELEMENTS = 3 << 22
 _LEAST_SCANNED = 1 << 20
 _LEAST_FOR_TOPK = 1 << 18
@@ -66,14 +66,14 @@ def _eager_reads_vectors(op: Op, tensors: Sequence[Tensor], result: torch.dtype)
 
 
 def _eager_keeps_up(op: NormalisingOp, values: Values) -> bool:
-    """Its log_softmax runs at the speed of memory on some widths."""
-    if "log_softmax" not in op.name:
+    """Its softmax and log_softmax run at the speed of memory on some widths."""
+    if op.name not in ("softmax", "log_softmax", "_log_softmax_backward"):
         return False
     x, dim = values[0], op.split(values)[1]["dim"]
     is_half, width = x.dtype in dtypes.HALVES, x.shape[dim] if x.ndim else 1
-    if op.name == "log_softmax":
+    if op.name != "_log_softmax_backward":
         return not is_half and width <= _NARROW
-    return width > _NARROW if is_half else width <= _WIDE
+    return _NARROW < width <= _WIDE if is_half else width <= _WIDE
 
 
 def why_not_faster_than_eager(bound: Bound) -> str | None:
