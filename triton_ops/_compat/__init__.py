@@ -57,6 +57,12 @@ from triton_ops._compat.dispatcher import (
     pick_overload,
     register_fake,
 )
+from triton_ops._compat.distributed import (
+    implicit_replication,
+    is_dtensor_type,
+    register_dtensor_rule,
+    replicates_implicitly,
+)
 from triton_ops._compat.language import (
     INTERPRETING,
     apply_in_float64,
@@ -118,12 +124,14 @@ __all__ = [
     "has_kernel",
     "has_tangent",
     "hide_from_dynamo",
+    "implicit_replication",
     "in_backward",
     "in_interpreter",
     "increment_version",
     "inductor_settings",
     "interpreting",
     "is_composite",
+    "is_dtensor_type",
     "is_jit",
     "is_op",
     "jit",
@@ -138,7 +146,9 @@ __all__ = [
     "pick_overload",
     "primal",
     "reduce",
+    "register_dtensor_rule",
     "register_fake",
+    "replicates_implicitly",
     "reset_cuda_graphs",
     "set_autograd_modes",
     "shares_storage",

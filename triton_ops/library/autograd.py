@@ -10,7 +10,7 @@ from torch import Tensor
 
 from triton_ops import _compat
 from triton_ops.library import writes
-from triton_ops.library.derivatives import Derivatives
+from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.execute import execute, fall_back
 from triton_ops.library.op import NOT_STRIDED, Outs, Values, is_strided
 from triton_ops.library.overload import Overload, as_tensors
@@ -62,6 +62,12 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
     assert derivatives
     modes = _compat.autograd_modes() if _compat.transforms_active() else None
     call = _Call(overload, keyset, modes, forward, {}, {}, set())
+    if keyset.raw_repr() not in _compat.PLAIN_KEYSETS and any(
+        _compat.is_dtensor_type(type(x)) for x in values
+    ):
+        from triton_ops.library import sharded
+
+        call.sharding = sharded.plan(overload, values, outs)[0]
     for position, operand in enumerate(values[: len(op.operands)]):
         if isinstance(operand, Tensor) and (forward or operand.requires_grad):
             for need in derivatives.needs(position, forward):
@@ -88,6 +94,7 @@ class _Call:
     tensors: dict[str, Tensor]
     constants: dict[str, Any]
     others: set[str]  # the needs that are no argument
+    sharding: Any = None  # of DTensors
 
     def keep(self, need: str, values: Values, outs: Outs) -> None:
         position = self.overload.positions.get(need)
@@ -122,7 +129,7 @@ def _forward(ctx: Any, *arguments: Any) -> Any:
         named = zip(overload.op.outputs, as_tensors(result))
         tensors = tensors | {name: output for name, output in named if name in call.others}
     ctx.overload, ctx.tensor_names, ctx.constants = overload, tuple(tensors), call.constants
-    ctx.needs_operands = "operands" in call.others
+    ctx.needs_operands, ctx.sharding = "operands" in call.others, call.sharding
     ctx.save_for_backward(*tensors.values())
     ctx.set_materialize_grads(False)
     if call.forward:
@@ -139,17 +146,23 @@ def _saved(ctx: Any, tensors: tuple[Tensor, ...]) -> dict[str, Any]:
 
 
 def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    if all(gradient is None for gradient in gradients):
+        return (None,) * len(ctx.needs_input_grad)
+    saved = _saved(ctx, ctx.saved_tensors)
+    if ctx.sharding:
+        return tuple(ctx.sharding.backward(functools.partial(_differentiate, ctx), gradients, saved))
+    return tuple(_differentiate(ctx, gradients, saved))
+
+
+def _differentiate(ctx: Any, gradients: Tensors, saved: Saved) -> Tensors:
     # The engine casts each gradient to its operand's dtype.
     results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    if any(gradient is not None for gradient in gradients):
-        derivatives: Derivatives = ctx.overload.derivatives
-        wanted = ctx.needs_input_grad[: len(ctx.shapes)]
-        for position, full in enumerate(
-            derivatives.backward(gradients, _saved(ctx, ctx.saved_tensors), wanted)
-        ):
-            if full is not None and wanted[position]:
-                results[position] = _sum_to(full, ctx.shapes[position]) if ctx.shapes[1:] else full
-    return tuple(results)
+    derivatives: Derivatives = ctx.overload.derivatives
+    wanted = ctx.needs_input_grad[: len(ctx.shapes)]
+    for position, full in enumerate(derivatives.backward(gradients, saved, wanted)):
+        if full is not None and wanted[position]:
+            results[position] = _sum_to(full, ctx.shapes[position]) if ctx.shapes[1:] else full
+    return results
 
 
 def _sum_to(gradient: Tensor, shape: torch.Size) -> Tensor:
@@ -159,7 +172,9 @@ def _sum_to(gradient: Tensor, shape: torch.Size) -> Tensor:
     dims = [dim for dim, size in enumerate(gradient.shape) if _is_one(kept[dim]) and not _is_one(size)]
     if dims:
         gradient = torch.ops.triton_ops.sum.default(gradient, dims, True, dtype=gradient.dtype)
-    return gradient.squeeze(tuple(range(added))) if added > 0 else gradient
+    for _ in range(added):  # DTensor takes one dim at a time
+        gradient = gradient.squeeze(0)
+    return gradient
 
 
 def _is_one(size: Any) -> bool:

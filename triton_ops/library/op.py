@@ -13,6 +13,7 @@ from triton_ops import dtypes
 from triton_ops.iterator import SCALAR, Layout
 from triton_ops.kernels.launch import VECTOR_BYTES, Launch, Stages, Stream
 from triton_ops.library.derivatives import Derivatives
+from triton_ops.library.frame import Frame
 
 Values = tuple[Any, ...]
 """The arguments of a call in schema order, defaults filled in, without those to be written."""
@@ -185,6 +186,10 @@ class Op(ABC):
         `samples` are the arguments as the mapped function sees them. An op that is `composed` needs none.
         """
         raise NotImplementedError(f"vmap: triton_ops.{self.name} has no batching rule")
+
+    def frame(self, values: Values) -> Frame:
+        """DTensor: the dims by which a call may be split among ranks."""
+        return Frame()
 
 
 class CountedOp(Op):

@@ -66,6 +66,7 @@ def _implement(registered: Overload, library: torch.library.Library) -> None:
         library.impl(name, elsewhere, key)
     library.impl(name, autograd_kernel(registered), "Autograd", with_keyset=True)
     _compat.register_fake(handle, partial(tracing.fake, registered), library)
+    _compat.register_dtensor_rule(handle, partial(tracing.on_dtensors, registered))
     if op.fuses or form != "new":
         rule = partial(tracing.decompose, registered)
         torch.library.register_torch_dispatch(handle, _compat.FunctionalTensorMode, rule, lib=library)

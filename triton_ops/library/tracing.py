@@ -1,4 +1,4 @@
-"""What an overload does on fake, functional and batched tensors, and under autocast."""
+"""What an overload does on fake, functional, batched and sharded tensors, and under autocast."""
 
 import functools
 import hashlib
@@ -71,9 +71,11 @@ def fake(registered: Overload, *args: Any, **kwargs: Any) -> Any:
 
 @_compat.hide_from_dynamo
 def decompose(
-    registered: Overload, mode: Any, _op: Any, _types: Any, args: Values, kwargs: dict[str, Any]
+    registered: Overload, mode: Any, _op: Any, types: Any, args: Values, kwargs: dict[str, Any]
 ) -> Any:
     """Under torch.compile a write becomes a new tensor and a copy, and an op that fuses becomes aten's."""
+    if any(map(_compat.is_dtensor_type, types)):  # we are called again for the shards
+        return NotImplemented
     with mode:
         if not registered.op.fuses:
             return functionalize(registered, *args, **kwargs)
@@ -85,6 +87,15 @@ def decompose(
         return _write_through(
             lambda values: overload.functional.call_aten(values, ()), overload, values, outs
         )
+
+
+@_compat.hide_from_dynamo
+def on_dtensors(
+    registered: Overload, _kind: Any, _op: Any, _types: Any, args: Values, kwargs: dict[str, Any]
+) -> Any:
+    from triton_ops.library import sharded
+
+    return sharded.run(*registered.bind(tuple(args), kwargs))
 
 
 @_compat.hide_from_dynamo

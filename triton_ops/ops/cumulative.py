@@ -9,9 +9,10 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops.kernels import monoids
 from triton_ops.library import Param
+from triton_ops.library.frame import Peers
 from triton_ops.ops import scans_in_aten
 from triton_ops.ops.autocast import in_float32
-from triton_ops.ops.pointwise.arithmetic import mul, neg
+from triton_ops.ops.pointwise.arithmetic import add_, mul, neg
 from triton_ops.ops.pointwise.copies import to
 from triton_ops.ops.recurrence import DIM, OPTIONS, adjoint, float_result, mul_absorbing, recur
 from triton_ops.ops.scan import scan
@@ -52,8 +53,24 @@ def _cumsum_tangent(t: Tensor, dim: int | None, reverse: bool, exclusive: bool) 
     return cumsum(t, dim, reverse=reverse, exclusive=exclusive)
 
 
+def _cumsum_over_shards(
+    peers: Peers, self: Tensor, *, dim: int | None, dtype: torch.dtype | None, **options: bool
+) -> Tensor:
+    """Each shard's scan, and the totals of those before it."""
+    result = _sum_type(self, dtype)
+    wide = torch.int64 if dtypes.is_integral(result) else dtypes.compute_type(result)
+    self = to(self, result) if wide != result else self
+    total = torch.ops.triton_ops.sum.default(self, [dim or 0], True, dtype=wide)
+    before = peers.own(cumsum(peers.stacked(total), 0, reverse=options["reverse"], exclusive=True))
+    return to(add_(_cumsum(self, dim=dim, dtype=wide, **options), before), result)
+
+
 _cumsum = scan(
-    monoid=monoids.total, grads=(_cumsum_grad,), tangents=(_cumsum_tangent,), **_accumulating("cumsum", 0)
+    monoid=monoids.total,
+    exchange=_cumsum_over_shards,
+    grads=(_cumsum_grad,),
+    tangents=(_cumsum_tangent,),
+    **_accumulating("cumsum", 0),
 )
 
 

@@ -19,6 +19,7 @@ from triton_ops.kernels.states import accumulator
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.caller import Caller, as_number
 from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.frame import Frame
 from triton_ops.library.op import (
     Plan,
     batch_first_in_all,
@@ -180,6 +181,14 @@ class _Indexing(Op):
             steps.append((copy(target, table), (0, place)))
         bits = 64 if any("64" in launch.path for launch, _ in steps) else 32
         return Stages(tuple(steps), ((size, wide),) * widens, f"{kind}, {bits}-bit")
+
+    def frame(self, values: Values) -> Frame:
+        (table, *others), params = self.split(values)
+        aligned = others[self.by_slices :]
+        if any(x.ndim != table.ndim for x in aligned):
+            return Frame()
+        unequal = [k for k, size in enumerate(table.shape) if any(x.shape[k] != size for x in aligned)]
+        return Frame(table.shape, [wrap_dim(params["dim"], table.ndim), *unequal], apart=[1] * self.by_slices)
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         """In the form of `gather` or `scatter_add`."""

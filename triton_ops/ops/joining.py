@@ -16,6 +16,7 @@ from triton_ops.kernels.launch import pass_tensor
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.caller import Caller
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
+from triton_ops.library.frame import Frame
 from triton_ops.library.op import Plan, batch_first_in_all, layout_of, one_device, stream_of, wrap_dim
 
 
@@ -62,6 +63,14 @@ class _Join(Op):
                 filled += shape[dim]
         launches = pieces_plan.plan(stream_of(target), list(map(stream_of, tensors)), parts)
         return Plan(launches, [(position, pass_tensor) for position in range(len(tensors))])
+
+    def frame(self, values: Values) -> Frame:
+        *tensors, dim = values
+        shape = max((x.shape for x in tensors), key=len)
+        dim, dims = wrap_dim(dim, len(shape) + self.adds_dim), range(len(shape))
+        return (
+            Frame(shape, outputs=[[*dims[:dim], None, *dims[dim:]]]) if self.adds_dim else Frame(shape, [dim])
+        )
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         *tensors, dim = values

@@ -15,6 +15,7 @@ from triton_ops.kernels import normalisers
 from triton_ops.library import Output, Outs, Param, Values, register
 from triton_ops.library.caller import Caller
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
+from triton_ops.library.frame import Frame, Labels
 from triton_ops.library.op import contiguous_layout, one_device
 from triton_ops.library.register import LIBRARY
 from triton_ops.ops.normalising import (
@@ -83,6 +84,11 @@ class _Gradients(NormalisingOp):
                 shapes, _gradient_types(x, weight, params.get("bias_dtype")), wanted
             )
         )
+
+    def frame(self, values: Values) -> Frame:
+        frame, (_, params) = super().frame(values), self.split(values)
+        labels: list[Labels] = [range(len(frame.shape)), *[[None] * params["rank"]] * 2]
+        return frame._replace(outputs=[x if flag else [None] for x, flag in zip(labels, params["wanted"])])
 
     def work(self, g: Tensor, *_: Any, rank: int, wanted: Sequence[bool], **__: Any) -> Work:  # type: ignore[override]
         roles = zip(("result", "weight_sum", "bias_sum"), wanted)

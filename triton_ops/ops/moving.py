@@ -17,6 +17,7 @@ from triton_ops.kernels.pieces_plan import Piece, offset
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.caller import as_number
 from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.frame import Frame
 from triton_ops.library.op import Plan, contiguous_layout, layout_of, stream_of, wrap_dim
 from triton_ops.ops.pointwise.feeds import feed
 from triton_ops.ops.pointwise.promotion import range_of
@@ -46,6 +47,10 @@ class _Flip(Op):
         last = [size - 1 if dim in flipped else 0 for dim, size in enumerate(shape)]
         backwards = tuple(-stride if dim in flipped else stride for dim, stride in enumerate(strides))
         return _copied(x, targets[0], [Piece((0,) * x.ndim, shape, 0, backwards, offset(last, strides))])
+
+    def frame(self, values: Values) -> Frame:
+        x, dims = values
+        return Frame(x.shape, [wrap_dim(dim, x.ndim) for dim in dims])
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         return values[0].movedim(batch_dims[0], 0), _batched_dims(values[1], samples[0].ndim)
@@ -126,6 +131,10 @@ class _Roll(Op):
             parts.append(Piece(place, box, 0, strides, offset(corner, strides)))
         return _copied(x, target, parts)
 
+    def frame(self, values: Values) -> Frame:
+        x, _, dims = values
+        return Frame(x.shape, [wrap_dim(dim, x.ndim) for dim in dims] or range(x.ndim))
+
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         x, (_, shifts, dims) = values[0].movedim(batch_dims[0], 0), values
         if dims:
@@ -203,6 +212,14 @@ class _Pad(Op):
         filler, encode = feed(value, x.dtype, x.device, "pad: value", range_of(x.dtype), default=0)
         launches = pieces_plan.plan(stream_of(target), [stream_of(x), filler], parts)
         return Plan(launches, [(0, pass_tensor), (3, encode)])
+
+    def frame(self, values: Values) -> Frame:
+        x, pad, *_ = values
+        return (
+            Frame(x.shape, [dim for dim, sides in enumerate(_margins(pad, x.ndim)) if any(sides)])
+            if values[2] == "constant"
+            else Frame()
+        )
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         return values[0].movedim(batch_dims[0], 0), *values[1:]

@@ -15,6 +15,7 @@ from triton_ops.kernels.launch import pass_tensor, processor_count
 from triton_ops.kernels.normalise import Roles
 from triton_ops.kernels.normalisers import Normaliser
 from triton_ops.library import Op, Output, Values
+from triton_ops.library.frame import Frame
 from triton_ops.library.op import Plan, stream_of
 from triton_ops.ops import totals
 from triton_ops.ops.pointwise.arithmetic import add, mul, sub
@@ -46,6 +47,10 @@ class NormalisingOp(Op):
 
     @abstractmethod
     def work(self, *operands: Any, **params: Any) -> Work: ...
+
+    def frame(self, values: Values) -> Frame:
+        operands, params = self.split(values)
+        return Frame(operands[0].shape, self.work(*operands, **params).dims)
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         operands, params = self.split(values)

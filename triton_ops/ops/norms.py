@@ -11,12 +11,22 @@ from triton_ops import _compat, dtypes
 from triton_ops.kernels import norms
 from triton_ops.library import Param
 from triton_ops.library.caller import as_number
+from triton_ops.library.frame import Peers
 from triton_ops.ops import totals
 from triton_ops.ops.autocast import in_float32
 from triton_ops.ops.extrema import matches, share_among
 from triton_ops.ops.norm_slopes import times_sign, weighted_power
 from triton_ops.ops.pointwise.copies import to
-from triton_ops.ops.reduction import DIMS, DTYPE, KEEPDIM, Dims, empty_dims, reduction, with_dims_kept
+from triton_ops.ops.reduction import (
+    DIMS,
+    DTYPE,
+    KEEPDIM,
+    Dims,
+    empty_dims,
+    reduced_dims,
+    reduction,
+    with_dims_kept,
+)
 
 
 def as_order(op: str, name: str, value: Any) -> Any:
@@ -84,6 +94,29 @@ def _tangent(t: Tensor, self: Tensor, out: Tensor, ord: float, dim: Dims, keepdi
     return totals.sum_shares(shares, dim, keepdim)
 
 
+def neutral_for(p: float) -> float:
+    """An element that leaves a norm as it is."""
+    return math.inf if p < 0 else 0
+
+
+def join_norms(parts: Tensor, p: float, norm: Callable[..., Tensor] | None = None) -> Tensor:
+    """From the norms of the parts, along dim 0. Unlike sums of powers, they keep to the result's range."""
+    return (norm or vector_norm)(parts, 1 if p == 0 else p, 0)
+
+
+def _over_shards(
+    peers: Peers, self: Tensor, *, ord: float, dim: Dims, keepdim: bool, dtype: torch.dtype | None, count: int
+) -> Tensor:
+    result = dtype or self.dtype
+    if empty_dims(self, dim):
+        dims = reduced_dims(dim, self.ndim)
+        self = self.new_full(
+            [1 if k in dims else size for k, size in enumerate(self.shape)], neutral_for(ord)
+        )
+    part = vector_norm(self, ord, dim, keepdim, dtype=dtypes.compute_type(result))
+    return to(join_norms(peers.stacked(part), ord), result)
+
+
 _vector_norm = reduction(
     "vector_norm",
     lambda self, result, ord, **_: norms.norm(result, ord),
@@ -94,6 +127,7 @@ _vector_norm = reduction(
     tangent=_tangent,
     autocast=in_float32(dtype_position=4),
     fuses=False,
+    exchange=_over_shards,
 )
 
 

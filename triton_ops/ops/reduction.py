@@ -1,5 +1,6 @@
 """The reduction family: an op is a reducer, a dtype rule and its derivatives."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
 from triton_ops.kernels.reducers import Reducer
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.frame import Frame
 from triton_ops.library.op import (
     Plan,
     check_dtype,
@@ -79,6 +81,8 @@ class ReductionOp(Op):
     """From the result's dtype and that of `out`."""
     no_dims_are_all: bool = True
     """Otherwise an empty list reduces nothing."""
+    exchange: Callable[..., Tensor] | None = None
+    """As in `Frame`. It also gets the `count` of the reduced elements in all shards."""
 
     def values_for(self, values: Values, outs: Outs) -> Values:
         operands, params = self.split(values)
@@ -118,6 +122,13 @@ class ReductionOp(Op):
         streams.append(stream_of(x))
         reducer = self.reducer(x, targets[0].dtype, **params)
         return Plan(reduce_plan.plan(reducer, dims, streams, processor_count(x.device)), [(0, pass_tensor)])
+
+    def frame(self, values: Values) -> Frame:
+        (x,), params = self.split(values)
+        dims = self._dims(params, x.ndim)
+        kept = [each for each in range(x.ndim) if params.get("keepdim") or each not in dims]
+        exchange = self.exchange and functools.partial(self.exchange, count=reduced_count(x.shape, dims))
+        return Frame(x.shape, dims, [kept] * len(self.outputs), exchange=exchange)
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         (x,), params = self.split(values)

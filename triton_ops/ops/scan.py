@@ -16,6 +16,7 @@ from triton_ops.kernels.monoids import Monoid
 from triton_ops.library import Op, Output, Outs, Values, register
 from triton_ops.library.caller import Caller
 from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.frame import Frame
 from triton_ops.library.op import (
     Plan,
     batch_first,
@@ -38,6 +39,8 @@ class ScanOp(Op):
     """From the operands, and from `dtype` if that is a param. It also raises the op's own errors."""
     reverse: bool = False
     """Where that is no param."""
+    exchange: Callable[..., Tensor] | None = None
+    """As in `Frame`."""
 
     def values_for(self, values: Values, outs: Outs) -> Values:
         operands, params = self.split(values)
@@ -82,6 +85,15 @@ class ScanOp(Op):
         )
         launch = scan_plan.plan(scan, streams, processor_count(targets[0].device))
         return Plan(launch, [(position, pass_tensor) for position in range(len(operands))])
+
+    def frame(self, values: Values) -> Frame:
+        operands, params = self.split(values)
+        shape = common_shape(operands)
+        if params["dim"] is None and len(shape) != 1:
+            return Frame()
+        return Frame(
+            shape, _scanned_dims(params["dim"], len(shape)), exchange=self.exchange, needs_order=True
+        )
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         operands, params = self.split(values)

@@ -10,6 +10,7 @@ from triton_ops.kernels import topk_plan
 from triton_ops.kernels.launch import pass_tensor
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.frame import Frame
 from triton_ops.library.op import (
     Plan,
     check_dtype,
@@ -44,6 +45,9 @@ class _Topk(Op):
         return Plan(
             topk_plan.plan(best, indices, source, wrap_dim(dim, x.ndim), largest, sorts), [(0, pass_tensor)]
         )
+
+    def frame(self, values: Values) -> Frame:
+        return Frame(values[0].shape, [wrap_dim(values[2], values[0].ndim)])
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         x, k, dim, *rest = values

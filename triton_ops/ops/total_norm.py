@@ -14,9 +14,20 @@ from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.caller import as_list
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
+from triton_ops.library.frame import Frame, Peers
 from triton_ops.library.op import Plan, one_device, stream_of
 from triton_ops.ops import totals
-from triton_ops.ops.norms import as_order, has_identity, is_too_coarse, ties_with, vector_norm, weigh
+from triton_ops.ops.norms import (
+    as_order,
+    has_identity,
+    is_too_coarse,
+    join_norms,
+    neutral_for,
+    ties_with,
+    vector_norm,
+    weigh,
+)
+from triton_ops.ops.pointwise.copies import to
 from triton_ops.ops.reduction import empty_dims
 
 
@@ -26,6 +37,14 @@ def _common_type(tensors: Sequence[Tensor]) -> torch.dtype:
 
 def _with_elements(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return [x for x in tensors if not empty_dims(x, None)]
+
+
+def _over_shards(peers: Peers, *shards: Tensor, p: float) -> Tensor:
+    result = _common_type(shards)
+    counted = _with_elements([x for position, x in enumerate(shards) if peers.speaks_for(position)])
+    # It brings the type in which the part travels, and stands in where this rank has nothing to count.
+    neutral = shards[0].new_full((1,), neutral_for(p), dtype=dtypes.compute_type(result))
+    return to(join_norms(peers.stacked(_total_norm([*counted, neutral], p=p)), p), result)
 
 
 class _TotalNorm(Op):
@@ -47,6 +66,9 @@ class _TotalNorm(Op):
             raise RuntimeError(f"cannot compute the {p} norm of no elements")
         return (Output(iterator.SCALAR, _common_type(tensors), one_device({x.device for x in tensors})),)
 
+    def frame(self, values: Values) -> Frame:
+        return Frame(exchange=_over_shards)
+
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         (*tensors, p), (target,) = values, targets
         streams = [Stream(target.layout, target.dtype, target.dtype)]
@@ -57,7 +79,7 @@ class _TotalNorm(Op):
 
 def _joined(parts: Sequence[Tensor], p: float, norm: Callable[..., Tensor] = vector_norm) -> Tensor:
     """From the norms of the parts."""
-    return norm(torch.stack([part.to(parts[0].device) for part in parts]), 1 if p == 0 else p)
+    return join_norms(torch.stack([part.to(parts[0].device) for part in parts]), p, norm)
 
 
 def _composed(tensors: Sequence[Tensor], p: float, norm: Callable[..., Tensor] = vector_norm) -> Tensor:

@@ -1,5 +1,6 @@
 """sum, mean, prod and logsumexp."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from triton_ops import _compat, dtypes
 from triton_ops._compat import jit
 from triton_ops.kernels import maths, reducers
+from triton_ops.library.frame import Peers
 from triton_ops.library.writes import written
 from triton_ops.ops.autocast import in_float32
 from triton_ops.ops.cumulative import cumprod
@@ -57,6 +59,22 @@ def sum_shares(t: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return _sum(t, dim=dim, keepdim=keepdim, dtype=t.dtype)
 
 
+def _over_shards(
+    averages: bool,
+    peers: Peers,
+    self: Tensor,
+    *,
+    dim: Dims,
+    keepdim: bool,
+    dtype: torch.dtype | None,
+    count: int,
+) -> Tensor:
+    result = _widened(self, dtype)
+    wide = torch.int64 if dtypes.is_integral(result) else dtypes.compute_type(result)
+    total = peers.total(sum(to(self, result) if wide != result else self, dim, keepdim, dtype=wide))
+    return to(div(total, count) if averages else total, result)
+
+
 _sum = reduction(
     "sum",
     lambda self, result, **_: reducers.total(self.dtype, result),
@@ -64,6 +82,7 @@ _sum = reduction(
     result_type=_widened,
     grad=_spread,
     tangent=sum_shares,
+    exchange=functools.partial(_over_shards, False),
     autocast=_IN_FLOAT32,
     params=_PARAMS,
     dtypes_from_out=dtypes.SUPPORTED,
@@ -87,6 +106,7 @@ _mean = reduction(
     _over_dims(torch.mean),
     result_type=_mean_type,
     grad=_mean_grad,
+    exchange=functools.partial(_over_shards, True),
     tangent=lambda t, dim, keepdim: mean(t, dim, keepdim),
     params=_PARAMS,
     dtypes_from_out=dtypes.FLOATS,

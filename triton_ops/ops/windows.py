@@ -14,6 +14,7 @@ from triton_ops.kernels.launch import pass_tensor
 from triton_ops.kernels.windows import Side
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.frame import Frame
 from triton_ops.library.op import Plan, contiguous_layout, stream_of
 
 Pair = int | Sequence[int]
@@ -89,6 +90,12 @@ class _Windows(Op):
         image, columns = (targets[0], values[0]) if self.folds else (values[0], targets[0])
         streams = stream_of(image, least_rank=4), stream_of(columns, least_rank=3)
         return Plan(windows.plan(*streams, self._geometry(values), folds=self.folds), [(0, pass_tensor)])
+
+    def frame(self, values: Values) -> Frame:
+        x, rank = values[0], 3 if self.folds else 4
+        if x.ndim != rank:  # there is no batch
+            return Frame()
+        return Frame(x.shape, range(1, rank), [[0, *[None] * (3 if self.folds else 2)]])
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         x = values[0].movedim(batch_dims[0], 0)

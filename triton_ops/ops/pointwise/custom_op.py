@@ -15,6 +15,7 @@ from triton_ops.kernels.launch import Runner, Stages
 from triton_ops.kernels.program import Program, triton_types
 from triton_ops.library import Output, Outs, Values
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors, total
+from triton_ops.library.frame import Frame
 from triton_ops.library.op import ON_THE_CPU, Plan, common_shape, contiguous_layout, layout_of
 from triton_ops.library.overload import as_result, as_tensors
 from triton_ops.library.writes import written
@@ -107,6 +108,11 @@ class CustomOp(PointwiseOp):
 
     def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         return self._only_wanted(super().describe(values, outs), values)
+
+    def frame(self, values: Values) -> Frame:
+        frame, wanted = super().frame(values), self._wanted(self.split(values)[1])
+        labels = [range(len(frame.shape)) if k in wanted else [None] for k in range(len(self.outputs))]
+        return frame._replace(outputs=labels)
 
     def program(self, types: Types, params: Mapping[str, Any]) -> Program:
         count, results, wanted = (

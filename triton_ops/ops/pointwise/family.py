@@ -13,6 +13,7 @@ from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels import pointwise_plan
 from triton_ops.kernels.program import Program, Step, triton_types
 from triton_ops.library import Op, Output, Outs, Values
+from triton_ops.library.frame import Frame
 from triton_ops.library.op import (
     Plan,
     batch_first,
@@ -96,6 +97,9 @@ class PointwiseOp(Op):
             streams.append(stream)
             feeds.append((position, encode))
         return Plan(pointwise_plan.plan(self.program(types, params), streams), feeds)
+
+    def frame(self, values: Values) -> Frame:
+        return Frame(broadcast(self.split(values)[0]))
 
     def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         operands, params = self.split(values)

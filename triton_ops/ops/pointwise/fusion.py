@@ -17,6 +17,7 @@ from triton_ops.kernels.launch import TRITON_TYPES
 from triton_ops.kernels.program import Program
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.caller import Caller
+from triton_ops.library.frame import Frame
 from triton_ops.library.op import Plan, common_device, stream_of
 from triton_ops.library.register import REGISTERED
 from triton_ops.ops.pointwise import formulas
@@ -65,6 +66,9 @@ class _Fused(Op):
             raise RuntimeError("expected a floating point tensor")
         shape = broadcast(tensors)
         return (Output(Layout(shape, follow_operands(shape, *tensors)), result, common_device(tensors, ())),)
+
+    def frame(self, values: Values) -> Frame:
+        return Frame(broadcast(values[:-2]))
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         (*tensors, numbers, text), (target,) = values, targets

@@ -1,0 +1,344 @@
+"""The checks behind test_dtensor.py. As a script: DEVICE RANKS FOLDER CHECK..., on gloo over loopback."""
+
+import contextlib
+import datetime
+import functools
+import itertools
+import json
+import math
+import sys
+import traceback
+from pathlib import Path
+
+import custom_ops
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import registry
+import triton_ops as ours
+
+SHAPE = (4, 5, 3)  # on 3 ranks: an empty shard, a short one, and even ones
+
+
+class Eager:
+    vector_norm, linear_recurrence = map(staticmethod, (torch.linalg.vector_norm, registry.SCANS[-1].eager))
+
+    def __getattr__(self, name):
+        return getattr(functional if hasattr(functional, name) else torch, name)
+
+
+def rand(*shape, dtype=torch.float64):
+    return torch.randn(shape or SHAPE).to(DEVICE, dtype)
+
+
+def indices(size, *shape):
+    return torch.randint(size, shape).to(DEVICE)
+
+
+def spread(x, *placements, mesh=None):
+    """A dim that x lacks is replicated."""
+    placements = [Replicate() if getattr(each, "dim", -1) >= x.ndim else each for each in placements]
+    return distribute_tensor(x.detach().clone(), mesh or MESH, placements, src_data_rank=None)
+
+
+class Traffic(TorchDispatchMode):
+    """The collectives, each with the number of elements that this rank puts in."""
+
+    def __init__(self):
+        super().__init__()
+        self.sent = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if "c10d" in function.namespace and any(x in function.__name__ for x in ("all_", "scatter", "cast")):
+            self.sent.append((function.__name__.split(".")[0].removesuffix("_into_tensor"), args[0].numel()))
+        return function(*args, **(kwargs or {}))
+
+
+def compare(call, inputs, sharded, wrap=lambda f: f, reference=Eager(), **tolerances):  # noqa: B008
+    """Values and gradients against eager on whole tensors. Gives the traffic forward and backward."""
+
+    def run(function, tensors, like):
+        leaves = [x.requires_grad_() for x in tensors if x.is_floating_point()]
+        with Traffic() if watched else contextlib.nullcontext() as forward:
+            results = tree_leaves(function(*tensors))
+        floats = [y for y in results if y.requires_grad]
+        torch.manual_seed(1)
+        seeds = [like(rand(y.numel(), dtype=y.dtype).view(y.shape), y) for y in floats]
+        with Traffic() if watched else contextlib.nullcontext() as backward:
+            gradients = torch.autograd.grad(floats, leaves, seeds) if floats else ()
+        return [*results, *gradients], watched and (forward.sent, backward.sent)
+
+    function = wrap(plain := functools.partial(call, ours))
+    watched = function is plain
+    expected, _ = run(functools.partial(call, reference), inputs, lambda seed, _: seed)
+    found, traffic = run(function, sharded, lambda seed, y: spread(seed, *y.placements, mesh=y.device_mesh))
+    torch.testing.assert_close([x.full_tensor() for x in found], expected, **tolerances)
+    return traffic
+
+
+def calls():
+    """For each: the dims of SHAPE along which it works, the call, and its tensors."""
+    x, everything = rand, (0, 1, 2)
+    yield (), lambda ns, a, b: ns.add(a, b, alpha=2), x(), x()
+    yield (), lambda ns, a, b: ns.where(ns.lt(a, 0), ns.silu(a), b), x(3, 5, 4).permute(2, 1, 0), x()
+    yield (), lambda ns, a, b: ns.stack([a, b], 1), x(), x()
+    yield (1,), lambda ns, a, b: ns.cat([a, b], 1), x(), x(4, 2, 3)
+    yield (1,), lambda ns, a, b: ns.linear_recurrence(a, b, 1), x(), x()
+    for (
+        name
+    ) in "cumsum cumprod logcumsumexp cummax sum mean prod logsumexp amax argmin max any softmax".split():
+        yield (1,), lambda ns, a, name=name: getattr(ns, name)(a, 1), x()
+    yield (0, 2), lambda ns, a: ns.vector_norm(a, 2.3, (0, 2), True), x()
+    yield everything, lambda ns, a: (ns.prod(a), ns.min(a), ns.argmax(a), ns.roll(a, 7)), x()
+    yield everything, lambda ns, a: ns.cumprod(a) if ns is ours else a.flatten().cumprod(0), x()
+    yield (2,), lambda ns, a: ns.topk(a, 2), x()
+    yield (0,), lambda ns, a: ns.roll(ns.flip(a, [0]), 1, 0), x()
+    yield (2,), lambda ns, a: ns.pad(a, [2, -1]), x()
+    yield (1,), lambda ns, a, at: ns.gather(a, 1, at), x(), indices(5, 4, 2, 3)
+    yield (1,), lambda ns, a, at, b: ns.scatter_add(a, 1, at, b), x(), indices(5, *SHAPE), x()
+    yield everything, lambda ns, a, at: ns.index_select(a, 1, at), x(), indices(5, 3)
+    yield everything, lambda ns, a, at, b: ns.index_add(a, 0, at, b), x(), indices(4, 4), x()
+    yield everything, lambda ns, a, b: (ns.masked_select(a, b), ns.nonzero(b)), x(), x() > 0
+    yield (1, 2), lambda ns, a: ns.fold(ns.unfold(a, 2), (3, 2), 2), x(*SHAPE, 2)
+    yield everything, lambda ns, a, w, b: ns.layer_norm(a, [3], w, b), x(), x(3), x(3)
+    yield everything, lambda ns, a, w: ns.prelu(a, w), x(), x(5)
+    yield everything, lambda ns, a, b, c: ns.addcmul(a, b, c), x(), x(5, 1), x(1)[0]
+    yield everything, lambda ns, a, b: ns.sum(ns.cumsum(ns.mul(a, b), 1), 0), x(1, 1, 3), x(3)
+    yield (
+        everything,
+        lambda ns, a: (ns.prod(a, 1), ns.topk(a, 1, 0), ns.stack([a, a]), ns.amax(a, 2)),
+        x(1, 2, 3),
+    )
+
+
+def check_families():
+    for dim in range(3):
+        for number, (along, call, *inputs) in enumerate(calls()):
+            try:
+                traffic = compare(call, inputs, [spread(x, Shard(dim)) for x in inputs])
+                assert dim in along or traffic == ([], []), traffic
+            except Exception as error:
+                raise AssertionError(f"call {number}, sharded along {dim}") from error
+
+
+def check_replicated_weights():
+    inputs = rand(), rand(3), rand(3)
+    for call in (lambda ns, x, w, b: ns.layer_norm(x, [3], w, b), lambda ns, x, w, b: ns.addcmul(b, x, w)):
+        sharded = [spread(x, Shard(0) if x.ndim > 1 else Replicate()) for x in inputs]
+        forward, backward = compare(call, inputs, sharded)
+        assert not forward and all(size == 3 for _, size in backward)
+
+
+def check_mixed_placements():
+    def in_parts(x):
+        return DTensor.from_local(x / MESH.size(), MESH, [Partial()])
+
+    a, b = rand(), rand()
+    for sharded in ([spread(a, Shard(0)), spread(b, Shard(1))], [in_parts(a), spread(b, Shard(2))]):
+        compare(lambda ns, a, b: ns.sum(ns.mul(ns.exp(a), b), 0), [a, b], sharded)
+
+
+def check_your_own_ops():
+    def call(ns, gate, up):
+        return (custom_ops.swiglu if ns is ours else custom_ops.swiglu_in_torch)(gate, up)
+
+    for up in (rand(), rand() > 0):
+        inputs = [rand(), up]
+        assert compare(call, inputs, [spread(x, Shard(0)) for x in inputs]) == ([], [])
+
+
+def check_sums_exchange_partial_results():
+    x = rand(4, 50)
+    for name in ("sum", "mean"):
+        traffic = compare(lambda ns, x, name=name: getattr(ns, name)(x, 1), [x], [spread(x, Shard(1))])
+        assert traffic == ([("all_reduce", 4)], [])
+    halves = torch.tensor([60000.0, 60000, -60000, -60000, 1, 2], dtype=torch.half, device=DEVICE)
+    assert ours.sum(spread(halves, Shard(0))).full_tensor() == 3
+    counts = torch.full((4, 2), 100, dtype=torch.int8, device=DEVICE)
+    for dtype in (None, torch.int8, torch.bool):
+        compare(lambda ns, x, dtype=dtype: ns.sum(x, 0, dtype=dtype), [counts], [spread(counts, Shard(0))])
+
+
+def check_norms_exchange_partial_results():
+    x = rand(4, 6)
+    x[0, 0] = x[1, 0] = x[3, 0] = 9  # ties, unevenly spread
+    for p in (2.3, 3, 2, 1, 0.5, -1.5, math.inf, -math.inf):
+        forward, backward = compare(lambda ns, x, p=p: ns.vector_norm(x, p, 0), [x], [spread(x, Shard(0))])
+        assert forward == [("all_gather", 6)] and backward == [("all_reduce", 6)] * math.isinf(p)
+    assert ours.vector_norm(spread(x, Shard(0)), 0).full_tensor() == 24
+
+
+def check_norms_keep_precision_and_range():
+    x = rand(7)
+    for p in (math.pi, 3.0):  # in fp32, p would cost 8 digits
+        found = ours.vector_norm(spread(x, Shard(0)), p).full_tensor()
+        torch.testing.assert_close(found, torch.linalg.vector_norm(x, p), rtol=1e-14, atol=0)
+    for p, (dtype, scale) in itertools.product(
+        (2, 7.5), [(torch.float32, 1e30), (torch.float32, 1e-30), (torch.half, 1e4)]
+    ):
+        y = (x * scale).to(dtype)
+        found = ours.vector_norm(spread(y, Shard(0)), p).full_tensor()
+        torch.testing.assert_close(
+            found, torch.linalg.vector_norm(y.double(), p).to(dtype), atol=0, rtol=2 * torch.finfo(dtype).eps
+        )
+
+
+def check_total_norm():
+    inputs = [rand(4, 3), rand(5), rand(1, 7), rand(2)]
+    for p in (2, 2.3, -1, math.inf):
+
+        def call(ns, *tensors, p=p):
+            return (
+                ours.total_norm(tensors, p)
+                if ns is ours
+                else ns.vector_norm(torch.cat([x.flatten() for x in tensors]), p)
+            )
+
+        sharded = list(map(spread, inputs, [Shard(0), Replicate(), Shard(0), Shard(0)]))
+        assert compare(call, inputs, sharded)[0] == [("all_gather", 1)]
+
+
+def check_cumsum_exchanges_totals():
+    for size, reverse, exclusive in ((4, False, False), (50, True, False), (7, False, True)):
+
+        def call(_, x, reverse=reverse, exclusive=exclusive):
+            return ours.cumsum(x, 1, reverse=reverse, exclusive=exclusive)
+
+        x = rand(3, size)
+        assert compare(call, [x], [spread(x, Shard(1))]) == ([("all_gather", 3)],) * 2
+    for x in (rand(600) > 0, torch.ones(600, dtype=torch.bfloat16, device=DEVICE)):
+        found = ours.cumsum(spread(x, Shard(0)))
+        assert found.placements == (Shard(0),) and torch.equal(
+            found.full_tensor(), x.double().cumsum(0).to(found.dtype)
+        )
+
+
+def check_writes():
+    a, b = rand(), rand()
+    parts = DTensor.from_local(a / MESH.size(), MESH, [Partial()])
+    for target in (spread(a, Shard(0)), spread(a, Shard(1)), spread(a, Replicate()), parts):
+        placements = target.placements
+        assert ours.cumsum_(ours.mul_(target, spread(b, Shard(0))), 1) is target
+        torch.testing.assert_close(target.full_tensor(), (a * b).cumsum(1))
+        torch.testing.assert_close(ours.exp(spread(b, Shard(0)), out=target).full_tensor(), b.exp())
+        assert target.placements == placements
+    compare(
+        lambda ns, a, b: (ours.mul_ if ns is ours else torch.mul)(ns.sin(a), b),
+        [a, b],
+        [spread(x, Shard(0)) for x in (a, b)],
+    )
+    saved = ours.exp(spread(a, Shard(0)).requires_grad_())
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        ours.sum(ours.add_(saved, 1)).backward()
+
+
+def check_errors_on_all_ranks():
+    x = spread(rand(), Shard(0))
+    for call, words in (
+        (lambda: ours.add(x, rand()), "mixed torch.Tensor and DTensor"),
+        (lambda: ours.add(x, spread(rand(2, 5, 3), Shard(0))), "do not broadcast"),
+        (lambda: ours.sum(x, 0, out=x), "cannot be resized"),
+        (lambda: ours.topk(x, 5, 0), "out of range"),
+    ):
+        with pytest.raises(RuntimeError, match=words):
+            call()
+
+
+def check_inference_mode_and_a_smaller_mesh():
+    x, mesh = rand(), DeviceMesh(DEVICE, [0])
+    with torch.inference_mode():
+        found = ours.layer_norm(ours.cumsum(spread(x, Shard(0)), 0), 3)
+        torch.testing.assert_close(found.full_tensor(), functional.layer_norm(x.cumsum(0), [3]))
+    found = ours.sum(spread(x, Shard(0), mesh=mesh), 0)
+    assert found.shape == SHAPE[1:]
+    torch.testing.assert_close(found.to_local(), x.new_empty(0) if dist.get_rank() else x.sum(0))
+
+
+def check_second_order():
+    def call(ns, x):
+        return torch.autograd.grad(ns.vector_norm(ns.cumsum(ns.silu(x), 0), 3), x, create_graph=True)
+
+    x = rand()
+    compare(call, [x], [spread(x, Shard(0))])
+
+
+def check_two_mesh_dims():
+    mesh, x = init_device_mesh(DEVICE, (2, dist.get_world_size() // 2)), rand(8, 5)
+    for placements in (
+        [Shard(0), Shard(1)],
+        [Shard(1)] * 2,
+        [Replicate(), Shard(0)],
+        [_StridedShard(0, split_factor=2), Shard(0)],
+    ):
+        for dim in (0, 1):
+
+            def call(ns, x, dim=dim):
+                return (
+                    ns.cumsum(ns.sin(x), dim),
+                    ns.vector_norm(x, 3, dim),
+                    ns.sum(x, dim),
+                    ns.softmax(x, dim),
+                )
+
+            compare(call, [x], [spread(x, *placements, mesh=mesh)])
+        found = ours.total_norm(
+            [spread(x, *placements, mesh=mesh), spread(x, Shard(0), Replicate(), mesh=mesh)]
+        )
+        torch.testing.assert_close(found.full_tensor(), x.norm() * 2**0.5)
+
+
+def _compiled(backend, size):
+    def call(ns, x, w):
+        y = ns.cumsum(ns.mul(ns.silu(x), w), 0)
+        return y, ns.vector_norm(y, 2.3, 0), ns.vector_norm(y, 3, 0), ns.topk(y, 2)[0], ns.sum(y)
+
+    inputs = [rand(size, 3), rand(3)]
+    torch.compiler.reset()
+    sharded = [spread(inputs[0], Shard(0)), spread(inputs[1], Replicate())]
+    compare(call, inputs, sharded, functools.partial(torch.compile, backend=backend, fullgraph=True))
+
+
+def check_compiled():
+    _compiled("aot_eager", 4)
+
+
+def check_inductor():
+    """The second time from the cache on disk, which ranks with equal shards must not share."""
+    for _ in range(2):
+        _compiled("inductor", 6)
+
+
+def _rank(rank, device, ranks, folder, checks):
+    global DEVICE, MESH
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, ranks, rank)
+    if device == "cuda":
+        torch.cuda.set_device(0)
+    DEVICE, MESH = device, init_device_mesh(device, (ranks,))
+    ours.flags.allow_fallback = False
+    outcomes = {}
+    for name in checks:
+        torch.manual_seed(0)
+        try:
+            globals()[f"check_{name}"]()
+            outcomes[name] = ours.report(reset=True).kernel_calls
+        except BaseException:
+            outcomes[name] = traceback.format_exc()
+        Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    device, ranks, folder, *checks = sys.argv[1:]
+    arguments = device, int(ranks), folder, checks
+    torch.multiprocessing.start_processes(_rank, arguments, int(ranks), start_method="fork")

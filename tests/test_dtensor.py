@@ -1,0 +1,43 @@
+"""DTensors on several ranks. The checks are in on_ranks.py."""
+
+import functools
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import pytest
+from helpers import DEVICE, ROOT, run_python
+
+ALL = re.findall(r"^def check_(\w+)", (ROOT / "tests/on_ranks.py").read_text(), re.MULTILINE)
+EXCHANGES = [name for name in ALL if re.search("exchange|norm", name)]
+CHECKS = {
+    2: [*EXCHANGES, "inductor"],
+    3: [name for name in ALL if name not in ("inductor", "two_mesh_dims")],
+    4: ["two_mesh_dims"],
+}
+
+
+@functools.cache
+def outcomes(ranks):
+    """For each rank and check: a traceback, or how many of our kernels ran."""
+    with tempfile.TemporaryDirectory() as folder:
+        done = run_python(
+            "tests/on_ranks.py", DEVICE, str(ranks), folder, *CHECKS[ranks], GLOO_SOCKET_IFNAME="lo"
+        )
+        assert done.returncode == 0, done.stderr
+        return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(ranks)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "check"),
+    [
+        pytest.param(ranks, check, marks=pytest.mark.xdist_group(f"{ranks} ranks"))
+        for ranks, checks in CHECKS.items()
+        for check in checks
+    ],
+)
+def test_on_ranks(ranks, check):
+    for outcome in (each[check] for each in outcomes(ranks)):
+        assert isinstance(outcome, int), outcome
+        assert bool(outcome) == (not check.startswith("errors"))

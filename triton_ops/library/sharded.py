@@ -1,0 +1,141 @@
+"""Runs a call on DTensors, below autograd: each rank calls the op on its shards. Imported on first use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from triton_ops import _compat, iterator
+from triton_ops.iterator import Layout
+from triton_ops.library.op import CountedOp, Output, Outs, Values, layout_of
+from triton_ops.library.overload import Overload, as_result, as_tensors
+from triton_ops.library.sharding import Placements, Sharding, moved
+
+
+def _on_meta(values: Values) -> Values:
+    return tuple(
+        torch.empty_strided(*layout_of(x), dtype=x.dtype, device="meta") if isinstance(x, Tensor) else x
+        for x in values
+    )
+
+
+def plan(overload: Overload, values: Values, outs: Outs) -> tuple[Sharding, Sequence[Output]]:
+    """It checks the whole call, so that all ranks raise alike. The outputs, if they are known beforehand."""
+    op, whole, targets = overload.op, _on_meta(values), _on_meta(outs)
+    outputs = () if op.unsupported(whole, targets) else overload.describe(whole, targets)
+    frame = op.frame(whole)
+    sharding = Sharding(overload, values, outs, frame if outputs else frame._replace(exchange=None))
+    return sharding, () if isinstance(op, CountedOp) else outputs
+
+
+@dataclass
+class _Peers:
+    sharding: Sharding
+
+    def _across(self, placement: Placement) -> list[Placement]:
+        """Nothing moves on the other dims of the mesh, so they may pass for replicated."""
+        dims = range(self.sharding.mesh.ndim)
+        return [placement if m in self.sharding.exchanging else Replicate() for m in dims]
+
+    def _whole(self, part: Tensor, placement: Placement) -> Tensor:
+        return DTensor.from_local(part, self.sharding.mesh, self._across(placement)).full_tensor()
+
+    def total(self, part: Tensor) -> Tensor:
+        return self._whole(part, Partial())
+
+    def stacked(self, part: Tensor) -> Tensor:
+        return self._whole(part[None], Shard(0))
+
+    def own(self, stack: Tensor) -> Tensor:
+        mesh, index = self.sharding.mesh, 0
+        for m in self.sharding.exchanging:
+            index = index * mesh.size(m) + mesh.get_local_rank(m)
+        return stack[index]
+
+    def speaks_for(self, operand: int) -> bool:
+        mesh, placements = self.sharding.mesh, self.sharding.of_operand(operand)
+        return not any(
+            placements[m].is_replicate() and mesh.get_local_rank(m) for m in self.sharding.exchanging
+        )
+
+
+def _shard_of(x: Any, position: int, sharding: Sharding) -> Any:
+    if not isinstance(x, Tensor) or not (isinstance(x, DTensor) or x.ndim):
+        return x
+    whole = x if isinstance(x, DTensor) else DTensor.from_local(x, sharding.mesh)
+    return moved(whole, sharding.of_operand(position)).to_local()
+
+
+def _wrapped(local: Tensor, layout: Layout, placements: Placements, sharding: Sharding) -> DTensor:
+    """A view of a DTensor is one of its shard, so both must have their dims in one order."""
+    order = iterator.order_dims(layout.shape, [layout.strides])[::-1]
+    if not local.permute(order).is_contiguous():
+        local = local.permute(order).contiguous().movedim(tuple(range(local.ndim)), order)
+    return DTensor.from_local(
+        local, sharding.mesh, placements, shape=torch.Size(layout.shape), stride=layout.strides
+    )
+
+
+def _write(name: str, out: DTensor, result: DTensor) -> None:
+    """A target keeps its placements. Of partial sums, the first rank's takes the whole value."""
+    partial = {m: each for m, each in enumerate(out.placements) if each.is_partial()}
+    if set(partial.values()) - set(map(Partial, ("sum", "avg", "max", "min"))):
+        raise NotImplementedError(f"triton_ops.{name}: cannot write into placements {out.placements}")
+    local = moved(result, [Replicate() if each.is_partial() else each for each in out.placements]).to_local()
+    is_rest = any(each == Partial() and out.device_mesh.get_local_rank(m) for m, each in partial.items())
+    out.to_local().zero_() if is_rest else out.to_local().copy_(local)
+
+
+def _check_shapes(name: str, outs: Outs, shapes: Sequence[Sequence[int]]) -> None:
+    for out, shape in zip(outs, shapes):
+        if tuple(out.shape) != tuple(shape):
+            raise RuntimeError(
+                f"triton_ops.{name}: the result has shape {list(shape)}, "
+                f"and a DTensor of shape {list(out.shape)} cannot be resized"
+            )
+
+
+@torch.no_grad()
+def run(overload: Overload, values: Values, outs: tuple[Any, ...]) -> Any:
+    sharding, outputs = plan(overload, values, outs)
+    _check_shapes(overload.name, outs, [output.layout.shape for output in outputs])
+    place = sharding.mesh.get_coordinate()
+    # A graph holds its rank's place and shard sizes, and ranks share the caches on disk.
+    _compat.key_trace_on("triton_ops.rank", lambda: str(torch.distributed.get_rank()))
+    if place is None:
+        return as_result(outs or [_absent(output, k, sharding) for k, output in enumerate(outputs)])
+
+    shards = tuple(_shard_of(x, k, sharding) for k, x in enumerate(values))
+    in_step = all(out.placements == sharding.of_output(k, out.ndim) for k, out in enumerate(outs))
+    if outs and outputs and in_step and not sharding.exchanging:
+        overload.call(shards, tuple(out.to_local() for out in outs))
+        return as_result(outs)
+
+    shards = overload.op.values_for(shards, outs)
+    if sharding.exchanging and (exchange := sharding.frame.exchange):
+        operands, params = overload.op.split(shards)
+        found = exchange(_Peers(sharding), *operands, **params)
+    else:
+        found = overload.functional.call(shards)
+    results = []
+    for k, local in enumerate(as_tensors(found)):
+        shape = tuple(sharding.global_shape(k, local))
+        layout = outputs[k].layout if outputs else Layout(shape, iterator.contiguous_strides(shape))
+        results.append(_wrapped(local, layout, sharding.of_output(k, local.ndim), sharding))
+    _check_shapes(overload.name, outs, [result.shape for result in results])
+    for out, result in zip(outs, results):
+        _write(overload.name, out, result)
+    return as_result(outs or results)
+
+
+def _absent(output: Output, position: int, sharding: Sharding) -> DTensor:
+    """What a rank outside the mesh holds."""
+    (shape, strides), nothing = (
+        output.layout,
+        torch.empty(0, dtype=output.dtype, device=sharding.mesh.device_type),
+    )
+    placements = sharding.of_output(position, len(shape))
+    return DTensor.from_local(nothing, sharding.mesh, placements, shape=torch.Size(shape), stride=strides)
