@@ -88,3 +88,20 @@ assert one.arg_names == ["x"] and "x + 1" in one.src
 def test_kernels_are_parsed_late_but_as_they_were_imported(tmp_path):
     done = run_python("-c", EDITED_AFTER_IMPORT, str(tmp_path), TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr
+
+
+WITHOUT_SOME = """
+import pytest, torch
+del torch._C._dynamo.guards._empty_strided_cuda, torch._C._dispatch_keys
+vars(torch._C).pop("_cuda_getCurrentRawStream", None)
+import triton_ops
+x = torch.ones(3, device="cuda" if torch.cuda.is_available() else "cpu")
+assert triton_ops.cumsum(x).tolist() == [1, 2, 3] and triton_ops.report().kernel_calls == 1
+with triton_ops.enabled(route="all"), pytest.raises(AttributeError, match="needs torch._C._dispatch_keys.*tested on"):
+    x + x
+"""
+
+
+def test_a_missing_api_has_a_stand_in_or_a_clear_error():
+    done = run_python("-c", WITHOUT_SOME)
+    assert done.returncode == 0, done.stderr

@@ -1,9 +1,5 @@
 """Every private torch or Triton API that we use. tests/test_compat.py notices when one changes."""
 
-from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-
 from triton_ops._compat.autograd import (
     CLAMP_IS_FLAT_AT_A_NUMBER,
     CLAMP_SPLITS_TIES,
@@ -41,8 +37,10 @@ from triton_ops._compat.dispatcher import (
     REDUCTION_DTYPE_ERROR,
     Argument,
     AtenOverrides,
+    FunctionalTensorMode,
     KeySet,
     OpOverload,
+    TorchDispatchMode,
     arguments_of,
     call_below_autograd,
     call_composite,
@@ -56,6 +54,8 @@ from triton_ops._compat.dispatcher import (
     keys_of,
     pick_overload,
     register_fake,
+    tree_leaves,
+    tree_map_only,
 )
 from triton_ops._compat.distributed import (
     implicit_replication,

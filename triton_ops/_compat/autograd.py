@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-_C: Any = torch._C
+from triton_ops._compat.private import _C, _torch
 
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 increment_version: Callable[[Sequence[Tensor]], None] = _C._increment_version
 shares_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 
-SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+SingleLevelFunction: Any = _torch.autograd.function._SingleLevelFunction
 """An autograd.Function that acts on one torch.func level, as the derivative of an aten op does."""
 
 
@@ -36,7 +36,7 @@ def forward_ad_possible() -> bool:
     global _traced_forward_ad
     if forward_ad._current_level < 0:
         return _traced_forward_ad or transforms_active()
-    _traced_forward_ad |= torch._guards.TracingContext.try_get() is not None
+    _traced_forward_ad |= _torch._guards.TracingContext.try_get() is not None
     return True
 
 
@@ -47,11 +47,11 @@ def _may_be_dual(value: Any) -> bool:
 
 
 def has_tangent(value: Any) -> bool:
-    return _may_be_dual(value) and torch._unpack_dual(value, 0)[1] is not None
+    return _may_be_dual(value) and _torch._unpack_dual(value, 0)[1] is not None
 
 
 def primal(value: Any) -> Any:
-    return torch._unpack_dual(value, 0)[0] if _may_be_dual(value) else value
+    return _torch._unpack_dual(value, 0)[0] if _may_be_dual(value) else value
 
 
 def apply_single_level(function: Any, *args: Any) -> Any:
@@ -72,7 +72,7 @@ def autograd_modes() -> tuple[bool, bool]:
 
 @contextlib.contextmanager
 def set_autograd_modes(reverse: bool, forward: bool) -> Iterator[None]:
-    with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):
+    with torch.set_grad_enabled(reverse), _torch.autograd.forward_ad._set_fwd_grad_enabled(forward):
         yield
 
 

@@ -4,10 +4,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-_C: Any = torch._C
+from triton_ops._compat.private import _C, _torch
 
 
 def hide_from_dynamo(function: Any) -> Any:
@@ -29,9 +28,8 @@ def size_hint(size: Any) -> int | None:
 def compile_with_inductor(graph: Any, inputs: Any, settings: dict[str, Any], rewrite: Any, key: str) -> Any:
     """`rewrite` gets each graph of aten's ops, forward and backward. `key` stands for it in the caches."""
     from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx
-    from torch._inductor.custom_graph_pass import CustomGraphPass
 
+    compile_fx = _torch._inductor.compile_fx.compile_fx
     earlier = settings.get("post_grad_custom_post_pass", config.post_grad_custom_post_pass)
 
     def run(_: Any, graph: Any) -> None:
@@ -43,13 +41,17 @@ def compile_with_inductor(graph: Any, inputs: Any, settings: dict[str, Any], rew
         theirs = getattr(earlier, "uuid", lambda: None)() if earlier else ""
         return None if theirs is None else (key, theirs)  # None turns the caches off
 
-    both = type("TritonOpsPass", (CustomGraphPass,), {"__call__": run, "uuid": uuid})()
+    both = type(
+        "TritonOpsPass",
+        (_torch._inductor.custom_graph_pass.CustomGraphPass,),
+        {"__call__": run, "uuid": uuid},
+    )()
     return compile_fx(graph, inputs, config_patches=settings | {"post_grad_custom_post_pass": both})
 
 
 def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
     """As torch.compile reads them for its own backend."""
-    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+    return dict(_torch._TorchCompileInductorWrapper(mode, options, None).config)
 
 
 def reset_cuda_graphs() -> None:
@@ -74,7 +76,7 @@ def known_true(condition: Any) -> bool:
 
 def key_trace_on(name: str, value: Callable[[], str]) -> None:
     """Add to the keys of the graph caches on disk, if a graph is being traced."""
-    if torch._guards.TracingContext.try_get() is not None:
+    if _torch._guards.TracingContext.try_get() is not None:
         from torch._inductor import config
 
         # Assigned, not changed in place: newer versions keep a snapshot of the config until it is written.
@@ -83,17 +85,15 @@ def key_trace_on(name: str, value: Callable[[], str]) -> None:
 
 def specialise_trace_on(module: Any, attribute: str) -> None:
     """Tie the graph being traced, if any, to the value that `module.attribute` has now."""
-    if torch._guards.TracingContext.try_get() is None:
+    if _torch._guards.TracingContext.try_get() is None:
         return
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
+    dynamo = _torch._dynamo
+    current = dynamo.symbolic_convert.InstructionTranslator.current_tx
     key_trace_on(f"{module.__name__}.{attribute}", lambda: repr(getattr(module, attribute)))
     try:
-        translator = InstructionTranslator.current_tx()
+        translator = current()
     except AttributeError:  # traced without Dynamo, so nothing would check a guard
         return
     if translator is not None:
-        source = AttrSource(translator.import_source(module.__name__), attribute)
-        install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+        source = dynamo.source.AttrSource(translator.import_source(module.__name__), attribute)
+        dynamo.guards.install_guard(source.make_guard(dynamo.guards.GuardBuilder.CONSTANT_MATCH))

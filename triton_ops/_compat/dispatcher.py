@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_C: Any = torch._C
+from triton_ops._compat.private import _C, _torch
 
-KeySet = torch._C.DispatchKeySet
-OpOverload = torch._ops.OpOverload
+KeySet: Any = _C.DispatchKeySet
+OpOverload: Any = _torch._ops.OpOverload
+FunctionalTensorMode: Any = _torch._subclasses.functional_tensor.FunctionalTensorMode
+TorchDispatchMode: Any = _torch.utils._python_dispatch.TorchDispatchMode
+tree_leaves: Callable[[Any], list[Any]] = _torch.utils._pytree.tree_leaves
+tree_map_only: Callable[..., Any] = _torch.utils._pytree.tree_map_only
 
 
 class Argument(NamedTuple):
@@ -44,12 +48,12 @@ def dispatched_overloads(packet: Any) -> list[Any]:
 
 def is_op(value: Any) -> bool:
     """Whether it is from `torch.ops`."""
-    return isinstance(value, (OpOverload, torch._ops.OpOverloadPacket))
+    return isinstance(value, (OpOverload, _torch._ops.OpOverloadPacket))
 
 
 def pick_overload(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The overload that a call of `torch.ops.NAMESPACE.NAME` runs. Anything else is returned as it is."""
-    if not isinstance(op, torch._ops.OpOverloadPacket):
+    if not isinstance(op, _torch._ops.OpOverloadPacket):
         return op
     return getattr(op, _C._jit_resolve_packet(op._qualified_op_name, *args, **kwargs))
 
@@ -90,7 +94,7 @@ def call_below_autograd(op: Any, keyset: Any, args: Sequence[Any], kwargs: dict[
 
 def register_fake(op: Any, kernel: Callable[..., Any], library: torch.library.Library) -> None:
     """`torch.library.register_fake` looks up its caller's source, at a fifth of our import time."""
-    entry = torch._library.simple_registry.singleton.find(op.name())
+    entry = _torch._library.simple_registry.singleton.find(op.name())
     library._registration_handles.append(entry.fake_impl.register(kernel, "triton_ops", lib=library))
 
 

@@ -5,9 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
-_C: Any = torch._C
+from triton_ops._compat.private import _C, _torch
 
 
 def is_dtensor_type(kind: type) -> bool:
@@ -23,7 +21,7 @@ class _RulesByType(dict[type, Any]):
 
 def register_dtensor_rule(op: Any, rule: Callable[..., Any]) -> None:
     """`torch.library.register_torch_dispatch`, for a class that may not exist yet."""
-    holder: Any = torch._library.simple_registry.singleton.find(op.name()).torch_dispatch_rules
+    holder: Any = _torch._library.simple_registry.singleton.find(op.name()).torch_dispatch_rules
     holder._data = _RulesByType(holder._data)
     holder._data.for_dtensor = rule
 
