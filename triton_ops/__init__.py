@@ -5,7 +5,6 @@ The public surface is `__all__` and the ops of the same names under `torch.ops.t
 
 import gc as _gc
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from triton_ops import flags as flags
 
@@ -19,14 +18,11 @@ finally:
     if _was_collecting:
         _gc.enable()
 
-if _TYPE_CHECKING:
-    from triton_ops import testing as testing
-else:
 
-    def __getattr__(name: str) -> object:
-        if name != "testing":  # most programs never need it
-            raise AttributeError(f"module 'triton_ops' has no attribute {name!r}")
-        return _import_module("triton_ops.testing")
+def __getattr__(name: str) -> object:
+    if name != "testing":  # most programs never need it
+        raise AttributeError(f"module 'triton_ops' has no attribute {name!r}")
+    return _import_module("triton_ops.testing")
 
 
 __all__ = sorted(["flags", "testing", *(name for name in vars(_public) if not name.startswith("_"))])

@@ -73,7 +73,7 @@ def _without_params(
         return op.in_place(input)
 
     return (
-        published(new, name, f"As `torch.nn.functional.{name}`."),
+        published(new, name, f"`{name}` of each element, as `torch.nn.functional.{name}`."),
         published(in_place, f"{name}_", f"`{name}`, written into `input`."),
     )
 

@@ -100,7 +100,7 @@ def published(function: Function, name: str, doc: str) -> Function:
 
 def _pair(name: str, new: Any, in_place: Any) -> tuple[Any, Any]:
     return (
-        published(new, name, f"As `torch.{name}`."),
+        published(new, name, f"`{name}` element by element, as `torch.{name}`."),
         published(in_place, f"{name}_", f"`{name}`, written into `input`."),
     )
 
@@ -112,7 +112,7 @@ def unary(
     fields = {"casts_to_out": types is to_floats, "derivatives": slope and slopes(slope), **fields}
     op = entry(name, types=types, **fields)(function)
 
-    def new(input: Tensor, *, out: Tensor | None = None) -> Any:
+    def new(input: Tensor, *, out: Tensor | None = None) -> Tensor:
         return op(input, out=out)
 
     def in_place(input: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ def binary(
     fields = {"casts_to_out": True, "derivatives": slopes(*formulas) if formulas else None, **fields}
     op = entry(name, ("self", "other"), types=types, overloads=overloads, **fields)(function)
 
-    def new(input: Operand, other: Operand, *, out: Tensor | None = None) -> Any:
+    def new(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
         return op(input, other, out=out)
 
     def in_place(input: Tensor, other: Operand) -> Tensor:
