@@ -111,11 +111,11 @@ def _attempt(name, rng):
     replay = Replay(Call(name, args, kwargs))
     if replay.not_covered:
         return None
-    for out, output in zip(outs, replay._outputs(replay.named)):
+    for out, output in zip(outs, replay.outputs(replay.named)):
         kwargs[out] = TensorSpec(random_view(rng, output.layout.shape, False), kwargs[out].dtype)
     replay = Replay(Call(name, args, kwargs))
-    args, kwargs = replay._made(replay.named, 0, "plain")
-    replay._subject(replay.named).eager(*args, **kwargs)  # raises if eager refuses it
+    args, kwargs = replay.made(replay.named, 0, "plain")
+    replay.subject(replay.named).eager(*args, **kwargs)  # raises if eager refuses it
     return replay.call
 
 

@@ -118,14 +118,14 @@ class Replay:
     def _on_meta(self, named: Named) -> Bound:
         return self._our_call(*self._arranged(map_specs(_without_data, named), "meta"))
 
-    def _outputs(self, named: Named) -> Sequence[Output]:
+    def outputs(self, named: Named) -> Sequence[Output]:
         overload, values, outs = self._on_meta(named)
         return overload.describe(values, outs)
 
     def _elements(self, named: Named) -> int | None:
         """Of the largest argument or result. None if the call is invalid."""
         try:
-            sizes = [math.prod(output.layout.shape) for output in self._outputs(named)]
+            sizes = [math.prod(output.layout.shape) for output in self.outputs(named)]
         except Exception:
             return None
         outs = {each.name for each in _compat.arguments_of(self._handle) if each.is_out}
@@ -172,7 +172,7 @@ class Replay:
 
     def _own_bytes(self, named: Named) -> int:
         inputs = sum(Layout(*x.view[:2]).span * x.dtype.itemsize for x in specs_in(named))
-        return inputs + sum(math.prod(x.layout.shape) * x.dtype.itemsize for x in self._outputs(named))
+        return inputs + sum(math.prod(x.layout.shape) * x.dtype.itemsize for x in self.outputs(named))
 
     def _refuse_unless_it_fits(self, named: Named) -> None:
         if (needed := self._own_bytes(named)) > (free := _free_bytes()):
@@ -182,7 +182,7 @@ class Replay:
 
     def _refuse_if_invalid(self) -> None:
         try:
-            self._outputs(self.named)
+            self.outputs(self.named)
         except Exception as error:
             raise Refused(f"invalid call: {error}") from None
 
@@ -201,7 +201,7 @@ class Replay:
         if (self._elements(named) or 0) > min(limit, room) or 3 * self._own_bytes(named) > _free_bytes():
             named = shrinking.shrink(self._on_meta(named)[0].op.name, named, min(limit, room), self._elements)
             outs = [each.name for each in _compat.arguments_of(self._handle) if each.is_out]
-            for out, output in zip(outs, self._outputs(named)):
+            for out, output in zip(outs, self.outputs(named)):
                 if self.named[out].numel:  # an empty one is there to be resized
                     named[out] = shrinking.reshaped(self.named[out], output.layout.shape)
         ceiling = min(room, max(limit, _MOST_INTERPRETED))
@@ -212,17 +212,23 @@ class Replay:
         self._refuse_unless_it_fits(named)
         return named
 
-    def _subject(self, named: Named) -> Subject:
+    def subject(self, named: Named) -> Subject:
         return subject_of(self._handle, *self._arranged(map_specs(_without_data, named), "meta"))
 
-    def _made(self, named: Named, seed: int, kind: Round) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        subject = self._subject(named)
-        inputs = Inputs(subject.name, subject.rule, named, self._outputs(named)[0].dtype, seed)
+    def made(self, named: Named, seed: int, kind: Round) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        subject = self.subject(named)
+        inputs = Inputs(subject.name, subject.rule, named, self.outputs(named)[0].dtype, seed)
         return self._arranged(inputs.make(kind), DEVICE)
+
+    @property
+    def functions(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """Ours and eager's, for any arguments of this op."""
+        subject = self.subject(self.named)
+        return subject.ours, self._twin.aten if self._twin else subject.eager
 
     def for_timing(self, named: Named) -> tuple[Callable[[], Any], Callable[[], Any]]:
         """Our call and eager's, with nothing added for a comparison."""
-        args, kwargs = self._made(named, 0, "plain")
+        args, kwargs = self.made(named, 0, "plain")
         overload, values, outs = self._our_call(args, kwargs)
         operands, params = overload.unbind(values, outs)
         ours = functools.partial(overload.handle, *operands, **params)
@@ -236,14 +242,14 @@ class Replay:
         """Whether there were gradients to check."""
         # By the call and not by its line, so that a file's order does not matter.
         seed = zlib.crc32(f"{seed} {self.call.op} {sorted(named.items())}".encode())
-        subject, gradients = self._subject(named), False
+        subject, gradients = self.subject(named), False
         for kind, about in _ROUNDS[: 2 + (subject.name in SUMMED_EXACTLY) if thorough else 1]:
             judged = (
                 replace(subject, rule=subject.rule._replace(noisy=False, rounds=False))
                 if kind == "whole"
                 else subject
             )
-            trial = Trial(judged, *self._made(named, seed, kind), seed)
+            trial = Trial(judged, *self.made(named, seed, kind), seed)
             for setting in SETTINGS if thorough else ({},):
                 try:
                     trial.check_values(setting)

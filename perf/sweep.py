@@ -1,0 +1,223 @@
+"""Check and time random calls of every family against eager, and list the worst."""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import json
+import multiprocessing
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perf import device, random_calls, render
+from perf.random_calls import Case, layout_bytes, name_of
+from triton_ops.library.op import layout_of
+from triton_ops.testing.calls import Call, TensorSpec, map_specs, specs_in
+from triton_ops.testing.compare import tensors_in
+from triton_ops.testing.gate import Trial
+from triton_ops.testing.layouts import DEVICE, GUARD
+from triton_ops.testing.replay import Replay
+from triton_ops.testing.timing import device_microseconds
+
+Row = dict[str, Any]
+
+_LARGEST_SCALED = 200 << 20
+_SLOW_SECONDS = 0.01  # one such call is measure enough
+_REPEATS = 7
+_LISTED = 12
+_ROUNDING = 4 << 20  # the allocator's, of the outputs and the scratch
+
+
+def _bytes(tensors: Any) -> int:
+    return sum(
+        layout_bytes(layout_of(x), x.dtype) for x in {x.data_ptr(): x for x in tensors_in(tensors)}.values()
+    )
+
+
+def _blank(spec: TensorSpec) -> Tensor:
+    return spec.view.within(torch.zeros(spec.view.end + 2 * GUARD, dtype=spec.dtype, device=DEVICE))
+
+
+def _pass(function: Callable[..., Any], args: Sequence[Any], backward: bool) -> tuple[Callable[[], Any], int]:
+    """The pass to time, and the bytes that it must read: backward, the gradient and what was saved."""
+    if not backward:
+        return functools.partial(function, *args), _bytes(args)
+    leaves, saved = [x.requires_grad_() for x in tensors_in(args) if x.is_floating_point()], list[Tensor]()
+
+    def keep(x: Tensor) -> Tensor:
+        saved.append(x := x.detach())
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        result = tensors_in(function(*args))[0]
+    g = torch.randn_like(result)
+    return functools.partial(torch.autograd.grad, result, leaves, g, retain_graph=True), _bytes([g, saved])
+
+
+def _blank_pass(call: Call, backward: bool) -> Callable[[], Any]:
+    replay = Replay(call)
+    return _pass(replay.functions[0], map_specs(_blank, _arguments(replay)), backward)[0]
+
+
+def _arguments(replay: Replay) -> list[Any]:
+    return list(replay.named.values())[: len(replay.call.args)]
+
+
+def _is_scaled(case: Case) -> bool:
+    return sum(x.numel * x.dtype.itemsize for x in specs_in(case.call.args)) <= _LARGEST_SCALED // 2
+
+
+def _fill_caches(case: Case) -> None:
+    for call in (case.call, case.larger)[: 1 + _is_scaled(case)]:
+        with contextlib.suppress(
+            Exception
+        ):  # it will show again, or the processes ran out of memory together
+            _blank_pass(call, case.backward)()
+    torch.cuda.empty_cache()
+
+
+def _microseconds(call: Callable[[], object]) -> float:
+    for _ in range(2):  # the first may compile
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        if (seconds := time.perf_counter() - start) < _SLOW_SECONDS:
+            return device_microseconds(call, _REPEATS)
+    return 1e6 * seconds
+
+
+def _documented_scratch(call: Call, read: int, written: int) -> float:
+    """As in docs/ops.md."""
+    name, (x, *_) = name_of(call), specs_in(call.args)
+    if name in ("scatter_add", "index_add"):
+        return 4 * x.numel * (x.dtype.itemsize < 4)
+    if name in ("masked_select", "nonzero"):
+        return x.numel / 4
+    return 0.02 * read + (written + read / 8) * (name == "topk")
+
+
+def _problem(replay: Replay, backward: bool) -> str | None:
+    named = replay.fitted(None)
+    trial = Trial(replay.subject(named), *replay.made(named, 0, "plain"))
+    try:
+        trial.check_gradients({}) if backward else trial.check_values({})
+    except AssertionError as error:
+        return str(error)
+    return None
+
+
+def _times(case: Case, call: Call, bandwidth: float, with_eager: bool) -> Row:
+    replay = Replay(call)
+    args = replay.made(replay.named, 0, "plain")[0]
+    ours, eager = replay.functions
+    run, read = _pass(ours, args, case.backward)
+    written = _bytes(run())
+    read -= written * (name_of(call) == "copy_")
+    row = {"floor_us": (read + written) / bandwidth, "ours": {"us": _microseconds(run)}}
+    scratch = device.peak_bytes(run) - written * (not name_of(call).endswith("_"))
+    row["excess_bytes"] = max(0, scratch - _ROUNDING - _documented_scratch(call, read, written))
+    if with_eager:
+        row["eager"] = {"us": _microseconds(_pass(eager, args, case.backward)[0])}
+    return row
+
+
+def _measure(case: Case, bandwidth: float) -> Row:
+    row: Row = {"name": str(case.call) + ", backward" * case.backward, "family": case.family}
+    row |= {"line": case.call.line, "backward": case.backward}
+    try:
+        row |= _times(case, case.call, bandwidth, with_eager=True)
+        if _is_scaled(case):
+            larger = _times(case, case.larger, bandwidth, with_eager=False)
+            row["tenfold"] = 10 * (render.share(row, "ours") or 0) / (render.share(larger, "ours") or 1)
+        row["ours"]["wrong"] = _problem(Replay(case.call), case.backward)
+    except Exception as error:
+        row["ours"] = {"failed": f"{type(error).__name__}: {error}"[:300]}
+    return row
+
+
+def _ratio(row: Row) -> float:
+    return float(row["eager"]["us"] / row["ours"]["us"])
+
+
+def _share(row: Row) -> float:
+    return render.share(row, "ours") or 0
+
+
+def _summary(rows: Sequence[Row]) -> list[object]:
+    ratios = list(map(_ratio, rows))
+    means = (
+        statistics.geometric_mean(row["floor_us"] / row[way]["us"] for row in rows)
+        for way in ("ours", "eager")
+    )
+    keeping_up = sum(ratio >= 1 / 1.05 for ratio in ratios) / len(rows)
+    return [len(rows), *(f"{mean:.0%}" for mean in means), f"{keeping_up:.1%}", f"{min(ratios):.2f}x"]
+
+
+def markdown(results: render.Results) -> str:
+    everything = results["calls"]
+    rows = [row for row in everything if "us" in row["ours"]]
+    groups = {name: [row for row in rows if row["family"] == name] for name in random_calls.FAMILIES}
+    groups |= {
+        name: [x for x in rows if x["backward"] == k] for k, name in enumerate(("forward", "backward"))
+    }
+    wrong = sum(bool(row["ours"].get("failed") or row["ours"]["wrong"]) for row in everything)
+    scaled = [row["tenfold"] for row in rows if "tenfold" in row]
+    excess = sum(bool(row["excess_bytes"]) for row in rows if not row["backward"])
+    header = ["calls", "count", "our share of the floor", "eager's", "within 5% of eager, or faster", "worst"]
+    parts = [
+        f"{render.heading(results)} Seed {results['seed']}.",
+        f"{wrong} of {len(everything)} calls failed or were wrong. {excess} forward calls took more memory "
+        f"than documented. Ten times the size took over 11 times as long in {sum(x > 11 for x in scaled)} of "
+        f"{len(scaled)} calls, and at worst {max(scaled, default=0):.1f} times.",
+        render.table(
+            header, ([name, *_summary(its)] for name, its in (groups | {"all": rows}).items() if its)
+        ),
+    ]
+    for title, key in (("share of the floor", _share), ("speed-up over eager", _ratio)):
+        worst = (
+            [x["line"], f"`{x['name']}`", f"{_share(x):.0%}", f"{_ratio(x):.2f}x"]
+            for x in sorted(rows, key=key)[:_LISTED]
+        )
+        parts += [f"### The worst by {title}", render.table(["line", "call", "floor", "eager"], worst)]
+    return "\n\n".join(parts) + "\n"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m perf.sweep", description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--calls", type=int, default=400)
+    parser.add_argument(
+        "--only", metavar="REGEX", default="", help="of those, just the ones whose op matches"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("perf/out"), help="for sweep.json, .md and calls.jsonl"
+    )
+    options = parser.parse_args()
+    drawn = list(itertools.islice(random_calls.cases(options.seed), options.calls))
+    cases = [case for case in drawn if re.search(options.only, case.call.op)]
+    with multiprocessing.get_context("fork").Pool(max(1, multiprocessing.cpu_count() - 1)) as pool:
+        device.get_ready(options.out)  # only now: a process that has asked for the GPU cannot fork
+        pool.map(_fill_caches, cases, 1)
+    (options.out / "calls.jsonl").write_text("".join(case.call.to_json() + "\n" for case in drawn))
+    bandwidth = device.copy_bandwidth()
+    results: render.Results = device.setting(bandwidth) | {"seed": options.seed, "calls": []}
+    for case in cases:
+        results["calls"].append(row := _measure(case, bandwidth))
+        print(json.dumps(row), flush=True)
+    (options.out / "sweep.json").write_text(json.dumps(results, indent=1) + "\n")
+    (options.out / "sweep.md").write_text(tables := markdown(results))
+    print(tables)
+    return device.complain(results["calls"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
