@@ -167,6 +167,7 @@ def test_with_the_flag_off_numbers_reach_aten_as_they_would(dtype, each_default_
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_a_number_as_the_only_tensor():
     """jit.trace keeps numbers as tensors, and compares them with ops such as abs."""
     x = rand(3)

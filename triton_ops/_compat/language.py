@@ -63,8 +63,14 @@ def interpreting() -> Iterator[None]:
                 patched[key] = patch(function)
             return patched[key]
 
+        def splat(kind: Any, x: Any) -> Any:
+            """Its own gives a comparison the type of what was compared, which 3.9 refuses as a mask."""
+            is_truth = x.data.dtype == bool
+            x = interpreter.TensorHandle(x.data, triton.language.int1) if is_truth else x
+            return type(builder).create_splat(builder, kind, x)
+
         builder = interpreter.interpreter_builder
-        options = builder.options
+        options, builder.create_splat = builder.options, splat
         interpreter._patch_lang = patch_once
         builder.options = dataclasses.replace(options, sanitize_overflow=False)
         in_interpreter.now = True
@@ -72,6 +78,7 @@ def interpreting() -> Iterator[None]:
             yield
         finally:
             in_interpreter.now = False
+            del builder.create_splat
             interpreter._patch_lang, builder.options = patch, options
 
 

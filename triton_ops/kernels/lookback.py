@@ -16,7 +16,6 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_ops import _compat
 from triton_ops._compat import jit
 from triton_ops.kernels import states
 
@@ -98,10 +97,7 @@ def look_back(
         mine = to_words(total)
         for w in tl.static_range(count):
             at = board + (node.to(tl.int64) * count + w) * width + lane
-            publishes = closes & (node < nodes - 1)
-            if _compat.INTERPRETING:  # 3.9's would broadcast the scalar as an integer, and then refuse it
-                publishes = tl.where(publishes, lane, -1) >= 0
-            tl.atomic_add(at, mine[w], mask=publishes, sem="relaxed")
+            tl.atomic_add(at, mine[w], mask=closes & (node < nodes - 1), sem="relaxed")
         place = node % fan
         if place > 0:
             group = board + (node - place).to(tl.int64) * (count * width)

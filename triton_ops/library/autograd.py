@@ -170,6 +170,8 @@ def _sum_to(gradient: Tensor, shape: torch.Size) -> Tensor:
     added = gradient.ndim - len(shape)
     kept = (1,) * added + shape
     dims = [dim for dim, size in enumerate(gradient.shape) if _is_one(kept[dim]) and not _is_one(size)]
+    if added > 0 and _compat.is_dtensor_type(type(gradient)):  # even a dim of size 1 may be sharded
+        dims = sorted({*dims, *range(added)})
     if dims:
         gradient = torch.ops.triton_ops.sum.default(gradient, dims, True, dtype=gradient.dtype)
     for _ in range(added):  # DTensor takes one dim at a time
