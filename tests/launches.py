@@ -95,6 +95,8 @@ def normalisations():
     x, stats = meta(9, 96, 49, dtype=bf16).mT, meta(9, 49, 1)
     yield "layer_columns", launch_of("_layer_norm_backward", x, x, stats, stats, None, **everything)
     yield "rms_walked", launch_of("_rms_norm", meta(2, 10**6 + 1, dtype=f64), None, rank=1, eps=1e-5)
+    yield "walked_columns", launch_of("_rms_norm", meta(38400, 6345, dtype=bf16).t(), None, rank=1, eps=1e-5)
+    yield "gradient_split", launch_of("_softmax_backward", *[meta(9, 128256)] * 2, dim=1, input_dtype=f32)
 
 
 def builds():

@@ -146,19 +146,13 @@ def _widened(block: tl.tuple, form: Form) -> tl.tuple:
 
 
 @jit
-def _prefetch(operands: tl.tuple, first_lane: tl.tensor, start: tl.tensor, task: Task) -> None:
+def _prefetch(base: tl.tensor, i: tl.constexpr, first_lane: tl.tensor, start: tl.tensor, task: Task) -> None:
     """Into the L2 cache. It keeps the memory busy while programs wait, and shortens what they wait for."""
-    first: tl.constexpr = task.roles.result + task.roles.stats
-    for i in tl.static_range(first, first + task.roles.streamed):
-        if not task.tile.across[i] and task.tile.width == 1:
-            burst: tl.constexpr = 512 // operands[i].dtype.element_ty.primitive_bitwidth
-            position = start + tl.arange(0, task.tile.length // burst) * burst
-            lane = tl.minimum(task.ahead, task.lanes.size - 1 - first_lane) + first_lane
-            at = (
-                offsets(lane, task.lanes)[i] + offsets(tl.minimum(position, task.line.size - 1), task.line)[i]
-            )
-            address = (operands[i] + at).to(tl.int64)
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)
+    burst: tl.constexpr = 512 // max(8, base.dtype.element_ty.primitive_bitwidth)
+    position = tl.minimum(start + tl.arange(0, task.tile.length // burst) * burst, task.line.size - 1)
+    lane = tl.minimum(task.ahead, task.lanes.size - 1 - first_lane) + first_lane
+    address = (base + offsets(lane, task.lanes)[i] + offsets(position, task.line)[i]).to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)
 
 
 @jit
@@ -210,7 +204,8 @@ def _piece_state(
             more = _tile_state(operands, block, summarise, first_lane, start + done, task)
             both: tl.tuple = ()
             for p in tl.static_range(len(state)):
-                both += (tl.join(state[p], more[p]),)
+                # With tl.join, Triton may give each thread a copy of the whole tile.
+                both += (tl.where(tl.arange(0, 2)[None, :] == 0, state[p][:, None], more[p][:, None]),)
             added = tl.minimum(extent - done, task.tile.length)
             counts = tl.where(tl.arange(0, 2) == 0, done, added).to(task.form.wide)
             done += added
@@ -351,8 +346,11 @@ def normalise_kernel(
     else:
         block = _block(operands, first_lane, start, task)
         summed: tl.constexpr = task.roles.weight_sum + task.roles.bias_sum
-        if not _compat.INTERPRETING and task.tile.seats and not summed and _compat.compiling_ptx():
-            _prefetch(operands, first_lane, start, task)
+        prefetches: tl.constexpr = task.tile.seats and task.tile.width == 1 and not summed
+        if not _compat.INTERPRETING and prefetches and _compat.compiling_ptx():
+            first: tl.constexpr = task.roles.result + task.roles.stats
+            for i in tl.static_range(first, first + task.roles.streamed):
+                _prefetch(operands[i], i, first_lane, start, task)
         if task.tile.seats or not summed:
             state = _tile_state(operands, block, summarise, first_lane, start, task)
             _publish(operands, state, first_lane, piece, task)

@@ -39,7 +39,7 @@ class Crew(NamedTuple):
 WHOLE = {1: Crew(32, 4), 2: Crew(16, 4), 0: Crew(16, 4, 128)}
 SUMMING_ACROSS = Crew(16, 4, 168)
 # A split line waits for its slowest piece, so more of it must be in flight.
-SPLIT = {1: Crew(32, 8, 64), 2: Crew(32, 8), 0: Crew(16, 8, 128)}
+SPLIT = {1: Crew(64, 4, 128), 2: Crew(32, 8), 0: Crew(16, 8, 128)}
 PREFETCHED_BYTES = 4 << 20  # what the memory delivers in the time of a load or two
 MOST_WARPS = 16
 REGISTERS_PER_PROCESSOR = 1 << 16
@@ -110,9 +110,9 @@ class Job:
         crew = sized(crew, max(crew.warps, least_width * length // (WARP * sized(crew, 1).thread_elements)))
         if crew.warps <= MOST_WARPS:
             return crew, crew.warps * WARP * crew.thread_elements // length, length
-        crew = SPLIT[kind]
         is_plain = not across and count(line) % (VECTOR_BYTES // 2) == 0 and self.wide.itemsize == 4
-        crew = sized(crew if is_plain or self.sums else Crew(WHOLE[kind].thread_elements, 8), crew.warps)
+        crew = SPLIT[kind] if is_plain or self.sums else Crew(WHOLE[kind].thread_elements, 8)
+        crew = sized(crew, crew.warps)
         return crew, least_width, crew.warps * WARP * crew.thread_elements // least_width
 
     @property
