@@ -15,7 +15,7 @@ def main() -> int:
     parser.add_argument("--only", metavar="REGEX", help="time just these workloads, and nothing on the host")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument(
-        "--out", type=Path, default=Path("perf/out"), help="for results.json, results.md, chart.png"
+        "--out", type=Path, default=Path("perf/out"), help="for results.json, results.md and the charts"
     )
     options = parser.parse_args()
     chosen = [workload for workload in WORKLOADS if re.search(options.only or "", workload.name)]
@@ -53,7 +53,7 @@ def main() -> int:
 
     (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     (options.out / "results.md").write_text(tables := render.markdown(results))
-    render.chart(results, options.out / "chart.png")
+    render.charts(results, options.out)
     print(tables)
     rows = results["workloads"] + results.get("recorded", []) + results.get("ordered_topk", [])
     return device.complain(rows)

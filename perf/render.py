@@ -31,9 +31,17 @@ def _cell(row: dict[str, Any], implementation: str) -> str:
     )
 
 
-def _mean_share(rows: Sequence[dict[str, Any]], implementation: str) -> str:
+def _mean_share(rows: Sequence[dict[str, Any]], implementation: str) -> float | None:
     shares = [s for row in rows if row["floor_us"] > _SHORTEST_FLOOR_US and (s := share(row, implementation))]
-    return f"{statistics.geometric_mean(shares):.1%}" if shares else ""
+    return statistics.geometric_mean(shares) if shares else None
+
+
+def _percent(share: float | None) -> str:
+    return f"{share:.1%}" if share else ""
+
+
+def _families(rows: Sequence[dict[str, Any]]) -> dict[str, Sequence[dict[str, Any]]]:
+    return {**{row["family"]: [r for r in rows if r["family"] == row["family"]] for row in rows}, "all": rows}
 
 
 def _megabytes(cell: dict[str, Any]) -> str:
@@ -47,13 +55,13 @@ def heading(results: Results) -> str:
 def markdown(results: Results) -> str:
     rows, names = results["workloads"], results["implementations"]
     labels = [_LABELS[name] for name in names]
-    families = {row["family"]: [r for r in rows if r["family"] == row["family"]] for row in rows} | {
-        "all": rows
-    }
     parts = [
         heading(results),
         "### Share of the floor",
-        table(["family", *labels], ([f, *(_mean_share(r, n) for n in names)] for f, r in families.items())),
+        table(
+            ["family", *labels],
+            ([f, *(_percent(_mean_share(r, n)) for n in names)] for f, r in _families(rows).items()),
+        ),
         "### Device time in µs",
         table(
             ["workload", "path", "floor", *labels, "peak MB, ours / eager"],
@@ -188,19 +196,44 @@ def _side_tables(results: Results) -> list[str]:
     ]
 
 
-def chart(results: Results, path: Path) -> None:
+def _bars(shares: dict[str, dict[str, float]], device: str, path: Path, *, labelled: bool) -> None:
+    """A group of bars for each name, with a bar for each implementation."""
     from matplotlib.figure import Figure
 
-    rows, names = results["workloads"], results["implementations"]
-    figure = Figure(figsize=(8, 1.2 + 0.24 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    height = 0.8 / len(names)
+    names = list(next(iter(shares.values())))
+    size = (8, 2.8) if labelled else (8, 1.2 + 0.24 * len(shares))
+    figure, thickness = Figure(figsize=size, layout="constrained"), 0.8 / len(names)
+    axes, title = figure.subplots(), f"% of the memory floor, {device}"
     for slot, name in enumerate(names):
-        places = [position - 0.4 + (slot + 0.5) * height for position in range(len(rows))]
-        shares = [100 * (share(row, name) or 0) for row in rows]
-        axes.barh(places, shares, height, label=_LABELS[name], color=_COLOURS[name])
-    axes.axvline(100, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(rows)), [row["name"] for row in rows], fontsize=8)
-    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"% of the memory floor, {results['device']}")
+        places = [position - 0.4 + (slot + 0.5) * thickness for position in range(len(shares))]
+        draw = axes.bar if labelled else axes.barh
+        bars = draw(
+            places,
+            [100 * x[name] for x in shares.values()],
+            thickness,
+            label=_LABELS[name],
+            color=_COLOURS[name],
+        )
+        if labelled:
+            axes.bar_label(bars, fmt="%.0f", fontsize=8)
+    if labelled:
+        axes.set_xticks(range(len(shares)), list(shares))
+        axes.set(ylim=(0, 110), title=title)
+    else:
+        axes.axvline(100, color="black", linewidth=0.8)
+        axes.set_yticks(range(len(shares)), list(shares), fontsize=8)
+        axes.set(ylim=(len(shares) - 0.5, -0.5), xlabel=title)
     figure.legend(loc="outside upper center", ncols=len(names), frameon=False)
     figure.savefig(path, dpi=110)
+
+
+def charts(results: Results, folder: Path) -> None:
+    """chart.png has each workload, and headline.png each family."""
+    names, rows = results["implementations"], results["workloads"]
+    each = {row["name"]: {name: share(row, name) or 0 for name in names} for row in rows}
+    _bars(each, results["device"], folder / "chart.png", labelled=False)
+    means = {
+        family: {name: _mean_share(its, name) or 0 for name in names}
+        for family, its in _families(rows).items()
+    }
+    _bars(means, results["device"], folder / "headline.png", labelled=True)
