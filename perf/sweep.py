@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from perf import device, random_calls, render
 from perf.random_calls import Case, layout_bytes, name_of
+from triton_ops import _compat
 from triton_ops.library.op import layout_of
 from triton_ops.testing.calls import Call, TensorSpec, map_specs, specs_in
 from triton_ops.testing.compare import tensors_in
@@ -43,7 +45,7 @@ def _bytes(tensors: Any) -> int:
 
 
 def _blank(spec: TensorSpec) -> Tensor:
-    return spec.view.within(torch.zeros(spec.view.end + 2 * GUARD, dtype=spec.dtype, device=DEVICE))
+    return spec.view.within(torch.empty(spec.view.end + 2 * GUARD, dtype=spec.dtype, device=DEVICE))
 
 
 def _pass(function: Callable[..., Any], args: Sequence[Any], backward: bool) -> tuple[Callable[[], Any], int]:
@@ -58,7 +60,7 @@ def _pass(function: Callable[..., Any], args: Sequence[Any], backward: bool) -> 
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
         result = tensors_in(function(*args))[0]
-    g = torch.randn_like(result)
+    g = torch.ones_like(result)
     return functools.partial(torch.autograd.grad, result, leaves, g, retain_graph=True), _bytes([g, saved])
 
 
@@ -76,6 +78,8 @@ def _is_scaled(case: Case) -> bool:
 
 
 def _fill_caches(case: Case) -> None:
+    """In a process of its own, which builds kernels but launches none: the tensors hold no valid indices."""
+    _compat.launcher = lambda *_: lambda *_: None
     for call in (case.call, case.larger)[: 1 + _is_scaled(case)]:
         with contextlib.suppress(
             Exception
@@ -204,9 +208,10 @@ def main() -> int:
     options = parser.parse_args()
     drawn = list(itertools.islice(random_calls.cases(options.seed), options.calls))
     cases = [case for case in drawn if re.search(options.only, case.call.op)]
-    with multiprocessing.get_context("fork").Pool(max(1, multiprocessing.cpu_count() - 1)) as pool:
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
+        filled = pool.map(_fill_caches, cases)
         device.get_ready(options.out)  # only now: a process that has asked for the GPU cannot fork
-        pool.map(_fill_caches, cases, 1)
+        list(filled)
     (options.out / "calls.jsonl").write_text("".join(case.call.to_json() + "\n" for case in drawn))
     bandwidth = device.copy_bandwidth()
     results: render.Results = device.setting(bandwidth) | {"seed": options.seed, "calls": []}

@@ -1,4 +1,4 @@
-"""The checks behind test_dtensor.py. As a script: DEVICE RANKS FOLDER CHECK..., on gloo over loopback."""
+"""The checks behind test_dtensor.py. As a script: DEVICE RANKS FOLDER CHECK.... Ranks meet over loopback."""
 
 import contextlib
 import datetime
@@ -321,9 +321,9 @@ def _rank(rank, device, ranks, folder, checks):
     global DEVICE, MESH
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, ranks, rank)
-    if device == "cuda":
-        torch.cuda.set_device(0)
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo", f"file://{folder}/store", timeout, ranks, rank
+    )
     DEVICE, MESH = device, init_device_mesh(device, (ranks,))
     ours.flags.allow_fallback = False
     outcomes = {}
