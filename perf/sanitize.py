@@ -1,0 +1,116 @@
+"""Run every kernel and path on small odd shapes under compute-sanitizer, without the caching allocator."""
+
+import argparse
+import itertools
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import triton_ops
+from perf import random_calls
+from triton_ops import _compat
+from triton_ops.iterator import Layout
+from triton_ops.kernels import launch
+from triton_ops.testing.compare import tensors_in
+from triton_ops.testing.layouts import DEVICE, distinct_part
+from triton_ops.testing.replay import Replay
+
+KERNELS = {
+    name
+    for path in Path(launch.__file__).parent.glob("*.py")
+    for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.MULTILINE)
+}
+
+
+def _without_margins(x: Tensor) -> Tensor:
+    """It ends with its allocation, so that a step too far is seen."""
+    offset, span = int(x.storage_offset()) % 4, Layout(tuple(x.shape), x.stride()).span
+    bare = x.new_empty(offset + span).as_strided(x.shape, x.stride(), offset)
+    distinct_part(bare).copy_(distinct_part(x))
+    return bare
+
+
+def _random(case: random_calls.Case) -> object:
+    replay = Replay(case.call)
+    args = _compat.tree_map_only(Tensor, _without_margins, replay.made(replay.named, 0, "plain")[0])
+    return _both_passes(replay.functions[0], *args, backward=case.backward)
+
+
+def _both_passes(function: Callable[..., object], *args: object, backward: bool = True) -> object:
+    leaves = [x.requires_grad_() for x in tensors_in(args) if backward and x.is_floating_point()]
+    result = tensors_in(function(*args))[0]
+    return torch.autograd.grad(result, leaves, torch.ones_like(result)) if leaves else result
+
+
+def _rare_paths() -> Iterator[Callable[[], object]]:
+    """Those that small random calls seldom take."""
+
+    def r(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, device=DEVICE).to(dtype)
+
+    ops = triton_ops
+    yield lambda: ops.clone(r(5, 104, 3, dtype=torch.uint8).mT, memory_format=torch.contiguous_format)
+    yield lambda: _both_passes(
+        ops.total_norm, [r(7001), r(33, 65).t(), r(9, 70)[:, ::3], r(3, dtype=torch.half)]
+    )
+    yield lambda: _both_passes(ops.pad, r(9, 37, 35), [1, 2, 1, 1])
+    yield lambda: _both_passes(lambda x: ops.fold(ops.unfold(x, 3), (17, 19), 3), r(2, 3, 17, 19))
+    yield lambda: _both_passes(ops.masked_select, r(301, 37), r(301, 37) > 0)
+    yield lambda: _both_passes(ops.index_select, r(37, 64), 0, torch.randint(37, [51], device=DEVICE))
+    for shape, k in (((37, 101), 5), ((5, 701), 99), ((3, 70001), 33)):
+        yield lambda shape=shape, k=k: _both_passes(ops.topk, r(*shape), k)  # type: ignore[misc]
+    for shape in ((3, 40008), (3, 300001), (1101, 19), (9001, 17), (2049, 4501)):
+        for op in (ops.cumsum, ops.logsumexp, ops.softmax):
+            yield lambda shape=shape, op=op: _both_passes(op, r(*shape), int(shape[0] == 3))  # type: ignore[misc]
+    for shape in ((5, 40008), (2, 300001)):
+        yield lambda shape=shape: _both_passes(ops.layer_norm, r(*shape), shape[1], r(shape[1]), r(shape[1]))  # type: ignore[misc]
+
+
+def _run_part(part: int, parts: int, seed: int, count: int) -> None:
+    triton_ops.flags.allow_fallback = False
+    cases = itertools.islice(random_calls.cases(seed, 4 << 10, 1 << 20), count)
+    calls: list[Callable[[], object]] = [*_rare_paths(), *(partial(_random, case) for case in cases)]
+    for number, call in list(enumerate(calls))[part::parts]:
+        with triton_ops.flags.override(force_int64_index=(number + seed) % 3 == 0):
+            call()
+    torch.cuda.synchronize()
+    print("ran", *{kernel.__name__ for _, (kernel, *_) in launch._loaded}, sep="\nkernel: ")
+    print("ran", *{path for row in triton_ops.report().rows for path in row.why.split(" + ")}, sep="\npath: ")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m perf.sanitize", description=__doc__)
+    parser.add_argument("tool", choices=["memcheck", "racecheck"])
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--calls", type=int, default=200, help="random ones, beside those for rare paths")
+    parser.add_argument("--processes", type=int, default=os.cpu_count())
+    parser.add_argument("--part", type=int, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.part is not None:
+        _run_part(options.part, options.processes, options.seed, options.calls)
+        return 0
+    command = ["compute-sanitizer", f"--tool={options.tool}", "--error-exitcode=1"]
+    command += [word for name in KERNELS for word in ("--kernel-name", f"kne={name}")]
+    command += [sys.executable, "-m", "perf.sanitize", *sys.argv[1:], "--part"]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    parts = [
+        subprocess.Popen([*command, str(part)], env=environment, stdout=subprocess.PIPE, text=True)
+        for part in range(options.processes)
+    ]
+    lines = [line for part in parts for line in part.communicate()[0].splitlines()]
+    print(*(line for line in lines if line.startswith("=====")), sep="\n")
+    print(*sorted({line for line in lines if line.startswith("path: ")}), sep="\n")
+    if missed := KERNELS - {line.removeprefix("kernel: ") for line in lines}:
+        print("never ran:", *sorted(missed))
+    return int(bool(missed) or any(part.returncode for part in parts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
