@@ -42,12 +42,18 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tuple:
 
 @jit
 def greater(a: tl.tensor, b: tl.tensor) -> tl.tuple:
-    return (tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL),)
+    if a.dtype == tl.float64:  # no instruction passes a NaN on, and the compiler's stand-in takes twenty
+        return (tl.where((a > b) | (a != a), a, b),)
+    else:
+        return (tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL),)
 
 
 @jit
 def lesser(a: tl.tensor, b: tl.tensor) -> tl.tuple:
-    return (tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL),)
+    if a.dtype == tl.float64:
+        return (tl.where((a < b) | (a != a), a, b),)
+    else:
+        return (tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL),)
 
 
 @jit
