@@ -85,8 +85,10 @@ class Job:
         """The line, and the lanes in the order of an operand that is fastest along them."""
         shape, layouts = self.streams[self.moved[0]].layout.shape, tuple(x.layout for x in self.streams)
         nothing = (0,) * len(layouts)
-        splits = [iterator.split(shape, layouts, self.dims, lead) for lead in self.moved]
-        line, lanes = next((x for i, x in zip(self.moved, splits) if _is_across(*x, i)), splits[0])
+        splits = {lead: iterator.split(shape, layouts, self.dims, lead) for lead in self.moved}
+        # The result comes first: scattered stores cost more than scattered loads.
+        crossing = (splits[i] for i in sorted(splits) if _is_across(*splits[i], i))
+        line, lanes = next(crossing, splits[self.moved[0]])
         return tuple(  # type: ignore[return-value]
             dims if count(dims) > 1 else (Dim(count(dims), nothing),) for dims in (line, lanes)
         )

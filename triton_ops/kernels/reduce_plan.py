@@ -22,6 +22,7 @@ from triton_ops.kernels.reduce import Recipe, reduce_kernel
 from triton_ops.kernels.reduce_tiling import Job
 from triton_ops.kernels.reducers import Reducer
 from triton_ops.kernels.states import POSITION
+from triton_ops.kernels.tiling import sooner
 
 UNSPLIT_TILES = 8  # up to this many take less time than a second launch
 MOST_TILES = 64  # for one program, which bounds the rounding errors that a running sum collects
@@ -67,7 +68,10 @@ def describe(reducer: Reducer, dims: Sequence[int], streams: Sequence[Stream]) -
     kept = targets[0].layout.shape
     layouts = (*(target.layout for target in targets), Layout(kept, source.layout.strides))
     long_rows = line[0].strides[0] == 1 and line[0].size * itemsize >= reduce_tiling.LINE_BYTES
-    lanes = iterator.split(kept, layouts, (), lead=0 if long_rows else len(targets))[1]
+    writes_most = count(line) * itemsize <= sum(target.dtype.itemsize for target in targets)
+    lanes = iterator.split(kept, layouts, (), lead=0 if long_rows or writes_most else len(targets))[1]
+    if not long_rows:
+        lanes = sooner(lanes, len(targets) if writes_most else 0)
     whole = (*lanes, *(Dim(dim.size, (0,) * len(targets) + dim.strides[:1]) for dim in line))
     bits = index_bits(whole, overhang=math.prod(reduce_tiling.FIRST_OF_ROWS) * WARP)
     return Job(reducer, tuple(streams), len(targets), lanes, line, bits)

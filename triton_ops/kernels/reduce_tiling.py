@@ -13,6 +13,7 @@ from triton_ops.kernels.launch import VECTOR_BYTES, WARP, Stream
 from triton_ops.kernels.reduce import Tile
 from triton_ops.kernels.reducers import Reducer
 from triton_ops.kernels.states import POSITION
+from triton_ops.kernels.tiling import neighbours
 
 
 class Crew(NamedTuple):
@@ -99,6 +100,8 @@ class Job:
         warps, elements = (
             (FIRST_OF_COLUMNS if self.across else FIRST_OF_ROWS) if self.writes_states else WHOLE
         )
+        if self.writes_states and not self.across and self.line[0].strides[0] != 1:
+            warps = WHOLE.warps  # an address for each element leaves room for only one large program
         if self.reducer.costly or POSITION in self.reducer.state:
             in_fp64 = self.reducer.costly and self.state[0] == torch.float64
             warps, elements = min(warps, CROWDED.warps), CROWDED.thread_elements // (4 if in_fp64 else 1)
@@ -123,8 +126,9 @@ class Job:
         longest = area
         if self.across:
             widths = (4,) if self.reads_states else (4, 16, LANE_BYTES // max(2, self.itemsize))
-            longest //= next((width for width in widths if self.lanes[0].size <= width), widths[-1])
-            if lanes >= MANY_LANES and self.lanes[0].size >= widths[-1] and size <= 256:
+            near = neighbours(self.lanes, -1, self.line[0].strides[0])
+            longest //= next((width for width in widths if near <= width), widths[-1])
+            if lanes >= MANY_LANES and near >= widths[-1] and size <= 256:
                 longest = 4
         elif self.reducer.costly and self.itemsize != 4 and lanes >= size // 8:
             longest //= self.crew.warps  # a warp for each row: every thread of a lane works out its result
@@ -143,7 +147,8 @@ class Job:
         gapless = len(self.line) == 1 and set(self.line[0].strides) == {1} and not self.reads_states
         peels = run == 1 and gapless and not self.across and length > max(64, 8 * vector)
         run = vector if peels else run
-        lane_vector = min(vector, width)
+        # In the shortest tiles a thread has its lanes to itself, since joining them would cost most.
+        lane_vector = min(vector, width // threads if length <= 4 and width > threads else width)
         if not self.across or any(self._lane_vector(i, lane_vector) == 1 for i in self.inputs):
             lane_vector = 1
 

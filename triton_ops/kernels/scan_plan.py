@@ -16,6 +16,7 @@ from triton_ops.kernels.lookback import board_entries, words_per_state
 from triton_ops.kernels.monoids import Monoid
 from triton_ops.kernels.scan import Recipe, Tile, scan_kernel
 from triton_ops.kernels.states import POSITION
+from triton_ops.kernels.tiling import neighbours
 
 WARPS = 4
 THREAD_ELEMENTS = 32  # few enough registers for several programs on a processor
@@ -102,7 +103,9 @@ class _Job:
         width = 1
         if self.across:
             widths = (4, 16, max(16, LANE_BYTES // self.input_size))
-            width = next((w for w in widths if self.lanes[0].size <= w), widths[-1])
+            lead = 0 if _is_crosswise(self.line, self.lanes, 0) else -1
+            near = neighbours(self.lanes, lead, self.line[0].strides[lead] if self.line else 0)
+            width = next((w for w in widths if near <= w), widths[-1])
             width = min(width, area // TILE_LENGTHS[0])
         if split:
             width = min(width, triton.next_power_of_2(count(self.lanes)))

@@ -1,5 +1,6 @@
 """Decides whether a walk in output order would waste memory traffic, and which dims to tile if so."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,6 +40,24 @@ def choose_tiling(dims: Dims, itemsizes: Sequence[int]) -> Tiling | None:
         side.append(dim)
     transposed = frozenset(i for i, own in crossing.items() if own[0] in rows)
     return Tiling(*_group(dims, columns, rows), transposed)
+
+
+def sooner(dims: Dims, operand: int) -> Dims:
+    """For a walk that scatters this operand: its fastest dim comes early, so a cache joins its accesses."""
+    fastest = min(
+        (d for d, dim in enumerate(dims) if dim.strides[operand]),
+        key=lambda d: dims[d].strides[operand],
+        default=0,
+    )
+    place = next((d for d in range(fastest) if count(dims[:d]) >= SHORT_SIDE), fastest)
+    return (*dims[:place], *dims[fastest : fastest + 1], *dims[place:fastest], *dims[fastest + 1 :])
+
+
+def neighbours(lanes: Dims, operand: int, step: int) -> int:
+    """How many lanes lie within one `step` along the line, or at least those of the first dim."""
+    return lanes[0].size * count(
+        list(itertools.takewhile(lambda x: 0 < x.strides[operand] < step, lanes[1:]))
+    )
 
 
 def _group(dims: Dims, columns: Sequence[int], rows: Sequence[int]) -> tuple[Dims, Dims, Dims]:
