@@ -71,6 +71,8 @@ def selections():
             dim=0,
         ),
     )
+    halves = meta(99, 64, dtype=torch.float16)
+    yield "scatter_halves", launch_of("scatter_add", halves, index, halves, dim=1)
     yield "unfold", launch_of("unfold", meta(2, 3, 8, 8), kernel_size=3, padding=1)
     yield "fold", launch_of("fold", meta(2, 27, 64), output_size=8, kernel_size=3, padding=1)
     yield "topk_rounds", launch_of("topk", meta(999, 256, dtype=bf16), k=8)

@@ -131,3 +131,15 @@ def test_vmap_over_the_index():
     for name, rest in (("index_select", ()), ("index_add", (source,))):
         ours = torch.vmap(lambda i, name=name, rest=rest: getattr(triton_ops, name)(x, 0, i, *rest))(index)
         torch.testing.assert_close(ours, torch.stack([getattr(torch, name)(x, 0, i, *rest) for i in index]))
+
+
+@pytest.mark.parametrize("dtype", dtypes.HALVES, ids=str)
+def test_adding_to_a_half_leaves_its_neighbour_alone(dtype):
+    """On a GPU the two are added to as a pair."""
+    x = tensor([[1, -0.0, 2, torch.inf], [torch.finfo(dtype).tiny / 4, 3, 0, 4]], dtype)
+    index, terms = tensor([[0, 2], [3, 1]]), tensor([[5, 6], [7, 8]], dtype)
+    found, expected = (
+        triton_ops.scatter_add(x, 1, index, terms),
+        x.float().scatter_add(1, index, terms.float()),
+    )
+    assert_same(found.view(torch.int16), expected.to(dtype).view(torch.int16))

@@ -4,6 +4,7 @@ The kernel walks the *plain* tensor: the result of a gather, or the source of a 
 stride of 0 for the indexed dim in that walk, and the index supplies the rest of its offset.
 """
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from triton_ops.kernels.launch import (
     pointer,
 )
 from triton_ops.kernels.numerics import convert, from_word
+from triton_ops.kernels.tiling import sooner
 
 Action = Literal["gather", "store", "add"]
 
@@ -31,6 +33,7 @@ WARPS = 8
 THREAD_ELEMENTS = 16  # a program then meets much of a row, and finds it in the L1 cache
 ROW_WARPS = 4  # where whole vectors move
 ROW_VECTORS = 4
+INDEX_VECTOR = 4
 
 
 class Recipe(NamedTuple):
@@ -39,6 +42,18 @@ class Recipe(NamedTuple):
     action: Any
     vectors: Any  # for the plain tensor, the table and the index
     scale: Any  # the type in which to multiply by the last operand, a number; or None
+    in_pairs: Any  # single halves are added to, and each has its neighbour in the table
+
+
+@jit
+def _add_in_pairs(table: tl.tensor, terms: tl.tensor, mask: tl.tensor) -> None:
+    """The GPU adds to a single half by compare and swap, but to a pair at once. The neighbour gets -0."""
+    address = table.to(tl.int64)
+    bits = terms.to(tl.uint16, bitcast=True).to(tl.uint32)
+    pair = tl.where((address & 2) != 0, bits << 16 | 0x8000, bits | 0x80000000)
+    add: tl.constexpr = "@p red.global.add.noftz." + ("bf16x2" if terms.dtype == tl.bfloat16 else "f16x2")
+    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; " + add + " [$1], $2; }"
+    tl.inline_asm_elementwise(code, "=r,l,r,r", [address & -4, pair, mask.to(tl.int32)], tl.int32, False, 1)
 
 
 @jit
@@ -66,7 +81,11 @@ def _block(
         if recipe.scale is not None:
             number = from_word(operands[3], tl.float64 if recipe.scale.is_floating() else tl.int64)
             terms = convert(terms, recipe.scale) * number.to(recipe.scale)
-        tl.atomic_add(table, convert(terms, operands[1].dtype.element_ty), inside, sem="relaxed")
+        terms = convert(terms, operands[1].dtype.element_ty)
+        if not _compat.INTERPRETING and recipe.in_pairs and _compat.compiling_ptx():
+            _add_in_pairs(table, terms, inside)
+        else:
+            tl.atomic_add(table, terms, inside, sem="relaxed")
     if not _compat.INTERPRETING:  # there the host has looked. Last, because it holds a barrier
         tl.device_assert(valid, "triton_ops: index out of bounds")
 
@@ -99,14 +118,21 @@ def plan(
     dims = list(
         map(iterator.Dim, shape, zip(plain.layout.strides, around.strides, index.layout.broadcast_to(shape)))
     )
-    repeats = any(each.size > 1 and not each.strides[0] for each in dims)
-    walk = iterator.coalesce(dims[::-1] if repeats else sorted(dims, key=lambda each: each.strides[0]))
+    if action != "gather" and math.prod(index.layout.shape) == shape[dim]:  # scattered atomics cost most
+        by_table = sorted(range(len(dims)), key=table.layout.strides.__getitem__)
+        walk = sooner(iterator.coalesce([dims[d] for d in by_table]), 0)
+    elif any(each.size > 1 and not each.strides[0] for each in dims):
+        walk = iterator.coalesce(dims[::-1])
+    else:
+        walk = iterator.coalesce(sorted(dims, key=lambda each: each.strides[0]))
 
     bits = max(
         index_bits(walk, WARPS * WARP * THREAD_ELEMENTS),
         64 if max(size, table.layout.span) > iterator.INT32_MAX else 32,
     )
     vector = min(THREAD_ELEMENTS, VECTOR_BYTES // plain.dtype.itemsize)
+    if walk and walk[0].strides[2]:  # a thread's indices must stay within a sector
+        vector = min(vector, INDEX_VECTOR if index.aligned and moves_in_vectors(walk, 2, INDEX_VECTOR) else 2)
     whole_rows = (
         bool(walk) and walk[0].strides[2] == 0 and walk[0].size % vector == 0 and stride % vector == 0
     )
@@ -118,12 +144,14 @@ def plan(
         vectors = (1, 1, 1)  # neighbouring threads then meet neighbours in the table
     warps, elements = (ROW_WARPS, ROW_VECTORS * vector) if vectors[1] > 1 else (WARPS, THREAD_ELEMENTS)
     block = warps * WARP * elements
+    has_pairs = table.aligned and table.layout.is_dense and table.layout.span % 2 == 0
     args = (
         (*(pointer(stream.dtype) for stream in (plain, table, index)), *[Runtime("i64")] * bool(scale)),
         Recipe(
             action,
             (*vectors[:2], min(vectors[2], VECTOR_BYTES // index.dtype.itemsize)),
             scale and TRITON_TYPES[scale],
+            action == "add" and table.dtype.itemsize == 2 and has_pairs and vectors[1] == 1,
         ),
         tl.int32 if bits == 32 else tl.int64,
         make_axis(walk, bits, [1, 1, 1], max(vectors), vectors[1]),
