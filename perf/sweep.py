@@ -106,7 +106,7 @@ def _documented_scratch(call: Call, read: int, written: int) -> float:
         return 4 * x.numel * (x.dtype.itemsize < 4)
     if name in ("masked_select", "nonzero"):
         return x.numel / 4
-    return 0.02 * read + (written + read / 8) * (name == "topk")
+    return 0.02 * read + (2 * written + read / 8) * (name == "topk")
 
 
 def _problem(replay: Replay, backward: bool) -> str | None:

@@ -223,6 +223,15 @@ def test_cumsum_gradient_has_the_range_of_the_input():
     assert torch.autograd.grad(y, x, torch.full_like(y, 1000))[0][:2].tolist() == [100_000, 99_000]
 
 
+def test_logcumsumexp_gradient_in_a_half_is_rounded_once():
+    x, g = (20 + rand(300)).to(bf16).requires_grad_(), rand(300, dtype=bf16)
+    (ours,), (exact,) = (
+        torch.autograd.grad(ns.logcumsumexp(y, 0), y, g.to(y.dtype))
+        for ns, y in ((triton_ops, x), (torch, x.double()))
+    )
+    assert_close(ours.double(), exact, rtol=2**-7, atol=1e-5)
+
+
 def test_logcumsumexp_gradient_with_masked_and_distant_inputs():
     x = tensor([-inf, -inf, -500, -inf, 500, 500]).requires_grad_()
     (gradient,) = torch.autograd.grad(triton_ops.logcumsumexp(x, 0), x, tensor([0, 0, 1, 1, -1, 4.0]))

@@ -59,7 +59,7 @@ def test_opcheck(overload):
         x = x[0, 0].clone() if name == "value" else x
         if name == "indices":
             return x.cummax(1).indices
-        if name == "self" and overload.name == "_leaky":  # a gate, which has no gradient
+        if (name, overload.name) == ("self", "_leaky") or overload.name == "_without_factor":  # no gradient
             return x
         return x > 0 if name in ("condition", "mask") else x.requires_grad_(overload.form == "new")
 

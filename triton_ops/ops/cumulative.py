@@ -139,6 +139,8 @@ _weighted_sum = scan(
 def _logcumsumexp_grad(
     g: Tensor, self: Tensor, out: Tensor, dim: int | None, reverse: bool, exclusive: bool
 ) -> Tensor:
+    if out.dtype in dtypes.HALVES:  # an exponent in a half would leave each weight off by percents
+        out = logcumsumexp(to(self, torch.float32), dim, reverse=reverse, exclusive=exclusive)
     return _weigh_back(g, neg(out), flattened(self, dim), dim, reverse, exclusive).view(self.shape)
 
 

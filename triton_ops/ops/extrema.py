@@ -13,7 +13,7 @@ from triton_ops.kernels import reducers
 from triton_ops.library import Param
 from triton_ops.library.writes import written
 from triton_ops.ops import totals
-from triton_ops.ops.cumulative import cumsum
+from triton_ops.ops.indexing import gather, scatter_distinct, zeros_of
 from triton_ops.ops.pointwise.arithmetic import mul
 from triton_ops.ops.pointwise.bounds import maximum, minimum
 from triton_ops.ops.pointwise.copies import to
@@ -81,24 +81,13 @@ def _max_tangent(t: Tensor, self: Tensor, out: Tensor) -> Tensor:
     return sum_shares(_max_grad(to(t, dtypes.compute_type(t.dtype)), self, out), None, False)
 
 
-def _is_chosen(indices: Tensor, shape: torch.Size, dim: int, keepdim: bool) -> Tensor:
-    size = shape[dim] if shape else 1
-    if isinstance(size, int) and size > 2**31:  # CUDA's arange wraps at 2**32
-        positions = cumsum(
-            torch.ones(1, dtype=torch.int64, device=indices.device).expand(size), exclusive=True
-        )
-    else:
-        positions = torch.arange(size, device=indices.device)
-    along = positions.view([size if each == dim % len(shape) else 1 for each in range(len(shape))])
-    return matches(along, with_dims_kept(indices, len(shape), dim, keepdim))
-
-
 def _chosen_grad(g: Tensor, indices: Tensor, shape: torch.Size, dim: int, keepdim: bool) -> Tensor:
-    return where(_is_chosen(indices, shape, dim, keepdim), with_dims_kept(g, len(shape), dim, keepdim), 0)
+    g, indices = (with_dims_kept(x, len(shape), dim, keepdim) for x in (g, indices))
+    return scatter_distinct(zeros_of(g, shape), dim, indices, g)
 
 
-def _chosen_tangent(t: Tensor, indices: Tensor, shape: torch.Size, dim: int, keepdim: bool) -> Tensor:
-    return sum_shares(where(_is_chosen(indices, shape, dim, keepdim), t, 0), dim, keepdim)
+def _chosen_tangent(t: Tensor, indices: Tensor, dim: int, keepdim: bool) -> Tensor:
+    return gather(t, dim, with_dims_kept(indices, t.ndim, dim, keepdim)).view(indices.shape)
 
 
 def _same_type(

@@ -1,5 +1,7 @@
 """linear_recurrence, and the form with options from which other scans' derivatives are built."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -10,14 +12,15 @@ from triton_ops import dtypes
 from triton_ops._compat import jit
 from triton_ops.dtypes import Operand
 from triton_ops.kernels import monoids
-from triton_ops.library import Param
+from triton_ops.library import Param, register
 from triton_ops.library.caller import as_number
+from triton_ops.library.derivatives import Derivatives, Saved, Tensors, total
 from triton_ops.ops import scans_in_aten
 from triton_ops.ops.pointwise.arithmetic import add, mul
 from triton_ops.ops.pointwise.copies import to
 from triton_ops.ops.pointwise.entries import diagonal, entry
 from triton_ops.ops.pointwise.promotion import floats_only
-from triton_ops.ops.scan import scan
+from triton_ops.ops.scan import ScanOp
 
 DIM = Param("dim", "int?", None, keyword_only=False)
 OPTIONS = (Param("reverse", "bool", False), Param("exclusive", "bool", False))
@@ -51,44 +54,58 @@ def adjoint(g: Tensor, a: Tensor, dim: int | None, reverse: bool, exclusive: boo
     return add(g, recur(a, mul_absorbing(a, g), dim, not reverse, True))
 
 
-def _grad_a(g: Tensor, a: Tensor, b: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
-    return mul(adjoint(g, a, dim, reverse, exclusive), recur(a, b, dim, reverse, True))
+@dataclass
+class _Derivatives(Derivatives):
+    """Both gradients share the adjoint."""
+
+    options: tuple[str, ...]
+
+    def needs(self, operand: int, forward: bool) -> Sequence[str]:
+        return "a", *["b"] * (operand == 0), "dim", *self.options
+
+    def _settings(self, saved: Saved) -> tuple[int | None, bool, bool]:
+        return saved["dim"], saved.get("reverse", False), saved.get("exclusive", False)
+
+    def _states_before(self, saved: Saved) -> Tensor:
+        return recur(saved["a"], saved["b"], *self._settings(saved)[:2], True)
+
+    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        assert gradients[0] is not None
+        of_b = adjoint(gradients[0], saved["a"], *self._settings(saved))
+        return mul(of_b, self._states_before(saved)) if wanted[0] else None, of_b
+
+    def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
+        of_a, of_b = tangents
+        terms = [
+            x
+            for x in (None if of_a is None else mul(of_a, self._states_before(saved)), of_b)
+            if x is not None
+        ]
+        return [total([recur(saved["a"], term, *self._settings(saved)) for term in terms])]
 
 
-def _tangent_a(t: Tensor, a: Tensor, b: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
-    return recur(a, mul(t, recur(a, b, dim, reverse, True)), dim, reverse, exclusive)
-
-
-def _tangent_b(t: Tensor, a: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
-    return recur(a, t, dim, reverse, exclusive)
-
-
-_recurrence = scan(
-    "_recurrence",
-    partial(monoids.recurrence, zero_absorbs=True),
-    partial(scans_in_aten.recurrence, zero_absorbs=True),
-    operands=("a", "b"),
-    params=(DIM, *OPTIONS),
-    result_type=float_result,
-    grads=(_grad_a, adjoint),
-    tangents=(_tangent_a, _tangent_b),
+_recurrence = register(
+    ScanOp(
+        name="_recurrence",
+        monoid=partial(monoids.recurrence, zero_absorbs=True),
+        reference=partial(scans_in_aten.recurrence, zero_absorbs=True),
+        operands=("a", "b"),
+        params=(DIM, *OPTIONS),
+        result_type=float_result,
+        derivatives=_Derivatives(("reverse", "exclusive")),
+    )
 )
 
-_linear_recurrence = scan(
-    "linear_recurrence",
-    monoids.recurrence,
-    scans_in_aten.recurrence,
-    operands=("a", "b"),
-    params=(Param("dim", "int", keyword_only=False),),
-    result_type=float_result,
-    grads=(
-        lambda g, a, b, dim: _grad_a(g, a, b, dim, False, False),
-        lambda g, a, dim: adjoint(g, a, dim, False, False),
-    ),
-    tangents=(
-        lambda t, a, b, dim: _tangent_a(t, a, b, dim, False, False),
-        lambda t, a, dim: _tangent_b(t, a, dim, False, False),
-    ),
+_linear_recurrence = register(
+    ScanOp(
+        name="linear_recurrence",
+        monoid=monoids.recurrence,
+        reference=scans_in_aten.recurrence,
+        operands=("a", "b"),
+        params=(Param("dim", "int", keyword_only=False),),
+        result_type=float_result,
+        derivatives=_Derivatives(()),
+    )
 )
 
 

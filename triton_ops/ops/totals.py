@@ -19,7 +19,9 @@ from triton_ops.ops.pointwise.arithmetic import mul, neg
 from triton_ops.ops.pointwise.copies import to
 from triton_ops.ops.pointwise.division import div
 from triton_ops.ops.pointwise.entries import diagonal, entry
-from triton_ops.ops.pointwise.promotion import floats_only
+from triton_ops.ops.pointwise.predicates import eq
+from triton_ops.ops.pointwise.promotion import Types, floats_only
+from triton_ops.ops.pointwise.where import where
 from triton_ops.ops.recurrence import mul_absorbing
 from triton_ops.ops.reduction import (
     DIMS,
@@ -151,8 +153,26 @@ def _other_factors(self: Tensor, out: Tensor, dim: Dims, keepdim: bool) -> Tenso
     return scanned
 
 
+@entry(
+    reference=lambda self, product, at_zero: torch.where(self == 0, at_zero, product / self).to(self.dtype),
+    name="_without_factor",
+    operands=("self", "product", "at_zero"),
+    types=lambda self, product, at_zero: Types(self.dtype, (torch.float64,) * 3),
+)
+@jit
+def _without_factor(x: tl.tensor, product: tl.tensor, at_zero: tl.tensor) -> tl.tensor:
+    return tl.where(x == 0, at_zero, product * maths.quick_reciprocal(x))
+
+
 def _prod_grad(g: Tensor, self: Tensor, out: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    return mul(_other_factors(self, out, dim, keepdim), with_dims_kept(g, self.ndim, dim, keepdim))
+    g = with_dims_kept(g, self.ndim, dim, keepdim)
+    if self.dtype == torch.float64 or torch.is_grad_enabled() or _compat.forward_ad_possible():
+        return mul(_other_factors(self, out, dim, keepdim), g)
+    # fp64 has room for the product of the factors other than 0, from which each can be divided out.
+    is_zero = eq(self, 0)
+    zeros, product = sum(is_zero, dim, True), prod(where(is_zero, 1, self), dim, True, dtype=torch.float64)
+    weighted = mul(product, g)
+    return _without_factor(self, *(where(eq(zeros, count), weighted, 0) for count in (0, 1)))
 
 
 def _prod_tangent(t: Tensor, self: Tensor, out: Tensor, dim: Dims, keepdim: bool) -> Tensor:

@@ -57,6 +57,7 @@ _FED_BY_THEIR_OP = (
     "_spread_runs",
     "_norm_slope",
     "_quotient_if_normal",
+    "_without_factor",
 )
 
 
