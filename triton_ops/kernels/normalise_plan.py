@@ -114,6 +114,8 @@ class Job:
             return crew, crew.warps * WARP * crew.thread_elements // length, length
         is_plain = not across and count(line) % (VECTOR_BYTES // 2) == 0 and self.wide.itemsize == 4
         crew = SPLIT[kind] if is_plain or self.sums else Crew(WHOLE[kind].thread_elements, 8)
+        if self.roles.weight and kind == 1 and self.streams[0].dtype.itemsize == 4:
+            crew = crew._replace(registers=None)  # with 32-bit weights beside the piece, it would spill
         crew = sized(crew, crew.warps)
         return crew, least_width, crew.warps * WARP * crew.thread_elements // least_width
 
