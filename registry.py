@@ -72,7 +72,6 @@ _DEVIATIONS = {
     "heaviside": "Has a derivative.",
     "round-2": "Halves are scaled in fp32.",
     "pow": "A number is not first rounded to a half.",
-    "where": "The form with one argument falls back.",
 }
 _FORMS: dict[str, tuple[dict[str, Any], ...]] = {
     "div": ({}, {"rounding_mode": "trunc"}, {"rounding_mode": "floor"}),

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -121,7 +122,7 @@ def calls():
 
 
 def check_families():
-    for dim in range(3):
+    for dim in range(MESH.size()):
         for number, (along, call, *inputs) in enumerate(calls()):
             try:
                 traffic = compare(call, inputs, [spread(x, Shard(dim)) for x in inputs])
@@ -261,6 +262,34 @@ def check_inference_mode_and_a_smaller_mesh():
     found = ours.sum(spread(x, Shard(0), mesh=mesh), 0)
     assert found.shape == SHAPE[1:]
     torch.testing.assert_close(found.to_local(), x.new_empty(0) if dist.get_rank() else x.sum(0))
+
+
+def check_empty_tensors_and_plain_operands():
+    x = rand(0, 4)
+    compare(lambda ns, x: ours.cumsum(x) if ns is ours else x.flatten().cumsum(0), [x], [spread(x, Shard(0))])
+    x, w = rand(), rand(3).requires_grad_()
+    with implicit_replication():
+        (gradient,) = torch.autograd.grad(ours.sum(ours.mul(spread(x, Shard(0)), w)), w)
+    torch.testing.assert_close(gradient, x.sum((0, 1)))
+    assert all(
+        map(torch.equal, (y.full_tensor() for y in ours.where(spread(x > 0, Shard(0)))), torch.where(x > 0))
+    )
+
+
+def check_fallbacks_with_gradients():
+    def call(ns, x, w):
+        return ns.pad(ns.mul(x, w), [1, 1], "reflect"), ns.abs(ns.cumsum(ns.mul(ns.mul(x, 1j), w), 0))
+
+    inputs = [rand(), rand(3)]
+    with ours.flags.override(allow_fallback=True):
+        compare(call, inputs, [spread(inputs[0], Shard(0)), spread(inputs[1], Replicate())])
+
+
+def check_a_new_global_size_with_the_same_shard():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: ours.mean(ours.cumsum(x, 0), 0), backend="aot_eager", dynamic=False)
+    for x in (rand(6, 3), rand(5, 3)):
+        torch.testing.assert_close(compiled(spread(x, Shard(0))).full_tensor(), x.cumsum(0).mean(0))
 
 
 def check_second_order():

@@ -34,6 +34,8 @@ def test_the_catalogue_has_every_public_op():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for backend in ("GLOO", "NCCL"):
+        monkeypatch.setenv(f"{backend}_SOCKET_IFNAME", "lo")
     text = page.read_text()
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         source = (

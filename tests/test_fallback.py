@@ -19,7 +19,6 @@ UNCOVERED = {
     ),
     "dtype uint16": lambda ns: ns.clone(rand(4).abs().to(torch.uint16)),
     "not a strided tensor": lambda ns: ns.mul(rand(2, 2).to_sparse(), 2),
-    "the form with one argument": lambda ns: ns.where(rand(4) > 0),
     "mode 'reflect'": lambda ns: (torch.nn.functional if ns is torch else ns).pad(
         rand(2, 4), (1, 2), "reflect"
     ),

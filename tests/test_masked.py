@@ -84,3 +84,8 @@ def test_one_synchronisation_forward_and_none_backward():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("synchronizing" in str(each.message) for each in caught) == 2
+
+
+def test_where_with_one_argument():
+    for mask in (rand(4, 5).t() > 0, rand(1)[0] != 0):
+        assert_same(triton_ops.where(mask), torch.where(mask))

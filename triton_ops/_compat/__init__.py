@@ -21,6 +21,7 @@ from triton_ops._compat.autograd import (
 )
 from triton_ops._compat.compiler import (
     compile_with_inductor,
+    guard_global_shapes,
     has_data_dependent_size,
     hide_from_dynamo,
     inductor_settings,
@@ -119,6 +120,7 @@ __all__ = [
     "dispatched_overloads",
     "empty_on_current_device",
     "forward_ad_possible",
+    "guard_global_shapes",
     "has_data_dependent_size",
     "has_hidden_meaning",
     "has_kernel",

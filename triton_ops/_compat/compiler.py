@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from triton_ops._compat.distributed import is_dtensor_type
 from triton_ops._compat.private import _C, _torch
 
 
@@ -83,17 +84,38 @@ def key_trace_on(name: str, value: Callable[[], str]) -> None:
         config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | {name: value()}
 
 
+def _dynamos_translator() -> Any:
+    """None unless Dynamo is tracing. Without it, nothing would check a guard."""
+    if _torch._guards.TracingContext.try_get() is None:
+        return None
+    current = _torch._dynamo.symbolic_convert.InstructionTranslator.current_tx
+    try:
+        return current()
+    except AttributeError:
+        return None
+
+
+def _guard_constant(source: Any) -> None:
+    guards = _torch._dynamo.guards
+    guards.install_guard(source.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
+
+
+def guard_global_shapes() -> None:
+    """Dynamo checks only a DTensor's shard, so some ranks would keep the graph of another global shape."""
+    if translator := _dynamos_translator():
+        sources = _torch._dynamo.source
+        for each in translator.output.tracked_fakes:
+            for dim, size in enumerate(each.fake.shape) if is_dtensor_type(type(each.fake)) else ():
+                if isinstance(size, int):
+                    _guard_constant(
+                        sources.TensorPropertySource(each.source, sources.TensorProperty.SIZE, dim)
+                    )
+
+
 def specialise_trace_on(module: Any, attribute: str) -> None:
     """Tie the graph being traced, if any, to the value that `module.attribute` has now."""
-    if _torch._guards.TracingContext.try_get() is None:
-        return
-    dynamo = _torch._dynamo
-    current = dynamo.symbolic_convert.InstructionTranslator.current_tx
     key_trace_on(f"{module.__name__}.{attribute}", lambda: repr(getattr(module, attribute)))
-    try:
-        translator = current()
-    except AttributeError:  # traced without Dynamo, so nothing would check a guard
-        return
-    if translator is not None:
-        source = dynamo.source.AttrSource(translator.import_source(module.__name__), attribute)
-        dynamo.guards.install_guard(source.make_guard(dynamo.guards.GuardBuilder.CONSTANT_MATCH))
+    if translator := _dynamos_translator():
+        _guard_constant(
+            _torch._dynamo.source.AttrSource(translator.import_source(module.__name__), attribute)
+        )

@@ -40,7 +40,14 @@ def _run(overload: Overload, keyset: Any, values: Values, outs: Outs) -> Any:
 
 def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs: Outs) -> Any:
     op, name, derivatives = overload.op, overload.name, overload.derivatives
+    is_sharded = keyset.raw_repr() not in _compat.PLAIN_KEYSETS and any(
+        _compat.is_dtensor_type(type(x)) for x in values
+    )
+    if is_sharded:
+        from triton_ops.library import sharded
     if why := op.unsupported(values, outs):  # aten's derivatives also cover what only aten covers
+        if is_sharded and not outs:
+            return sharded.record_on_shards(overload, values)
         return fall_back(overload, why, values, outs)
     if op.composed and (forward or _compat.transforms_active() or not derivatives):
         return op.composed(*values)
@@ -62,11 +69,7 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
     assert derivatives
     modes = _compat.autograd_modes() if _compat.transforms_active() else None
     call = _Call(overload, keyset, modes, forward, {}, {}, set())
-    if keyset.raw_repr() not in _compat.PLAIN_KEYSETS and any(
-        _compat.is_dtensor_type(type(x)) for x in values
-    ):
-        from triton_ops.library import sharded
-
+    if is_sharded:
         call.sharding = sharded.plan(overload, values, outs)[0]
     for position, operand in enumerate(values[: len(op.operands)]):
         if isinstance(operand, Tensor) and (forward or operand.requires_grad):
@@ -150,13 +153,13 @@ def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         return (None,) * len(ctx.needs_input_grad)
     saved = _saved(ctx, ctx.saved_tensors)
     if ctx.sharding:
-        return tuple(ctx.sharding.backward(functools.partial(_differentiate, ctx), gradients, saved))
-    return tuple(_differentiate(ctx, gradients, saved))
+        return *ctx.sharding.backward(functools.partial(_differentiate, ctx), gradients, saved), None
+    return *_differentiate(ctx, gradients, saved), None
 
 
 def _differentiate(ctx: Any, gradients: Tensors, saved: Saved) -> Tensors:
     # The engine casts each gradient to its operand's dtype.
-    results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    results: list[Tensor | None] = [None] * (len(ctx.needs_input_grad) - 1)
     derivatives: Derivatives = ctx.overload.derivatives
     wanted = ctx.needs_input_grad[: len(ctx.shapes)]
     for position, full in enumerate(derivatives.backward(gradients, saved, wanted)):

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from triton_ops import _compat, iterator
 from triton_ops.iterator import Layout
-from triton_ops.library.op import CountedOp, Output, Outs, Values, layout_of
+from triton_ops.library.op import CountedOp, Output, Outs, Values, contiguous_layout, layout_of
 from triton_ops.library.overload import Overload, as_result, as_tensors
 from triton_ops.library.sharding import Placements, Sharding, moved
 
@@ -63,10 +63,14 @@ class _Peers:
 
 
 def _shard_of(x: Any, position: int, sharding: Sharding) -> Any:
-    if not isinstance(x, Tensor) or not (isinstance(x, DTensor) or x.ndim):
+    if not isinstance(x, Tensor):
         return x
-    whole = x if isinstance(x, DTensor) else DTensor.from_local(x, sharding.mesh)
-    return moved(whole, sharding.of_operand(position)).to_local()
+    if not isinstance(x, DTensor):
+        recorded = x.requires_grad and torch.is_grad_enabled()
+        if not (x.ndim or recorded):
+            return x
+        x = DTensor.from_local(x if recorded else x.detach(), sharding.mesh)
+    return moved(x, sharding.of_operand(position)).to_local(grad_placements=sharding.of_gradient(position))
 
 
 def _wrapped(local: Tensor, layout: Layout, placements: Placements, sharding: Sharding) -> DTensor:
@@ -77,6 +81,19 @@ def _wrapped(local: Tensor, layout: Layout, placements: Placements, sharding: Sh
     return DTensor.from_local(
         local, sharding.mesh, placements, shape=torch.Size(layout.shape), stride=layout.strides
     )
+
+
+def _as_dtensors(result: Any, outputs: Sequence[Output], sharding: Sharding) -> list[DTensor]:
+    def one(position: int, local: Tensor) -> DTensor:
+        placements = sharding.of_output(position, local.ndim)
+        if all(each.is_replicate() for each in placements):  # its size may depend on the data
+            return DTensor.from_local(local, sharding.mesh, shape=local.shape, stride=local.stride())
+        layout = (
+            outputs[position].layout if outputs else contiguous_layout(sharding.global_shape(position, local))
+        )
+        return _wrapped(local, layout, placements, sharding)
+
+    return [one(*each) for each in enumerate(as_tensors(result))]
 
 
 def _write(name: str, out: DTensor, result: DTensor) -> None:
@@ -105,7 +122,12 @@ def run(overload: Overload, values: Values, outs: tuple[Any, ...]) -> Any:
     place = sharding.mesh.get_coordinate()
     # A graph holds its rank's place and shard sizes, and ranks share the caches on disk.
     _compat.key_trace_on("triton_ops.rank", lambda: str(torch.distributed.get_rank()))
+    _compat.guard_global_shapes()
     if place is None:
+        if not outputs:
+            raise NotImplementedError(
+                f"triton_ops.{overload.name}: this rank is outside the mesh, and cannot know the result"
+            )
         return as_result(outs or [_absent(output, k, sharding) for k, output in enumerate(outputs)])
 
     shards = tuple(_shard_of(x, k, sharding) for k, x in enumerate(values))
@@ -120,15 +142,18 @@ def run(overload: Overload, values: Values, outs: tuple[Any, ...]) -> Any:
         found = exchange(_Peers(sharding), *operands, **params)
     else:
         found = overload.functional.call(shards)
-    results = []
-    for k, local in enumerate(as_tensors(found)):
-        shape = tuple(sharding.global_shape(k, local))
-        layout = outputs[k].layout if outputs else Layout(shape, iterator.contiguous_strides(shape))
-        results.append(_wrapped(local, layout, sharding.of_output(k, local.ndim), sharding))
+    results = _as_dtensors(found, outputs, sharding)
     _check_shapes(overload.name, outs, [result.shape for result in results])
     for out, result in zip(outs, results):
         _write(overload.name, out, result)
     return as_result(outs or results)
+
+
+def record_on_shards(overload: Overload, values: Values) -> Any:
+    """For a call that falls back: aten's derivatives may not work on DTensors, so they get the shards."""
+    sharding, _ = plan(overload, values, ())
+    shards = tuple(_shard_of(x, k, sharding) for k, x in enumerate(values))
+    return as_result(_as_dtensors(overload.call(shards), (), sharding))
 
 
 def _absent(output: Output, position: int, sharding: Sharding) -> DTensor:

@@ -57,6 +57,8 @@ class Sharding:
         self.given: dict[int, Placements] = {
             k: x.placements for k, x in tensors.items() if isinstance(x, DTensor)
         }
+        is_empty = list(tensors) == [0] and any(_compat.known_true(size == 0) for size in tensors[0].shape)
+        self._empty_shape, self._arguments = tensors[0].shape if is_empty else None, len(values)
         self._splits = list(map(self._split_on, range(self.mesh.ndim)))
         self.exchanging = [m for m, split in enumerate(self._splits) if not split and self._exchanges_on(m)]
 
@@ -97,6 +99,9 @@ class Sharding:
                 placements[m] = self.given[position][m]
         return tuple(placements)
 
+    def of_gradient(self, position: int) -> Placements:
+        return tuple(self._following(self._labels[position], Partial()))
+
     def of_output(self, position: int, rank: int) -> Placements:
         placements = self._following(self.frame.output_labels(position, rank), Partial())
         for m in self.exchanging if self.frame.needs_order else ():
@@ -111,6 +116,9 @@ class Sharding:
         self, formulas: Callable[[Tensors, Saved], Tensors], gradients: Tensors, saved: Saved
     ) -> Tensors:
         """The formulas reshape the dims that an op works along, which they must find as the op did."""
+        if self._empty_shape is not None:  # a view of an empty DTensor may never return
+            zeros = next(g for g in gradients if g is not None).new_zeros(self._empty_shape)
+            return [self._outgoing(0, zeros), *[None] * (self._arguments - 1)]
         operands = {
             name: torch.ops.triton_ops.clone.default(moved(x, placements))  # a gathered shard may have gaps
             for k, name in enumerate(self._names)

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops import dtypes, flags, iterator, ledger
+from triton_ops import dtypes, flags, iterator
 from triton_ops._compat import jit
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints, Layout
@@ -66,8 +66,9 @@ def where(condition: Tensor, input: Operand, other: Operand, *, out: Tensor | No
 def where(condition: Tensor, input: Any = None, other: Any = None, *, out: Tensor | None = None) -> Any:
     """`input` where `condition` holds and `other` elsewhere, as `torch.where`."""
     if input is None and other is None and out is None:
-        ledger.count_fallback("where", "the form with one argument")
-        return torch.where(condition)
+        return torch.ops.triton_ops.nonzero.default(condition if condition.ndim else condition[None]).unbind(
+            1
+        )
     return _where(condition, input, other, out=out)
 
 
