@@ -21,6 +21,7 @@ perf: $(VENV)/.installed-perf
 	$(BIN)/python -m perf.family
 	$(BIN)/python -m perf.normalise
 	$(BIN)/python -m perf.steps
+	$(BIN)/python -m perf.sweep
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
