@@ -92,7 +92,7 @@ def _ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def _add_exponentials(a: tl.tensor, a_rest: tl.tensor, b: tl.tensor, b_rest: tl.tensor) -> tl.tuple:
     ratio = _ratio(a, b)
     rest = tl.where(a > b, a_rest, b_rest) + (ratio * tl.where(a > b, b_rest, a_rest) + ratio)
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL), rest
+    return states.greater(a, b)[0], rest
 
 
 @jit
@@ -116,13 +116,13 @@ def _weigh(
 @jit
 def _add_weighted(a: tl.tensor, a_sum: tl.tensor, b: tl.tensor, b_sum: tl.tensor) -> tl.tuple:
     scaled = tl.where(a > b, a_sum, b_sum) + _ratio(a, b) * tl.where(a > b, b_sum, a_sum)
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL), scaled
+    return states.greater(a, b)[0], scaled
 
 
 @jit
 def _unweigh(peak: tl.tensor, scaled: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
     outer = numerics.convert(inputs[1], peak.dtype)
-    weightless = tl.minimum(outer, peak, propagate_nan=tl.PropagateNan.ALL) == -float("inf")
+    weightless = states.lesser(outer, peak)[0] == -float("inf")
     return (tl.where(weightless, 0, scaled * maths.exp(outer + peak)),)
 
 
