@@ -49,10 +49,6 @@ class Entry:
     def ours_in_place(self) -> Callable[..., Any]:
         return getattr(triton_ops, self.name + "_")
 
-    @property
-    def eager_in_place(self) -> Callable[..., Any]:
-        return getattr(torch.ops.aten, self.name + "_")
-
     def make_operands(self, make: Callable[[int, torch.dtype], Tensor], dtype: torch.dtype) -> list[Tensor]:
         """`make(position, dtype)` gives each."""
         made = [make(i, torch.bool if i == self.mask else dtype) for i in range(self.operands)]

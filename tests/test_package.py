@@ -1,5 +1,6 @@
 """What an install holds, what an import does, and what editors see."""
 
+import ast
 import inspect
 import os
 import shutil
@@ -84,3 +85,18 @@ def test_an_editor_shows_the_signature_and_the_docstring(name):
     (shown,), function = script.get_signatures(), getattr(triton_ops, name)
     assert [each.name for each in shown.params] == list(inspect.signature(function).parameters)
     assert shown.docstring(raw=True) == inspect.getdoc(function)
+
+
+LAYERS = "__main__ _public tuning testing integrations ops library kernels overlap iterator ledger dtypes flags _compat".split()
+
+
+def test_imports_point_down():
+    """As docs/architecture.md lists them."""
+    upward = []
+    for path in (ROOT / "triton_ops").rglob("*.py"):
+        own = path.relative_to(ROOT / "triton_ops").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())) if own != "__init__" else ():
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("triton_ops"):
+                used = node.module.split(".")[1:2] or [each.name for each in node.names]
+                upward += [(path.name, name) for name in used if LAYERS.index(name) < LAYERS.index(own)]
+    assert not upward

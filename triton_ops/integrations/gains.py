@@ -8,7 +8,8 @@ from torch import Tensor
 
 from triton_ops import _compat, dtypes
 from triton_ops.iterator import Layout
-from triton_ops.library.op import Op, Values, layout_of, wrap_dim
+from triton_ops.library.checks import wrap_dim
+from triton_ops.library.op import Op, Values, layout_of
 from triton_ops.library.overload import Bound
 from triton_ops.ops.normalising import NormalisingOp
 from triton_ops.ops.pointwise.family import PointwiseOp

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from triton_ops import overlap
 from triton_ops.iterator import Layout
-from triton_ops.library.op import Output, Outs, Values, check_cast, layout_of
+from triton_ops.library.checks import check_cast
+from triton_ops.library.op import Output, Outs, Values, layout_of
 
 _ADVICE = "Please clone() the tensor before performing the operation."
 

@@ -17,18 +17,12 @@ from triton_ops.kernels.numerics import double_bits
 from triton_ops.kernels.program import copying
 from triton_ops.kernels.states import accumulator
 from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library.batching import batch_first_in_all
 from triton_ops.library.caller import Caller, as_number
+from triton_ops.library.checks import check_dtype, one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.frame import Frame
-from triton_ops.library.op import (
-    Plan,
-    batch_first_in_all,
-    check_dtype,
-    contiguous_layout,
-    one_device,
-    stream_of,
-    wrap_dim,
-)
+from triton_ops.library.op import Plan, contiguous_layout, stream_of
 from triton_ops.ops.pointwise.arithmetic import mul
 
 _DIM = Param("dim", "int", keyword_only=False)

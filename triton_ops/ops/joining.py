@@ -14,10 +14,12 @@ from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels import pieces_plan
 from triton_ops.kernels.launch import pass_tensor
 from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library.batching import batch_first_in_all
 from triton_ops.library.caller import Caller
+from triton_ops.library.checks import one_device, wrap_dim
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.frame import Frame
-from triton_ops.library.op import Plan, batch_first_in_all, layout_of, one_device, stream_of, wrap_dim
+from triton_ops.library.op import Plan, layout_of, stream_of
 
 
 def _is_void(shape: Sequence[Any]) -> bool:

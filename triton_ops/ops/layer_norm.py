@@ -14,9 +14,10 @@ from triton_ops.iterator import Ints
 from triton_ops.kernels import normalisers
 from triton_ops.library import Output, Outs, Param, Values, register
 from triton_ops.library.caller import Caller
+from triton_ops.library.checks import one_device
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.frame import Frame, Labels
-from triton_ops.library.op import contiguous_layout, one_device
+from triton_ops.library.op import contiguous_layout
 from triton_ops.library.register import LIBRARY
 from triton_ops.ops.normalising import (
     ATEN,

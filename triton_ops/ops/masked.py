@@ -11,34 +11,18 @@ from triton_ops.iterator import Layout
 from triton_ops.kernels import compaction
 from triton_ops.kernels.launch import Stages, allocator, pass_tensor, processor_count
 from triton_ops.library import Op, Output, Outs, Values, register, writes
+from triton_ops.library.checks import check_dtype, one_device
 from triton_ops.library.derivatives import PerOperand
-from triton_ops.library.op import (
-    CountedOp,
-    Plan,
-    check_dtype,
-    common_shape,
-    contiguous_layout,
-    layout_of,
-    one_device,
-    stream_of,
-)
+from triton_ops.library.op import CountedOp, Plan, common_shape, contiguous_layout, layout_of, stream_of
 from triton_ops.ops.pointwise.copies import copy_
 
 
 class _Packing(CountedOp):
-    """`nonzero` of one operand, or `masked_select` of two."""
+    """The last operand is the mask."""
 
     def most(self, values: Values) -> Any:
         one_device({x.device for x in values})
-        if values[1:] and values[1].dtype != torch.bool:
-            raise RuntimeError(f"expected BoolTensor for mask, but got {values[1].dtype}")
         return math.prod(common_shape(values))
-
-    def output(self, values: Values, count: Any) -> Output:
-        x = values[0]
-        if values[1:]:
-            return Output(Layout((count,), (1,)), x.dtype, x.device)
-        return Output(Layout((count, x.ndim), (1, count)), torch.int64, x.device)
 
     def prepare(self, values: Values) -> tuple[Callable[..., Tensor], str]:
         x, selects = values[0], len(values) == 2
@@ -76,6 +60,21 @@ class _Packing(CountedOp):
         return x[(slice(None), *[None] * (mask.ndim - samples[0].ndim))], mask
 
 
+class _Nonzero(_Packing):
+    def output(self, values: Values, count: Any) -> Output:
+        return Output(Layout((count, values[0].ndim), (1, count)), torch.int64, values[0].device)
+
+
+class _MaskedSelect(_Packing):
+    def most(self, values: Values) -> Any:
+        if values[1].dtype != torch.bool:
+            raise RuntimeError(f"expected BoolTensor for mask, but got {values[1].dtype}")
+        return super().most(values)
+
+    def output(self, values: Values, count: Any) -> Output:
+        return Output(Layout((count,), (1,)), values[0].dtype, values[0].device)
+
+
 class _Unpacking(Op):
     """The packed elements where the mask holds, and 0 elsewhere."""
 
@@ -110,14 +109,14 @@ def _select_grad(g: Tensor, mask: Tensor, shape: torch.Size) -> Tensor:
 
 
 _masked_select = register(
-    _Packing(
+    _MaskedSelect(
         name="masked_select",
         operands=("self", "mask"),
         reference=torch.masked_select,
         derivatives=PerOperand([_select_grad, None], [_packed, None]),
     )
 )
-_nonzero = register(_Packing(name="nonzero", operands=("self",), reference=torch.nonzero))
+_nonzero = register(_Nonzero(name="nonzero", operands=("self",), reference=torch.nonzero))
 _unpack = register(
     _Unpacking(
         name="_unpack",

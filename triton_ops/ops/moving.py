@@ -16,9 +16,10 @@ from triton_ops.kernels.launch import pass_tensor
 from triton_ops.kernels.pieces_plan import Piece, offset
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.caller import as_number
+from triton_ops.library.checks import wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.frame import Frame
-from triton_ops.library.op import Plan, contiguous_layout, layout_of, stream_of, wrap_dim
+from triton_ops.library.op import Plan, contiguous_layout, layout_of, stream_of
 from triton_ops.ops.pointwise.feeds import feed
 from triton_ops.ops.pointwise.promotion import range_of
 

@@ -16,16 +16,10 @@ from triton_ops.kernels import reduce_plan
 from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
 from triton_ops.kernels.reducers import Reducer
 from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library.checks import check_dtype, one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.frame import Frame
-from triton_ops.library.op import (
-    Plan,
-    check_dtype,
-    contiguous_layout,
-    one_device,
-    stream_of,
-    wrap_dim,
-)
+from triton_ops.library.op import Plan, contiguous_layout, stream_of
 
 Dims = int | Sequence[int] | None
 

@@ -14,20 +14,12 @@ from triton_ops.kernels import scan_plan
 from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
 from triton_ops.kernels.monoids import Monoid
 from triton_ops.library import Op, Output, Outs, Values, register
+from triton_ops.library.batching import batch_first
 from triton_ops.library.caller import Caller
+from triton_ops.library.checks import check_dtype, one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.frame import Frame
-from triton_ops.library.op import (
-    Plan,
-    batch_first,
-    check_dtype,
-    common_shape,
-    contiguous_layout,
-    is_aligned,
-    layout_of,
-    one_device,
-    wrap_dim,
-)
+from triton_ops.library.op import Plan, common_shape, contiguous_layout, is_aligned, layout_of
 
 
 @dataclass(eq=False, kw_only=True)

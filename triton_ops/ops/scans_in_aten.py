@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops.library.op import check_dtype
+from triton_ops.library.checks import check_dtype
 
 
 def _with_options(

@@ -10,8 +10,9 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops.kernels import normalisers
 from triton_ops.library import Output, Outs, Param, Values, register
+from triton_ops.library.checks import one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
-from triton_ops.library.op import contiguous_layout, one_device, wrap_dim
+from triton_ops.library.op import contiguous_layout
 from triton_ops.ops import autocast
 from triton_ops.ops.extrema import amax
 from triton_ops.ops.normalising import (

@@ -9,16 +9,10 @@ from triton_ops import _compat
 from triton_ops.kernels import topk_plan
 from triton_ops.kernels.launch import pass_tensor
 from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library.checks import check_dtype, one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.frame import Frame
-from triton_ops.library.op import (
-    Plan,
-    check_dtype,
-    contiguous_layout,
-    one_device,
-    stream_of,
-    wrap_dim,
-)
+from triton_ops.library.op import Plan, contiguous_layout, stream_of
 from triton_ops.library.writes import written
 from triton_ops.ops.indexing import gather, scatter_distinct, zeros_of
 

@@ -13,9 +13,10 @@ from triton_ops.kernels import norms, reduce_list
 from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.caller import as_list
+from triton_ops.library.checks import one_device
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.frame import Frame, Peers
-from triton_ops.library.op import Plan, one_device, stream_of
+from triton_ops.library.op import Plan, stream_of
 from triton_ops.ops import totals
 from triton_ops.ops.norms import (
     as_order,

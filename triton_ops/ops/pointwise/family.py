@@ -13,16 +13,10 @@ from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels import pointwise_plan
 from triton_ops.kernels.program import Program, Step, triton_types
 from triton_ops.library import Op, Output, Outs, Values
+from triton_ops.library.batching import batch_first
+from triton_ops.library.checks import check_cast, check_dtype, common_device
 from triton_ops.library.frame import Frame
-from triton_ops.library.op import (
-    Plan,
-    batch_first,
-    check_cast,
-    check_dtype,
-    common_device,
-    layout_of,
-    stream_of,
-)
+from triton_ops.library.op import Plan, layout_of, stream_of
 from triton_ops.ops.pointwise.feeds import feed
 from triton_ops.ops.pointwise.promotion import Rule, Types, common_type
 

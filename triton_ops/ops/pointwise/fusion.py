@@ -17,8 +17,9 @@ from triton_ops.kernels.launch import TRITON_TYPES
 from triton_ops.kernels.program import Program
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.caller import Caller
+from triton_ops.library.checks import common_device
 from triton_ops.library.frame import Frame
-from triton_ops.library.op import Plan, common_device, stream_of
+from triton_ops.library.op import Plan, stream_of
 from triton_ops.library.register import REGISTERED
 from triton_ops.ops.pointwise import formulas
 from triton_ops.ops.pointwise.family import PointwiseOp, broadcast, follow_operands
