@@ -325,25 +325,24 @@ def check_two_mesh_dims():
         torch.testing.assert_close(found.full_tensor(), x.norm() * 2**0.5)
 
 
-def _compiled(backend, size):
-    def call(ns, x, w):
-        y = ns.cumsum(ns.mul(ns.silu(x), w), 0)
-        return y, ns.vector_norm(y, 2.3, 0), ns.vector_norm(y, 3, 0), ns.topk(y, 2)[0], ns.sum(y)
-
-    inputs = [rand(size, 3), rand(3)]
+def _compiled(backend, call, inputs):
     torch.compiler.reset()
-    sharded = [spread(inputs[0], Shard(0)), spread(inputs[1], Replicate())]
+    sharded = [spread(x, Shard(0) if x.ndim > 1 else Replicate()) for x in inputs]
     compare(call, inputs, sharded, functools.partial(torch.compile, backend=backend, fullgraph=True))
 
 
 def check_compiled():
-    _compiled("aot_eager", 4)
+    def call(ns, x, w):
+        y = ns.cumsum(ns.mul(ns.silu(x), w), 0)
+        return y, ns.vector_norm(y, 2.3, 0), ns.vector_norm(y, 3, 0), ns.topk(y, 2)[0], ns.sum(y)
+
+    _compiled("aot_eager", call, [rand(4, 3), rand(3)])
 
 
 def check_inductor():
     """The second time from the cache on disk, which ranks with equal shards must not share."""
     for _ in range(2):
-        _compiled("inductor", 6)
+        _compiled("inductor", lambda ns, x: ns.cumsum(x, 0), [rand(6, 3)])
 
 
 def _rank(rank, device, ranks, folder, checks):

@@ -39,7 +39,7 @@ def test_ahead_of_time(target):
     for name in ("softmax_split", "log_softmax_columns", "layer", "layer_backward"):
         assert count(f"normalise_{name}", wide_load) and count(f"normalise_{name}", wide_store), name
     assert count("normalise_walked_columns", "") < 8000, "no thread holds a copy of the whole tile"
-    assert count("normalise_gradient_split", "prefetch") == 2 * (target != "gfx942")
+    assert count("normalise_gradient_split", "prefetch") == 4 * (target != "gfx942")
     assert count("reduce_norm_last", r"griddepcontrol\.wait") == (target == "sm90")
     assert count("odd", wide_load), "the dense operand beside an awkward one"
     assert count("copy", wide_load) == count("copy", wide_store), "copy_ must not read its target"

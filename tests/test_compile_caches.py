@@ -69,13 +69,15 @@ print(counters["inductor"]["fxgraph_cache_hit"])
 """
 
 
-def test_toggling_the_flag_with_a_warm_disk_cache(tmp_path):
+def test_toggling_the_flag_with_a_warm_disk_cache():
+    tag = uuid.uuid4().hex  # a folder of its own would also build Inductor's headers anew
+
     def run(*values):
         done = run_python(
             "-c",
             WARM_CACHE,
             *values,
-            TORCHINDUCTOR_CACHE_DIR=str(tmp_path),
+            TORCH_COMPILE_CACHE_KEY_TAG=tag,
             TORCHINDUCTOR_COMPILE_THREADS="1",
         )
         assert done.returncode == 0, done.stderr
