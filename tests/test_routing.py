@@ -302,6 +302,9 @@ RULES = [
     ("topk.default", (BIG, 2000), "k over 1024"),
     ("_softmax.default", (BIG[:8], 1, False), gains.TOO_SMALL),
     ("_log_softmax.default", (BIG, 1, False), None),
+    ("_softmax.default", (meta(65536, 272, dtype=torch.half), 1, False), None),
+    ("_softmax.default", (meta(65536, 269, dtype=torch.half), 1, False), gains.NO_GAIN),
+    ("_softmax.default", (meta(4096, 4096, 2), 1, False), gains.NO_GAIN),
     ("_log_softmax_backward_data.default", (BIG, BIG, 1, torch.float32), gains.NO_GAIN),
 ]
 

@@ -30,7 +30,8 @@ _LEAST_FOR = {
 _GREATEST_BROADCAST = 64  # a result this much larger than all operands is not noticed
 
 _NARROW, _WIDE = 1024, 16384
-_NEVER_GAIN = frozenset("_fill heaviside index_select scatter_add index_add".split())
+_VECTOR = 8  # of halves
+_NEVER_GAIN = frozenset("_fill heaviside prod index_select scatter_add index_add".split())
 _GAIN_WHEN_DENSE = ("masked_fill", "isinf")  # eager takes several kernels
 
 # Inductor fuses shorter scans with their neighbours, at about our speed.
@@ -67,13 +68,14 @@ def _eager_reads_vectors(op: Op, tensors: Sequence[Tensor], result: torch.dtype)
 
 
 def _eager_keeps_up(op: NormalisingOp, values: Values) -> bool:
-    """Its softmax and log_softmax run at the speed of memory on some widths."""
+    """Its softmax and log_softmax run at the speed of memory on some widths, and beat our single loads."""
     if op.name not in ("softmax", "log_softmax", "_log_softmax_backward"):
         return False
     x, dim = values[0], op.split(values)[1]["dim"]
     is_half, width = x.dtype in dtypes.HALVES, x.shape[dim] if x.ndim else 1
     if op.name != "_log_softmax_backward":
-        return not is_half and width <= _NARROW
+        lanes = math.prod(x.shape[wrap_dim(dim, x.ndim) + 1 :])
+        return 1 < lanes < _VECTOR or (width <= _NARROW and (not is_half or width % _VECTOR != 0))
     return _NARROW < width <= _WIDE if is_half else width <= _WIDE
 
 
