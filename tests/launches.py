@@ -170,6 +170,7 @@ if __name__ == "__main__":
     from triton.backends.compiler import GPUTarget
 
     target = GPUTarget(*json.loads(sys.argv[1]))
+    torch.version.hip = "7.0" if target.backend == "hip" else None  # plans ask for it
     found = {}
     for name, launch in builds():
         asm = launch.compile(target).asm

@@ -102,12 +102,12 @@ def processor_count(device: torch.device) -> int:
 
 
 def has_half_atomics(dtype: torch.dtype, device: torch.device) -> bool:
-    """Before sm90, Triton 3.6 emulates those of bf16 with code that it does not finish compiling."""
-    if _compat.INTERPRETING or dtype != torch.bfloat16:
-        return dtype == torch.float16 and not _compat.INTERPRETING
-    return (
-        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 9
-    )
+    """On AMD, and for bf16 before sm90, Triton 3.6 emulates them with code that it never finishes."""
+    if _compat.INTERPRETING or torch.version.hip:
+        return False
+    if dtype != torch.bfloat16:
+        return dtype == torch.float16
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
 
 
 POISON = 77
