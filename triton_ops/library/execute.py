@@ -19,7 +19,6 @@ from triton_ops.library.op import (
     ON_THE_CPU,
     CountedOp,
     Feeds,
-    Op,
     Output,
     Outs,
     Values,
@@ -88,15 +87,17 @@ def _in_aten(
 ) -> Routine:
     def routine(values: Values, outs: Outs) -> Any:
         check(values, outs)
-        result = fall_back(overload, why, values, outs)
-        keep = outs or has_atens_strides(overload.op) or isinstance(overload.op, CountedOp)
+        ledger.count_fallback(overload.name, why)
+        result = overload.call_formula(values, outs)
+        keep = outs or has_atens_strides(overload, values) or isinstance(overload.op, CountedOp)
         return result if keep else restride(result, outputs)
 
     return routine
 
 
-def has_atens_strides(op: Op) -> bool:
-    return op.fuses and op.follows_strides and flags.use_stride_compute_kernel
+def has_atens_strides(overload: Overload, values: Values) -> bool:
+    follows = overload.op.fuses and overload.op.follows_strides and flags.use_stride_compute_kernel
+    return follows and not overload.has_formula(values, ())
 
 
 def restride(result: Any, outputs: Sequence[Output]) -> Any:

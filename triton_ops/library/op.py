@@ -107,6 +107,11 @@ class Op(ABC):
     outputs: tuple[str, ...] = ("out",)
     reference: Callable[..., Any]
     """The same op in aten. It gets operands by position, and params and `out` by keyword."""
+    formula: Callable[..., Any] | None = None
+    """For floats, where `reference` has less range or accuracy than our kernel: aten's ops that have it.
+
+    Fallbacks and torch.compile run it. It gets the arguments of `reference`, but never `out`.
+    """
     in_place: Callable[..., Tensor] | None = None
     """aten's in-place form, if it has one. Ours takes its name."""
     has_out: bool = False

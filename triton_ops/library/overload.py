@@ -103,13 +103,30 @@ class Overload:
         operands, params = self.unbind(values, outs)
         return self.handle(*operands, **params)
 
-    def call_aten(self, values: Values, outs: Outs) -> Any:
+    def _for_aten(self, values: Values) -> tuple[Values, dict[str, Any]]:
         operands, params = self.op.split(values)
         # Even None selects another aten overload, and sparse tensors lack some of those.
-        params = {name: value for name, value in params.items() if value is not None}
+        return operands, {name: value for name, value in params.items() if value is not None}
+
+    def call_aten(self, values: Values, outs: Outs) -> Any:
+        """As eager would run it."""
+        operands, params = self._for_aten(values)
         if self.op.in_place and self.form == "in_place":
             return self.op.in_place(*operands, **params)
         return self.op.reference(*operands, **params, **({"out": as_result(outs)} if outs else {}))
+
+    def has_formula(self, values: Values, outs: Outs) -> bool:
+        if not self.op.formula or self.op.unsupported(values, outs):
+            return False
+        return any(isinstance(x, Tensor) and x.is_floating_point() for x in values)
+
+    def call_formula(self, values: Values, outs: Outs) -> Any:
+        """By aten's ops, with the range and accuracy of our kernel. The call has passed our checks."""
+        if not (self.op.formula and self.has_formula(values, outs)):
+            return self.call_aten(values, outs)
+        operands, params = self._for_aten(self.op.values_for(values, outs))
+        result = self.op.formula(*operands, **params)
+        return as_result(list(map(Tensor.copy_, outs, as_tensors(result)))) if outs else result
 
 
 class ListOverload(Overload):

@@ -45,8 +45,8 @@ def _describe(overload: Overload, values: Values, outs: Outs) -> Sequence[Output
 
 
 def _in_aten(overload: Overload, values: Values, outs: Outs, outputs: Sequence[Output]) -> Any:
-    result = overload.call_aten(values, outs)
-    if outs or has_atens_strides(overload.op) or overload.op.unsupported(values, outs):
+    result = overload.call_formula(values, outs)
+    if outs or has_atens_strides(overload, values) or overload.op.unsupported(values, outs):
         return result
     return restride(result, outputs) if outputs else as_result([x.contiguous() for x in as_tensors(result)])
 
@@ -85,7 +85,7 @@ def decompose(
         if not outs:
             return _in_aten(overload, values, outs, outputs)
         return _write_through(
-            lambda values: overload.functional.call_aten(values, ()), overload, values, outs
+            lambda values: overload.functional.call_formula(values, ()), overload, values, outs
         )
 
 
