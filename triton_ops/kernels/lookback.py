@@ -16,6 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
+from triton_ops import _compat
 from triton_ops._compat import jit
 from triton_ops.kernels import states
 
@@ -62,11 +63,29 @@ def from_words(words: tl.tuple, like: tl.tuple) -> tl.tuple:
 
 
 @jit
+def load_word(at: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """From past the caches that only some programs share. A word that is not wanted reads as ready."""
+    if _compat.INTERPRETING or _compat.compiling_ptx():
+        return tl.load(at, wanted, other=1 << 32, volatile=True)
+    else:  # for AMD, Triton drops `volatile`
+        return tl.load(at, wanted, other=1 << 32, cache_modifier=".cv")
+
+
+@jit
+def store_word(at: tl.tensor, word: tl.tensor, wanted: tl.tensor) -> None:
+    """To where `load_word` sees it. On AMD, each die has an L2 cache of its own."""
+    if _compat.INTERPRETING or _compat.compiling_ptx():
+        tl.store(at, word, wanted, cache_modifier=".cg")
+    else:
+        tl.store(at, word, wanted, cache_modifier=".wt")
+
+
+@jit
 def _poll(at: tl.tensor, wanted: tl.tensor, count: tl.constexpr, width: tl.constexpr) -> tl.tuple:
     words: tl.tuple = ()
     ready = tl.full(at.shape, 1, tl.int32)
     for w in tl.static_range(count):
-        words += (tl.load(at + w * width, wanted, other=1 << 32, volatile=True),)
+        words += (load_word(at + w * width, wanted),)
         ready &= (words[w] >> 32).to(tl.int32)
     return words, tl.min(ready)
 

@@ -240,7 +240,7 @@ def _publish(
         rows = first_lane * len(words) + tl.arange(0, task.tile.width)
         for w in tl.static_range(len(words)):
             at = operands[len(operands) - 1] + (rows + w * task.tile.width) * task.pieces + piece
-            tl.store(at, words[w], first_lane < task.lanes.size, cache_modifier=".cg")
+            lookback.store_word(at, words[w], first_lane < task.lanes.size)
 
 
 @jit
@@ -252,7 +252,7 @@ def _look(operands: tl.tuple, count: tl.constexpr, first_lane: tl.tensor, task: 
     missing = tl.full(index.shape, task.tile.seats, tl.int32)
     for w in tl.static_range(count):
         at = operands[len(operands) - 1] + (rows + w * task.tile.width) * task.pieces + seat
-        words += (tl.load(at, seat < task.pieces, other=1 << 32, volatile=True),)
+        words += (lookback.load_word(at, seat < task.pieces),)
         missing = tl.where(words[w] >> 32 == 0, seat, missing)
     return words, tl.min(missing)
 
