@@ -2,6 +2,7 @@ import json
 import math
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -128,8 +129,24 @@ def test_calls_on_the_cpu_beside_a_gpu(path):
 def test_a_call_that_raises_is_left_out(path):
     x, y = rand(2), rand(3)
     with record(path), pytest.raises(RuntimeError):
-        x + y
-    assert path.read_text() == ""
+        x.neg() + y
+    assert ops_of(path) == ["aten.neg.default"]
+
+
+def in_another_thread(x):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(x.neg).result()
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"), [(in_another_thread, "another thread"), (lambda x: x.to("meta") + 1, "meta tensors")]
+)
+def test_a_block_without_a_call_keeps_the_earlier_file(path, step, cause):
+    x = rand(3)
+    path.write_text("earlier")
+    with pytest.raises(RuntimeError, match=f"saw no call.*calls.jsonl.*{cause}"), record(path):
+        step(x)
+    assert path.read_text() == "earlier" and os.listdir(path.parent) == [path.name]
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, ValueError])

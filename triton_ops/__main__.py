@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from triton_ops import _compat
-from triton_ops.testing import bench, check, files, outcomes
+from triton_ops.testing import bench, check, destinations, files, outcomes
 from triton_ops.testing.calls import printable
 from triton_ops.testing.cases import built_in_calls
 from triton_ops.testing.environment import environment
@@ -26,13 +26,18 @@ class _Unusable(Exception):
     """The command cannot start."""
 
 
-def _replays(options: argparse.Namespace, reports: Sequence[str | None]) -> list[Replay]:
-    taken = [os.path.realpath(options.file)] if options.file else []
-    for path in filter(None, reports):
-        if os.path.realpath(path) in taken:
+def _check_reports(source: str | None, reports: Sequence[str]) -> None:
+    for position, path in enumerate(reports):
+        destinations.check_writable(path)
+        rivals = [x for x in reports[:position] if not all(map(destinations.takes_several, (x, path)))]
+        if source and os.path.isfile(source):
+            rivals.append(source)
+        if os.path.realpath(path) in map(os.path.realpath, rivals):
             raise _Unusable(f"{path} is named twice: a report would overwrite it")
-        taken.append(os.path.realpath(path))
-        files.check_writable(path)
+
+
+def _replays(options: argparse.Namespace, reports: Sequence[str | None]) -> list[Replay]:
+    _check_reports(options.file, [path for path in reports if path is not None])
     replays = load(options.file) if options.file is not None else list(map(Replay, built_in_calls()))
     if missing := set(options.line) - {replay.call.line for replay in replays}:
         raise _Unusable(f"there is no call on line {min(missing)}")
@@ -64,7 +69,7 @@ def _check(options: argparse.Namespace) -> int:
     setting = {"file": options.file, "seed": options.seed, **environment()}
     for path, render in ((options.json, outcomes.as_json), (options.junit, outcomes.as_junit)):
         if path:
-            files.write_whole(path, render(results, setting))
+            destinations.write(path, render(results, setting))
     return 0 if outcomes.is_success(results) else 1
 
 
@@ -77,7 +82,9 @@ def _bench(options: argparse.Namespace) -> int:
     print(check.list_not_covered((x.call, x.not_timed) for x in replays) + bench.summary(rows))
     if options.json:
         report = {"version": outcomes.REPORT_VERSION, "summary": bench.weighted(rows), "file": options.file}
-        files.write_whole(options.json, json.dumps(report | environment() | {"calls": rows}, indent=1) + "\n")
+        destinations.write(
+            options.json, json.dumps(report | environment() | {"calls": rows}, indent=1) + "\n"
+        )
     return 0 if rows and not any("refused" in row for row in rows) else 1
 
 

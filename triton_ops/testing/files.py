@@ -1,13 +1,8 @@
-"""Files of lines: read within limits, and written whole or not at all."""
+"""Files of lines, read within limits."""
 
-import contextlib
 import json
 import os
 import re
-import shutil
-import uuid
-from collections.abc import Iterator
-from pathlib import Path
 
 from triton_ops.testing.calls import printable
 
@@ -41,45 +36,3 @@ def numbered_lines(path: PathLike) -> list[tuple[int, str]]:
         if len(lines) > MOST_CALLS:
             raise CallFileError(f"{name} has more than the limit of {MOST_CALLS:,} calls: split it")
     return lines
-
-
-@contextlib.contextmanager
-def _draft_for(target: Path) -> Iterator[Path]:
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        yield draft
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(target)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-
-
-def check_writable(path: PathLike) -> None:
-    """Before the work whose results it is to hold."""
-    target = Path(path).resolve()
-    if target.is_dir():
-        raise IsADirectoryError(f"{target} is a directory")
-    if not _is_stream(path):
-        with _draft_for(target) as draft:
-            draft.touch()
-
-
-def _is_stream(path: PathLike) -> bool:
-    return os.path.exists(path) and not os.path.isfile(path)
-
-
-def write_whole(path: PathLike, text: str) -> None:
-    """An earlier file stays as it is until the new one is complete."""
-    if _is_stream(path):
-        Path(path).write_text(text, encoding="utf-8")
-        return
-    target = Path(path).resolve()
-    with _draft_for(target) as draft:
-        with open(draft, "w", encoding="utf-8", newline="\n") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)

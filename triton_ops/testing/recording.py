@@ -1,7 +1,6 @@
 """Records the calls that reach the dispatcher."""
 
 import contextlib
-import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from triton_ops import _compat
-from triton_ops.testing import files
+from triton_ops.testing import destinations, files
 from triton_ops.testing.calls import Call, describe, devices_in, map_specs
 
 
@@ -31,6 +30,7 @@ class Recorder(_compat.TorchDispatchMode):
         self._source = source
         self._first: dict[tuple[str, bool], Call] = {}  # also by whether it ran on the CPU
         self._counts: dict[tuple[str, bool], int] = {}
+        self.saw_meta = False
         self._counting = threading.Lock()  # autograd has a thread for each device
 
     @property
@@ -51,6 +51,7 @@ class Recorder(_compat.TorchDispatchMode):
         call = describe(func, args, kwargs)  # first: the op may resize an argument
         result = func(*args, **kwargs)
         if "meta" in (devices := devices_in((args, kwargs))):
+            self.saw_meta = True
             return result
         key = repr(call), devices <= {"cpu"}  # equality would take 1 for 1.0, and no NaN for another
         with self._counting:
@@ -61,19 +62,30 @@ class Recorder(_compat.TorchDispatchMode):
         return result
 
 
+def _why_empty(recorder: Recorder) -> str:
+    if recorder.saw_meta:
+        return "Its calls were on meta tensors, which are left out: give the model real ones."
+    return (
+        "Most likely the model ran in another thread or process: enter the block where the model runs. "
+        "A replay of a CUDA graph makes no calls either."
+    )
+
+
 @contextlib.contextmanager
 def record(path: files.PathLike, *, source: str | None = None) -> Iterator[None]:
     """Write each distinct call in the block, to aten or to us, as a line of JSON with its count.
 
     Backward passes are included, and no tensor data. The file is replaced when the block ends without an
-    exception. `source` names the model in each line; the default is the file's name.
+    exception. If the block made no call, the file stays, and that is a RuntimeError. `source` names the model
+    in each line; the default is the file's name.
     """
-    path = os.path.abspath(path)  # the block may change directory
-    files.check_writable(path)
-    with Recorder(Path(path).stem if source is None else str(source)) as recorder:
+    destinations.check_writable(path)
+    path = Path(path).absolute()  # the block may change directory
+    with Recorder(path.stem if source is None else str(source)) as recorder:
         yield
-    lines = [call.to_json() + "\n" for call in recorder.calls]
-    files.write_whole(path, text := "".join(lines))
+    if not (lines := [call.to_json() + "\n" for call in recorder.calls]):
+        raise RuntimeError(f"record saw no call, and left {path} as it was. {_why_empty(recorder)}")
+    destinations.write(path, text := "".join(lines))
     if len(lines) > files.MOST_CALLS or len(text) > files.MOST_BYTES:
         warnings.warn(
             f"{path} has {len(lines):,} calls in {len(text) >> 20} MB, more than `check` reads at once. "
