@@ -9,10 +9,10 @@ import pytest
 import torch
 from helpers import ROOT
 
-from triton_ops import iterator, overlap
+from triton_ops import dtypes, iterator, overlap
 from triton_ops.testing import CallFileError, View, files, random_shape, random_view
 from triton_ops.testing.calls import specs_in
-from triton_ops.testing.replay import load
+from triton_ops.testing.replay import Refused, load
 from triton_ops.testing.shrinking import with_shape
 
 MODELS = ROOT / "perf/model_signatures.jsonl"
@@ -78,8 +78,7 @@ BROKEN = [
     (line(args=[X | {"offset": 0.5}]), '"offset" must be'),
     (line(args=[X | {"strides": [1, 4]}]), "but no 'strides'"),
     (line(args=[{"shape": [1]}]), 'lacks "dtype"'),
-    (line(args=[X | {"dtype": "float33"}]), "'float33' is no dtype"),
-    (line(args=[X | {"dtype": "manual_seed"}]), "is no dtype"),
+    (line(args=[X | {"dtype": 32}]), "expected the name of a dtype, not 32"),
     (line(args=[X | {"shape": [2**40, 2**40]}]), "too large"),
     (line(args=[{"shape": [1] * 65, "dtype": "bool"}]), "at most 64"),
     (line(args=[]), "needs the argument 'self'"),
@@ -108,15 +107,11 @@ def test_limits(tmp_path):
 
 
 def test_names_are_only_looked_up(tmp_path):
-    names = [
-        "aten.from_file.default",
-        "this.s.default",
-        "aten.__class__.mro",
-        "load_library.x.y",
-        "aten.unfold",
-    ]
-    replays = loaded(tmp_path, "\n".join(line(name, ["calls.jsonl"]) for name in names))
-    assert [replay.not_covered for replay in replays] == ["no such op in triton_ops"] * len(names)
+    names = ["aten.from_file.default", "this.s.default", "load_library.x.y", "aten.__class__.mro"]
+    *others, mistaken = loaded(tmp_path, "\n".join(line(name, ["calls.jsonl"]) for name in names))
+    assert [replay.not_covered for replay in others] == ["no such op in triton_ops"] * 3
+    with pytest.raises(Refused, match="has no op"):
+        mistaken.fitted(None)
     assert "this" not in vars(torch.ops)
 
 
@@ -136,6 +131,71 @@ def test_names_are_only_looked_up(tmp_path):
 )
 def test_calls_that_no_kernel_covers(tmp_path, text, why):
     assert loaded(tmp_path, text)[0].not_covered == why
+
+
+@pytest.mark.parametrize(
+    ("op", "nearest"),
+    [
+        ("aten.ad.Tensor", "aten.add.Tensor"),
+        ("aten.add.tensor", "aten.add.Tensor"),
+        ("aten.add", "aten.add.Tensor"),
+        ("aten.add.int", "aten.add.Tensor"),  # TorchScript's
+        ("aten.add.Tensor.default", "aten.add.Tensor"),
+        ("aten.Add.Tensor", "aten.add.Tensor"),
+        ("ATen.add.Tensor", "aten.add.Tensor"),
+        ("atn.add.Tensor", "aten.add.Tensor"),
+        ("torch.add", "aten.add.Tensor"),
+        ("add.Tensor", "aten.add.Tensor"),
+        ("add", "aten.add.Tensor"),
+        ("aten.mm.Tensor", "aten.mm.default"),
+        ("aten.veiw.default", "aten.view.default"),
+        ("prims.ad.default", "prims.add.default"),
+        ("triton_ops.mull.Tensor", "triton_ops.mul.Tensor"),
+    ],
+)
+def test_an_op_that_cannot_exist_is_refused(tmp_path, op, nearest):
+    (replay,) = loaded(tmp_path, line(op, [X, X]))
+    assert not replay.not_covered and not replay.not_timed
+    with pytest.raises(Refused, match=f"has no op .*; the nearest is {nearest}$"):
+        replay.fitted(None)
+
+
+@pytest.mark.parametrize(
+    "op", ["mine.swish.default", "attn.softmax", "triton_ops_custom.swish", "my_triton_ops.add.Tensor"]
+)
+def test_an_op_that_a_user_may_define_is_not_covered(tmp_path, op):
+    assert loaded(tmp_path, line(op))[0].not_covered == "no such op in triton_ops"
+
+
+@pytest.mark.parametrize(
+    ("text", "what"),
+    [
+        (line(args=[X | {"dtype": "float6_e3m2"}]), "dtype 'float6_e3m2'"),
+        (line(args=[X | {"dtype": "manual_seed"}]), "dtype 'manual_seed'"),
+        (line("aten.cat.default", [[X, X | {"dtype": "torch.int3x"}]]), "dtype 'torch.int3x'"),
+        (line(args=[X | {"device": "abacus"}]), "device 'abacus'"),
+        (line("aten._to_copy.default", kwargs={"dtype": "float6"}), "dtype 'float6'"),
+        (line("aten._to_copy.default", kwargs={"layout": "tiled"}), "layout 'tiled'"),
+        (line("aten._to_copy.default", kwargs={"device": "abacus"}), "device 'abacus'"),
+        (line("aten.clone.default", kwargs={"memory_format": "blocked"}), "memory format 'blocked'"),
+    ],
+)
+def test_a_name_of_a_later_torch_spoils_only_its_call(tmp_path, text, what):
+    unknown, other = loaded(tmp_path, f"{text}\n{line()}")
+    assert unknown.not_covered == f"it takes the {what}, unknown to this torch" and not other.not_covered
+
+
+@pytest.mark.filterwarnings("ignore:.*support is experimental")
+def test_the_dtypes_that_we_lack_are_not_covered(tmp_path):
+    for dtype in {x for x in vars(torch).values() if isinstance(x, torch.dtype)} - set(dtypes.SUPPORTED):
+        texts = line(args=[X | {"dtype": str(dtype)}]), line("aten._to_copy", kwargs={"dtype": str(dtype)})
+        assert all(replay.not_covered for replay in loaded(tmp_path, "\n".join(texts))), dtype
+
+
+@pytest.mark.parametrize("cpu", ["cpu", "torch.cpu", "cpu:0"])
+def test_a_device_counts_by_its_type(tmp_path, cpu):
+    (replay,) = loaded(tmp_path, line("aten.copy_.default", [X | {"device": "cuda:1"}, X | {"device": cpu}]))
+    assert replay.not_covered == "a transfer between devices"
 
 
 def pattern(view):

@@ -1,18 +1,19 @@
 """python -m triton_ops, and recorded calls as pytest parameters."""
 
 import json
+import re
 import shlex
 from xml.etree import ElementTree
 
 import pytest
 import torch
-from helpers import DEVICE, ROOT, run_python
+from helpers import DEVICE, ROOT, rand, run_python
 
 import triton_ops
 from triton_ops.__main__ import _main
 from triton_ops.library import execute
 from triton_ops.ops.pointwise import feeds
-from triton_ops.testing import CallFileError, pytest_params, replay
+from triton_ops.testing import CallFileError, bench, pytest_params, record, replay
 
 X = {"shape": [4, 6], "stride": [1, 4], "offset": 0, "dtype": "float64"}
 SCALED = {"source": "model/fwd", "op": "aten.mul.Tensor", "args": [X, 0.1], "count": 7}
@@ -107,6 +108,50 @@ def test_little_memory_shrinks_a_call_or_refuses_it(write, monkeypatch, capsys):
     assert _main(["check", path]) == 0 and "1 call(s) were checked on shrunk" in capsys.readouterr().out
     monkeypatch.setattr(replay, "_free_bytes", lambda: 100)
     assert _main(["check", path]) == 1 and "too large" in capsys.readouterr().out
+
+
+def test_a_size_that_cannot_fit_is_refused_at_once(write, capsys, tmp_path):
+    path = write(NEGATED, {"op": "aten.neg", "args": [{"shape": [2**22, 2**22], "dtype": "float32"}]})
+    assert _main(["check", path, "--max-elements", str(2**40), "--json", str(tmp_path / "report")]) == 2
+    printed = capsys.readouterr()
+    assert re.search(r"too large for line 2: .* 1,099,511,627,776 elements, and [\d,]+ fit", printed.err)
+    assert not printed.out and not (tmp_path / "report").exists()
+    with pytest.raises(RuntimeError, match="line 2: too large"):
+        pytest_params(path)[1].values[0].check(max_elements=2**40)
+    assert _main(["check", path, "--max-elements", str(2**40), "--line", "1"]) == 0
+
+
+def test_a_misspelt_op_fails_everywhere(write, capsys):
+    path = write(NEGATED, {"op": "aten.ad.Tensor", "args": [X, X]})
+    words = r"line 2: .*has no op aten\.ad\.Tensor; the nearest is aten\.add\.Tensor"
+    assert _main(["check", path]) == 1
+    printed = capsys.readouterr().out
+    assert re.search(words, printed, re.DOTALL) and printed.endswith("1 passed, 0 failed, 1 refused\n")
+    mistaken = pytest_params(path)[1]
+    assert not mistaken.marks
+    with pytest.raises(RuntimeError, match=words):
+        mistaken.values[0].check()
+    assert "refused" in bench.run_bench(replay.load(path)[1:])[0] and re.search(
+        words, capsys.readouterr().out
+    )
+
+
+def test_views_are_left_out_of_the_skips(capsys, tmp_path):
+    x, path, report = rand(4, 6), str(tmp_path / "calls.jsonl"), tmp_path / "report.json"
+    with record(path):
+        y = x.t().reshape(2, 12)[0].detach().expand(3, 12).unbind()[0].split(4)[0]
+        y.view(2, 2).t_().unsqueeze_(0)
+        x.mm(x.t()).resize_(100)
+    assert _main(["check", path, "--json", str(report)]) == 0
+    found, real = (
+        json.loads(report.read_text()),
+        ["aten.clone.default", "aten.mm.default", "aten.resize_.default"],
+    )
+    assert [call["op"] for call in found["calls"]] == real
+    assert [each.id.partition("-")[2] for each in pytest_params(path)] == real
+    assert found["views"] == len(replay.load(path)) - 3
+    printed = capsys.readouterr().out
+    assert f"{found['views']} view(s) move no data" in printed and printed.endswith(" 2 not covered\n")
 
 
 def test_bad_options(write, capsys, tmp_path):

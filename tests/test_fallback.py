@@ -137,9 +137,9 @@ def test_cpu_tensors_without_the_interpreter():
     assert_expected_inline(
         done.stdout,
         """\
-op   where           calls  why
-mul  aten                3  CPU tensors without TRITON_INTERPRET=1
-neg  aten                2  CPU tensors without TRITON_INTERPRET=1
+op   where  calls  why
+mul  aten       3  CPU tensors without TRITON_INTERPRET=1
+neg  aten       2  CPU tensors without TRITON_INTERPRET=1
 """,
     )
 

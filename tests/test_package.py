@@ -89,7 +89,7 @@ def test_an_editor_shows_the_signature_and_the_docstring(name, tmp_path_factory,
     assert shown.docstring(raw=True) == inspect.getdoc(function)
 
 
-LAYERS = "__main__ _public routing_choice testing integrations ops library kernels overlap iterator ledger dtypes flags _compat".split()
+LAYERS = "__main__ _public routing_choice testing integrations ops library kernels overlap iterator ledger tables dtypes flags _compat".split()
 
 
 def test_imports_point_down():

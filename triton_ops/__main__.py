@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from triton_ops import _compat
+from triton_ops.tables import table
 from triton_ops.testing import bench, check, destinations, files, outcomes
 from triton_ops.testing.calls import printable
 from triton_ops.testing.cases import built_in_calls
@@ -44,13 +45,26 @@ def _replays(options: argparse.Namespace, reports: Sequence[str | None]) -> list
     return [replay for replay in replays if replay.call.line in options.line or not options.line]
 
 
+def _without_views(replays: Sequence[Replay]) -> tuple[list[Replay], int]:
+    """And how many those were. They need no kernel, and would hide the calls that lack one."""
+    others = [replay for replay in replays if not replay.is_view]
+    return others, len(replays) - len(others)
+
+
+def _check_size(replays: Sequence[Replay], most: int | None) -> None:
+    for replay in replays:
+        if not replay.not_covered and (why := replay.beyond_memory(most)):
+            raise _Unusable(f"--max-elements {most} is too large for line {replay.call.line}: {why}")
+
+
 def _check(options: argparse.Namespace) -> int:
     if not _compat.INTERPRETING and not torch.cuda.is_available():
         print("No GPU found.", flush=True)
         # Triton reads this variable when it is imported, which has already happened here.
         command = [sys.executable, "-m", "triton_ops", *options.given]
         os.execve(sys.executable, command, os.environ | {"TRITON_INTERPRET": "1"})
-    replays = _replays(options, (options.json, options.junit))
+    replays, views = _without_views(_replays(options, (options.json, options.junit)))
+    _check_size(replays, options.max_elements)
     if _compat.INTERPRETING:
         print("Running the kernels in Triton's interpreter, on shrunk shapes with the same layout patterns.")
         print("That checks their logic, but not what a GPU computes, nor speed.\n")
@@ -62,11 +76,12 @@ def _check(options: argparse.Namespace) -> int:
         *([shlex.quote(options.file)] if options.file else []),
         f"--seed {options.seed}",
     ]
-    words += [f"--max-elements {options.max_elements}"] * bool(options.max_elements)
+    if options.max_elements:
+        words.append(f"--max-elements {options.max_elements}")
     run = check.Run(printable(" ".join(words)), options.seed, options.max_elements, bool(options.file))
     results = check.run_checks(replays, run)
-    print(check.list_not_covered((x.call, x.not_covered) for x in replays) + check.summary(results))
-    setting = {"file": options.file, "seed": options.seed, **environment()}
+    print(check.list_not_covered(((x.call, x.not_covered) for x in replays), views) + check.summary(results))
+    setting = {"file": options.file, "seed": options.seed, "views": views, **environment()}
     for path, render in ((options.json, outcomes.as_json), (options.junit, outcomes.as_junit)):
         if path:
             destinations.write(path, render(results, setting))
@@ -74,12 +89,12 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    replays = _replays(options, (options.json,))
+    replays, views = _without_views(_replays(options, (options.json,)))
     if _compat.INTERPRETING or not torch.cuda.is_available():
         raise _Unusable("bench needs a GPU, and TRITON_INTERPRET unset. `check` runs without one.")
     print(f"Wall time of each call on {torch.cuda.get_device_name()}, host time included.\n")
     rows = bench.run_bench(replays)
-    print(check.list_not_covered((x.call, x.not_timed) for x in replays) + bench.summary(rows))
+    print(check.list_not_covered(((x.call, x.not_timed) for x in replays), views) + bench.summary(rows))
     if options.json:
         report = {"version": outcomes.REPORT_VERSION, "summary": bench.weighted(rows), "file": options.file}
         destinations.write(
@@ -89,8 +104,7 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _info(options: argparse.Namespace) -> int:
-    for name, value in environment().items():
-        print(f"{name + ':':<27}{value}")
+    print(*table("<<", [(f"{name}:", value) for name, value in environment().items()]), sep="\n")
     return 0
 
 

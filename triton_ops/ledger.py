@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from triton_ops import flags
+from triton_ops.tables import table
 
 
 class FallbackError(RuntimeError):
@@ -36,9 +37,8 @@ class Report:
     def __str__(self) -> str:
         if not self.rows:
             return "no triton_ops calls"
-        width = max(len(row.op) for row in self.rows)
-        lines = [("op", "where", "why", "calls"), *self.rows]
-        return "\n".join(f"{op:<{width}}  {where:<11}  {calls:>8}  {why}" for op, where, why, calls in lines)
+        rows = [(op, where, calls, why) for op, where, why, calls in self.rows]
+        return "\n".join(table("<<><", [("op", "where", "calls", "why"), *rows]))
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ from triton_ops import _compat
 from triton_ops.integrations import routing
 from triton_ops.integrations.routed_kernel import Kernel, label, why_not_ours
 from triton_ops.integrations.twins import Twin
+from triton_ops.tables import table
 
 # What routing adds to the host's time for a call, in units of an eager call's, with both in a tight loop.
 _LEFT_TO_ATEN, _SENT_TO_US = 0.8, 2.5
@@ -45,13 +46,11 @@ class Choice:
     """The step's wall time without routing and with the best set of ops, if it was timed."""
 
     def __str__(self) -> str:
-        lines = [f"{'op':<36} {'calls':>6} {'to us':>6} {'saved µs':>9} {'cost µs':>8}"] * bool(
-            self.estimates
-        )
-        for op, calls, ours, saved, cost in self.estimates:
-            lines.append(
-                f"{op:<36} {calls:>6} {ours:>6} {saved:>9.0f} {cost:>8.0f}" + "  routed" * (op in self.ops)
-            )
+        rows = [
+            (op, calls, ours, f"{saved:.0f}", f"{cost:.0f}", "routed" if op in self.ops else "")
+            for op, calls, ours, saved, cost in self.estimates
+        ]
+        lines = table("<>>>><", [("op", "calls", "to us", "saved µs", "cost µs", ""), *rows]) if rows else []
         if self.step_us:
             lines.append(
                 "A step took {:.0f} µs without routing, and {:.0f} µs with it.".format(*self.step_us)

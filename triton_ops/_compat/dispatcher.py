@@ -46,6 +46,11 @@ def dispatched_overloads(packet: Any) -> list[Any]:
     return [op for op in overloads if _C._dispatch_has_kernel(op.name())]
 
 
+def dispatched_names() -> list[str]:
+    """Of every overload that the dispatcher has now, such as "aten::add.Tensor" and "aten::neg"."""
+    return _C._dispatch_get_all_op_names()
+
+
 def is_op(value: Any) -> bool:
     """Whether it is from `torch.ops`."""
     return isinstance(value, (OpOverload, _torch._ops.OpOverloadPacket))

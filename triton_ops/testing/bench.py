@@ -6,12 +6,16 @@ from typing import Any
 import torch
 
 from triton_ops import flags
+from triton_ops.tables import Cells, Columns, table
 from triton_ops.testing.calls import first_line, printable
+from triton_ops.testing.check import counter
 from triton_ops.testing.outcomes import identity
 from triton_ops.testing.replay import Replay
 from triton_ops.testing.timing import wall_microseconds
 
 Row = dict[str, Any]
+
+_WIDEST_TIMES = ("99999999.9", "99999999.9", "9999.99x")  # rows are printed as they are timed
 
 
 def _timed(replay: Replay) -> Row:
@@ -25,20 +29,24 @@ def _timed(replay: Replay) -> Row:
     return row
 
 
+def _cells(row: Row) -> Cells:
+    place = f"line {row['line']}:"
+    if "refused" in row:
+        return row["count"], "", "", "REFUSED", place, f"{row['call']}: {row['refused']}"
+    eager, ours = row["eager_us"], row["ours_us"]
+    return row["count"], f"{eager:.1f}", f"{ours:.1f}", f"{eager / ours:.2f}x", place, row["call"]
+
+
 def run_bench(replays: Sequence[Replay]) -> list[Row]:
     covered, rows = [replay for replay in replays if not replay.not_timed], []
-    width = len(str(len(covered)))
-    print(" " * (2 * width + 3), f"{'count':>7} {'eager µs':>10} {'ours µs':>10} {'speed-up':>9}  call")
+    heads = "", "count", "eager µs", "ours µs", "speed-up", "call", ""
+    last = counter(len(covered), len(covered))
+    widest = [(last, x.call.count, *_WIDEST_TIMES, f"line {x.call.line}:", "") for x in covered]
+    columns = Columns("<>>>><<", [heads, *widest])
+    print(columns.line(heads))
     for done, replay in enumerate(covered, 1):
         rows.append(row := _timed(replay))
-        if "refused" in row:
-            figures = f"REFUSED ({row['refused']})"
-        else:
-            figures = (
-                f"{row['eager_us']:>10.1f} {row['ours_us']:>10.1f} {row['eager_us'] / row['ours_us']:>8.2f}x"
-            )
-        progress = f"[{done:>{width}}/{len(covered)}]"
-        print(f"{progress} {row['count']:>7} {figures}  line {row['line']}: {row['call']}", flush=True)
+        print(columns.line([counter(done, len(covered)), *_cells(row)]), flush=True)
         if "refused" not in row:
             torch.cuda.empty_cache()
     return rows
@@ -61,12 +69,13 @@ def summary(rows: Sequence[Row]) -> str:
     by_op = {op: weighted([row for row in timed if row["op"] == op]) for op in {row["op"] for row in timed}}
     ranked = sorted(by_op.items(), key=lambda item: item[1]["ours_ms"] - item[1]["eager_ms"])
     eager, ours, best = weighted(timed).values()
-    lines = ["", f"{'op':<36} {'eager ms':>10} {'ours ms':>10} {'saved ms':>10}"]
+    cells = [("op", "eager ms", "ours ms", "saved ms")]
     for op, (theirs, mine, _) in ((op, each.values()) for op, each in ranked):
-        lines.append(f"{printable(op, 80):<36} {theirs:>10.3f} {mine:>10.3f} {theirs - mine:>10.3f}")
+        cells.append((printable(op, 80), f"{theirs:.3f}", f"{mine:.3f}", f"{theirs - mine:.3f}"))
     return "\n".join(
         [
-            *lines,
+            "",
+            *table("<>>>", cells),
             "",
             f"Weighted by their counts, the {len(timed)} timed calls take {eager:.3f} ms in eager.",
             f"With our kernels for all: {ours:.3f} ms, {eager / ours:.2f}x, {eager - ours:+.3f} ms saved.",

@@ -33,6 +33,7 @@ _ENUMS = {
     "MemoryFormat": _members(torch.memory_format),
     "Layout": _members(torch.layout),
 }
+_NOUNS = {"ScalarType": "dtype", "MemoryFormat": "memory format", "Layout": "layout", "Device": "device"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Opaque:
-    """An argument that the format has no form for."""
+    """An argument that the format has no form for, or that this torch does not know."""
 
     what: str
 
@@ -86,16 +87,12 @@ def first_line(error: BaseException) -> str:
 def _shown(value: Any) -> str:
     if isinstance(value, TensorSpec):
         (shape, strides, offset), name = value.view, dtypes.short_name(value.dtype)
-        text = (
-            name
-            + str(list(shape))
-            + f" by {list(strides)}" * (not iterator.Layout(shape, strides).is_contiguous)
-        )
-        return (
-            text.replace(", ", ",")
-            + f" at {offset}" * bool(offset)
-            + f" on {value.device}" * bool(value.device)
-        )
+        text = f"{name}{list(shape)}"
+        if not iterator.Layout(shape, strides).is_contiguous:
+            text += f" by {list(strides)}"
+        if offset:
+            text += f" at {offset}"
+        return text.replace(", ", ",") + (f" on {value.device}" if value.device else "")
     if isinstance(value, (list, tuple)):
         return f"[{', '.join(map(_shown, value))}]"
     return str(value).removeprefix("torch.")
@@ -107,6 +104,10 @@ def map_specs(change: Callable[[TensorSpec], Any], value: Any) -> Any:
 
 def specs_in(value: Any) -> list[TensorSpec]:
     return [x for x in _compat.tree_leaves(value) if isinstance(x, TensorSpec)]
+
+
+def opaque_in(value: Any) -> Opaque | None:
+    return next((x for x in _compat.tree_leaves(value) if isinstance(x, Opaque)), None)
 
 
 # --- From a call that is being made
@@ -176,13 +177,22 @@ def _natural(value: Any, what: str, least: int = 0) -> int:
 
 
 def _member(kind: str, name: Any) -> Any:
-    found = _ENUMS[kind].get(name.removeprefix("torch.")) if isinstance(name, str) else None
-    if found is None:
-        raise ValueError(f"{_brief(name)} is no {'dtype' if kind == 'ScalarType' else kind} of torch")
-    return found
+    """A name that this torch lacks may be one of a later torch, so it spoils only its own call."""
+    if not isinstance(name, str):
+        raise ValueError(f"expected the name of a {_NOUNS[kind]}, not {_brief(name)}")
+    plain = name.removeprefix("torch.")
+    found = _device_type(plain) if kind == "Device" else _ENUMS[kind].get(plain)
+    return Opaque(f"the {_NOUNS[kind]} {_brief(name)}, unknown to this torch") if found is None else found
 
 
-def _tensor(fields: dict[str, Any]) -> TensorSpec:
+def _device_type(name: str) -> str | None:
+    try:
+        return torch.device(name).type
+    except (RuntimeError, UnicodeError):
+        return None
+
+
+def _tensor(fields: dict[str, Any]) -> TensorSpec | Opaque:
     if unknown := fields.keys() - {"shape", "stride", "offset", "dtype", "device"}:
         raise ValueError(
             f"a tensor has shape, stride, offset, dtype and device, but no {_brief(min(unknown))}"
@@ -204,7 +214,9 @@ def _tensor(fields: dict[str, Any]) -> TensorSpec:
     view = View(shape, strides, _natural(fields.get("offset", 0), '"offset"'))
     if max(math.prod(size or 1 for size in shape), view.end) > MOST_ELEMENTS:
         raise ValueError("a tensor is too large: it has or spans more than 2^56 elements")
-    return TensorSpec(view, _member("ScalarType", fields["dtype"]), _typed("str", fields.get("device", "")))
+    dtype = _member("ScalarType", fields["dtype"])
+    device = "" if fields.get("device", "") == "" else _member("Device", fields["device"])
+    return opaque_in((dtype, device)) or TensorSpec(view, dtype, device)
 
 
 def _decoded(value: Any, depth: int = 0) -> Any:
@@ -246,7 +258,7 @@ def parse(text: str, line: int) -> Call:
             raise ValueError(f'"{key}" must be {wanted}' if key in record else f'"{key}" is missing')
     op = record["op"].strip().removeprefix("torch.ops.").replace("::", ".")
     return Call(
-        op + ".default" * (op.count(".") == 1),
+        f"{op}.default" if op.count(".") == 1 else op,
         _decoded(record["args"]),
         {name: _decoded(value) for name, value in record["kwargs"].items()},
         record["source"],
@@ -266,7 +278,7 @@ def _typed(kind: str, value: Any) -> Any:
             return [_typed(kind[5:-1], each) for each in value]
         if kind == "List[int]" and type(value) is int:
             return _typed("int", value)
-    elif kind in _ENUMS:
+    elif kind in _NOUNS:
         return _member(kind, value)
     elif kind in ("Tensor", "number", "float"):
         number = _NOT_FINITE.get(value.lower()) if isinstance(value, str) else value
@@ -278,7 +290,7 @@ def _typed(kind: str, value: Any) -> Any:
             type(value) is complex and kind != "float"
         ):
             return value
-    elif type(value) is {"int": int, "SymInt": int, "bool": bool, "str": str, "Device": str}.get(kind):
+    elif type(value) is {"int": int, "SymInt": int, "bool": bool, "str": str}.get(kind):
         if type(value) is not int or abs(value) < 1 << 63:
             return value
     raise ValueError(f"expected {kind}, not {_brief(value)}")

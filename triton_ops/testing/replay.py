@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, overlap
+from triton_ops import _compat, dtypes, overlap
 from triton_ops.integrations.twins import twins
 from triton_ops.iterator import Layout
 from triton_ops.ledger import FallbackError
@@ -21,12 +21,12 @@ from triton_ops.library.op import TRANSFER, Output, layout_of
 from triton_ops.library.overload import Bound
 from triton_ops.library.register import OVERLOADS
 from triton_ops.ops.pointwise.custom_op import CustomOp
-from triton_ops.testing import files, shrinking
+from triton_ops.testing import files, op_names, shrinking
 from triton_ops.testing.calls import (
     Call,
-    Opaque,
     TensorSpec,
     map_specs,
+    opaque_in,
     parse,
     printable,
     specs_in,
@@ -39,6 +39,7 @@ from triton_ops.testing.shrinking import Named
 from triton_ops.testing.subjects import Subject, bind_call, is_step_of_derivative, subject_of
 
 NO_SUCH_OP = "no such op in triton_ops"
+_A_VIEW = "a view, which moves no data"
 INTERPRETED_ELEMENTS = 1 << 14
 _MOST_INTERPRETED = 1 << 18
 # For each element: copies and gradients in float64, and the temporaries of eager's backward pass.
@@ -85,8 +86,17 @@ class Replay:
         """Raises ValueError if the arguments do not fit the op's schema."""
         self.call, self._twin, self._overload = call, twins().get(call.op), OVERLOADS.get(call.op)
         self._handle = self._twin.aten if self._twin else self._overload and self._overload.handle
-        self._opaque = [x for x in _compat.tree_leaves((call.args, call.kwargs)) if isinstance(x, Opaque)]
-        self.named = typed_arguments(call, self._handle) if self._handle and not self._opaque else {}
+        opaque = opaque_in((call.args, call.kwargs))
+        self.named = typed_arguments(call, self._handle) if self._handle and not opaque else {}
+        self._opaque = opaque or opaque_in(self.named)
+
+    @functools.cached_property
+    def _mistake(self) -> str | None:
+        return None if self._handle else op_names.mistake_in(self.call)
+
+    @property
+    def is_view(self) -> bool:
+        return self.not_covered == _A_VIEW
 
     @property
     def our_name(self) -> str:
@@ -137,10 +147,12 @@ class Replay:
 
     @functools.cached_property
     def not_covered(self) -> str | None:
+        if self._mistake:  # it is refused when its turn comes
+            return None
         if not self._handle:
-            return NO_SUCH_OP
+            return _A_VIEW if op_names.is_view(self.call.op) else NO_SUCH_OP
         if self._opaque:
-            return printable(f"it takes {self._opaque[0].what}", 100)
+            return printable(f"it takes {self._opaque.what}", 120)
         specs = specs_in(self.named)
         devices = {x.device for x in specs}
         if devices == {"cpu"} and self.named.get("device") in (None, "cpu"):
@@ -165,8 +177,9 @@ class Replay:
             return op.unsupported(values, outs) or op.declines(values)
         except FallbackError as error:
             return str(error)
-        except Exception:  # an invalid call, which is refused when its turn comes
-            return None
+        except Exception:  # an invalid call is refused when its turn comes, unless its dtype is the cause
+            foreign = [x.dtype for x in specs if x.dtype not in dtypes.SUPPORTED]
+            return f"dtype {dtypes.short_name(foreign[0])}" if foreign else None
 
     @property
     def not_timed(self) -> str | None:
@@ -185,6 +198,8 @@ class Replay:
             )
 
     def _refuse_if_invalid(self) -> None:
+        if self._mistake:
+            raise Refused(self._mistake)
         try:
             self.outputs(self.named)
         except Exception as error:
@@ -195,13 +210,25 @@ class Replay:
         self._refuse_unless_it_fits(self.named)
         return self.named
 
+    def _room(self) -> int:
+        """For how many elements a check of this call has memory."""
+        operands = sum(isinstance(x, TensorSpec) and x.numel > 1 for x in self.named.values())
+        return _free_bytes() // (_BYTES_TO_CHECK + _BYTES_FOR_AN_OPERAND * max(operands, 1))
+
+    def beyond_memory(self, most: int | None) -> str | None:
+        """Why the call cannot be checked at the size that was asked for."""
+        if most is None or (asked := min(most, self._elements(self.named) or 0)) <= (room := self._room()):
+            return None
+        memory = "the host's memory" if DEVICE == "cpu" else "the GPU's free memory"
+        return f"it would be checked on {asked:,} elements, and {room:,} fit in {memory}"
+
     def fitted(self, most: int | None) -> Named:
-        """The arguments, shrunk to about `most` elements, and to what leaves room for the check."""
+        """The arguments, shrunk to about `most` elements, or else to what leaves room for the check."""
         self._refuse_if_invalid()
+        if why := self.beyond_memory(most):
+            raise Refused(f"too large: {why}")
         named = self.at_full_size() if most is None and DEVICE == "cuda" else self.named
-        limit = most or (INTERPRETED_ELEMENTS if DEVICE == "cpu" else 1 << 62)
-        operands = sum(isinstance(x, TensorSpec) and x.numel > 1 for x in named.values())
-        room = _free_bytes() // (_BYTES_TO_CHECK + _BYTES_FOR_AN_OPERAND * max(operands, 1))
+        limit, room = most or (INTERPRETED_ELEMENTS if DEVICE == "cpu" else 1 << 62), self._room()
         if (self._elements(named) or 0) > min(limit, room) or 3 * self._own_bytes(named) > _free_bytes():
             named = shrinking.shrink(self._on_meta(named)[0].op.name, named, min(limit, room), self._elements)
             for out, output in zip(self._outs, self.outputs(named)):
@@ -246,7 +273,8 @@ class Replay:
         # By the call and not by its line, so that a file's order does not matter.
         seed = zlib.crc32(f"{seed} {self.call.op} {sorted(named.items())}".encode())
         subject, gradients = self.subject(named), False
-        for kind, about in _ROUNDS[: 2 + (subject.name in SUMMED_EXACTLY) if thorough else 1]:
+        rounds = [each for each in _ROUNDS if each[0] != "whole" or subject.name in SUMMED_EXACTLY]
+        for kind, about in rounds if thorough else rounds[:1]:
             judged = (
                 replace(subject, rule=subject.rule._replace(noisy=False, rounds=False))
                 if kind == "whole"
