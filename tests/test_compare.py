@@ -66,3 +66,14 @@ def test_one_wild_element_of_eager_excuses_no_other():
 
     x = rand(50)
     assert "differ" in mismatch(x * 2.01, reference, [x], {}, Rule(noisy=True))
+
+
+@pytest.mark.parametrize("rule", [Rule(), Rule(noisy=True), SCAN, REDUCTION], ids=lambda rule: rule.kind)
+@pytest.mark.parametrize("lost", [math.inf, math.nan, 0.0])
+def test_agreeing_with_float64_passes_where_eager_is_lost(rule, lost):
+    def reference(x):
+        return x * 2 if x.dtype == torch.float64 else torch.full_like(x, lost)
+
+    x = rand(50)
+    assert mismatch(x * 2, reference, [x], {}, rule) is None
+    assert "differ" in mismatch(x * 5, reference, [x], {}, rule)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from triton_ops import _compat, dtypes
+from triton_ops.testing.conditioning import Nudge, explained_errors
 
 MARGIN_ULPS = 2
 """By how many units in the last place our error may exceed eager's, element by element."""
@@ -19,7 +20,12 @@ NOISE_ULPS = 16
 FLOAT64_NOISE = 1e-11
 """For a noisy result in float64, where eager is the reference itself and its own error is unknown."""
 
+LUCK = 1024
+"""By how much eager's worst error may be smaller than ours by chance, where conditioning explains ours."""
+
 _PIECE = 1 << 24
+
+Piece = tuple[slice, ...]
 
 
 class Rule(NamedTuple):
@@ -31,6 +37,8 @@ class Rule(NamedTuple):
     """For a noisy result: a type that limits it, if that is coarser than its own."""
     rounds: bool = True
     """Off where values are only moved, which leaves no margin, or summed exactly, which leaves no noise."""
+    conditioned: bool = False
+    """For a noisy result: whether it may rest on rounded statistics, whose error it can magnify."""
 
 
 ELEMENT, SCAN, REDUCTION = Rule(), Rule("scan"), Rule("reduction")
@@ -76,7 +84,7 @@ def metadata_mismatch(ours: Tensor, eager: Tensor, *, strides: bool = True) -> s
     return None
 
 
-def _pieces(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+def _pieces(shape: Sequence[int]) -> Iterator[Piece]:
     """They bound the memory of a comparison."""
     if math.prod(shape) <= _PIECE:
         yield tuple(slice(0, size) for size in shape)
@@ -98,7 +106,7 @@ def are_same(a: Tensor, b: Tensor) -> bool:
 def typical_magnitude(x: Tensor) -> float:
     """The median of those that are finite and not 0."""
 
-    def sample(piece: tuple[slice, ...]) -> Tensor:
+    def sample(piece: Piece) -> Tensor:
         magnitudes = x[piece].abs()
         magnitudes = magnitudes[magnitudes.isfinite() & (magnitudes > 0)]
         return magnitudes[:: (magnitudes.numel() >> 16) | 1].clone()
@@ -116,13 +124,25 @@ def _error(result: Tensor, exact: Tensor) -> Tensor:
     return (result - exact).abs().nan_to_num(0, 0)
 
 
-def _relative_allowance(eager: Tensor, exact: Tensor, typical: float, dtype: torch.dtype) -> float:
+def _worst_relative_error(eager: Tensor, exact: Tensor, typical: float) -> float:
+    relative = (_error(eager[at], exact[at]) / (exact[at].abs() + typical) for at in _pieces(exact.shape))
+    return max(each.nan_to_num(0, 0).max().item() for each in relative)
+
+
+def _relative_allowance(worst: float, dtype: torch.dtype) -> float:
     """Twice eager's worst error, unless that has lost half the digits, and the margins."""
     if dtype == torch.float64:
         return FLOAT64_NOISE
-    relative = (_error(eager[at], exact[at]) / (exact[at].abs() + typical) for at in _pieces(exact.shape))
-    worst, eps = max(each.nan_to_num(0, 0).max().item() for each in relative), torch.finfo(dtype).eps
+    eps = torch.finfo(dtype).eps
     return min(2 * worst, math.sqrt(eps)) + MARGIN_ULPS * eps + noise_of(dtype)
+
+
+def _within_reach_of_eager(allowance: Tensor, scale: Tensor, worst: float, dtype: torch.dtype) -> Tensor:
+    """Where eager keeps its digits in spite of the conditioning, as under a mask of -1e9, so must we."""
+    if dtype == torch.float64:  # eager's error is unknown
+        return allowance
+    before_rounding = max(worst - torch.finfo(dtype).eps, torch.finfo(dtypes.compute_type(dtype)).eps)
+    return allowance.minimum(LUCK * before_rounding * scale)
 
 
 def value_mismatch(
@@ -131,22 +151,59 @@ def value_mismatch(
     exact: Callable[[], Tensor],
     rule: Rule = ELEMENT,
     typical: Callable[[Tensor], float] = typical_magnitude,
+    nudged: Callable[[Nudge], Tensor] | None = None,
 ) -> str | None:
-    """`exact` gives the float64 result. A scan is held to that alone: eager's errors pile up."""
+    """`exact` gives the float64 result, and `nudged` the same from nudged inputs, if conditioning counts.
+
+    A scan is held to float64 alone: eager's errors pile up.
+    """
     by_eager = rule.kind != "scan" or rule.noisy or not ours.is_floating_point()
     if not ours.numel() or (by_eager and are_same(ours, eager)):
         return None
     truth = exact() if ours.is_floating_point() else eager
-    atol, rtol, floor = rule.atol, 0.0, 0.0
     if ours.is_floating_point() and rule.kind == "scan" and rule.rounds:
         largest = max(truth[piece].abs().nan_to_num(0, 0).max().item() for piece in _pieces(truth.shape))
-        atol = atol + noise_of(ours.dtype) * largest
-    if ours.is_floating_point() and rule.noisy:
-        coarsest = max(ours.dtype, rule.precision, key=lambda dtype: torch.finfo(dtype).eps)
-        floor = typical(truth)
-        rtol = _relative_allowance(eager, truth, floor, coarsest)
+        rule = rule._replace(atol=rule.atol + noise_of(ours.dtype) * largest)
+    judge = functools.partial(_differences, ours, eager, truth, rule, by_eager)
+    if not (ours.is_floating_point() and rule.noisy):
+        return judge(lambda _: 0.0)
 
-    count, margin = 0, MARGIN_ULPS * (rule.rounds or rule.kind != "element")
+    coarsest = max(ours.dtype, rule.precision, key=lambda dtype: torch.finfo(dtype).eps)
+    floor = typical(truth)
+    worst = _worst_relative_error(eager, truth, floor)
+
+    def scale(piece: Piece) -> Tensor:
+        return truth[piece].double().abs() + floor
+
+    def usual(piece: Piece) -> Tensor:
+        return _relative_allowance(worst, coarsest) * scale(piece)
+
+    def conditioned(explained: Tensor, piece: Piece) -> Tensor:
+        return usual(piece).maximum(_within_reach_of_eager(explained[piece], scale(piece), worst, coarsest))
+
+    problem = judge(usual)
+    if problem and nudged:  # only now, as it takes many runs of the reference
+        try:
+            for explained in explained_errors(nudged, coarsest):
+                if not (problem := judge(functools.partial(conditioned, explained))):
+                    break
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError):  # the reference refuses nudged inputs, so they explain nothing
+            pass
+    return problem
+
+
+def _differences(
+    ours: Tensor,
+    eager: Tensor,
+    truth: Tensor,
+    rule: Rule,
+    by_eager: bool,
+    noise: Callable[[Piece], Tensor | float],
+) -> str | None:
+    count, atol = 0, rule.atol
+    margin = MARGIN_ULPS if rule.rounds or rule.kind != "element" else 0
     worst: tuple[float, tuple[int, ...]] = (-1.0, ())
     for piece in _pieces(ours.shape):
         mine, theirs, true = ours[piece], eager[piece], truth[piece]
@@ -154,9 +211,9 @@ def value_mismatch(
         right = _agree(mine, true.to(mine.dtype)) | (_agree(mine, theirs) & by_eager)
         if mine.is_floating_point():
             info, true = torch.finfo(mine.dtype), true.double()
-            allowed = margin * info.eps * (true.abs() + info.tiny) + rtol * true.abs() + rtol * floor
+            allowed = margin * info.eps * (true.abs() + info.tiny) + noise(piece)
             allowed += atol.expand(ours.shape)[piece] if isinstance(atol, Tensor) else atol
-            excess /= allowed + _error(theirs, true) * by_eager
+            excess /= (allowed + _error(theirs, true)) if by_eager else allowed
             right |= true.isfinite() & (excess <= 1)
         if wrong := int((~right).sum()):
             count, excess = count + wrong, excess.nan_to_num(math.inf).masked_fill(right, -1)
@@ -166,12 +223,10 @@ def value_mismatch(
     if not count:
         return None
     at = worst[1]
-    return (
-        f"{count} of {ours.numel()} elements differ; the worst is at {list(at)}: "
-        f"ours is {ours[at].item()}, eager's is {eager[at].item()}"
-        + f", and float64 gives {truth[at].item()}"
-        * ours.is_floating_point()
-    )
+    values = f"ours is {ours[at].item()}, eager's is {eager[at].item()}"
+    if ours.is_floating_point():
+        values += f", and float64 gives {truth[at].item()}"
+    return f"{count} of {ours.numel()} elements differ; the worst is at {list(at)}: {values}"
 
 
 def _with_gaps(x: Tensor) -> Tensor:
@@ -203,6 +258,9 @@ class Expected:
     def _for_magnitudes(self) -> list[Tensor]:
         return tensors_in(in_float64(self._reference, *on_floats(Tensor.abs, self._arguments)))
 
+    def _nudged(self, position: int, nudge: Nudge) -> Tensor:
+        return tensors_in(in_float64(self._reference, *on_floats(nudge, self._arguments)))[position]
+
     def values_mismatch(self, position: int, ours: Tensor) -> str | None:
         rule, eager = self._rule, self.eager[position]
         if (
@@ -213,7 +271,8 @@ class Expected:
         ):
             scale = self._for_magnitudes[position].abs().nan_to_num(0, 0)  # its terms may cancel
             rule = rule._replace(atol=rule.atol + noise_of(ours.dtype) * scale)
-        return value_mismatch(ours, eager, lambda: self._exact[position], rule)
+        nudged = functools.partial(self._nudged, position) if rule.conditioned else None
+        return value_mismatch(ours, eager, lambda: self._exact[position], rule, nudged=nudged)
 
 
 def mismatch(

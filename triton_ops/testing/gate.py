@@ -17,6 +17,7 @@ from triton_ops.ops.normalising import NormalisingOp
 from triton_ops.ops.pointwise.family import PointwiseOp
 from triton_ops.testing import compare
 from triton_ops.testing.compare import Expected, Rule, tensors_in
+from triton_ops.testing.conditioning import Nudge
 from triton_ops.testing.layouts import Guarded, View, distinct_part, random_values
 from triton_ops.testing.subjects import Subject, is_step_of_derivative, subject_of
 
@@ -156,6 +157,11 @@ class Trial:
         results = tensors_in(_call(self._subject.eager, self._arguments, alike))
         return [x.to(like.dtype) for x, like in zip(results, eager)]
 
+    @property
+    def _has_statistics(self) -> bool:
+        """Whether any outputs after the first are those."""
+        return isinstance(op := self._subject.op, NormalisingOp) and not is_step_of_derivative(op)
+
     def _gradients(
         self, function: Callable[..., Any], cast: Callable[[Tensor], Tensor] = Tensor.detach, draw: int = 0
     ) -> list[Tensor]:
@@ -164,7 +170,7 @@ class Trial:
         with torch.enable_grad():
             outputs = tensors_in(_call(function, self._arguments, [leaves[id(x)] for x in self._inputs]))
         pairs = [pair for pair in zip(outputs, self._expected.eager) if pair[0].requires_grad]
-        if isinstance(self._subject.op, NormalisingOp) and not is_step_of_derivative(self._subject.op):
+        if self._has_statistics:
             pairs = pairs[:1]  # the statistics count as constants
         if not pairs:
             return []
@@ -201,6 +207,14 @@ class Trial:
     def _first_exact_gradients(self) -> list[Tensor]:
         return self._exact_gradients()
 
+    def _nudged_gradient(self, position: int, nudge: Nudge) -> Tensor:
+        """What the backward pass reads is nudged: inputs and statistics, each by itself."""
+        stored = {x.shape: x.dtype for x in self._expected.eager[1:]} if self._has_statistics else {}
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: nudge(x, stored.get(x.shape, torch.float64)).to(x.dtype), lambda x: x
+        ):
+            return self._exact_gradients()[position]
+
     def _typical_gradient(self, position: int, exact: Tensor) -> float:
         """A sum of random terms may come out small. Other gradients of the outputs show its usual size."""
         more = [self._exact_gradients(draw)[position] for draw in range(1, _ENOUGH_SAMPLES // exact.numel())]
@@ -218,11 +232,14 @@ class Trial:
             if not ours:
                 raise AssertionError("it records no gradient, and eager does")
             for k, (mine, theirs) in enumerate(zip(ours, eager)):
-                if theirs.isnan().any():  # there the derivative is not defined
-                    mine = mine.where(~theirs.isnan(), theirs)
                 exact = functools.partial(lambda k: self._first_exact_gradients[k], k)
+                if theirs.isnan().any():  # if in float64 too, the derivative is not defined there
+                    mine = mine.where(~(theirs.isnan() & exact().isnan()), theirs)
                 typical = functools.partial(self._typical_gradient, k)
-                problem = compare.value_mismatch(mine, theirs, exact, rule, typical)
+                nudged = (
+                    functools.partial(self._nudged_gradient, k) if self._subject.rule.conditioned else None
+                )
+                problem = compare.value_mismatch(mine, theirs, exact, rule, typical, nudged)
                 _require(problem, f"gradient of float tensor {k}: ")
         return True
 

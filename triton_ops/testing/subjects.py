@@ -1,5 +1,6 @@
 """What the gate compares: a function of ours, its equivalent in eager, and the rule for their values."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from triton_ops.ops.normalising import NormalisingOp
 from triton_ops.ops.pointwise.custom_op import CustomOp
 from triton_ops.ops.reduction import ReductionOp
 from triton_ops.ops.scan import ScanOp
-from triton_ops.testing.compare import Rule
+from triton_ops.testing.compare import Rule, tensors_in
 
 _NOISY = frozenset(
     "addcdiv addcmul lerp logaddexp elu gelu hardsigmoid hardswish mish softplus "
@@ -29,6 +30,7 @@ _MOVING = frozenset(
     "clone _copy _to_copy _fill where masked_fill cat stack flip roll pad "
     "topk gather index_select masked_select unfold".split()
 )
+_NORM_LAYERS = ("_layer_norm", "_layer_norm_backward", "_rms_norm", "_rms_norm_backward")
 _COMPOSITES = {
     "triton_ops.to.dtype": torch.ops.aten.to.dtype,
     "triton_ops.prelu.default": torch.ops.aten.prelu.default,
@@ -58,6 +60,27 @@ class _InAten(TorchFunctionMode):
 
 def _in_aten(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with _InAten():
+        return function(*args, **kwargs)
+
+
+class _WithEpsOfFloat32(TorchFunctionMode):
+    """The default eps of rms_norm follows the dtype, so in float64 it would compute another function."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if getattr(func, "__name__", "").partition(".")[0] in ("rms_norm", "_fused_rms_norm"):
+            eps = args[3] if args[3:] else kwargs.get("eps")
+            args, kwargs["eps"] = args[:3], torch.finfo(torch.float32).eps if eps is None else eps
+        return func(*args, **kwargs)
+
+
+def _has_float64(arguments: Any) -> bool:
+    return any(x.dtype == torch.float64 for x in tensors_in(arguments))
+
+
+def _as_if_not_widened(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a call that has tensors in float64 only when the gate has widened them."""
+    with _WithEpsOfFloat32() if _has_float64((args, kwargs)) else contextlib.nullcontext():
         return function(*args, **kwargs)
 
 
@@ -111,7 +134,9 @@ def is_step_of_derivative(op: Op) -> bool:
 
 
 def _rule(op: Op | None, label: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rule:
-    if op is None or isinstance(op, (CustomOp, NormalisingOp)):
+    if op is None or op.name in _NORM_LAYERS:  # any function may have such a layer in it
+        return Rule(noisy=True, conditioned=True)
+    if isinstance(op, (CustomOp, NormalisingOp)):
         return Rule(noisy=True)
     scaled = op.name in ("add", "sub") and kwargs.get("alpha", args[2] if args[2:] else 1) != 1
     noisy = scaled or op.name in _NOISY or is_step_of_derivative(op)
@@ -161,6 +186,8 @@ def subject_of(
         eager = functools.partial(_aten_or_reference, twin)
     if op and op.name.endswith("_shift") and not reference and kwargs.get("out") is not None:
         eager = functools.partial(_cast_to_out, eager)
+    if (op is None or op.name == "_rms_norm") and not _has_float64((args, kwargs)):
+        eager = functools.partial(_as_if_not_widened, eager)
     if is_topk:
         ours, eager = (functools.partial(_in_index_order, each) for each in (ours, eager))
     rule = _rule(op, getattr(function, "__name__", ""), args, kwargs)
