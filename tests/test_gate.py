@@ -19,7 +19,7 @@ from triton_ops.library.op import stream_of
 from triton_ops.library.register import OVERLOADS
 from triton_ops.ops.pointwise import feeds
 from triton_ops.ops.pointwise.entries import slopes
-from triton_ops.testing import View, assert_matches_eager, random_shape, random_view
+from triton_ops.testing import View, assert_matches_eager, random_shape, random_view, subjects
 from triton_ops.testing.replay import Replay
 
 f64, bf16 = torch.float64, torch.bfloat16
@@ -211,3 +211,17 @@ SAMPLED = [
 def test_each_covered_overload_passes(name):
     replay = Replay(sample_call(name, random.Random(name)))
     replay.check(replay.fitted(None), 0, thorough=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, f64], ids=str)
+@pytest.mark.parametrize("order", [1000, -1000])
+def test_a_norm_whose_powers_leave_the_range_of_float64(plant, order, dtype):
+    x = rand(6, 40, dtype=dtype)
+    assert_matches_eager(torch.ops.aten.linalg_vector_norm.default, x, order, [1])
+    assert_matches_eager(triton_ops.vector_norm, x, order, 0, True, out=x.new_empty(1, 40))
+    assert_matches_eager(triton_ops.total_norm, [x, x[0]], order)
+
+    def fault(through=subjects._through):
+        plant(subjects, "_through", lambda *args: through(*args) * 1.001)
+
+    passes_then_fails(fault, "elements differ", torch.ops.aten.linalg_vector_norm.default, x, order)

@@ -176,7 +176,9 @@ def value_mismatch(
         return truth[piece].double().abs() + floor
 
     def usual(piece: Piece) -> Tensor:
-        return _relative_allowance(worst, coarsest) * scale(piece)
+        """Where eager is not finite it has lost all digits, and says nothing of how many can be kept."""
+        kept, lost = (_relative_allowance(error, coarsest) * scale(piece) for error in (worst, math.inf))
+        return kept.where(eager[piece].isfinite(), lost)
 
     def conditioned(explained: Tensor, piece: Piece) -> Tensor:
         return usual(piece).maximum(_within_reach_of_eager(explained[piece], scale(piece), worst, coarsest))

@@ -1,6 +1,5 @@
 """What the gate compares: a function of ours, its equivalent in eager, and the rule for their values."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,8 @@ from triton_ops.ops.normalising import NormalisingOp
 from triton_ops.ops.pointwise.custom_op import CustomOp
 from triton_ops.ops.reduction import ReductionOp
 from triton_ops.ops.scan import ScanOp
-from triton_ops.testing.compare import Rule, tensors_in
+from triton_ops.testing.compare import Rule
+from triton_ops.testing.corrections import EpsOfFloat32, NormsInRange, corrected, has_float64
 
 _NOISY = frozenset(
     "addcdiv addcmul lerp logaddexp elu gelu hardsigmoid hardswish mish softplus "
@@ -60,27 +60,6 @@ class _InAten(TorchFunctionMode):
 
 def _in_aten(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with _InAten():
-        return function(*args, **kwargs)
-
-
-class _WithEpsOfFloat32(TorchFunctionMode):
-    """The default eps of rms_norm follows the dtype, so in float64 it would compute another function."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        if getattr(func, "__name__", "").partition(".")[0] in ("rms_norm", "_fused_rms_norm"):
-            eps = args[3] if args[3:] else kwargs.get("eps")
-            args, kwargs["eps"] = args[:3], torch.finfo(torch.float32).eps if eps is None else eps
-        return func(*args, **kwargs)
-
-
-def _has_float64(arguments: Any) -> bool:
-    return any(x.dtype == torch.float64 for x in tensors_in(arguments))
-
-
-def _as_if_not_widened(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For a call that has tensors in float64 only when the gate has widened them."""
-    with _WithEpsOfFloat32() if _has_float64((args, kwargs)) else contextlib.nullcontext():
         return function(*args, **kwargs)
 
 
@@ -186,8 +165,10 @@ def subject_of(
         eager = functools.partial(_aten_or_reference, twin)
     if op and op.name.endswith("_shift") and not reference and kwargs.get("out") is not None:
         eager = functools.partial(_cast_to_out, eager)
-    if (op is None or op.name == "_rms_norm") and not _has_float64((args, kwargs)):
-        eager = functools.partial(_as_if_not_widened, eager)
+    if (op is None or op.name == "_rms_norm") and not has_float64((args, kwargs)):
+        eager = corrected(EpsOfFloat32, eager)
+    if op and op.name in ("vector_norm", "total_norm") and not reference:
+        eager = corrected(NormsInRange, eager)
     if is_topk:
         ours, eager = (functools.partial(_in_index_order, each) for each in (ours, eager))
     rule = _rule(op, getattr(function, "__name__", ""), args, kwargs)
