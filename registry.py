@@ -92,10 +92,17 @@ def _precise_gelu(x: Tensor, approximate: str = "none") -> Tensor:
     return x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))
 
 
+def _precise_lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    halved = torch.lerp(start / 2, end / 2, weight) * 2
+    return torch.where((end - start).isinf(), halved, torch.lerp(start, end, weight))
+
+
 _PRECISE: dict[str, Callable[..., Tensor]] = {
     "gelu": _precise_gelu,
     "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
-    "hardswish": lambda x: x * (x + 3).clamp(0, 6) / 6,
+    "hardswish": lambda x: x * ((x + 3).clamp(0, 6) / 6),
+    "lerp": _precise_lerp,
+    "round": lambda x, decimals=0: torch.where(x.abs() > 2.0**53, x, x.round(decimals=decimals)),
 }
 
 

@@ -15,4 +15,4 @@ def block(x, y, bias):
 
 
 def block_inputs(rows=6):
-    return rand(8, rows).t(), rand(rows, 8), rand(8)
+    return rand(rows, 8), rand(8, rows).t(), rand(8)

@@ -39,7 +39,8 @@ def test_one_graph_of_all_ops_with_their_gradients(fresh_compiler):
         return results, torch.autograd.grad(total, leaves, materialize_grads=True)
 
     compiled = with_gradients(torch.compile(everything, backend="aot_eager", fullgraph=True)(operands))
-    assert {row.where for row in triton_ops.report().rows} == {"compiler"}
+    opaque = "acos acosh asin asinh atan atan2 div floor_divide fmod hypot pow remainder round"
+    assert {row.op for row in triton_ops.report().rows if row.where != "compiler"} == set(opaque.split())
     assert_close(compiled, with_gradients(everything(operands)), equal_nan=True)
 
 

@@ -97,7 +97,7 @@ def test_accuracy_over_the_whole_range(entry):
 
 def cancellation(entry, operands):
     """The CPU rounds these ops' terms otherwise than the GPU, whose order we follow."""
-    if entry.id == "gelu":  # eager's own error, which one element may be spared; the next test is stricter
+    if entry.name == "gelu":  # eager's own error, which one element may be spared; the next test is stricter
         return torch.finfo(f32).eps / 2 * operands[0].abs() * (operands[0].dtype == f32)
     if DEVICE == "cuda" or entry.name not in ("addcmul", "addcdiv", "lerp", "gelu", "logaddexp"):
         return 0

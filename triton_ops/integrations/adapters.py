@@ -42,9 +42,13 @@ def _conversion(named: Named) -> Named | str:
     return named | {"dtype": named["dtype"] or x.dtype}
 
 
-def _slope_of(name: str, in_place: bool = False) -> Callable[..., Any]:
+def _slope_of(name: str) -> Callable[..., Any]:
     op: Any = REGISTERED[name].op
-    return inspect.unwrap((op.derivatives_in_place if in_place else op.derivatives).grads[0])
+    return inspect.unwrap(op.derivatives.grads[0])
+
+
+def _elu_slope_from_result(g: Any, out: Any, alpha: float, scale: float, input_scale: float) -> Any:
+    return formulas.where(out <= 0, g * input_scale * (out + alpha * scale), g * scale)
 
 
 def _backward(formula: Callable[..., Any], *names: str, first: tuple[int, int] = (0, 1)) -> Adapter:
@@ -66,12 +70,14 @@ def _backwards() -> Iterator[tuple[str, Adapter]]:
         "silu": ("self",),
         "hardsigmoid": ("self",),
         "hardswish": ("self",),
-        "sigmoid": ("output",),
-        "tanh": ("output",),
         "softplus": ("self", "beta", "threshold"),
         "hardtanh": ("self", "min_val", "max_val"),
     }.items():
         yield name, _backward(_slope_of(name), *names)
+
+    # aten hands these only the result, where our own derivatives keep the input.
+    yield "sigmoid", _backward(lambda g, out: g * (1 - out) * out, "output")
+    yield "tanh", _backward(lambda g, out: g * ((1 - out) * (1 + out)), "output")
 
     mish = _slope_of("mish")
     yield "mish", _backward(lambda g, x: mish(g, x) + x * 0, "self")  # aten's is NaN at an infinity
@@ -87,7 +93,7 @@ def _backwards() -> Iterator[tuple[str, Adapter]]:
     yield "leaky_relu", lambda x: lost if x["self_is_result"] and x["negative_slope"] < 0 else leaky(x)
 
     names = ("self_or_result", "alpha", "scale", "input_scale")
-    elu = [_backward(_slope_of("elu", in_place), *names) for in_place in (False, True)]
+    elu = [_backward(slope, *names) for slope in (_slope_of("elu"), _elu_slope_from_result)]
     yield "elu", lambda x: lost if x["is_result"] and x["alpha"] < 0 else elu[x["is_result"]](x)
 
 

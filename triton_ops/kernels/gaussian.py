@@ -29,12 +29,12 @@ def erf(x: tl.tensor) -> tl.tensor:
 
 @jit
 def _coarse_tail(a: tl.tensor) -> tl.tensor:
-    """From a fit of its log2. Off by 2e-5 of itself up to 6, and by 7e-4 beyond."""
+    """As `_tail`, from a fit of its log2. Off by 2e-5 of itself up to 6, and by 7e-4 beyond."""
     return maths.quick_exp2(
         polynomial(
             a,
             (
-                -1.0,
+                15.0,
                 -1.1512718,
                 -0.45826614,
                 -0.054323312,
@@ -50,8 +50,8 @@ def _coarse_tail(a: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _tail(a: tl.tensor) -> tl.tensor:
-    """exp(-a * a / 2) * p(a / (a + 3)) / (a + 3), with the rounding errors of the square and the quotient."""
+def _scaled_tail(a: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    """p(a / (a + 3)) / (a + 3), with the rounding error of the quotient."""
     inverse = maths.quick_reciprocal(a + 3)
     p = polynomial(
         a * inverse,
@@ -69,25 +69,56 @@ def _tail(a: tl.tensor) -> tl.tensor:
         ),
     )
     ratio = product(p, inverse)
-    ratio = fma(fma(-ratio, a, fma(ratio, -3.0, p)), inverse, ratio)
+    return ratio if coarse else fma(fma(-ratio, a, fma(ratio, -3.0, p)), inverse, ratio)
+
+
+@jit
+def scaled_tail(a: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    """The tail beyond a >= 0 over exp(-a * a / 2). In fp32 it holds up to 20, where no product has room."""
+    if a.dtype == tl.float64:
+        return 0.5 * maths.unary(a * 0.7071067811865476, "erfcx")
+    else:
+        return _scaled_tail(maths.smaller(a, 20.0), coarse)
+
+
+@jit
+def _tail(a: tl.tensor) -> tl.tensor:
+    """2**16 times the tail beyond a, which keeps it normal wherever a times the tail is not 0."""
+    ratio = _scaled_tail(a, False)
     square = product(a, a)
     exponent = product(square, -0.7213475)
     error = fma(
         fma(a, a, -square), -0.7213475, fma(square, -9.629815e-09, fma(square, -0.7213475, -exponent))
     )
-    return fma(ratio, error * 0.6931472, ratio) * tl.exp2(exponent)
+    lift = tl.where(exponent < -64, 16.0, 0.0)  # exact only far from 0
+    return fma(ratio, error * 0.6931472, ratio) * tl.exp2(exponent + lift) * tl.where(lift > 0, 1, 65536.0)
 
 
 @jit
-def normal_cdf(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+def _cdf_near_zero(x: tl.tensor) -> tl.tensor:
+    series = polynomial(x * x, (0.3989423, -0.06649096, 0.009978149, -0.0011975361, 0.000117234435))
+    return fma(x, series, 0.5)
+
+
+@jit
+def normal_cdf(x: tl.tensor) -> tl.tensor:
     """Unlike (1 + erf(x / sqrt(2))) / 2, it does not cancel for negative x."""
     if x.dtype == tl.float64:
         return 0.5 * maths.unary(x * -0.7071067811865476, "erfc")
     else:
+        tail = _tail(maths.smaller(tl.abs(x), 15.0)) * 2.0**-16
+        return tl.where(tl.abs(x) < 0.75, _cdf_near_zero(x), tl.where(x < 0, tail, 1 - tail))
+
+
+@jit
+def times_normal_cdf(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    """x times `normal_cdf`, also where that alone is subnormal."""
+    if x.dtype == tl.float64:
+        root = maths.exp(x * x * -0.25)
+        far = x * scaled_tail(tl.abs(x), coarse) * root * root
+        return tl.where(x < -37, far, x * normal_cdf(x))
+    else:
         a = maths.smaller(tl.abs(x), 15.0)
         tail = _coarse_tail(a) if coarse else _tail(a)
-        cdf = tl.where(x < 0, tail, 1 - tail)
-        if not coarse:
-            series = polynomial(x * x, (0.3989423, -0.06649096, 0.009978149, -0.0011975361, 0.000117234435))
-            cdf = tl.where(a < 0.75, fma(x, series, 0.5), cdf)
-        return cdf
+        result = fma(a * tail, -(2.0**-16), x * (x > 0).to(x.dtype))
+        return result if coarse else tl.where(a < 0.75, x * _cdf_near_zero(x), result)

@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
@@ -18,6 +19,7 @@ from triton_ops._compat import jit
 _IN_NUMPY: dict[str, Any] = {
     "erf": np.vectorize(math.erf, otypes=[float]),
     "erfc": np.vectorize(math.erfc, otypes=[float]),
+    "erfcx": lambda x: torch.special.erfcx(torch.from_numpy(x)).numpy(),
     "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,
     "nearbyint": np.rint,
     "pow": np.power,

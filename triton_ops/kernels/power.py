@@ -95,7 +95,8 @@ def of_a_number(x: tl.tensor, exponent: tl.tensor, coarse: tl.constexpr) -> tl.t
     elif exponent == -1:
         power = maths.reciprocal(x)
     elif exponent == -2:
-        power = maths.reciprocal(x * x)
+        scale = tl.where(tl.abs(x) > 1, 2.0**-32, 2.0**32).to(x.dtype)  # the square may leave the range
+        power = maths.reciprocal((x * scale) * (x * scale)) * (scale * scale)
     else:
         power = of_floats(x, tl.broadcast_to(exponent, x.shape), coarse)
     return power

@@ -173,6 +173,14 @@ class Op(ABC):
         """Why aten should run this call after all, once it has passed our checks."""
         return None
 
+    def needs_formula(self, values: Values) -> bool:
+        """For a call that our kernels could run."""
+        return bool(self.formula) and any(isinstance(x, Tensor) and x.is_floating_point() for x in values)
+
+    def decomposes(self, values: Values) -> bool:
+        """Whether torch.compile gets aten's ops for this call."""
+        return self.fuses
+
     def values_for(self, values: Values, outs: Outs) -> Values:
         """Arguments with which the form without `outs` computes what belongs in them."""
         return values

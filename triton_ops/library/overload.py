@@ -116,9 +116,7 @@ class Overload:
         return self.op.reference(*operands, **params, **({"out": as_result(outs)} if outs else {}))
 
     def has_formula(self, values: Values, outs: Outs) -> bool:
-        if not self.op.formula or self.op.unsupported(values, outs):
-            return False
-        return any(isinstance(x, Tensor) and x.is_floating_point() for x in values)
+        return not self.op.unsupported(values, outs) and self.op.needs_formula(values)
 
     def call_formula(self, values: Values, outs: Outs) -> Any:
         """By aten's ops, with the range and accuracy of our kernel. The call has passed our checks."""

@@ -71,16 +71,19 @@ def fake(registered: Overload, *args: Any, **kwargs: Any) -> Any:
 
 @_compat.hide_from_dynamo
 def decompose(
-    registered: Overload, mode: Any, _op: Any, types: Any, args: Values, kwargs: dict[str, Any]
+    registered: Overload, mode: Any, op: Any, types: Any, args: Values, kwargs: dict[str, Any]
 ) -> Any:
     """Under torch.compile a write becomes a new tensor and a copy, and an op that fuses becomes aten's."""
     if any(map(_compat.is_dtensor_type, types)):  # we are called again for the shards
         return NotImplemented
+    overload, values, outs = registered.bind(tuple(args), kwargs)
+    decomposes = overload.op.decomposes(values)
+    if not (decomposes or outs):
+        return mode.__torch_dispatch__(op, types, args, kwargs)
     with mode:
-        if not registered.op.fuses:
+        if not decomposes:
             return functionalize(registered, *args, **kwargs)
         ledger.tally(registered.name, "compiler", "traced as aten ops, for fusion").calls += 1
-        overload, values, outs = registered.bind(tuple(args), kwargs)
         outputs = _describe(overload, values, outs)
         if not outs:
             return _in_aten(overload, values, outs, outputs)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from triton_ops._compat import jit
 from triton_ops.dtypes import Number
-from triton_ops.kernels import elementary, gaussian, maths
+from triton_ops.kernels import elementary, gaussian, in_range, maths
 from triton_ops.kernels.maths import larger, smaller
 from triton_ops.library import Param
 from triton_ops.library.caller import Caller, as_number
+from triton_ops.ops.pointwise import in_aten
 from triton_ops.ops.pointwise.entries import (
     UnaryInPlace,
     entry,
@@ -23,6 +24,7 @@ from triton_ops.ops.pointwise.entries import (
     unary,
 )
 from triton_ops.ops.pointwise.formulas import Term, where
+from triton_ops.ops.pointwise.in_range import minus_abs, split_exp, times_sigmoid, times_sigmoid_slope
 from triton_ops.ops.pointwise.promotion import (
     Range,
     Types,
@@ -86,16 +88,12 @@ def _relu(x: tl.tensor) -> tl.tensor:
 relu, relu_ = _without_params("relu", _relu, lambda g, out: where(out <= 0, 0, g), types=not_bool)
 
 
-def _from_result(name: str, factor: float) -> None:
-    if factor < 0:
+def _leaky_slope_from_result(g: Term, out: Term, negative_slope: float) -> Term:
+    if negative_slope < 0:
         raise RuntimeError(
-            f"triton_ops.{name}_: with a negative slope, the result does not tell the derivative. "
+            "triton_ops.leaky_relu_: with a negative slope, the result does not tell the derivative. "
             "Call the out-of-place version instead."
         )
-
-
-def _leaky_slope_from_result(g: Term, out: Term, negative_slope: float) -> Term:
-    _from_result("leaky_relu", negative_slope)
     return where(out > 0, g, g * negative_slope)
 
 
@@ -122,21 +120,12 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     return leaky_relu(input, negative_slope, True)
 
 
-def _elu_slope_from_result(g: Term, out: Term, alpha: float, scale: float, input_scale: float) -> Term:
-    _from_result("elu", alpha)
-    return where(out <= 0, g * input_scale * (out + alpha * scale), g * scale)
+def _elu_slope(g: Term, self: Term, alpha: float, scale: float, input_scale: float) -> Term:
+    e, rest = split_exp(where(self <= 0, self * input_scale, 0))
+    return where(self <= 0, g * rest * (e * (input_scale * alpha * scale)), g * scale)
 
 
-@_activation(
-    "elu",
-    lambda g, self, alpha, scale, input_scale: where(
-        self <= 0,
-        g * (input_scale * alpha * scale) * where(self <= 0, self * input_scale, 0).exp(),
-        g * scale,
-    ),
-    derivatives_in_place=slopes(_elu_slope_from_result),
-    **_numbers(alpha=1, scale=1, input_scale=1),
-)
+@_activation("elu", _elu_slope, in_aten=in_aten.elu, **_numbers(alpha=1, scale=1, input_scale=1))
 @jit
 def _elu(
     x: tl.tensor, alpha: tl.tensor, scale: tl.tensor, input_scale: tl.tensor, coarse: tl.constexpr
@@ -156,45 +145,58 @@ def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
 
 @jit
 def _sigmoid(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
-    return maths.reciprocal(1 + maths.exp(-x, coarse), coarse)
+    return in_range.times_sigmoid(tl.full(x.shape, 1, x.dtype), x, coarse)
 
 
-sigmoid, sigmoid_ = unary("sigmoid", _sigmoid, to_floats, lambda g, out: g * (1 - out) * out)
+sigmoid, sigmoid_ = unary(
+    "sigmoid", _sigmoid, to_floats, lambda g, self: times_sigmoid_slope(g, self), in_aten=in_aten.sigmoid
+)
 
 
 @jit
 def _silu(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
-    return maths.divide(x, 1 + maths.exp(-x, coarse), coarse)
+    return in_range.times_sigmoid(x, x, coarse)
 
 
-def silu_slope(g: Term, self: Term) -> Term:
-    s = self.sigmoid()
-    return g * s * (1 + self * (1 - s))
+def _gated_slope(g: Term, gate: Term, change: Term) -> Term:
+    """Of x * sigmoid(gate), where `change` is x times the gate's slope."""
+    e, rest = split_exp(minus_abs(gate))
+    inverse = (1 + e).reciprocal()
+    tail = e * inverse * (change * inverse + where(gate < 0, 1, -1))
+    return where(gate < 0, g * rest * tail, g * (1 + rest * tail))
 
 
-silu, silu_ = _without_params("silu", _silu, silu_slope)
+silu, silu_ = _without_params(
+    "silu", _silu, lambda g, self: _gated_slope(g, self, self), in_aten=in_aten.silu
+)
 
-
-def _density(x: Term) -> Term:
-    return (x * x * -0.5).exp() * (1 / math.sqrt(2 * math.pi))
-
+_DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 
 entry(
     "_normal_cdf",
     reference=torch.special.ndtr,
     types=floats_only,
-    derivatives=slopes(lambda g, self: g * _density(self)),
+    derivatives=slopes(lambda g, self: g * (self * self * -0.5).exp() * _DENSITY_AT_ZERO),
 )(gaussian.normal_cdf)
+
+entry(
+    "_scaled_normal_tail",
+    reference=in_aten.scaled_normal_tail,
+    types=floats_only,
+    derivatives=slopes(lambda g, self, out: g * (self * out - _DENSITY_AT_ZERO)),
+)(gaussian.scaled_tail)
 
 
 def _gelu_slope(g: Term, self: Term, approximate: str) -> Term:
     if approximate == "none":
-        return g * (self._normal_cdf() + self * _density(self))
+        a = -minus_abs(self)
+        e, rest = split_exp(a * a * -0.5)
+        tail = e * (a._scaled_normal_tail() - a * _DENSITY_AT_ZERO)
+        return where(self < 0, g * rest * tail, g * (1 - rest * tail))
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
-    square = self * self
+    x = self.maximum(-40).minimum(40)  # from there on the slope is 0 or 1 in any precision
     linear, cubic = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
-    s = (self * (linear + cubic * square)).sigmoid()
-    return g * (s + self * s * (1 - s) * (linear + 3 * cubic * square))
+    return _gated_slope(g, x * (linear + cubic * (x * x)), self * 0 + x * (linear + 3 * cubic * (x * x)))
 
 
 def _gelu_types(self: Tensor, approximate: str) -> Types:
@@ -203,17 +205,19 @@ def _gelu_types(self: Tensor, approximate: str) -> Types:
     return floats_only(self)
 
 
-@_activation("gelu", _gelu_slope, params=(Param("approximate", "str", "none"),), types=_gelu_types)
+@_activation(
+    "gelu",
+    _gelu_slope,
+    params=(Param("approximate", "str", "none"),),
+    types=_gelu_types,
+    in_aten=in_aten.gelu,
+)
 @jit
 def _gelu(x: tl.tensor, approximate: tl.constexpr, coarse: tl.constexpr) -> tl.tensor:
     if approximate == "none":
-        return x * gaussian.normal_cdf(x, coarse)
+        return gaussian.times_normal_cdf(x, coarse)
     else:
-        inner = 0.7978845608028654 * (x + 0.044715 * (x * x * x))
-        if coarse:
-            return maths.divide(x, 1 + maths.exp(-2 * inner, coarse), coarse)
-        else:
-            return 0.5 * x * (1 + maths.unary(inner, "tanh"))
+        return in_range.times_sigmoid(x, 1.5957691216057308 * (x + 0.044715 * (x * x * x)), coarse)
 
 
 def gelu(input: Tensor, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
@@ -228,17 +232,19 @@ def gelu_(input: Tensor, approximate: str = "none") -> Tensor:
 
 @_activation(
     "softplus",
-    lambda g, self, beta, threshold: where(self * beta > threshold, g, g * (self * beta).sigmoid()),
+    lambda g, self, beta, threshold: where(self * beta > threshold, g, times_sigmoid(g, self * beta)),
+    in_aten=in_aten.softplus,
     autocast=in_float32,
     **_numbers(beta=1, threshold=20),
 )
 @jit
 def _softplus(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    y, back = in_range.lifted(x * beta)
     if coarse:
-        smooth = (elementary.plus_log1p(_relu(x * beta), tl.exp(-tl.abs(x * beta)), coarse)) * (1 / beta)
+        smooth = (elementary.plus_log1p(_relu(y), tl.exp(-tl.abs(y)), coarse)) * (1 / beta)
     else:
-        smooth = maths.divide(maths.unary(maths.exp(x * beta), "log1p"), beta)
-    return tl.where(x * beta > threshold, x, smooth)
+        smooth = maths.divide(maths.unary(maths.exp(y), "log1p"), beta)
+    return tl.where(x * beta > tl.minimum(threshold, 40), x, smooth * back)  # past 40 it is x anyway
 
 
 def softplus(
@@ -250,20 +256,22 @@ def softplus(
 
 @jit
 def _mish(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    y, back = in_range.lifted(x)
     if coarse:  # tanh(log(1 + e)) is a ratio of polynomials in e
-        e = maths.exp(tl.minimum(x, 20), coarse)
-        return x * maths.divide(e * (e + 2), e * (e + 2) + 2, coarse)
+        e = maths.exp(tl.minimum(y, 20), coarse)
+        return x * maths.divide(e * (e + 2), e * (e + 2) + 2, coarse) * back
     else:
-        return x * maths.unary(maths.unary(maths.exp(x), "log1p"), "tanh")
+        return x * maths.unary(maths.unary(maths.exp(y), "log1p"), "tanh") * back
 
 
 def _mish_slope(g: Term, self: Term) -> Term:
-    e = self.minimum(20).exp()  # from there on the slope is 1 in any precision
+    x = self.minimum(20)  # from there on the slope is 1 in any precision
+    e, rest = split_exp(x)
     inverse = (e * (e + 2) + 2).reciprocal()
-    return g * (e * inverse * (e + 2 + 4 * (e + 1) * inverse * self.minimum(20)))
+    return g * rest * (inverse * (e * (e + 2) + 4 * (e + 1) * inverse * (e * x)))
 
 
-mish, mish_ = _without_params("mish", _mish, _mish_slope)
+mish, mish_ = _without_params("mish", _mish, _mish_slope, in_aten=in_aten.mish)
 
 
 def _hardtanh_types(self: Tensor, **limits: Number) -> Types:
@@ -318,11 +326,12 @@ hardsigmoid, hardsigmoid_ = _without_params(
 
 @jit
 def _hardswish(x: tl.tensor) -> tl.tensor:
-    return x * _ramp(x) * (1 / 6)
+    return tl.where(x >= 3, x, x * _relu(x + 3) * (1 / 6))
 
 
 hardswish, hardswish_ = _without_params(
     "hardswish",
     _hardswish,
     lambda g, self: where(self <= -3, 0, where(self < 3, g * ((self + 1.5) * (1 / 3)), g)),
+    in_aten=in_aten.hardswish,
 )

@@ -9,9 +9,10 @@ from torch import Tensor
 from triton_ops import _compat, dtypes
 from triton_ops._compat import jit
 from triton_ops.dtypes import Number, Operand
-from triton_ops.kernels import maths
+from triton_ops.kernels import exponents, in_range, maths
 from triton_ops.library import Param
 from triton_ops.library.caller import as_number
+from triton_ops.ops.pointwise import in_aten
 from triton_ops.ops.pointwise.entries import (
     ANY_NUMBERS,
     binary,
@@ -19,7 +20,8 @@ from triton_ops.ops.pointwise.entries import (
     slopes,
     unary,
 )
-from triton_ops.ops.pointwise.formulas import Term
+from triton_ops.ops.pointwise.formulas import Term, where
+from triton_ops.ops.pointwise.in_range import product, quotient
 from triton_ops.ops.pointwise.promotion import (
     Range,
     Types,
@@ -72,8 +74,29 @@ def _with_factor(name: str, factor: str) -> dict[str, Any]:
     }
 
 
+def _is_one(factor: Any) -> bool:
+    return isinstance(factor, int) and factor == 1
+
+
 def _scaled(g: Term, factor: Any) -> Term:
-    return g if isinstance(factor, int) and factor == 1 else g * factor
+    return g if _is_one(factor) else g * factor
+
+
+def _scaled_product(g: Term, x: Term, factor: Any) -> Term:
+    return g * x if _is_one(factor) else product(g, x, factor)
+
+
+def _sum_fields(name: str) -> dict[str, Any]:
+    """Of add and sub. ``alpha * other`` may overflow where the sum does not."""
+    fields = _with_factor(name, "alpha")
+
+    def formula(a: Operand, b: Operand, alpha: Any) -> Tensor:
+        like = next(x for x in (a, b) if isinstance(x, Tensor))
+        b = in_aten.as_tensor(b, like.dtype, like.device)
+        scale = torch.where((b * alpha).isinf(), b.new_full((), 0.5), 1)
+        return fields["reference"](a * scale, b * scale, alpha=alpha) / scale
+
+    return fields | {"in_aten": formula, "is_plain": lambda *_, alpha: _is_one(alpha)}
 
 
 @entry(
@@ -81,11 +104,11 @@ def _scaled(g: Term, factor: Any) -> Term:
     overloads=ANY_NUMBERS,
     types=_add_types,
     derivatives=slopes(lambda g: g, lambda g, alpha: _scaled(g, alpha)),
-    **_with_factor("add", "alpha"),
+    **_sum_fields("add"),
 )
 @jit
 def _add(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return a + alpha * b
+    return maths.fma(b, alpha, a) if a.dtype.is_floating() else a + alpha * b
 
 
 def add(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
@@ -103,11 +126,11 @@ def add_(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
     overloads=ANY_NUMBERS,
     types=_sub_types,
     derivatives=slopes(lambda g: g, lambda g, alpha: _scaled(g, -alpha)),
-    **_with_factor("sub", "alpha"),
+    **_sum_fields("sub"),
 )
 @jit
 def _sub(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return a - alpha * b
+    return maths.fma(b, alpha * -1, a) if a.dtype.is_floating() else a - alpha * b
 
 
 def sub(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
@@ -161,6 +184,11 @@ def _lerp_types(self: Tensor, end: Tensor, weight: Operand) -> Types:
     return floats_only(self, end, weight if isinstance(weight, Tensor) else 0)
 
 
+def _lerp_by_weight(g: Term, self: Term, end: Term) -> Term:
+    scale = where((end - self).isinf(), 0.5, 1)
+    return g * (end * scale - self * scale) / scale
+
+
 @entry(
     operands=("self", "end", "weight"),
     overloads={"Tensor": (), "Scalar": ("weight",)},
@@ -169,14 +197,18 @@ def _lerp_types(self: Tensor, end: Tensor, weight: Operand) -> Types:
     derivatives=slopes(
         lambda g, weight: g * (1 - weight),
         lambda g, weight: g * weight,
-        lambda g, self, end: g * (end - self),
+        _lerp_by_weight,
     ),
+    in_aten=in_aten.lerp,
 )
 @jit
 def _lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
     """From the nearer end, so that the weights 0 and 1 are exact."""
     near = tl.abs(weight) < 0.5
-    return maths.fma(tl.where(near, weight, (1 - weight) * -1), end - start, tl.where(near, start, end))
+    overflows = tl.abs(end - start) == float("inf")
+    start, end = tl.where(overflows, start * 0.5, start), tl.where(overflows, end * 0.5, end)
+    result = maths.fma(tl.where(near, weight, (1 - weight) * -1), end - start, tl.where(near, start, end))
+    return tl.where(overflows, result * 2, result)
 
 
 def lerp(input: Tensor, end: Tensor, weight: Operand, *, out: Tensor | None = None) -> Tensor:
@@ -194,15 +226,20 @@ def lerp_(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     types=with_scalars(not_bool),
     derivatives=slopes(
         lambda g: g,
-        lambda g, tensor2, value: g * _scaled(tensor2, value),
-        lambda g, tensor1, value: g * _scaled(tensor1, value),
+        lambda g, tensor2, value: _scaled_product(g, tensor2, value),
+        lambda g, tensor1, value: _scaled_product(g, tensor1, value),
     ),
+    in_aten=in_aten.addcmul,
     **_with_factor("addcmul", "value"),
 )
 @jit
 def _addcmul(x: tl.tensor, a: tl.tensor, b: tl.tensor, value: tl.tensor) -> tl.tensor:
-    if x.dtype.is_floating():  # a value of 1 rounds only once, as in eager
-        return maths.fma(tl.where(value == 1, a, value), tl.where(value == 1, b, a * b), x)
+    if x.dtype.is_floating():
+        a_mantissa, a_exponent = exponents.split_quickly(a)
+        b_mantissa, b_exponent = exponents.split_quickly(b)
+        first, second = in_range.balanced(value, a_mantissa * b_mantissa, a_exponent + b_exponent)
+        # A value of 1 rounds only once, as in eager.
+        return maths.fma(tl.where(value == 1, a, first), tl.where(value == 1, b, second), x)
     else:
         return x + value * (a * b)
 
@@ -232,14 +269,23 @@ def _addcdiv_types(self: Tensor, tensor1: Tensor, tensor2: Tensor) -> Types:
     types=with_scalars(_addcdiv_types),
     derivatives=slopes(
         lambda g: g,
-        lambda g, tensor2, value: g * (value / tensor2),
-        lambda g, tensor1, tensor2, value: g * -value * (tensor1 / tensor2 / tensor2),
+        lambda g, tensor2, value: quotient(g, value, 1, tensor2),
+        lambda g, tensor1, tensor2, value: quotient(g, -value, tensor1, tensor2, tensor2),
     ),
+    in_aten=in_aten.addcdiv,
     **_with_factor("addcdiv", "value"),
 )
 @jit
 def _addcdiv(x: tl.tensor, a: tl.tensor, b: tl.tensor, value: tl.tensor) -> tl.tensor:
-    return maths.fma(value, maths.divide(a, b), x)
+    a, a_exponent = exponents.split_quickly(a)
+    b, b_exponent = exponents.split_quickly(b)
+    first, second = in_range.balanced(value, maths.divide(a, b), a_exponent - b_exponent)
+    term = first * second  # as in eager, a subnormal one is rounded first
+    return tl.where(
+        tl.abs(term) < 2.0 ** (1 - x.dtype.exponent_bias),
+        maths.fma(term, 1.0, x),
+        maths.fma(first, second, x),
+    )
 
 
 def addcdiv(

@@ -1,5 +1,7 @@
 """Quotients and remainders."""
 
+from typing import Any
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -9,17 +11,20 @@ from triton_ops._compat import jit
 from triton_ops.dtypes import Operand
 from triton_ops.kernels import maths
 from triton_ops.library import Param
+from triton_ops.ops.pointwise import in_aten
 from triton_ops.ops.pointwise.entries import (
     ANY_NUMBERS,
     EITHER_NUMBER,
     NUMBER_SECOND,
+    always,
     binary,
     entry,
     in_float32,
     slopes,
     unary,
 )
-from triton_ops.ops.pointwise.formulas import as_term
+from triton_ops.ops.pointwise.formulas import Term, as_term, where
+from triton_ops.ops.pointwise.in_range import quotient
 from triton_ops.ops.pointwise.promotion import (
     Types,
     not_bool,
@@ -52,7 +57,13 @@ def _floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 floor_divide, floor_divide_ = binary(
-    "floor_divide", _floor_divide, not_bool, (lambda g: 0, lambda g: 0), EITHER_NUMBER
+    "floor_divide",
+    _floor_divide,
+    not_bool,
+    (lambda g: 0, lambda g: 0),
+    EITHER_NUMBER,
+    opaque=always,
+    in_aten=in_aten.floor_divide,
 )
 
 
@@ -76,9 +87,11 @@ def _div_types(self: Operand, other: Operand, rounding_mode: str | None) -> Type
     casts_to_out=True,
     derivatives=slopes(
         lambda g, other, rounding_mode: 0 if rounding_mode else g / other,
-        # Dividing twice stays in range where the square of `other` would not.
-        lambda g, self, other, rounding_mode: 0 if rounding_mode else -g * (self / other / other),
+        lambda g, self, other, rounding_mode: 0 if rounding_mode else quotient(g, self, -1, other, other),
     ),
+    in_aten=in_aten.div,
+    is_plain=lambda *_, rounding_mode: not rounding_mode,
+    opaque=lambda *_, rounding_mode: bool(rounding_mode),  # Inductor's quotient is not correctly rounded
 )
 @jit
 def _div(a: tl.tensor, b: tl.tensor, rounding_mode: tl.constexpr) -> tl.tensor:
@@ -105,7 +118,11 @@ def div_(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> 
 
 
 reciprocal, reciprocal_ = unary(
-    "reciprocal", maths.reciprocal, to_floats, lambda g, out: -g * (out * out), autocast=in_float32
+    "reciprocal",
+    maths.reciprocal,
+    to_floats,
+    lambda g, self: quotient(g, -1, 1, self, self),
+    autocast=in_float32,
 )
 
 
@@ -117,12 +134,20 @@ def _fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         return maths.binary(a, b, "fmod")  # exact, which a compiled `%` is not
 
 
+def _by_divisor(g: Term, self: Any, other: Term, whole: Term) -> Term:
+    """Minus the `whole` quotient, which needs no rounding where it overflows."""
+    huge = whole.isinf()
+    return quotient(g, where(huge, self, whole), -1, where(huge, other, 1))
+
+
 fmod, fmod_ = binary(
     "fmod",
     _fmod,
     rounding_first(not_bool),
-    (lambda g: g, lambda g, self, other: -g * (self / other).trunc()),
+    (lambda g: g, lambda g, self, other: _by_divisor(g, self, other, (self / other).trunc())),
     NUMBER_SECOND,
+    in_aten=in_aten.in_steps(torch.fmod),
+    opaque=always,
 )
 
 
@@ -136,6 +161,8 @@ remainder, remainder_ = binary(
     "remainder",
     _remainder,
     rounding_first(not_bool),
-    (lambda g: g, lambda g, self, other: -g * as_term(self).floor_divide(other)),
+    (lambda g: g, lambda g, self, other: _by_divisor(g, self, other, as_term(self).floor_divide(other))),
     EITHER_NUMBER,
+    in_aten=in_aten.in_steps(torch.remainder),
+    opaque=always,
 )

@@ -45,6 +45,11 @@ def in_float32(values: Values) -> Values:
     )
 
 
+def always(*_: Any, **__: Any) -> bool:
+    """For `opaque`: Inductor's function is less accurate than eager's, and no formula would be as quick."""
+    return True
+
+
 def entry(
     name: str = "",
     operands: tuple[str, ...] = ("self",),

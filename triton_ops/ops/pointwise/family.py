@@ -18,6 +18,7 @@ from triton_ops.library.checks import check_cast, check_dtype, common_device
 from triton_ops.library.frame import Frame
 from triton_ops.library.op import Plan, layout_of, stream_of
 from triton_ops.ops.pointwise.feeds import feed
+from triton_ops.ops.pointwise.in_aten import as_tensor
 from triton_ops.ops.pointwise.promotion import Rule, Types, common_type
 
 
@@ -58,8 +59,50 @@ class PointwiseOp(Op):
     """Whether the function gets numbers as scalars, to branch on, and not as blocks."""
     single: str = ""
     """An operand that must be a number or 0-dim."""
+    in_aten: Callable[..., Tensor] | None = None
+    """What `formula` computes, between converting the operands and rounding the result."""
+    is_plain: Callable[..., bool] | None = None
+    """From the op's arguments: whether `reference` will do after all."""
+    opaque: Callable[..., bool] | None = None
+    """From the op's arguments: whether a float result needs our kernel even under torch.compile."""
     fuses: bool = True
     follows_strides: bool = True
+
+    def __post_init__(self) -> None:
+        self.formula = self._rounding_once
+
+    def _rounding_once(self, *operands: Any, **given: Any) -> Tensor:
+        types = self.types(*operands, **dict.fromkeys(param.name for param in self.params) | given)
+
+        def converted(x: Any, dtype: torch.dtype) -> Any:
+            if types.rounded_to and x is not None:
+                x = as_tensor(x, dtype, common_device(operands, ())).to(types.rounded_to)
+            return x.to(dtype) if isinstance(x, Tensor) else x
+
+        return (self.in_aten or self.reference)(*map(converted, operands, types.inputs), **given).to(
+            types.result
+        )
+
+    def _float_types(self, values: Values) -> Types | None:
+        operands, params = self.split(values)
+        types = self.types(*operands, **params)
+        return types if types.result.is_floating_point else None
+
+    def needs_formula(self, values: Values) -> bool:
+        """Without `in_aten`, only where aten would round an operand to a half that we take as it is."""
+        (operands, params), types = self.split(values), self._float_types(values)
+        if not types or (self.in_aten and not (self.is_plain and self.is_plain(*operands, **params))):
+            return bool(types)
+        return types.result in dtypes.HALVES and any(
+            isinstance(x, Tensor) and x.dtype not in (types.result, torch.bool) and dtype == torch.float32
+            for x, dtype in zip(values, types.inputs)
+        )
+
+    def decomposes(self, values: Values) -> bool:
+        if not self.opaque or self.unsupported(values, ()):
+            return self.fuses
+        operands, params = self.split(values)
+        return not (self._float_types(values) and self.opaque(*operands, **params))
 
     def result_types(self, types: Types) -> Sequence[torch.dtype]:
         return (types.result,)

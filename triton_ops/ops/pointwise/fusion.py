@@ -24,6 +24,7 @@ from triton_ops.library.register import REGISTERED
 from triton_ops.ops.pointwise import formulas
 from triton_ops.ops.pointwise.family import PointwiseOp, broadcast, follow_operands
 from triton_ops.ops.pointwise.feeds import feed
+from triton_ops.ops.pointwise.in_aten import as_tensor
 from triton_ops.ops.pointwise.promotion import predicate
 
 _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
@@ -53,9 +54,7 @@ def _op_by_op(tensors: Sequence[Tensor], numbers: Sequence[Any], text: str) -> T
     for caller, op, picks in _steps(text, len(tensors), len(numbers)):
         operands = [values[pick] if op.types is predicate else widened(pick) for pick in picks]
         if not caller.pick("new", operands) or not any(isinstance(x, Tensor) for x in operands):
-            operands = [
-                x if isinstance(x, Tensor) else torch.full((), x, dtype=wide, device=device) for x in operands
-            ]
+            operands = [as_tensor(x, wide, device) for x in operands]
         values.append(caller(*operands))
     return convert(values[-1], result)
 
@@ -149,7 +148,8 @@ def fused(formula: Callable[..., Any]) -> Callable[..., Tensor]:
         if " " not in text:  # one op rounds once anyway
             ((name, picks),) = formulas.parse(text, len(tensors), len(numbers))
             operands = [(*tensors, *numbers)[pick] for pick in picks]
-            return REGISTERED[name](*operands)
+            if REGISTERED[name].pick("new", operands):
+                return REGISTERED[name](*operands)
         return (_op_by_op if symbolic else _derivative)(tensors, numbers, text)
 
     return run

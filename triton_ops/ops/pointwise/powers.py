@@ -12,7 +12,11 @@ from triton_ops._compat import jit
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints, contiguous_strides
 from triton_ops.kernels import elementary, gaussian, maths, power
+from triton_ops.ops.pointwise import in_aten
 from triton_ops.ops.pointwise.entries import (
+    Unary,
+    UnaryInPlace,
+    always,
     binary,
     entry,
     in_float32,
@@ -21,6 +25,7 @@ from triton_ops.ops.pointwise.entries import (
 )
 from triton_ops.ops.pointwise.family import follow_operands
 from triton_ops.ops.pointwise.formulas import Term, as_term, where
+from triton_ops.ops.pointwise.in_range import product, quotient, radius, split_exp, times_sigmoid
 from triton_ops.ops.pointwise.promotion import (
     Range,
     Types,
@@ -31,29 +36,80 @@ from triton_ops.ops.pointwise.promotion import (
     to_floats,
 )
 
-_LN2, _LN10 = math.log(2), math.log(10)
+_LN2, _ERF_SLOPE_AT_ZERO = math.log(2), 2 / math.sqrt(math.pi)
 
-exp, exp_ = unary("exp", maths.unary, to_floats, lambda g, out: g * out, autocast=in_float32)
-exp2, exp2_ = unary("exp2", maths.unary, to_floats, lambda g, out: g * out * _LN2)
-expm1, expm1_ = unary("expm1", elementary.expm1, to_floats, lambda g, out: g * (out + 1), autocast=in_float32)
-log, log_ = unary("log", maths.unary, to_floats, lambda g, self: g / self, autocast=in_float32)
-log2, log2_ = unary("log2", maths.unary, to_floats, lambda g, self: g / (self * _LN2), autocast=in_float32)
-log10, log10_ = unary(
-    "log10", maths.unary, to_floats, lambda g, self: g / (self * _LN10), autocast=in_float32
+
+def _exp_slope(g: Term, self: Term) -> Term:
+    return product(g, 1, self.exp(), self)
+
+
+exp, exp_ = unary("exp", maths.unary, to_floats, _exp_slope, in_aten=in_aten.exp, autocast=in_float32)
+exp2, exp2_ = unary(
+    "exp2",
+    maths.unary,
+    to_floats,
+    lambda g, self: product(g, _LN2, self.exp2(), self * _LN2),
+    in_aten=in_aten.exp2,
 )
-log1p, log1p_ = unary("log1p", maths.unary, to_floats, lambda g, self: g / (self + 1), autocast=in_float32)
-sqrt, sqrt_ = unary("sqrt", maths.sqrt, to_floats, lambda g, out: g / (2 * out))
+expm1, expm1_ = unary(
+    "expm1", elementary.expm1, to_floats, _exp_slope, in_aten=in_aten.expm1, autocast=in_float32
+)
+
+
+def _logarithm(name: str, base: float) -> tuple[Unary, UnaryInPlace]:
+    def slope(g: Term, self: Term) -> Term:
+        return g / self if base == math.e else quotient(g, 1 / math.log(base), 1, self)
+
+    formula = in_aten.logarithm(getattr(torch, name), base)
+    return unary(name, maths.unary, to_floats, slope, in_aten=formula, autocast=in_float32)
+
+
+log, log_ = _logarithm("log", math.e)
+log2, log2_ = _logarithm("log2", 2)
+log10, log10_ = _logarithm("log10", 10)
+log1p, log1p_ = unary(
+    "log1p",
+    maths.unary,
+    to_floats,
+    lambda g, self: g / (self + 1),
+    in_aten=in_aten.log1p,
+    autocast=in_float32,
+)
+sqrt, sqrt_ = unary("sqrt", maths.sqrt, to_floats, lambda g, out: g / (2 * out), in_aten=in_aten.sqrt)
 rsqrt, rsqrt_ = unary(
-    "rsqrt", maths.unary, to_floats, lambda g, out: -0.5 * g * (out * out * out), autocast=in_float32
+    "rsqrt",
+    maths.unary,
+    to_floats,
+    lambda g, self: quotient(g, -0.5, self.rsqrt(), self),
+    in_aten=in_aten.rsqrt,
+    autocast=in_float32,
 )
+
+
+def _erf_slope(g: Term, self: Term) -> Term:
+    e, rest = split_exp(-(self * self))
+    return g * rest * (e * _ERF_SLOPE_AT_ZERO)
+
+
 erf, erf_ = unary(
-    "erf", gaussian.erf, to_floats, lambda g, self: g * (-(self * self)).exp() * (2 / math.sqrt(math.pi))
+    "erf", gaussian.erf, to_floats, _erf_slope, in_aten=in_aten.linear_at_zero(torch.erf, _ERF_SLOPE_AT_ZERO)
 )
+
+
+def _hypot_slope(g: Term, side: Term, other_side: Term) -> Term:
+    larger, growth = radius(side, other_side)
+    return quotient(g, side, growth.rsqrt(), larger.abs())
+
+
 hypot, hypot_ = binary(
     "hypot",
     elementary.hypot,
     floats_only,
-    (lambda g, self, out: g * (self / out), lambda g, other, out: g * (other / out)),
+    (
+        lambda g, self, other: _hypot_slope(g, self, other),
+        lambda g, self, other: _hypot_slope(g, other, self),
+    ),
+    opaque=always,
 )
 
 
@@ -68,9 +124,10 @@ logaddexp, _ = binary(
     _logaddexp,
     floats_only,
     (
-        lambda g, self, other: g * (self - other).sigmoid(),
-        lambda g, self, other: g * (other - self).sigmoid(),
+        lambda g, self, other: times_sigmoid(g, self - other),
+        lambda g, self, other: times_sigmoid(g, other - self),
     ),
+    in_aten=in_aten.logaddexp,
 )
 
 
@@ -83,7 +140,7 @@ square, square_ = unary(
     "square",
     _square,
     lambda self: promoted(dtypes.result_type((self, 2)), 1),
-    lambda g, self: g * (2 * self),
+    lambda g, self: g * self * 2,
     casts_to_out=True,
     autocast=in_float32,
 )
@@ -100,14 +157,17 @@ def _pow_types(self: Operand, exponent: Operand) -> Types:
 
 
 def _by_base(g: Term, self: Term, exponent: Any) -> Any:
-    if isinstance(exponent, Term):
-        return where(exponent == 0, 0, g * (exponent * self.pow(exponent - 1)))
-    return 0 if exponent == 0 else g * (exponent * self.pow(exponent - 1))
+    if type(exponent) in (int, float) and exponent in (0, 2, 3):  # the usual ones, at less cost
+        return {0: 0, 2: g * self * 2, 3: product(g, self, self) * 3}[exponent]
+    slope = product(g, exponent, self.pow(exponent - 1), self.abs().log() * (exponent - 1))
+    return where(exponent == 0, 0, slope) if isinstance(exponent, Term) else slope
 
 
-def _by_exponent(g: Term, self: Any, exponent: Term, out: Term) -> Term:
+def _by_exponent(g: Term, self: Any, exponent: Term) -> Term:
     base = as_term(self)
-    return g * where((base == 0) & (exponent >= 0), 0, out * base.log())
+    logarithm = base.log()
+    slope = product(g, logarithm, base.pow(exponent), logarithm * exponent)
+    return where((base == 0) & (exponent >= 0), g * 0, slope)
 
 
 def _pow_strides(shape: Ints, self: Operand, exponent: Operand) -> Ints:
@@ -123,6 +183,8 @@ def _pow_strides(shape: Ints, self: Operand, exponent: Operand) -> Ints:
     casts_to_out=True,
     takes_scalars=True,
     derivatives=slopes(_by_base, _by_exponent),
+    in_aten=in_aten.pow,
+    opaque=lambda self, exponent: not in_aten.simple_power(exponent),
     autocast=in_float32,
 )
 @jit

@@ -9,6 +9,7 @@ from torch import Tensor
 from triton_ops._compat import jit
 from triton_ops.kernels import maths
 from triton_ops.library import Param
+from triton_ops.ops.pointwise import in_aten
 from triton_ops.ops.pointwise.entries import (
     NUMBER_SECOND,
     binary,
@@ -88,15 +89,18 @@ def _whole(x: tl.tensor, name: tl.constexpr) -> tl.tensor:
     return maths.unary(x, name) if x.dtype.is_floating() else x
 
 
-floor, floor_ = unary("floor", _whole, not_bool, _flat)
-ceil, ceil_ = unary("ceil", _whole, not_bool, _flat)
+floor, floor_ = unary("floor", _whole, not_bool, _flat, in_aten=in_aten.floor)
+ceil, ceil_ = unary("ceil", _whole, not_bool, _flat, in_aten=in_aten.ceil)
 trunc, trunc_ = unary("trunc", _whole, not_bool, _flat)
 
 
 def _round_types(self: Tensor, decimals: int) -> Types:
     if not -308 <= decimals <= 308:
         raise RuntimeError(f"decimals must be between -308 and 308, but is {decimals}")
-    return floats_only(self) if decimals else not_bool(self)
+    types = floats_only(self) if decimals else not_bool(self)
+    return (
+        types if -38 <= decimals <= 38 else types._replace(inputs=(torch.float64,))
+    )  # fp32 lacks that scale
 
 
 def _aten_round(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -116,6 +120,8 @@ def _aten_round(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     params=(Param("decimals", "int", 0),),
     types=_round_types,
     derivatives=slopes(_flat),
+    in_aten=in_aten.round_to,
+    opaque=lambda self, decimals: decimals != 0,
 )
 @jit
 def _round(x: tl.tensor, decimals: tl.constexpr) -> tl.tensor:
@@ -124,7 +130,8 @@ def _round(x: tl.tensor, decimals: tl.constexpr) -> tl.tensor:
     else:
         scale = tl.full(x.shape, 10.0 ** (decimals if decimals > 0 else -decimals), tl.float64).to(x.dtype)
         if decimals > 0:
-            return maths.divide(_whole(x * scale, "nearbyint"), scale)
+            rounded = maths.divide(_whole(x * scale, "nearbyint"), scale)
+            return tl.where(tl.abs(x * scale) == float("inf"), x, rounded)
         else:
             return _whole(maths.divide(x, scale), "nearbyint") * scale
 

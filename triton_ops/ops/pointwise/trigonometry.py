@@ -1,15 +1,16 @@
 """The trigonometric and hyperbolic functions, and their inverses."""
 
+import math
+
+import torch
+
 from triton_ops.kernels import elementary, maths
-from triton_ops.ops.pointwise.entries import (
-    binary,
-    in_float32,
-    unary,
-)
+from triton_ops.ops.pointwise import in_aten
+from triton_ops.ops.pointwise.entries import always, binary, in_float32, unary
 from triton_ops.ops.pointwise.formulas import Term, where
-from triton_ops.ops.pointwise.promotion import (
-    to_floats,
-)
+from triton_ops.ops.pointwise.in_aten import linear_at_zero
+from triton_ops.ops.pointwise.in_range import product, quotient, radius, times_sigmoid_slope
+from triton_ops.ops.pointwise.promotion import to_floats
 
 
 def _one_minus_square(x: Term) -> Term:
@@ -17,14 +18,42 @@ def _one_minus_square(x: Term) -> Term:
     return (1 - x) * (1 + x)
 
 
-sin, sin_ = unary("sin", maths.unary, to_floats, lambda g, self: g * self.cos())
+def _is_large(x: Term) -> Term:
+    """Then 1 is nothing beside its square, which may overflow."""
+    return x.abs() > 1e9
+
+
+def _atan_slope(g: Term, self: Term) -> Term:
+    return quotient(g, 1, 1, where(_is_large(self), self, self * self + 1), where(_is_large(self), self, 1))
+
+
+def _over_root(g: Term, x: Term, square: Term) -> Term:
+    return g / where(_is_large(x), x.abs(), square.sqrt())
+
+
+def _times_hyperbolic(g: Term, x: Term, function: Term) -> Term:
+    """Where sinh or cosh overflows, its magnitude is half of exp(|x|)."""
+    return product(g, 1, function, where(x.abs() > 1, x.abs() - math.log(2), math.inf))
+
+
+sin, sin_ = unary(
+    "sin", maths.unary, to_floats, lambda g, self: g * self.cos(), in_aten=linear_at_zero(torch.sin)
+)
 cos, cos_ = unary("cos", maths.unary, to_floats, lambda g, self: -g * self.sin())
-tan, tan_ = unary("tan", maths.unary, to_floats, lambda g, out: g * (1 + out * out), autocast=in_float32)
+tan, tan_ = unary(
+    "tan",
+    maths.unary,
+    to_floats,
+    lambda g, self: g * (1 + self.tan().square()),
+    in_aten=linear_at_zero(torch.tan),
+    autocast=in_float32,
+)
 asin, asin_ = unary(
     "asin",
     elementary.asin,
     to_floats,
     lambda g, self: g * _one_minus_square(self).rsqrt(),
+    opaque=always,
     autocast=in_float32,
 )
 acos, acos_ = unary(
@@ -32,21 +61,56 @@ acos, acos_ = unary(
     elementary.acos,
     to_floats,
     lambda g, self: -g * _one_minus_square(self).rsqrt(),
+    opaque=always,
     autocast=in_float32,
 )
-atan, atan_ = unary("atan", elementary.atan, to_floats, lambda g, self: g / (self * self + 1))
+atan, atan_ = unary("atan", elementary.atan, to_floats, _atan_slope, opaque=always)
 
-sinh, sinh_ = unary("sinh", elementary.sinh, to_floats, lambda g, self: g * self.cosh(), autocast=in_float32)
-cosh, cosh_ = unary("cosh", maths.unary, to_floats, lambda g, self: g * self.sinh(), autocast=in_float32)
-tanh, tanh_ = unary("tanh", maths.unary, to_floats, lambda g, out: g * _one_minus_square(out))
-asinh, asinh_ = unary("asinh", elementary.asinh, to_floats, lambda g, self: g * (self * self + 1).rsqrt())
-acosh, acosh_ = unary("acosh", elementary.acosh, to_floats, lambda g, self: g * (self * self - 1).rsqrt())
-atanh, atanh_ = unary("atanh", maths.unary, to_floats, lambda g, self: g / _one_minus_square(self))
+sinh, sinh_ = unary(
+    "sinh",
+    elementary.sinh,
+    to_floats,
+    lambda g, self: _times_hyperbolic(g, self, self.cosh()),
+    in_aten=in_aten.sinh,
+    autocast=in_float32,
+)
+cosh, cosh_ = unary(
+    "cosh",
+    maths.unary,
+    to_floats,
+    lambda g, self: _times_hyperbolic(g, self, self.sinh()),
+    in_aten=in_aten.cosh,
+    autocast=in_float32,
+)
+tanh, tanh_ = unary(
+    "tanh",
+    maths.unary,
+    to_floats,
+    lambda g, self: times_sigmoid_slope(g, self * 2, 4),
+    in_aten=linear_at_zero(torch.tanh),
+)
+asinh, asinh_ = unary(
+    "asinh", elementary.asinh, to_floats, lambda g, self: _over_root(g, self, self * self + 1), opaque=always
+)
+acosh, acosh_ = unary(
+    "acosh",
+    elementary.acosh,
+    to_floats,
+    lambda g, self: _over_root(g, self, (self.abs() - 1) * (self.abs() + 1)),
+    opaque=always,
+)
+atanh, atanh_ = unary(
+    "atanh",
+    maths.unary,
+    to_floats,
+    lambda g, self: g / _one_minus_square(self),
+    in_aten=linear_at_zero(torch.atanh),
+)
 
 
 def _over_squared_radius(g: Term, side: Term, self: Term, other: Term) -> Term:
-    radius = self.hypot(other)
-    return g * where(radius == 0, 0, side / radius / radius)
+    larger, growth = radius(self, other)
+    return where(larger == 0, g * 0, quotient(g, side, growth.reciprocal(), larger, larger))
 
 
 atan2, atan2_ = binary(
@@ -57,4 +121,5 @@ atan2, atan2_ = binary(
         lambda g, self, other: _over_squared_radius(g, other, self, other),
         lambda g, self, other: _over_squared_radius(g, -self, self, other),
     ),
+    opaque=always,
 )

@@ -1,0 +1,60 @@
+"""Products, quotients and exponentials whose steps stay in range wherever their result does."""
+
+import triton.language as tl
+
+from triton_ops._compat import jit
+from triton_ops.kernels import exponents, maths
+from triton_ops.kernels.exponents import split_quickly
+
+
+@jit
+def product(a: tl.tensor, b: tl.tensor, c: tl.tensor, log_c: tl.tensor) -> tl.tensor:
+    """a * b * c. Where c has left the range already, a finite `log_c` tells its magnitude."""
+    bias: tl.constexpr = c.dtype.exponent_bias
+    a, a_exponent = split_quickly(a)
+    b, b_exponent = split_quickly(b)
+    c, c_exponent = split_quickly(c)
+    lost = ((tl.abs(c) < 1) | (tl.abs(c) == float("inf"))) & (tl.abs(log_c) < float("inf"))
+    log2 = exponents.clamp(log_c * 1.4426950408889634, -4 * bias, 4 * bias)
+    whole = tl.floor(log2)
+    c = tl.where(lost, maths.copysign(maths.quick_exp2(log2 - whole), c), c)
+    return exponents.join(a * b * c, a_exponent + b_exponent + tl.where(lost, whole.to(tl.int32), c_exponent))
+
+
+@jit
+def quotient(
+    a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, e: tl.tensor, coarse: tl.constexpr
+) -> tl.tensor:
+    """a * b * c / (d * e)."""
+    a, a_exponent = split_quickly(a)
+    b, b_exponent = split_quickly(b)
+    c, c_exponent = split_quickly(c)
+    d, d_exponent = split_quickly(d)
+    e, e_exponent = split_quickly(e)
+    exponent = a_exponent + b_exponent + c_exponent - d_exponent - e_exponent
+    return exponents.join(maths.divide(a * b * c, d * e, coarse), exponent)
+
+
+@jit
+def balanced(a: tl.tensor, mantissa: tl.tensor, exponent: tl.tensor) -> tl.tuple:
+    """Two normal factors of a * mantissa * 2**exponent, for a fused multiply-add."""
+    a, a_exponent = split_quickly(a)
+    limit: tl.constexpr = 2 * (a.dtype.exponent_bias - a.dtype.fp_mantissa_width - 2)
+    exponent = exponents.clamp(exponent + a_exponent, -limit, limit)
+    half = exponent >> 1
+    return a * exponents.power_of_two(half, a.dtype), mantissa * exponents.power_of_two(
+        exponent - half, a.dtype
+    )
+
+
+@jit
+def lifted(x: tl.tensor) -> tl.tuple:
+    """(y, factor) with exp(x) = exp(y) * factor. y is x unless exp(x) nears the end of the range."""
+    far = x < 8 - x.dtype.exponent_bias * 0.6931471805599453
+    return tl.where(far, x + 48, x), tl.where(far, tl.full((), 1.4251640827409352e-21, x.dtype), 1)
+
+
+@jit
+def times_sigmoid(factor: tl.tensor, x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+    x, back = lifted(x)
+    return maths.divide(factor, 1 + maths.exp(-x, coarse), coarse) * back
