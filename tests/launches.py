@@ -6,6 +6,7 @@ import re
 import sys
 
 import torch
+from triton.backends.compiler import GPUTarget
 
 import registry
 import triton_ops
@@ -147,6 +148,7 @@ def builds():
     yield "pad", launch_of("pad", meta(9, 64, 64, dtype=bf16), pad=[1, 1, 1, 1]).steps[0][0]
     yield "stack", launch_of("stack", [meta(99, dtype=torch.bool)] * 2, dim=1).steps[0][0]
     yield "flip", launch_of("flip", meta(64, 64, dtype=bf16), dims=[1]).steps[0][0]
+    yield from ((name, launch_of(name, meta(9))) for name in ("sqrt", "rsqrt"))
     for dtype in (bf16, f64, torch.int8, torch.bool):
         yield f"functions_{dtypes.short_name(dtype)}_64", every_function(dtype)
 
@@ -168,23 +170,27 @@ def every_function(dtype):
     return dataclasses.replace(launch, args=(*launch.args[:-1], blocks.Blocks(32, 32)), warps=1)
 
 
-if __name__ == "__main__":
-    from triton.backends.compiler import GPUTarget
+def build(launch, target):
+    """The facts about the compiled kernel that tests look at."""
+    compiled = launch.compile(GPUTarget(*target))
+    asm = compiled.asm
+    code = asm["ptx" if target[0] == "cuda" else "amdgcn"]
+    return {
+        "instructions": re.findall(r"^\s+(?:@!?%p\d+ )?([a-z][\w.:]+)", code, re.MULTILINE),
+        "past_caches": re.findall(r"(load|store)_dwordx2 .* sc0 sc1", code),
+        "literals": sorted(set(re.findall(r"\b0x\w{8}\b", code))),
+        "ir": re.findall(r"\b(arith\.\w+)\b.*(i64|i32|f64)\b", asm["ttir"]),
+        "signature": re.findall(r"%(\w+)[\w.]*: ([\w!.<>]+)", re.search(r"tt.func public.*", asm["ttir"])[0]),
+        # Triton 3.6 turns the other elements of such a vector's padding into -1.
+        "packs_a_sign": bool(re.search(r"mov\.u32 %\w+, 0xf{12}(8000|ff80);", code)),
+        "has_fp32": "f32" in asm["ttir"],
+        "asserts": "tt.assert" in asm["ttir"],
+        "grid_dims": sorted(set(re.findall(r"get_program_id (\w)", asm["ttir"]))),
+        "starts_early": getattr(compiled.metadata, "launch_pdl", False),
+    }
 
-    target = GPUTarget(*json.loads(sys.argv[1]))
-    torch.version.hip = "7.0" if target.backend == "hip" else None  # plans ask for it
-    found = {}
-    for name, launch in builds():
-        asm = launch.compile(target).asm
-        code = asm["ptx" if target.backend == "cuda" else "amdgcn"]
-        found[name] = {
-            "instructions": re.findall(r"^\s+(?:@!?%p\d+ )?([a-z][\w.:]+)", code, re.MULTILINE),
-            "ir": re.findall(r"\b(arith\.\w+)\b.*(i64|i32|f64)\b", asm["ttir"]),
-            "signature": re.findall(
-                r"%(\w+)[\w.]*: ([\w!.<>]+)", re.search(r"tt.func public.*", asm["ttir"])[0]
-            ),
-            # Triton 3.6 turns the other elements of such a vector's padding into -1.
-            "packs_a_sign": bool(re.search(r"mov\.u32 %\w+, 0xf{12}(8000|ff80);", code)),
-            "has_fp32": "f32" in asm["ttir"],
-        }
-    print(json.dumps(found))
+
+if __name__ == "__main__":
+    target, wanted = json.loads(sys.argv[1]), sys.argv[2]
+    torch.version.hip = "7.0" if target[0] == "hip" else None  # plans ask for it
+    print(json.dumps({name: build(launch, target) for name, launch in builds() if re.search(wanted, name)}))

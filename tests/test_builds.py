@@ -6,19 +6,35 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, run_python
+from helpers import ROOT, assert_same, run_python
 from launches import bf16, f32, launch_of, launches_of, meta
 
+import triton_ops
 from triton_ops import _compat
+from triton_ops.kernels import grid
+from triton_ops.library import execute
 
-TARGETS = {"sm80": ["cuda", 80, 32], "sm90": ["cuda", 90, 32], "gfx942": ["hip", "gfx942", 64]}
+TARGETS = {
+    "sm75": ["cuda", 75, 32],
+    "sm80": ["cuda", 80, 32],
+    "sm90": ["cuda", 90, 32],
+    "gfx942": ["hip", "gfx942", 64],
+}
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_ahead_of_time(target):
-    done = run_python("tests/launches.py", json.dumps(TARGETS[target]), TRITON_INTERPRET=None)
+def compiled(*args, **environment):
+    done = run_python(*args, TRITON_INTERPRET=None, **environment)
     assert done.returncode == 0, done.stderr
-    built = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+def built_for(target, names="", **environment):
+    return compiled("tests/launches.py", json.dumps(TARGETS[target]), names, **environment)
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm90", "gfx942"])
+def test_ahead_of_time(target):
+    built = built_for(target)
 
     def count(name, pattern):
         return sum(bool(re.search(pattern, instruction)) for instruction in built[name]["instructions"])
@@ -58,9 +74,99 @@ def test_ahead_of_time(target):
     assert ["word", "i64"] in built["reduce_norm_double"]["signature"], "p arrives as the bits of a double"
     assert built["norm_slope_double"]["signature"][4][1] == "i64"
     assert not built["reduce_norm_double"]["has_fp32"] and not built["norm_slope_double"]["has_fp32"]
-    if target != "gfx942":
+    assert built["reduce_norm_last"]["starts_early"] == (target == "sm90")
+    assert built["dense"]["grid_dims"] == (["x", "y"] if target == "gfx942" else ["x"])
+    if target == "gfx942":
+        assert set(built["scan"]["past_caches"]) == {"load"}, "a cached line would be polled for ever"
+        assert set(built["normalise_softmax_split"]["past_caches"]) == {"load", "store"}
+        # The instruction takes a subnormal for 0, so those are scaled up, and their roots by 2**-16 or 2**12.
+        assert "0x37800000" in built["sqrt"]["literals"] and "0x45800000" in built["rsqrt"]["literals"]
+    else:
+        assert count("scan", r"ld\.volatile") and count("normalise_softmax_split", r"ld\.volatile")
+        assert count("select_topk_rounds_0", "bf16x2")
         assert not count("narrow", r"shared|shfl"), "channels are regrouped in registers"
         assert count("div_None", r"div\.rn\.f32") and not count("div_floor", r"div\.rn\.ftz")
+
+
+def test_sm75_builds_what_has_ptx_of_our_own_or_bf16_arithmetic():
+    built = built_for("sm75", "select_|functions_bf16|gradient_split|reduce_norm$|reduce_norm_last|^dense$")
+    assert not [each for each in built["select_topk_rounds_0"]["instructions"] if "bf16" in each]
+
+
+def test_a_launch_starts_early_only_if_its_kernel_waits():
+    (build,) = built_for("sm90", "reduce_norm_last", TRITON_OVERRIDE_ARCH="sm80").values()
+    assert not build["starts_early"] and "griddepcontrol.wait" not in build["instructions"]
+
+
+ASSERTING = """
+import json, torch, triton, triton.language as tl, triton_ops
+from launches import build, meta
+from triton_ops.library.register import OVERLOADS
+from triton_ops.ops.pointwise.family import PointwiseOp
+
+@triton_ops.pointwise("tests::positive")
+@triton.jit
+def positive(x):
+    tl.device_assert(x > 0, "not positive")
+    return x
+
+op, values = OVERLOADS["tests.positive.default"].op, (meta(9), [])
+launch = PointwiseOp.plan(op, values, op.describe(values, ())).launch
+triton.knobs.compilation.instrumentation_mode = "planted"
+mode = launch.compile(triton.backends.compiler.GPUTarget("cuda", 90, 32)).metadata.instrumentation_mode
+print(json.dumps([build(launch, ["cuda", 90, 32])["asserts"], mode]))
+"""
+
+
+def test_tritons_debug_settings_reach_a_users_function(tmp_path):
+    (script := tmp_path / "asserting.py").write_text(ASSERTING)
+    assert compiled(script, TRITON_DEBUG="1") == [True, "planted"]
+
+
+HUGE = """
+import json, torch
+from launches import build, f64, launch_of, launches_of, meta
+
+n = 2**35
+plans = [
+    launch_of("add", meta(n, dtype=f64), 1.0),
+    launch_of("gather", meta(9), meta(n, dtype=torch.int64), dim=0),
+    launch_of("fold", meta(n // 64, 9, 64), output_size=8, kernel_size=3, padding=1),
+    launch_of("topk", meta(n // 4, 4, dtype=f64), k=2),
+    launch_of("softmax", meta(n // 16, 17), dim=1),
+    launch_of("sum", meta(n, 3), dim=[1]),
+    launch_of("cumsum", meta(n, 17), dim=1),
+]
+found = []
+for flat in (launches_of(plan)[0] for plan in plans):
+    launch = flat.in_rows()
+    dims = build(launch, ["hip", "gfx942", 64])["grid_dims"]
+    found.append([flat.programs, launch.programs, launch.rows, max(64, 32 * flat.warps), dims])
+print(json.dumps(found))
+"""
+
+
+def test_huge_grids_stay_within_hips_limit():
+    for programs, columns, rows, threads, dims in compiled("-c", HUGE):
+        assert columns * threads < 2**32 <= programs * threads
+        assert programs <= columns * rows < 2**31 and dims == ["x", "y"]
+
+
+@pytest.mark.skipif(not _compat.INTERPRETING, reason="NVIDIA's kernels have a flat grid")
+def test_a_grid_in_rows_does_each_programs_work_once(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(grid, "ROW_THREADS", 512)
+    monkeypatch.setattr(execute, "_routines", {})
+    index = torch.arange(5000) % 7
+    flat = launches_of(launch_of("scatter_add", index[:7], index, index, dim=0))[-1]
+    assert flat.in_rows().programs * flat.in_rows().rows > flat.programs
+    assert_same(triton_ops.scatter_add(index[:7], 0, index, index), index[:7].scatter_add(0, index, index))
+    assert_same(triton_ops.cumsum(index.repeat(9), 0), index.repeat(9).cumsum(0))
+
+
+def test_kernels_take_their_number_from_the_grid():
+    sources = (ROOT / "triton_ops").rglob("*.py")
+    assert [path.name for path in sources if "tl.program_id" in path.read_text()] == ["grid.py"]
 
 
 def contiguous(x):

@@ -109,21 +109,26 @@ def reduce(parts: Any, axis: Any, combine: Any, _semantic: Any = None, _generato
     return triton.language.reduce(parts, axis, function, _semantic=_semantic, _generator=_generator)
 
 
+def _is_at_least(capability: int, backend: str, arch: Any) -> bool:
+    return backend == "cuda" and int(str(arch).removeprefix("sm")) >= capability
+
+
 @triton.language.core.builtin
-def compiling_ptx(_semantic: Any = None) -> Any:
-    """`tl.target_info` describes the current device, and not the target of a build."""
-    return triton.language.constexpr(_semantic.builder.options.backend_name == "cuda")
+def compiling_ptx(capability: Any = 0, _semantic: Any = None) -> Any:
+    """For this capability or later. `tl.target_info` describes the current device, and not the target."""
+    options, least = _semantic.builder.options, getattr(capability, "value", capability)
+    return triton.language.constexpr(_is_at_least(least, options.backend_name, options.arch))
 
 
-def overlaps_launches(backend: str, arch: Any) -> bool:
-    """Whether the target has programmatic dependent launch."""
-    return backend == "cuda" and int(str(arch).removeprefix("sm")) >= 90
+def overlaps_launches(target: Any) -> bool:
+    """Whether what is built for it has programmatic dependent launch."""
+    return _is_at_least(90, target.backend, triton.knobs.runtime.override_arch or target.arch)
 
 
 def _if_launches_overlap(instruction: Any) -> Any:
     @triton.language.core.builtin
     def emit(_semantic: Any = None) -> None:
-        if overlaps_launches(_semantic.builder.options.backend_name, _semantic.builder.options.arch):
+        if compiling_ptx(90, _semantic=_semantic):
             instruction(_semantic=_semantic)
 
     return (lambda: None) if INTERPRETING else emit

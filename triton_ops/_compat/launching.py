@@ -28,6 +28,10 @@ def compile_kernel(
     """Compile one specialisation. The dicts are keyed by an argument's path through nested tuples."""
     hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
     source = ASTSource(kernel, dict(zip(kernel.arg_names, signature)), constants, hints)
+    options = options | {  # as `kernel[grid]` applies them
+        "debug": options["debug"] or triton.knobs.runtime.debug,
+        "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
+    }
     with contextlib.ExitStack() as settings:
         if target.backend == "hip" and _VERSION < (3, 8):  # its buffer stores lose our hints on pointers
             settings.enter_context(triton.knobs.amd.scope())
@@ -70,7 +74,9 @@ def load_kernel(compiled: Any, types: Sequence[str]) -> None:
     compiled._init_handles()
 
 
-def launcher(compiled: Any, device: int, programs: int, fixed: tuple[int, ...]) -> Callable[..., None]:
+def launcher(
+    compiled: Any, device: int, programs: int, rows: int, fixed: tuple[int, ...]
+) -> Callable[..., None]:
     """A function of the leading arguments, which launches a loaded kernel on the current stream."""
     run = compiled.run
     settings: tuple[Any, ...] = (compiled.function, compiled.packed_metadata, None, None, None)
@@ -80,8 +86,8 @@ def launcher(compiled: Any, device: int, programs: int, fixed: tuple[int, ...]) 
 
     def launch(*operands: int) -> None:
         if getattr(_launch_hooks.launch_enter_hook, "calls", True):  # a profiler is listening
-            compiled[programs, 1, 1](*operands, *fixed)
+            compiled[programs, rows, 1](*operands, *fixed)
         else:
-            run(programs, 1, 1, current_stream(device), *settings, *operands, *fixed)
+            run(programs, rows, 1, current_stream(device), *settings, *operands, *fixed)
 
     return launch

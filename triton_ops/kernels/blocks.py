@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from triton_ops._compat import jit
+from triton_ops.kernels.grid import program_id
 
 LONGEST_MASKED = 2048
 
@@ -31,4 +32,4 @@ def share(size: int, block: int) -> tuple[int, Blocks]:
 def masked_indices(size: tl.tensor, blocks: Blocks, index_type: tl.constexpr) -> tl.tensor:
     """For a program that comes after those of the whole blocks."""
     wholes = size.to(index_type) // blocks.whole
-    return wholes * blocks.whole + (tl.program_id(0) - wholes) * blocks.masked + tl.arange(0, blocks.masked)
+    return wholes * blocks.whole + (program_id() - wholes) * blocks.masked + tl.arange(0, blocks.masked)

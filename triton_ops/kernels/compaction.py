@@ -16,6 +16,7 @@ from triton_ops._compat import jit
 from triton_ops.iterator import Dims, Ints, Layout
 from triton_ops.kernels import monoids, scan_plan
 from triton_ops.kernels.axis import Axis, index_bits, index_type, make_axis, moves_in_vectors, offsets
+from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.launch import VECTOR_BYTES, WARP, Launch, Runtime, Stages, Stream, pointer
 from triton_ops.kernels.numerics import convert, count_bits
 
@@ -47,7 +48,7 @@ def mark_kernel(
     operands: tl.tuple, index_type: tl.constexpr, axis: Axis, tile: tl.constexpr, gapless: tl.constexpr
 ) -> None:
     """`operands` are the counts, the marks and the mask. With `gapless`, a mark's elements are vectors."""
-    start = tl.program_id(0).to(index_type) * tile
+    start = program_id().to(index_type) * tile
     if gapless and start + tile <= axis.size:
         bits = _bits_from_vectors(operands[2], offsets(start + tl.arange(0, tile // 32) * 32, axis)[0])
     else:
@@ -57,7 +58,7 @@ def mark_kernel(
     counts = count_bits(bits)
     marks = (tl.cumsum(counts, 0) - counts).to(tl.int64) << 32 | bits.to(tl.int64)
     tl.store(operands[1] + start // 32 + tl.arange(0, tile // 32), marks)
-    tl.store(operands[0] + tl.program_id(0), tl.sum(counts))
+    tl.store(operands[0] + program_id(), tl.sum(counts))
 
 
 @jit
@@ -74,7 +75,7 @@ def move_kernel(
     The stride is the packed tensor's, or that between the coordinates of an element. `axis` has strides
     for the unpacked tensor, or for each coordinate.
     """
-    start = tl.program_id(0).to(index_type) * block
+    start = program_id().to(index_type) * block
     within = tl.arange(0, block)
     marks = tl.load(operands[1] + start // 32 + within // 32)
     before = tl.load(operands[2] + (start // tile - 1), start >= tile, 0)

@@ -23,6 +23,7 @@ from triton_ops.kernels.axis import (
     offsets,
 )
 from triton_ops.kernels.blocks import Blocks, masked_indices, share
+from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.launch import (
     TRITON_TYPES,
     VECTOR_BYTES,
@@ -125,8 +126,8 @@ def indexing_kernel(
     blocks: Blocks,
 ) -> None:
     """`operands` are the plain tensor, the table and the index. `odd_last` is any place without a pair."""
-    if tl.program_id(0) < axis.size // blocks.whole:
-        start = tl.program_id(0).to(index_type) * blocks.whole
+    if program_id() < axis.size // blocks.whole:
+        start = program_id().to(index_type) * blocks.whole
         _block(operands, start + tl.arange(0, blocks.whole), None, axis, size, stride, odd_last, recipe)
     else:
         place = masked_indices(axis.size, blocks, index_type)

@@ -9,15 +9,17 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 
 from triton_ops import _compat
 from triton_ops.iterator import Layout
+from triton_ops.kernels import grid
 
 VECTOR_BYTES = 16
 SECTOR_BYTES = 32  # the least that the caches read or write
@@ -157,6 +159,16 @@ class Launch:
     registers: int | None = None  # the most for a thread, on NVIDIA
     starts_early: bool = False  # the kernel itself waits for the launch before it, where the GPU can
     asserts: bool = False  # keep its device-side assertions
+    rows: int = 1  # of the grid, each of `programs`
+
+    def in_rows(self) -> "Launch":
+        """The same work in a grid that HIP can launch. There a program has at least 64 threads."""
+        rows = triton.cdiv(self.programs * max(self.warps * WARP, 64), grid.ROW_THREADS)
+        if rows <= 1:
+            return self
+        args = (self.args[0], self.args[1:], self.kernel, integer(self.programs, 32))
+        programs = triton.cdiv(self.programs, rows)
+        return replace(self, kernel=grid.kernel_in_rows, args=args, programs=programs, rows=rows)
 
     @property
     def variant(self) -> tuple[Any, ...]:
@@ -184,13 +196,14 @@ class Launch:
         # Plans count on their number of threads, also where a warp has 64.
         warps = max(1, self.warps * WARP // target.warp_size)
         options = {**_OPTIONS, "num_warps": warps, "maxnreg": self.registers, "debug": self.asserts}
-        if self.starts_early and _compat.overlaps_launches(target.backend, target.arch):
+        if self.starts_early and _compat.overlaps_launches(target):
             options["launch_pdl"] = True
         return _compat.compile_kernel(self.kernel, signature, constants, multiples, target, options)
 
     def runner(self, device: torch.device) -> Runner:
         """A function of the operands, to be called with `device` current."""
-        run = self._interpreted() if _compat.INTERPRETING else self._compiled(device.index)
+        launch = self.in_rows() if torch.version.hip else self
+        run = launch._interpreted() if _compat.INTERPRETING else launch._compiled(device.index)
 
         def with_scratch(*operands: Any) -> None:
             # New for each call, so that streams and graph replays cannot meet in it.
@@ -208,7 +221,7 @@ class Launch:
                     _compat.load_kernel(compiled := self.compile(), [each.type for each in arguments])
                     _loaded[key] = compiled
         fixed = tuple(each.value for each in arguments if each.value is not None)
-        return _compat.launcher(_loaded[key], device, self.programs, fixed)
+        return _compat.launcher(_loaded[key], device, self.programs, self.rows, fixed)
 
     def _interpreted(self) -> Runner:
         def value(leaf: Any, path: tuple[int, ...]) -> Any:
@@ -221,7 +234,7 @@ class Launch:
 
         def run(*operands: Any) -> None:
             with _compat.interpreting(), np.errstate(all="ignore"):  # NumPy computes masked lanes too
-                self.kernel[(self.programs,)](operands, *fixed)
+                self.kernel[self.programs, self.rows](operands, *fixed)
 
         return run
 

@@ -113,10 +113,13 @@ def reciprocal(x: tl.tensor, coarse: tl.constexpr = False) -> tl.tensor:
 @jit
 def sqrt(x: tl.tensor) -> tl.tensor:
     """Correctly rounded, which `tl.sqrt` is not for fp32."""
-    if x.dtype == tl.float32:
-        return tl.sqrt_rn(x)
-    else:
+    if x.dtype != tl.float32:
         return tl.sqrt(x)
+    elif _compat.INTERPRETING or _compat.compiling_ptx():
+        return tl.sqrt_rn(x)
+    else:  # for AMD, Triton 3.6 makes NaN of a subnormal
+        small = tl.abs(x) < 2.0**-96
+        return tl.sqrt_rn(x * tl.where(small, 2.0**32, 1.0)) * tl.where(small, 2.0**-16, 1.0)
 
 
 @jit

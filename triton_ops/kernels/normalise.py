@@ -17,6 +17,7 @@ from triton_ops import _compat
 from triton_ops._compat import jit
 from triton_ops.kernels import lookback
 from triton_ops.kernels.axis import Axis, in_vectors, offsets
+from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.numerics import convert, from_word
 
 
@@ -344,7 +345,7 @@ def normalise_kernel(
     task: Task,
 ) -> None:
     number = from_word(word, tl.float64).to(task.form.wide)
-    chain, piece = tl.program_id(0).to(task.index_type), tl.zeros((), task.index_type)
+    chain, piece = program_id().to(task.index_type), tl.zeros((), task.index_type)
     if task.tile.seats:
         chain, piece = chain // task.pieces, chain % task.pieces
     first_lane, start, step = chain * task.tile.width, piece * task.stretch, task.chains * task.tile.width

@@ -7,6 +7,7 @@ import triton.language as tl
 from triton_ops._compat import jit
 from triton_ops.kernels.axis import Axis, offsets
 from triton_ops.kernels.blocks import Blocks, masked_indices
+from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.numerics import convert, from_word
 
 
@@ -53,8 +54,8 @@ def interleaved_kernel(
         background = convert(tl.full((), 0, tl.int32), dtype)
     else:
         background = convert(from_word(operands[len(boxes) + 1], word), dtype)
-    if tl.program_id(0) < axis.size // blocks.whole:
-        start = tl.program_id(0).to(index_type) * blocks.whole
+    if program_id() < axis.size // blocks.whole:
+        start = program_id().to(index_type) * blocks.whole
         _block(operands, background, boxes, start + tl.arange(0, blocks.whole), None, axis)
     else:
         index = masked_indices(axis.size, blocks, index_type)

@@ -10,6 +10,7 @@ import triton.language as tl
 from triton_ops._compat import jit
 from triton_ops.kernels.axis import Axis, offsets
 from triton_ops.kernels.blocks import Blocks, masked_indices
+from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.interleave import regroup
 from triton_ops.kernels.numerics import convert, from_word
 from triton_ops.kernels.program import Program, run
@@ -71,8 +72,8 @@ def flat_kernel(
 ) -> None:
     """Walks the first output in memory order. With unit strides throughout, this is the dense path."""
     operands = _opened(given, access)
-    if tl.program_id(0) < axis.size // blocks.whole:
-        start = tl.program_id(0).to(index_type) * blocks.whole
+    if program_id() < axis.size // blocks.whole:
+        start = program_id().to(index_type) * blocks.whole
         _flat_block(operands, program, start + tl.arange(0, blocks.whole), None, axis)
     else:
         index = masked_indices(axis.size, blocks, index_type)
@@ -118,7 +119,7 @@ def tiled_kernel(
     operands = _opened(given, access)
     across = ((columns.size.to(index_type) + width - 1) // width).to(tl.int32)
     down = ((rows.size.to(index_type) + height - 1) // height).to(tl.int32)
-    turn = tl.program_id(0)
+    turn = program_id()
     if downwards:
         tile_row, tile_column = turn % down, turn // down % across
     else:
@@ -187,7 +188,7 @@ def narrow_kernel(
     A thread takes `channels` vectors of each operand, `steps` apart. The outputs are all alike in that.
     """
     operands = _opened(given, access)
-    index = tl.program_id(0).to(index_type) * block + tl.arange(0, block)
+    index = program_id().to(index_type) * block + tl.arange(0, block)
     mask = index < pixels.size
     at = offsets(index, pixels)
     loaded: tl.tuple = ()

@@ -16,6 +16,7 @@ from triton_ops import _compat
 from triton_ops._compat import jit
 from triton_ops.kernels import states
 from triton_ops.kernels.axis import Axis, in_vectors, offsets
+from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.numerics import convert, from_word
 
 
@@ -210,8 +211,8 @@ def reduce_kernel(
     pieces: tl.tensor,
 ) -> None:
     """Each of the `chains` groups of lanes has a program for each piece. Their results lie piece by piece."""
-    first_lane = (tl.program_id(0) % chains).to(index_type) * tile.width
-    piece = (tl.program_id(0) // chains).to(index_type)
+    first_lane = (program_id() % chains).to(index_type) * tile.width
+    piece = (program_id() // chains).to(index_type)
     shift = piece * lanes.size
     reduce_piece(
         operands,

@@ -18,6 +18,7 @@ from triton_ops._compat import jit
 from triton_ops.iterator import Layout
 from triton_ops.kernels import reduce_plan
 from triton_ops.kernels.axis import Axis, make_axis
+from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.launch import TRITON_TYPES, Launch, Stages, Stream, integer, pointer, wrap
 from triton_ops.kernels.reduce import Recipe, Tile, reduce_piece
 from triton_ops.kernels.reduce_tiling import Job
@@ -74,7 +75,7 @@ def list_kernel(
     table = operands[recipe.outputs]
     width: tl.constexpr = 4 * group.rank - 1
     entries = table + group.entries_at
-    state = tl.load(entries) + tl.program_id(0)
+    state = tl.load(entries) + program_id()
     low, high = group.count * 0, group.count
     while high - low > 1:
         middle = (low + high) // 2

@@ -14,6 +14,7 @@ import triton.language as tl
 from triton_ops._compat import jit
 from triton_ops.kernels import states
 from triton_ops.kernels.axis import Axis, in_vectors, offsets
+from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.interleave import deal, merge
 from triton_ops.kernels.lookback import look_back
 from triton_ops.kernels.numerics import convert
@@ -296,7 +297,7 @@ def scan_kernel(
             recipe,
         )
     else:
-        first, turn = tl.program_id(0).to(index_type) * tile.width, tiles * 0
+        first, turn = program_id().to(index_type) * tile.width, tiles * 0
         while turn < tiles:
             start = _start(turn, tiles, index_type, tile, recipe)
             carry = _scan_tile(

@@ -6,6 +6,7 @@ from triton_ops import _compat
 from triton_ops._compat import jit
 from triton_ops.kernels import states
 from triton_ops.kernels.axis import Axis, offsets
+from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.numerics import count_bits
 from triton_ops.kernels.topk_keys import Line, Tile, in_order, in_rows, places, read_keys, write_results
 
@@ -15,7 +16,7 @@ def chunk_kernel(operands: tl.tuple, index_type: tl.constexpr, chunks: Axis, lin
     """The best key of each chunk. `chunks` gives its row in the source, its place and its number."""
     _compat.wait_for_previous_launch()
     _compat.let_next_launch_start()
-    first = tl.program_id(0).to(index_type) * tile.height
+    first = program_id().to(index_type) * tile.height
     which, within = places(tile)
     which = first + which
     at = offsets(which, chunks)
@@ -76,7 +77,7 @@ def select_kernel(
     _compat.wait_for_previous_launch()
     _compat.let_next_launch_start()
     height: tl.constexpr = tile.height // words
-    first = tl.program_id(0).to(index_type) * height
+    first = program_id().to(index_type) * height
     candidates = k * chunk if chunk else line.size
     word, within = places(tile)
     row = first + (word % height if across else word // words)
@@ -140,7 +141,7 @@ def sort_kernel(
     """Writes the results. `operands` end with what `select_kernel` wrote. `width` is a power of two."""
     _compat.wait_for_previous_launch()
     slot = tl.arange(0, block)
-    row, rank = tl.program_id(0).to(index_type) * (block // width) + slot // width, slot & (width - 1)
+    row, rank = program_id().to(index_type) * (block // width) + slot // width, slot & (width - 1)
     exists = (row < rows.size) & (rank < k)
     at = offsets(row, rows)
     position = tl.load(operands[3] + (row * k + rank), exists, index_type.get_int_max_value())

@@ -82,9 +82,10 @@ def _key(x: tl.tensor, line: Line) -> tl.tensor:
     if not _compat.INTERPRETING and x.dtype.primitive_bitwidth == 32 and not _compat.compiling_ptx():
         # Triton 3.8's LLVM aborts on AMD if it pairs up elements of different loads, so it must not see them.
         x = tl.inline_asm_elementwise("", "=v,0", [x], x.dtype, True, 1)
+    capability: tl.constexpr = 80 if x.dtype == tl.bfloat16 else 0
     if not x.dtype.is_floating():
         key = x.to(wide)
-    elif not _compat.INTERPRETING and x.dtype != tl.float64 and _compat.compiling_ptx():
+    elif not _compat.INTERPRETING and x.dtype != tl.float64 and _compat.compiling_ptx(capability):
         key = _float_key_in_ptx(x).to(wide)
     else:
         bits = x.to(line.key_type, bitcast=True).to(wide)

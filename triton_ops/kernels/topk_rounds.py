@@ -8,6 +8,7 @@ import triton.language as tl
 
 from triton_ops._compat import jit
 from triton_ops.kernels.axis import Axis, offsets
+from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.topk_keys import Line, Tile, in_order, in_rows, places, read_keys, write_results
 
 
@@ -86,7 +87,7 @@ def rounds_kernel(
 
     If none are held, k fits one batch, whose winners meet one tile after another.
     """
-    first = tl.program_id(0).to(index_type) * tile.height
+    first = program_id().to(index_type) * tile.height
     entry_type: tl.constexpr = tl.int32 if line.key_type == tl.int16 else tl.int64
     last = tl.full((tile.height,), entry_type.get_int_min_value(), entry_type)
     start = first * 0

@@ -13,6 +13,7 @@ from triton_ops import iterator
 from triton_ops._compat import jit
 from triton_ops.iterator import Dim
 from triton_ops.kernels.axis import Axis, index_bits, index_type, make_axis, offsets
+from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.launch import TRITON_TYPES, WARP, Launch, Stream, integer, pointer
 from triton_ops.kernels.numerics import convert
 from triton_ops.kernels.states import accumulator
@@ -56,10 +57,10 @@ def unfold_kernel(
 
     A block has `shares` programs, which take turns at its taps.
     """
-    index = (tl.program_id(0) // shares).to(index_type) * block + tl.arange(0, block)
+    index = (program_id() // shares).to(index_type) * block + tl.arange(0, block)
     to, source, top, left = offsets(index, axis)
     exists = index < axis.size
-    tap = (tl.program_id(0) % shares).to(index_type)
+    tap = (program_id() % shares).to(index_type)
     while tap < sides[0].taps * sides[1].taps:
         down, along = tap // sides[1].taps, tap % sides[1].taps
         row = top + (down.to(index_type) * sides[0].dilation - sides[0].padding)
@@ -102,7 +103,7 @@ def fold_kernel(
     sum_type: tl.constexpr,
 ) -> None:
     """`axis` walks the pixels. It gives places in the image and the columns, then a row and a column."""
-    index = tl.program_id(0).to(index_type) * block + tl.arange(0, block)
+    index = program_id().to(index_type) * block + tl.arange(0, block)
     to, source, row, column = offsets(index, axis)
     exists = index < axis.size
     total = tl.zeros((block,), sum_type)
