@@ -97,10 +97,16 @@ def _precise_lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
     return torch.where((end - start).isinf(), halved, torch.lerp(start, end, weight))
 
 
+def _precise_addcdiv(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    overflows = (a / b).isinf() & a.isfinite() & (b != 0)
+    return torch.where(overflows, torch.where(x.isinf(), x, (x / 2 + a / 2 / b) * 2), x + a / b)
+
+
 _PRECISE: dict[str, Callable[..., Tensor]] = {
     "gelu": _precise_gelu,
     "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
     "hardswish": lambda x: x * ((x + 3).clamp(0, 6) / 6),
+    "addcdiv": _precise_addcdiv,
     "lerp": _precise_lerp,
     "round": lambda x, decimals=0: torch.where(x.abs() > 2.0**53, x, x.round(decimals=decimals)),
 }

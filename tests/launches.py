@@ -95,6 +95,8 @@ def normalisations():
         "log_softmax_columns",
         launch_of("_log_softmax_backward", *[meta(64, 640)] * 2, dim=0, input_dtype=f32),
     )
+    for name in ("softmax", "log_softmax"):
+        yield f"{name}_gradient", launch_of(f"_{name}_gradient", x, x, stats, stats, dim=1)
     yield "layer", launch_of("_layer_norm", x, x[0], x[0], rank=1, eps=1e-5)
     yield "layer_backward", launch_of("_layer_norm_backward", x, x, stats, stats, x[0], **everything)
     x, stats = meta(9, 96, 49, dtype=bf16).mT, meta(9, 49, 1)

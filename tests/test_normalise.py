@@ -176,7 +176,7 @@ def test_complex_rms_norm_falls_back_with_eagers_eps(dtype):
 def test_dtype_applies_to_the_input_without_a_copy(name):
     for source, dtype in ((bf16, f32), (f32, f16), (f32, f64)):
         check(name, rand(4, 40, dtype=source), 1, dtype=dtype)
-    assert {row.op for row in triton_ops.report().rows} == {name, f"_{name}_backward"}
+    assert {row.op for row in triton_ops.report().rows} == {name, f"_{name}", f"_{name}_gradient"}
     assert_matches_eager(getattr(triton_ops, name), rand(4, 9, dtype=torch.int8), 0, dtype=f32)
 
 

@@ -32,6 +32,7 @@ from triton_ops.ops.layer_norm import layer_norm as layer_norm
 from triton_ops.ops.layer_norm import rms_norm as rms_norm
 from triton_ops.ops.logical import all as all
 from triton_ops.ops.logical import any as any
+from triton_ops.ops.logsumexp import logsumexp as logsumexp
 from triton_ops.ops.masked import masked_select as masked_select
 from triton_ops.ops.masked import nonzero as nonzero
 from triton_ops.ops.moving import flip as flip
@@ -89,7 +90,6 @@ from triton_ops.ops.softmax import log_softmax as log_softmax
 from triton_ops.ops.softmax import softmax as softmax
 from triton_ops.ops.topk import topk as topk
 from triton_ops.ops.total_norm import total_norm as total_norm
-from triton_ops.ops.totals import logsumexp as logsumexp
 from triton_ops.ops.totals import mean as mean
 from triton_ops.ops.totals import sum as sum
 from triton_ops.ops.windows import fold as fold

@@ -28,6 +28,7 @@ from triton_ops.ops.indexing import (
 from triton_ops.ops.joining import cat as cat, stack as stack
 from triton_ops.ops.layer_norm import layer_norm as layer_norm, rms_norm as rms_norm
 from triton_ops.ops.logical import all as all, any as any
+from triton_ops.ops.logsumexp import logsumexp as logsumexp
 from triton_ops.ops.masked import masked_select as masked_select, nonzero as nonzero
 from triton_ops.ops.moving import flip as flip, pad as pad, roll as roll
 from triton_ops.ops.norms import vector_norm as vector_norm
@@ -220,6 +221,6 @@ from triton_ops.ops.running_extrema import cummax as cummax, cummin as cummin
 from triton_ops.ops.softmax import log_softmax as log_softmax, softmax as softmax
 from triton_ops.ops.topk import topk as topk
 from triton_ops.ops.total_norm import total_norm as total_norm
-from triton_ops.ops.totals import logsumexp as logsumexp, mean as mean, sum as sum
+from triton_ops.ops.totals import mean as mean, sum as sum
 from triton_ops.ops.windows import fold as fold, unfold as unfold
 from triton_ops.routing_choice import enable_for as enable_for

@@ -80,3 +80,8 @@ def number_range(dtype: torch.dtype) -> tuple[float, float]:
         return torch.finfo(dtype).min, torch.finfo(dtype).max
     info = torch.iinfo(dtype)
     return info.min or -info.max, info.max  # negative numbers wrap around in unsigned types
+
+
+def fills_range(dtype: torch.dtype, wide: torch.dtype) -> bool:
+    """Whether values of `dtype` reach so far that their sums or squares can leave the range of `wide`."""
+    return dtype.is_floating_point and torch.finfo(dtype).max > torch.finfo(wide).max ** 0.25

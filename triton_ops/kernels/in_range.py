@@ -58,3 +58,49 @@ def lifted(x: tl.tensor) -> tl.tuple:
 def times_sigmoid(factor: tl.tensor, x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
     x, back = lifted(x)
     return maths.divide(factor, 1 + maths.exp(-x, coarse), coarse) * back
+
+
+@jit
+def split_exp(x: tl.tensor, coarse: tl.constexpr) -> tl.tuple:
+    """exp(x) as e * rest, for x <= 0. A large factor goes with the rest first, as exp(x) may underflow."""
+    if coarse:
+        root = maths.quick_exp2(x * 0.7213475204444817)
+        return root, root
+    else:
+        far = x < -80
+        e = maths.exp(tl.where(far, x * 0.5, x))
+        return e, tl.where(far, e, 1)
+
+
+# A sum whose partial sums may overflow is kept twice: as it is, and `shrunk`, which always fits.
+
+
+@jit
+def shrunk(x: tl.tensor) -> tl.tensor:
+    return x * 2.0**-64
+
+
+@jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < float("inf")
+
+
+@jit
+def either_sum(plain: tl.tensor, small: tl.tensor) -> tl.tensor:
+    return tl.where(is_finite(plain), plain, small * 2.0**64)
+
+
+@jit
+def pack_sums(plain: tl.tensor, small: tl.tensor) -> tl.tensor:
+    """Both in one float, whose last 32 binades hold 64: beyond a limit it is the geometric mean with that."""
+    bias: tl.constexpr = plain.dtype.exponent_bias
+    root = maths.copysign(maths.sqrt(tl.abs(small)), small) * 2.0 ** ((bias + 33) // 2)
+    return tl.where(tl.abs(plain) < 2.0 ** (bias - 31), plain, root)
+
+
+@jit
+def unpack_sums(packed: tl.tensor) -> tl.tuple:
+    bias: tl.constexpr = packed.dtype.exponent_bias
+    root, is_plain = packed * 2.0 ** -((bias + 33) // 2), tl.abs(packed) < 2.0 ** (bias - 31)
+    small = tl.where(is_plain, shrunk(packed), root * tl.abs(root))
+    return tl.where(is_plain, packed, small * 2.0**64), small

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from triton_ops import _compat
 from triton_ops._compat import jit
-from triton_ops.kernels import lookback
+from triton_ops.kernels import in_range, lookback
 from triton_ops.kernels.axis import Axis, in_vectors, offsets
 from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.numerics import convert, from_word
@@ -41,7 +41,8 @@ class Form(NamedTuple):
     reads_as: Any  # for each streamed input, a type that applies to it first
     coarse: Any  # the result is a half
     variant: Any  # the normaliser's own switch
-    padding: Any
+    padding: Any  # what the first streamed input reads as outside the tensor. The others read as 0
+    rescales: Any  # an input may reach so far that its sums or squares leave the range of `wide`
 
 
 class Tile(NamedTuple):
@@ -68,6 +69,7 @@ class Task(NamedTuple):
     pieces: Any
     stretch: Any  # the length of a piece
     ahead: Any  # a program of a split line prefetches its piece of the lanes so much further on
+    word: Any  # of the normaliser's number
     index_type: Any  # last: without a constant here, Triton 3.6 loses the nested ones in a loop
 
 
@@ -124,10 +126,11 @@ def _load(
 ) -> tl.tensor:
     """A row for each lane."""
     pointers, mask = _access(operands[i], i, first_lane, start, task)
+    padding: tl.constexpr = task.form.padding if i == task.roles.result + task.roles.stats else 0
     if operands[i].dtype.element_ty.is_floating():
-        flat = tl.load(pointers, mask, other=task.form.padding)
+        flat = tl.load(pointers, mask, other=padding)
     else:
-        flat = tl.where(mask, convert(tl.load(pointers, mask), task.form.reads_as[0]), task.form.padding)
+        flat = tl.where(mask, convert(tl.load(pointers, mask), task.form.reads_as[0]), padding)
     return _to_rows(flat, task.tile.across[i], task.tile)
 
 
@@ -190,6 +193,11 @@ def _inputs(
 
 
 @jit
+def _number(task: Task) -> tl.tensor:
+    return from_word(task.word, tl.float64).to(task.form.wide)
+
+
+@jit
 def _tile_state(
     operands: tl.tuple,
     block: tl.tuple,
@@ -201,7 +209,7 @@ def _tile_state(
     inputs = _inputs(operands, block, first_lane, start, task)
     extent = tl.minimum(task.line.size - start, task.tile.length).to(tl.int32)
     exists = (tl.arange(0, task.tile.length) // task.tile.run < extent // task.tile.run)[None, :]
-    return summarise(inputs, exists, extent.to(task.form.wide), task.roles, task.form)
+    return summarise(inputs, exists, extent.to(task.form.wide), _number(task), task.roles, task.form)
 
 
 @jit
@@ -300,14 +308,14 @@ def _emit_tile(
     block: tl.tuple,
     state: tl.tuple,
     emit: tl.constexpr,
-    number: tl.tensor,
+    weigh: tl.constexpr,
     first_lane: tl.tensor,
     start: tl.tensor,
     task: Task,
 ) -> tl.tuple:
     """Stores the result and the stats, and gives the terms of the sums."""
     inputs, count = _inputs(operands, block, first_lane, start, task), task.line.size.to(task.form.wide)
-    result, stats, terms = emit(inputs, state, count, number, task.roles, task.form)
+    result, stats = emit(inputs, state, count, _number(task), task.roles, task.form)
     if task.roles.result:
         pointers, mask = _access(operands[0], 0, first_lane, start, task)
         rows = convert(result, operands[0].dtype.element_ty)
@@ -316,23 +324,60 @@ def _emit_tile(
     for k in tl.static_range(task.roles.stats):
         target = operands[task.roles.result + k] + offsets(lane, task.lanes)[task.roles.result + k]
         tl.store(target, convert(stats[k], target.dtype.element_ty), (lane < task.lanes.size) & (start == 0))
-    return terms
+    return () if weigh is None else weigh(inputs[0], inputs, task.roles, task.form)
+
+
+@jit
+def _add_shrunk_terms(
+    operands: tl.tuple,
+    small: tl.tuple,
+    weigh: tl.constexpr,
+    first_lane: tl.tensor,
+    start: tl.tensor,
+    task: Task,
+) -> tl.tuple:
+    inputs = _inputs(operands, _block(operands, first_lane, start, task), first_lane, start, task)
+    terms = weigh(in_range.shrunk(inputs[0]), inputs, task.roles, task.form)
+    added: tl.tuple = ()
+    for k in tl.static_range(len(terms)):
+        added += (small[k] + tl.sum(terms[k], 0),)
+    return added
 
 
 @jit
 def _store_sums(
-    operands: tl.tuple, sums: tl.tuple, chain: tl.tensor, first_lane: tl.tensor, start: tl.tensor, task: Task
+    operands: tl.tuple,
+    sums: tl.tuple,
+    weigh: tl.constexpr,
+    lanes: tl.tuple,
+    start: tl.tensor,
+    task: Task,
 ) -> None:
-    """A walk adds to what the chain stored for its earlier lanes."""
+    """Of every `step`-th group of lanes from `first` to `stop`. A walk adds to what its chain stored before.
+
+    Where they overflow, the terms are summed again, shrunk.
+    """
+    chain, first, stop, step = lanes
+    totals = [tl.sum(each, 0) for each in sums]
+    small = [in_range.shrunk(each) for each in totals]
+    if task.form.rescales:
+        if tl.min(in_range.is_finite(totals[0] + totals[len(totals) - 1]).to(tl.int32)) == 0:
+            small = [tl.zeros_like(each) for each in totals]
+            at = first
+            while at < stop:
+                small = _add_shrunk_terms(operands, small, weigh, at, start, task)
+                at += step
     position = start + tl.arange(0, task.tile.length)
     exists = position < task.line.size
     for k in tl.static_range(len(sums)):
         row = operands[task.roles.result + task.roles.stats + k] + chain * task.line.size + position
-        total = tl.sum(sums[k], 0)
+        total, small_total = totals[k], small[k]
         if task.tile.walked:
-            total += tl.load(row, exists & (position * 0 + first_lane > chain * task.tile.width), other=0)
+            before = tl.load(row, exists & (position * 0 + first > chain * task.tile.width), other=0)
+            plain, shrunk = in_range.unpack_sums(before)
+            total, small_total = total + plain, small_total + shrunk
             tl.debug_barrier()  # several threads may hold one element
-        tl.store(row, total, exists)
+        tl.store(row, in_range.pack_sums(total, small_total), exists)
 
 
 @jit
@@ -341,10 +386,9 @@ def normalise_kernel(
     summarise: tl.constexpr,
     merge: tl.constexpr,
     emit: tl.constexpr,
-    word: tl.tensor,
+    weigh: tl.constexpr,
     task: Task,
 ) -> None:
-    number = from_word(word, tl.float64).to(task.form.wide)
     chain, piece = program_id().to(task.index_type), tl.zeros((), task.index_type)
     if task.tile.seats:
         chain, piece = chain // task.pieces, chain % task.pieces
@@ -357,8 +401,9 @@ def normalise_kernel(
             at = start
             while at < tl.minimum(start + task.stretch, task.line.size):
                 block = _block(operands, first_lane, at, task)
-                terms = _emit_tile(operands, block, state, emit, number, first_lane, at, task)
-                _store_sums(operands, terms, chain, first_lane, at, task)
+                terms = _emit_tile(operands, block, state, emit, weigh, first_lane, at, task)
+                if task.roles.weight_sum + task.roles.bias_sum:
+                    _store_sums(operands, terms, weigh, (chain, first_lane, first_lane + 1, step), at, task)
                 at += task.tile.length
             tl.debug_barrier()
             first_lane += step
@@ -387,13 +432,15 @@ def normalise_kernel(
                     )
                 else:
                     whole = _tile_state(operands, block, summarise, first_lane, start, task)
-                terms = _emit_tile(operands, block, whole, emit, number, first_lane, start, task)
+                terms = _emit_tile(operands, block, whole, emit, weigh, first_lane, start, task)
                 added: tl.tuple = ()
                 for k in tl.static_range(summed):
                     added += (sums[k] + terms[k],)
                 sums, block = added, following
                 first_lane += step
-            _store_sums(operands, sums, chain, first_lane, start, task)
+            _store_sums(
+                operands, sums, weigh, (chain, chain * task.tile.width, task.lanes.size, step), start, task
+            )
         else:
             state, block = _line_state(operands, state, block, summarise, merge, first_lane, start, task)
-            _emit_tile(operands, block, state, emit, number, first_lane, start, task)
+            _emit_tile(operands, block, state, emit, weigh, first_lane, start, task)

@@ -212,6 +212,7 @@ def _launch(job: Job) -> Launch:
     (line, lanes), tile, (pieces, stretch) = job.axes, job.tile, job.pieces
     bits, roles, normaliser = index_bits((*line, *lanes), _OVERHANG), job.roles, job.normaliser
     inputs = job.streams[job.sums.stop :][: roles.streamed + roles.given]
+    weights = job.streams[job.sums.stop + len(inputs) :][: roles.weight]
     coarse = bool(roles.result) and job.streams[0].dtype in dtypes.HALVES
     form = Form(
         TRITON_TYPES[job.wide],
@@ -219,13 +220,16 @@ def _launch(job: Job) -> Launch:
         coarse,
         normaliser.variant,
         normaliser.padding,
+        any(dtypes.fills_range(x.computed_as, job.wide) for x in (*inputs[: roles.streamed], *weights)),
     )
     types = [job.wide if i in job.sums else stream.dtype for i, stream in enumerate(job.streams)]
     line_bytes = count(line) * sum(x.dtype.itemsize for x in inputs[: roles.streamed])
     args = (
         tuple(map(pointer, types + [torch.int64] * (pieces > 1))),
-        *normaliser[:3],
-        integer(double_bits(job.number), 64),
+        normaliser.summarise,
+        normaliser.merge,
+        normaliser.emit,
+        normaliser.weigh,
         Task(
             # No hints on strides: the kernel marks whole vectors itself.
             make_axis(lanes, bits, [1] * len(types)),
@@ -237,6 +241,7 @@ def _launch(job: Job) -> Launch:
             integer(pieces, bits),
             integer(stretch, bits),
             integer(-(-PREFETCHED_BYTES // max(1, line_bytes)), bits),
+            integer(double_bits(job.number), 64),
             index_type(bits),
         ),
     )
@@ -254,7 +259,7 @@ def plan(job: Job, outputs: Sequence[int], inputs: Sequence[int], operands: int)
     steps: list[tuple[Launch | Stages, Ints]] = [(first, (*picks, *inputs))]
     for i in job.sums if size else ():
         total = job.streams[i]._replace(layout=Layout((1, size), (size, 1)))
-        reducer = reducers.total(job.wide, job.wide)
+        reducer = reducers.packed_total(job.wide)
         steps.append(
             (reduce_plan.plan(reducer, [0], [total, partial], job.processors), (outputs[i], picks[i]))
         )

@@ -94,12 +94,43 @@ def _coarse_root(peak: tl.tensor, scaled: tl.tensor, p: tl.tensor) -> tl.tuple:
     return (tl.where(scaled == 0, 0, norm),)
 
 
+# With stats: the norm, a scale, and the factor that takes |x / scale| ** (p - 1) to the derivative.
+
+
+@jit
+def _square_root_and_stats(scale: tl.tensor, scaled: tl.tensor, p: tl.tensor) -> tl.tuple:
+    factor = tl.where(scaled == 0, 0, maths.reciprocal(maths.sqrt(scaled)))
+    return _square_root(scale, scaled, p)[0], scale, factor
+
+
+@jit
+def _factor(scaled: tl.tensor, p: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.log2(scaled.to(tl.float64)) * (1 / p - 1))
+
+
+@jit
+def _root_and_stats(peak: tl.tensor, scaled: tl.tensor, p: tl.tensor) -> tl.tuple:
+    return _root(peak, scaled, p)[0], tl.abs(peak), _factor(scaled, p)
+
+
+@jit
+def _coarse_root_and_stats(peak: tl.tensor, scaled: tl.tensor, p: tl.tensor) -> tl.tuple:
+    """Rounded to the input's half, the scale is the peak's magnitude again."""
+    return _coarse_root(peak, scaled, p)[0], tl.exp2(tl.where(p < 0, -peak, peak)), _factor(scaled, p)
+
+
+def norm_and_stats(result: torch.dtype, p: float) -> Reducer:
+    """For a p other than 0, 1 and the infinities."""
+    general = _coarse_root_and_stats if result in dtypes.HALVES else _root_and_stats
+    return norm(result, p)._replace(finish=_square_root_and_stats if p == 2 else general)
+
+
 def norm(result: torch.dtype, p: float) -> Reducer:
     wide = states.accumulator(result)
     if p == 0:
-        return reducers.total(torch.bool, torch.int64)._replace(lift=_is_nonzero, reads_as=wide)
+        return reducers.plain_total(torch.bool, torch.int64)._replace(lift=_is_nonzero, reads_as=wide)
     if p == 1:
-        return reducers.total(wide, wide)._replace(lift=_magnitude)
+        return reducers.plain_total(wide, wide)._replace(lift=_magnitude)
     if math.isinf(p):
         return reducers.extremum(wide, largest=p > 0)._replace(lift=_magnitude)
     if p == 2:

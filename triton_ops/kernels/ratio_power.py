@@ -57,9 +57,10 @@ def times_ratio_power(factor: tl.tensor, x: tl.tensor, y: tl.tensor, power: tl.t
         dtype, bitcast=True
     )  # its product with `whole` is exact
     estimate = rounded * (whole + fraction)
-    limit: tl.constexpr = 2 * dtype.exponent_bias - 2
+    limit: tl.constexpr = 3 * dtype.exponent_bias
     exponent = tl.ceil(exponents.clamp(tl.where(estimate == estimate, estimate, 0), -limit, limit))
     rest = (short * whole - exponent) + (
         (power - short.to(tl.float64)).to(dtype) * whole + rounded * fraction
     )
-    return exponents.join(factor * tl.exp2(rest), exponent.to(tl.int32))
+    mantissa, shift = exponents.split_quickly(factor)
+    return exponents.join(mantissa * tl.exp2(rest), exponent.to(tl.int32) + shift)

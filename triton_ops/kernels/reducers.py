@@ -15,7 +15,7 @@ import triton.language as tl
 
 from triton_ops import _compat, dtypes
 from triton_ops._compat import jit
-from triton_ops.kernels import exponents, maths, numerics, states
+from triton_ops.kernels import exponents, in_range, maths, numerics, states
 from triton_ops.kernels.states import POSITION, accumulator
 
 
@@ -59,7 +59,24 @@ def _before_arithmetic(source: torch.dtype, result: torch.dtype) -> torch.dtype:
     return source if dtypes.is_integral(source) and result in dtypes.INTEGERS else result
 
 
-def total(source: torch.dtype, result: torch.dtype) -> Reducer:
+@jit
+def _twice(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
+    x = numerics.convert(x, types[0])
+    return x, in_range.shrunk(x)
+
+
+@jit
+def _unpacked(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
+    return in_range.unpack_sums(x)
+
+
+@jit
+def _either_sum(plain: tl.tensor, small: tl.tensor, number: tl.tensor) -> tl.tuple:
+    return (in_range.either_sum(plain, small),)
+
+
+def plain_total(source: torch.dtype, result: torch.dtype) -> Reducer:
+    """For terms whose partial sums cannot overflow before the result does."""
     reads_as = _before_arithmetic(source, result)
     state = accumulator(result) if result.is_floating_point else torch.int64
     small = dtypes.is_integral(reads_as) and reads_as.itemsize <= 2  # a thread's share then fits 32 bits
@@ -68,13 +85,43 @@ def total(source: torch.dtype, result: torch.dtype) -> Reducer:
     )
 
 
+def may_overflow(source: torch.dtype, result: torch.dtype) -> bool:
+    """Whether a partial sum may."""
+    return result.is_floating_point and all(
+        dtypes.fills_range(x, accumulator(result)) for x in (source, result)
+    )
+
+
+def total(source: torch.dtype, result: torch.dtype) -> Reducer:
+    if not may_overflow(source, result):
+        return plain_total(source, result)
+    wide = accumulator(result)
+    return Reducer(_twice, absorb_pairwise, states.add_pairs, _either_sum, (wide, wide), (0, 0), result)
+
+
+def packed_total(dtype: torch.dtype) -> Reducer:
+    """Of partial sums from `in_range.pack_sums`."""
+    return total(dtype, dtype)._replace(lift=_unpacked)
+
+
 @jit
 def _average(x: tl.tensor, count: tl.tensor) -> tl.tuple:
     return (maths.divide(x, tl.broadcast_to(count.to(x.dtype), x.shape)),)
 
 
-def mean(result: torch.dtype, count: int) -> Reducer:
-    return total(result, result)._replace(finish=_average, number=count)
+@jit
+def _either_average(plain: tl.tensor, small: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """A mean of finite terms is finite, however their sum was rounded."""
+    most: tl.constexpr = (2 - 2.0**-small.dtype.fp_mantissa_width) * 2.0 ** (small.dtype.exponent_bias - 64)
+    (mean,) = _average(small, count)
+    limit = tl.full(mean.shape, most, mean.dtype)
+    mean = tl.where(in_range.is_finite(mean), tl.minimum(tl.maximum(mean, -limit), limit), mean)
+    return (in_range.either_sum(_average(plain, count)[0], mean),)
+
+
+def mean(source: torch.dtype, result: torch.dtype, count: int) -> Reducer:
+    finish = _either_average if may_overflow(source, result) else _average
+    return total(source, result)._replace(finish=finish, number=count)
 
 
 @jit
@@ -230,8 +277,15 @@ def _logarithm(peak: tl.tensor, scaled: tl.tensor, number: tl.tensor) -> tl.tupl
     return (peak + tl.log(scaled),)
 
 
-def log_sum_exp(source: torch.dtype, result: torch.dtype) -> Reducer:
-    wide = accumulator(torch.promote_types(source, result))
-    return Reducer(
-        one_term, absorb_scaled, _exponential_ratio, _logarithm, (wide, wide), (-math.inf, 0), wide
+@jit
+def _logarithm_and_stats(peak: tl.tensor, scaled: tl.tensor, number: tl.tensor) -> tl.tuple:
+    return peak + tl.log(scaled), peak, maths.reciprocal(scaled)
+
+
+def log_sum_exp(source: torch.dtype, result: torch.dtype, *, with_stats: bool = False) -> Reducer:
+    """The stats are the peak, and the factor that takes exp(x - peak) to the derivative."""
+    wide, finish = (
+        accumulator(torch.promote_types(source, result)),
+        _logarithm_and_stats if with_stats else _logarithm,
     )
+    return Reducer(one_term, absorb_scaled, _exponential_ratio, finish, (wide, wide), (-math.inf, 0), wide)

@@ -36,6 +36,11 @@ def add(a: tl.tensor, b: tl.tensor) -> tl.tuple:
 
 
 @jit
+def add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
+    return a + c, b + d
+
+
+@jit
 def multiply(a: tl.tensor, b: tl.tensor) -> tl.tuple:
     return (a * b,)
 

@@ -49,7 +49,11 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
         if is_sharded and not outs:
             return sharded.record_on_shards(overload, values)
         return fall_back(overload, why, values, outs)
-    if op.composed and (forward or _compat.transforms_active() or not derivatives):
+    is_reverse_only = not (forward or _compat.transforms_active())
+    if op.recorded_as and is_reverse_only and not outs and not (is_sharded and derivatives):
+        if (result := op.recorded_as(*values)) is not None:
+            return result
+    if op.composed and not (is_reverse_only and derivatives):
         return op.composed(*values)
     if not derivatives and not any(out.requires_grad or _compat.has_tangent(out) for out in outs):
         return _run(overload, keyset, values, outs)
@@ -61,7 +65,7 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
     for out in outs:
         if torch.is_grad_enabled() and (what := _compat.why_autograd_forbids_writing(out)):
             raise RuntimeError(f"triton_ops.{name}: {what} is being used in an in-place operation.")
-        if forward or _compat.transforms_active() or not derivatives:
+        if not (is_reverse_only and derivatives):
             # Tangents and wrapped tensors have in-place rules of their own, which aten's copy knows.
             writes.needs_resize(name, values, out, *overload.describe(values, outs))
             return out.copy_(overload.functional.call(tuple(_shielded(value, outs) for value in values)))
@@ -126,6 +130,7 @@ def _forward(ctx: Any, *arguments: Any) -> Any:
 
     tensors, operands = call.tensors, values[: len(overload.op.operands)]
     ctx.shapes = [getattr(operand, "shape", None) for operand in operands]
+    ctx.dtypes = [getattr(operand, "dtype", None) for operand in operands]
     if call.others:
         call.constants.update(shape=ctx.shapes[0], shapes=ctx.shapes)
         call.constants["input_dtype"] = getattr(operands[0], "dtype", None)
@@ -164,19 +169,22 @@ def _differentiate(ctx: Any, gradients: Tensors, saved: Saved) -> Tensors:
     wanted = ctx.needs_input_grad[: len(ctx.shapes)]
     for position, full in enumerate(derivatives.backward(gradients, saved, wanted)):
         if full is not None and wanted[position]:
-            results[position] = _sum_to(full, ctx.shapes[position]) if ctx.shapes[1:] else full
+            results[position] = (
+                _sum_to(full, ctx.shapes[position], ctx.dtypes[position]) if ctx.shapes[1:] else full
+            )
     return results
 
 
-def _sum_to(gradient: Tensor, shape: torch.Size) -> Tensor:
-    """The gradient of an operand that was broadcast from `shape`."""
+def _sum_to(gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """The gradient of an operand that was broadcast from `shape`. Its `dtype` may have more range."""
     added = gradient.ndim - len(shape)
     kept = (1,) * added + shape
     dims = [dim for dim, size in enumerate(gradient.shape) if _is_one(kept[dim]) and not _is_one(size)]
     if added > 0 and _compat.is_dtensor_type(type(gradient)):  # even a dim of size 1 may be sharded
         dims = sorted({*dims, *range(added)})
     if dims:
-        gradient = torch.ops.triton_ops.sum.default(gradient, dims, True, dtype=gradient.dtype)
+        wider = torch.promote_types(gradient.dtype, dtype)
+        gradient = torch.ops.triton_ops.sum.default(gradient, dims, True, dtype=wider)
     for _ in range(added):  # DTensor takes one dim at a time
         gradient = gradient.squeeze(0)
     return gradient

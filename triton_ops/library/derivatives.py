@@ -48,13 +48,16 @@ class PerOperand(Derivatives):
 
     def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
         return [
-            _apply(grad, gradients[0], saved) if grad and needed else None
-            for grad, needed in zip(self.grads, wanted)
+            self.gradient(operand, grad, gradients[0], saved) if grad and needed else None
+            for operand, (grad, needed) in enumerate(zip(self.grads, wanted))
         ]
+
+    def gradient(self, operand: int, formula: Formula, incoming: Any, saved: Saved) -> Tensor:
+        return apply(formula, incoming, saved)
 
     def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
         pairs = zip(self.tangents, tangents)
-        return [total([_apply(formula, t, saved) for formula, t in pairs if formula and t is not None])]
+        return [total([apply(formula, t, saved) for formula, t in pairs if formula and t is not None])]
 
 
 def total(shares: Sequence[Tensor]) -> Tensor | None:
@@ -66,5 +69,5 @@ def _needs(formula: Formula) -> tuple[str, ...]:
     return tuple(inspect.signature(formula).parameters)[1:]
 
 
-def _apply(formula: Formula, incoming: Tensor | None, saved: Saved) -> Tensor:
-    return formula(incoming, *(saved[name] for name in _needs(formula)))
+def apply(formula: Formula, incoming: Tensor, saved: Saved, **options: Any) -> Tensor:
+    return formula(incoming, *(saved[name] for name in _needs(formula)), **options)

@@ -122,6 +122,8 @@ class Op(ABC):
     derivatives: Derivatives | None = None
     derivatives_in_place: Derivatives | None = None
     """If the result tells enough, so that the in-place form need not copy its input for them."""
+    recorded_as: Callable[..., Tensor | None] | None = None
+    """For reverse mode: the result from an op that also saves statistics. None leaves it to `derivatives`."""
     composed: Callable[..., Tensor] | None = None
     """The result from our other ops: for forward mode and torch.func, and in place of missing derivatives."""
     fuses: bool = False

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triton_ops import _compat, dtypes
 from triton_ops.iterator import Ints
-from triton_ops.kernels import normalisers
+from triton_ops.kernels import layer_norm as normalisers
 from triton_ops.library import Output, Outs, Param, Values, register
 from triton_ops.library.caller import Caller, listed
 from triton_ops.library.checks import one_device
@@ -19,17 +19,20 @@ from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.frame import Frame, Labels
 from triton_ops.library.op import NOTHING, contiguous_layout
 from triton_ops.library.register import register_composite
+from triton_ops.ops.composition import inverse_unit, on_our_ops, quotient
 from triton_ops.ops.normalising import (
-    ATEN,
-    OURS,
     NormalisingOp,
-    Toolbox,
     Work,
     check_floats,
     check_shape,
     widest,
 )
+from triton_ops.ops.pointwise.arithmetic import mul
 from triton_ops.ops.pointwise.entries import in_float32
+from triton_ops.ops.pointwise.formulas import where
+from triton_ops.ops.pointwise.fusion import fused
+from triton_ops.ops.pointwise.in_aten import without_overflow
+from triton_ops.ops.recurrence import is_last_derivative
 
 _RANK = Param("rank", "int")
 """How many of the last dims are normalised."""
@@ -62,7 +65,7 @@ class _Layer(NormalisingOp):
     def work(self, x: Tensor, *_: Any, rank: int, eps: float, **__: Any) -> Work:  # type: ignore[override]
         outputs = {"result": [0], "stats": range(1, len(self.outputs))}
         inputs = {"streamed": [0], "weight": [1], "bias": [2] * self.variant}
-        return Work(normalisers.norm_layer(centres=self.variant), _dims(x, rank), outputs, inputs, number=eps)
+        return Work(normalisers.forward(centres=self.variant), _dims(x, rank), outputs, inputs, number=eps)
 
 
 class _Gradients(NormalisingOp):
@@ -94,15 +97,18 @@ class _Gradients(NormalisingOp):
         roles = zip(("result", "weight_sum", "bias_sum"), wanted)
         outputs = {role: [k] for k, (role, flag) in enumerate(roles) if flag}
         inputs = {"streamed": [0, 1], "given": range(2, 3 + self.variant), "weight": [3 + self.variant]}
-        return Work(normalisers.norm_layer_gradient(centres=self.variant), _dims(g, rank), outputs, inputs)
+        return Work(normalisers.gradient(centres=self.variant), _dims(g, rank), outputs, inputs)
 
 
 def _gradient_types(x: Tensor, weight: Tensor | None, bias: torch.dtype | None) -> tuple[torch.dtype, ...]:
     return x.dtype, (x if weight is None else weight).dtype, bias or x.dtype
 
 
+def _has_rows(x: Tensor) -> bool:
+    return not _compat.known_true(x.numel() == 0)
+
+
 def _layer(
-    ops: Toolbox,
     centres: bool,
     x: Tensor,
     weight: Tensor | None = None,
@@ -112,16 +118,32 @@ def _layer(
     eps: float,
     stats_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
-    wide, dims = widest(x, weight, bias), _dims(x, rank)
-    y = ops.to(x, wide)
-    stats = [ops.mean(y, dims, True)] if centres else []
-    y = ops.sub(y, *stats) if centres else y
-    stats.append(ops.rsqrt(ops.add(ops.mean(ops.mul(y, y), dims, True), eps)))
-    y = ops.mul(y, stats[-1])
-    y = y if weight is None else ops.mul(y, weight)
-    y = y if bias is None else ops.add(y, bias)
-    return ops.to(y, x.dtype).contiguous(), *(
-        ops.to(each, stats_dtype or wide).contiguous() for each in stats
+    """Each row is brought near 1 first, so that its squares stay in range."""
+    wide, dims = torch.promote_types(widest(x, weight, bias), stats_dtype or torch.float32), _dims(x, rank)
+    y, scale, constant = x.to(wide), x.new_ones((), dtype=wide.to_real()), 0
+    if _has_rows(x):
+        largest = y.detach().abs().amax(dims, True)
+        if centres:  # a constant row becomes zeros exactly, and keeps all of eps
+            top = y.detach().amax(dims, True)
+            is_constant = top == y.detach().amin(dims, True)
+            constant, largest = torch.where(is_constant, top, 0), torch.where(is_constant, 1, largest)
+            y = y - constant
+        scale = inverse_unit(largest.clamp(min=abs(eps) ** 0.5))
+        y = y * scale
+    stats = []
+    if centres:
+        mean = y.mean(dims, True)
+        y, stats = y - mean, [mean / scale + constant]
+    rstd = ((y * y).mean(dims, True) + scale * eps * scale).rsqrt()
+    y = normal = y * rstd
+    if weight is not None and bias is not None:
+        y = without_overflow(lambda part: normal * (weight.to(wide) * part) + bias.to(wide) * part)
+    elif weight is not None:
+        y = normal * weight
+    elif bias is not None:
+        y = normal + bias
+    return y.to(x.dtype).contiguous(), *(
+        each.to(stats_dtype or wide).contiguous() for each in (*stats, rstd * scale)
     )
 
 
@@ -134,36 +156,59 @@ def _layer_norm_in_aten(
     return y.to(x.dtype), *(each.to(stats_dtype or wide) for each in stats)
 
 
+def _root_scale(g: Tensor, weight: Tensor | None, dims: Ints) -> Tensor:
+    """A power of two whose square brings each row of their product near 1."""
+    if not _has_rows(g):
+        return g.new_ones(())
+    root = g.detach().abs().amax(dims, True).clamp(min=torch.finfo(g.dtype).tiny).sqrt()
+    if weight is not None:
+        root = root * weight.detach().abs().amax().clamp(min=torch.finfo(g.dtype).tiny).sqrt()
+    return inverse_unit(root)
+
+
 def _gradients(
-    ops: Toolbox,
     g: Tensor,
     x: Tensor,
     *others: Any,
     rank: int,
     wanted: Sequence[bool],
     bias_dtype: torch.dtype | None = None,
+    lift: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
+    """`x` may be the input times a `lift`."""
     *stats, weight = others
     types, wide, dims = _gradient_types(x, weight, bias_dtype), widest(g, x, *others), _dims(x, rank)
-    g, y, *mean, rstd = (ops.to(each, wide) for each in (g, x, *(each.detach() for each in stats)))
+    g, y, *mean, rstd = (each.to(wide) for each in (g, x, *(each.detach() for each in stats)))
+    weight = weight if weight is None else weight.to(wide)
 
     def change(value: Tensor) -> Tensor:
         """0, with the derivative of the mean of `value`. It ties the statistics to the input."""
-        average = ops.mean(value, dims, True)
-        return ops.sub(average, average.detach())
+        return (value - value.detach()).mean(dims, True)
 
-    differentiated = torch.is_grad_enabled() or _compat.forward_ad_possible()
-    y = ops.sub(y, ops.add(mean[0], change(y)) if differentiated else mean[0]) if mean else y
+    differentiated = not is_last_derivative()
+    if mean:
+        half = torch.where(rstd < 2.0**-64, 0.5, 1).to(wide)  # the difference may overflow
+        y = y * half - mean[0] * half
+        normal = (y - change(y) if differentiated else y) * (rstd / half)
+    else:
+        normal = y * rstd
     if differentiated:
-        rstd = ops.mul(rstd, ops.rsqrt(ops.add(ops.mul(change(ops.mul(y, y)), ops.mul(rstd, rstd)), 1)))
-    normal, scaled = ops.mul(y, rstd), g if weight is None else ops.mul(g, weight)
-    inner = ops.sub(scaled, ops.mul(normal, ops.mean(ops.mul(scaled, normal), dims, True)))
-    inner = ops.sub(inner, ops.mean(scaled, dims, True)) if mean else inner
+        drift = (change(normal * normal) + 1).rsqrt()
+        normal, rstd = normal * drift, rstd * drift
+
+    root = _root_scale(g, weight, dims)
+    scaled = (g * root) * (root if weight is None else weight * root)
+    inner = scaled - normal * (scaled * normal).mean(dims, True)
+    inner = inner - scaled.mean(dims, True) if mean else inner
     lanes = tuple(range(dims[0] + 1))  # the added dim keeps the list from being empty
-    results = ops.mul(inner, rstd), *(ops.sum(each[None], lanes) for each in (ops.mul(g, normal), g))
+    formulas = (
+        lambda: quotient(inner, rstd, torch.ones_like(root) if lift is None else lift, root, root),
+        lambda: without_overflow(lambda part: (g * part * normal)[None].sum(lanes), 2.0**-64),
+        lambda: without_overflow(lambda part: (g * part)[None].sum(lanes), 2.0**-64),
+    )
     return tuple(
-        ops.to(each, dtype).contiguous() if flag else x.new_empty(0, dtype=dtype)
-        for each, dtype, flag in zip(results, types, wanted)
+        formula().to(dtype).contiguous() if flag else x.new_empty(0, dtype=dtype)
+        for formula, dtype, flag in zip(formulas, types, wanted)
     )
 
 
@@ -175,14 +220,27 @@ class _InOneKernel(Derivatives):
     stats: tuple[str, ...]
 
     def needs(self, operand: int, forward: bool) -> Sequence[str]:
-        return "input", "weight", *["bias"] * (operand == 2), "rank", *self.stats
+        return "input", "weight", *["bias"] * (operand == 2), "rank", "eps", *self.stats
 
     def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
         if gradients[0] is None:
             return [None] * len(wanted)
         bias = {"bias_dtype": saved["bias"].dtype} if "bias" in saved else {}
-        operands = (saved[name] for name in ("input", *self.stats, "weight"))
-        return self.backward_op(gradients[0], *operands, rank=saved["rank"], wanted=list(wanted), **bias)
+        g, x, stats = gradients[0], saved["input"], [saved[name] for name in self.stats]
+        run: Callable[..., Any] = self.backward_op
+        info = torch.finfo(stats[-1].dtype)
+        if abs(saved["eps"]) < info.tiny * info.eps and dtypes.fills_range(x.dtype, stats[-1].dtype):
+            # With no eps, the inverse deviation of a subnormal row overflows.
+            if x.dtype == torch.float64:
+                lift = _lift(stats[-1].detach())
+                x, run = mul(x, lift), functools.partial(on_our_ops(_gradients), lift=lift)
+            layer = _layer_norm if "mean" in self.stats else _rms_norm
+            options = {"rank": saved["rank"], "eps": saved["eps"], "stats_dtype": torch.float64}
+            stats = layer(x.detach(), *(None for _ in stats), **options)[1:]
+        return run(g, x, *stats, saved["weight"], rank=saved["rank"], wanted=list(wanted), **bias)
+
+
+_lift = fused(lambda rstd: where(rstd.isinf(), 2.0**64, 1))
 
 
 def _register(name: str, centres: bool) -> Caller:
@@ -199,8 +257,8 @@ def _register(name: str, centres: bool) -> Caller:
         optional=("weight",),
         params=params,
         outputs=tuple(f"grad_{each}" for each in ("input", *affine)),
-        reference=functools.partial(_gradients, ATEN),
-        composed=by_position(functools.partial(_gradients, OURS), 3 + len(stats), [x.name for x in params]),
+        reference=_gradients,
+        composed=by_position(on_our_ops(_gradients), 3 + len(stats), [x.name for x in params]),
     )
     forward = _Layer(
         name=name,
@@ -209,9 +267,10 @@ def _register(name: str, centres: bool) -> Caller:
         optional=affine,
         params=(_RANK, Param("eps", "float"), Param("stats_dtype", "ScalarType?", None)),
         outputs=("out", *stats),
-        reference=_layer_norm_in_aten if centres else functools.partial(_layer, ATEN, False),
+        reference=_layer_norm_in_aten if centres else functools.partial(_layer, False),
+        formula=functools.partial(_layer, centres),
         composed=by_position(
-            functools.partial(_layer, OURS, centres), 2 + centres, ("rank", "eps", "stats_dtype")
+            on_our_ops(functools.partial(_layer, centres)), 2 + centres, ("rank", "eps", "stats_dtype")
         ),
         derivatives=_InOneKernel(register(backward), stats),
     )

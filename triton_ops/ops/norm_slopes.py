@@ -8,9 +8,10 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops._compat import jit
-from triton_ops.kernels import maths, numerics, ratio_power
+from triton_ops.kernels import exponents, in_range, maths, numerics, ratio_power
 from triton_ops.library import Param
 from triton_ops.ops.extrema import matches
+from triton_ops.ops.pointwise import in_aten
 from triton_ops.ops.pointwise.arithmetic import mul
 from triton_ops.ops.pointwise.division import div
 from triton_ops.ops.pointwise.entries import diagonal, entry
@@ -44,10 +45,37 @@ def _types(self: Tensor, norm: Tensor, weight: Tensor, **_: Any) -> Types:
     return Types(result, (wide, norm.dtype if in_halves else wide, wide, torch.float64))
 
 
+def ratio_power_in_aten(x: Tensor, y: Tensor, power: float) -> tuple[Tensor, Tensor]:
+    """|x / y| ** power in fp64, and its logarithm. The quotient itself may leave the range."""
+    x, y = x.abs().double(), y.double()
+    ratio = x / y
+    is_lost = ((ratio < torch.finfo(ratio.dtype).tiny) | ratio.isinf()) & (x.log() - y.log()).isfinite()
+    logarithm = torch.where(is_lost, x.log() - y.log(), ratio.log()) * power
+    return torch.where(is_lost, logarithm.exp(), ratio**power), logarithm
+
+
+def _in_range(
+    x: Tensor,
+    norm: Tensor,
+    weight: Tensor,
+    power: float,
+    odd: bool,
+    linear: bool,
+    factor: Tensor | None = None,
+) -> Tensor:
+    share, logarithm = ratio_power_in_aten(x, norm, power)
+    sign = x.sign().double() if odd else torch.ones_like(share)
+    slope = in_aten.product(weight.double(), sign if factor is None else sign * factor, share, logarithm)
+    return torch.where(_is_flat(x, norm, power), weight * 0, slope)
+
+
+def _is_flat(x: Tensor, norm: Tensor, power: float) -> Tensor:
+    return (norm == 0) | ((x == 0) & norm.isfinite() & (power != 0))
+
+
 def _in_aten(self: Tensor, norm: Tensor, weight: Tensor, power: float, odd: bool, linear: bool) -> Tensor:
     share = (self.abs().double() / norm) ** power * (self.sign() if odd else 1)
-    flat = (norm == 0) | ((self == 0) & norm.isfinite() & (power != 0))
-    return (torch.where(flat, 0, share) * weight).to(_types(self, norm, weight).result)
+    return (torch.where(_is_flat(self, norm, power), 0, share) * weight).to(_types(self, norm, weight).result)
 
 
 def _over_norm(x: Tensor, norm: Tensor) -> Tensor:
@@ -72,21 +100,8 @@ def _coarse_power(weight: tl.tensor, x: tl.tensor, norm: tl.tensor, power: tl.te
     return weight * root * root * root
 
 
-@entry(
-    reference=_in_aten,
-    name="_norm_slope",
-    operands=("self", "norm", "weight"),
-    params=(Param("power", "Scalar"), Param("odd", "bool"), Param("linear", "bool")),
-    types=_types,
-    fuses=False,  # aten's ops would overflow
-    derivatives=diagonal(
-        _by_self,
-        lambda g, out, norm, power: _over_norm(mul(mul(g, out), -power), norm),
-        lambda g, self, norm, power, odd: weighted_power(self, norm, g, power, odd),
-    ),
-)
 @jit
-def _norm_slope(
+def _slope(
     x: tl.tensor,
     norm: tl.tensor,
     weight: tl.tensor,
@@ -99,7 +114,8 @@ def _norm_slope(
     norm = numerics.convert(norm, x.dtype)
     flat = (norm == 0) | ((x == 0) & (norm < float("inf")) & (power != 0))
     if linear:  # the GPU divides 0 on a slow path
-        slope = weight * maths.divide(tl.where(flat, 1, x), norm)
+        one = tl.full(x.shape, 1, x.dtype)
+        slope = in_range.quotient(weight, tl.where(flat, 1, x), one, norm, one, False)
     else:
         if coarse:
             slope = _coarse_power(weight, x, norm, power)
@@ -111,7 +127,68 @@ def _norm_slope(
     return tl.where(flat, weight * 0, slope)
 
 
+_norm_slope = entry(
+    reference=_in_aten,
+    in_aten=_in_range,
+    name="_norm_slope",
+    operands=("self", "norm", "weight"),
+    params=(Param("power", "Scalar"), Param("odd", "bool"), Param("linear", "bool")),
+    types=_types,
+    fuses=False,  # its formula is slow
+    derivatives=diagonal(
+        _by_self,
+        lambda g, out, norm, power: _over_norm(mul(mul(g, out), -power), norm),
+        lambda g, self, norm, power, odd: weighted_power(self, norm, g, power, odd),
+    ),
+)(_slope)
+
+
+def _limited(power: float) -> float:
+    return max(min(power, _LARGEST_POWER), -_LARGEST_POWER)
+
+
 def weighted_power(x: Tensor, norm: Tensor, weight: Tensor, power: float, odd: bool = True) -> Tensor:
     """``weight * |x / norm| ** power``, with the sign of x if `odd`. As in eager, 0 where x or norm is."""
-    power = max(min(power, _LARGEST_POWER), -_LARGEST_POWER)
-    return _norm_slope(x, norm, weight, power=power, odd=odd, linear=odd and power == 1)
+    return _norm_slope(x, norm, weight, power=_limited(power), odd=odd, linear=odd and power == 1)
+
+
+def _gradient_types(self: Tensor, scale: Tensor, factor: Tensor, weight: Tensor, **_: Any) -> Types:
+    wide = dtypes.compute_type(torch.promote_types(floats_only(self).result, factor.dtype))
+    coarse = self.dtype in dtypes.HALVES and wide == torch.float32
+    return Types(self.dtype, (wide, self.dtype if coarse else wide, wide, wide, torch.float64))
+
+
+def _gradient_in_aten(
+    x: Tensor, scale: Tensor, factor: Tensor, weight: Tensor, power: float, linear: bool
+) -> Tensor:
+    return _in_range(x, scale, weight, power, True, linear, factor).to(x.dtype)
+
+
+@entry(
+    reference=_gradient_in_aten,
+    name="_norm_gradient",
+    operands=("self", "scale", "factor", "weight"),
+    params=(Param("power", "Scalar"), Param("linear", "bool")),
+    types=_gradient_types,
+    fuses=False,
+)
+@jit
+def _norm_gradient(
+    x: tl.tensor,
+    scale: tl.tensor,
+    factor: tl.tensor,
+    weight: tl.tensor,
+    power: tl.tensor,
+    linear: tl.constexpr,
+) -> tl.tensor:
+    if linear:  # the scale is a power of two
+        x, x_exponent = exponents.split_quickly(x)
+        weight, weight_exponent = exponents.split_quickly(weight)
+        shift = exponents.exponent_of(numerics.convert(scale, x.dtype))
+        return exponents.join(x * (weight * factor), x_exponent + (weight_exponent - shift))
+    else:
+        return _slope(x, scale, weight * factor, power, True, False)
+
+
+def gradient_from_stats(x: Tensor, scale: Tensor, factor: Tensor, weight: Tensor, p: float) -> Tensor:
+    return _norm_gradient(x, scale, factor, weight, power=_limited(p - 1), linear=p == 2)

@@ -2,7 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,10 +17,6 @@ from triton_ops.kernels.normalisers import Normaliser
 from triton_ops.library import Op, Output, Values
 from triton_ops.library.frame import Frame
 from triton_ops.library.op import Plan, stream_of
-from triton_ops.ops import totals
-from triton_ops.ops.pointwise.arithmetic import add, mul, sub
-from triton_ops.ops.pointwise.copies import to
-from triton_ops.ops.pointwise.powers import exp, rsqrt
 from triton_ops.ops.pointwise.promotion import floats_only
 
 
@@ -89,20 +85,3 @@ def check_shape(name: str, x: Tensor | None, shape: Sequence[int]) -> None:
 def widest(*tensors: Tensor | None) -> torch.dtype:
     """The type to compute in."""
     return functools.reduce(torch.promote_types, (x.dtype for x in tensors if x is not None), torch.float32)
-
-
-class Toolbox(NamedTuple):
-    """For formulas that serve both as the reference in aten, and as the composition of our own ops."""
-
-    add: Callable[..., Tensor]
-    sub: Callable[..., Tensor]
-    mul: Callable[..., Tensor]
-    exp: Callable[..., Tensor]
-    rsqrt: Callable[..., Tensor]
-    sum: Callable[..., Tensor]
-    mean: Callable[..., Tensor]
-    to: Callable[..., Tensor]
-
-
-ATEN = Toolbox(torch.add, torch.sub, torch.mul, torch.exp, torch.rsqrt, torch.sum, torch.mean, Tensor.to)
-OURS = Toolbox(add, sub, mul, exp, rsqrt, totals.sum, totals.mean, to)

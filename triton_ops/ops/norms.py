@@ -1,7 +1,7 @@
 """vector_norm."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,16 +12,21 @@ from triton_ops.kernels import norms
 from triton_ops.library import Param
 from triton_ops.library.caller import as_number
 from triton_ops.library.frame import Peers
-from triton_ops.ops import totals
+from triton_ops.ops import exponents, totals
 from triton_ops.ops.autocast import in_float32
 from triton_ops.ops.extrema import matches, split_among
-from triton_ops.ops.norm_slopes import times_sign, weighted_power
+from triton_ops.ops.norm_slopes import gradient_from_stats, ratio_power_in_aten, times_sign, weighted_power
+from triton_ops.ops.pointwise import in_aten
+from triton_ops.ops.pointwise.arithmetic import mul
 from triton_ops.ops.pointwise.copies import to
+from triton_ops.ops.pointwise.formulas import where
 from triton_ops.ops.pointwise.fusion import fused
+from triton_ops.ops.recurrence import is_last_derivative
 from triton_ops.ops.reduction import (
     DIMS,
     DTYPE,
     KEEPDIM,
+    WITH_STATS,
     Dims,
     empty_dims,
     reduced_dims,
@@ -57,9 +62,22 @@ def _norm_type(self: Tensor, ord: float, dim: Dims, dtype: torch.dtype | None, *
     return result
 
 
-def is_too_coarse(norm: Tensor, p: float) -> bool:
-    """Whether the derivative needs the norm in fp64. Times p - 1, its error could take half the digits."""
-    return norm.dtype != torch.float64 and torch.finfo(norm.dtype).eps ** -0.5 < abs(p - 1) < math.inf
+def has_stats(p: float) -> bool:
+    """The other norms' derivatives need no more than signs and ties."""
+    return p not in (0, 1) and not math.isinf(p)
+
+
+def unrounded(
+    tensors: Sequence[Tensor], out: Tensor, norm: Callable[..., Tensor]
+) -> tuple[Sequence[Tensor], Tensor]:
+    """Tensors with the same derivatives, and their `norm` in fp64 and in its range."""
+    if any(x.dtype == torch.float64 for x in tensors):
+        scale = _inwards(out.detach())
+        tensors = [mul(to(x, torch.float64), scale) for x in tensors]
+    return tensors, norm(tensors)
+
+
+_inwards = fused(lambda norm: where(norm.isinf(), 2.0**-64, where(norm < 2.0**-1000, 2.0**64, 1)))
 
 
 def ties_with(x: Tensor, norm: Tensor) -> Tensor:
@@ -83,14 +101,26 @@ def weigh(weight: Tensor, x: Tensor, norm: Tensor, p: float, count: Callable[[Te
 
 
 def _weigh_over(weight: Tensor, self: Tensor, out: Tensor, ord: float, dim: Dims, keepdim: bool) -> Tensor:
-    if is_too_coarse(out, ord):
-        out = vector_norm(self, ord, dim, keepdim, dtype=torch.float64)
     norm = with_dims_kept(out, self.ndim, dim, keepdim)
+    if has_stats(ord):
+        (self,), norm = unrounded(
+            [self], norm, lambda xs: vector_norm(xs[0], ord, dim, True, dtype=torch.float64)
+        )
     return weigh(weight, self, norm, ord, lambda ties: totals.sum(ties, dim, True))
 
 
 def _grad(g: Tensor, self: Tensor, out: Tensor, ord: float, dim: Dims, keepdim: bool) -> Tensor:
     return _weigh_over(with_dims_kept(g, self.ndim, dim, keepdim), self, out, ord, dim, keepdim)
+
+
+def _grad_from_stats(
+    g: Tensor, self: Tensor, out: Tensor, scale: Tensor, factor: Tensor, ord: float, dim: Dims, keepdim: bool
+) -> Tensor:
+    if not is_last_derivative():
+        return _grad(g, self, out, ord, dim, keepdim)
+    return gradient_from_stats(
+        self, *(with_dims_kept(x, self.ndim, dim, keepdim) for x in (scale, factor, g)), ord
+    )
 
 
 def _tangent(t: Tensor, self: Tensor, out: Tensor, ord: float, dim: Dims, keepdim: bool) -> Tensor:
@@ -121,11 +151,61 @@ def _over_shards(
     return to(join_norms(peers.stacked(part), ord), result)
 
 
+def _aten_with_stats(
+    self: Tensor, ord: float, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> tuple[Tensor, ...]:
+    dims, sizes = reduced_dims(dim, self.ndim), self.detach().abs().double()
+    scale = sizes.amin(dims, True) if ord < 0 else sizes.amax(dims, True)
+    settled = (scale == 0) | scale.isinf()
+    total = torch.where(settled, 1, ratio_power_in_aten(self, scale, ord)[0].sum(dims, True))
+    norm = in_aten.product(scale, torch.ones_like(scale), total ** (1 / ord), total.log() / ord)
+    factor, result = total ** (1 / ord - 1), dtype or self.dtype
+    if ord == 2:  # the kernel of the gradient expects a power of two
+        power = exponents.power_of_two(
+            exponents.exponent_of(scale.to(dtypes.compute_type(result))), scale.dtype
+        )
+        scale, factor = power, torch.where(settled, 0, factor * (power / scale))
+    results = norm.to(result), scale.to(self.dtype), factor.to(dtypes.compute_type(result))
+    return results if keepdim else tuple(each.squeeze(dims) for each in results)
+
+
+def norm_in_aten(
+    self: Tensor, ord: float, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
+    """aten's own takes powers that may leave the range."""
+    if has_stats(ord) and not empty_dims(self, dim):
+        return _aten_with_stats(self, ord, dim, keepdim, dtype)[0]
+    return torch.linalg.vector_norm(self, ord, dim, keepdim, dtype=dtype)
+
+
+_PARAMS = (Param("ord", "float", 2.0, keyword_only=False), DIMS, KEEPDIM, DTYPE)
+
+_with_stats = reduction(
+    "_vector_norm",
+    lambda self, result, ord, **_: norms.norm_and_stats(result, ord),
+    _aten_with_stats,
+    params=_PARAMS,
+    result_type=_norm_type,
+    grad=_grad_from_stats,
+    tangent=_tangent,
+    fuses=False,
+    **WITH_STATS,
+)
+
+
+def _recorded(self: Tensor, ord: float, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor | None:
+    if not has_stats(ord) or empty_dims(self, dim):
+        return None
+    return _with_stats(self, ord=ord, dim=dim, keepdim=keepdim, dtype=dtype)[0]
+
+
 _vector_norm = reduction(
     "vector_norm",
     lambda self, result, ord, **_: norms.norm(result, ord),
     torch.linalg.vector_norm,
-    params=(Param("ord", "float", 2.0, keyword_only=False), DIMS, KEEPDIM, DTYPE),
+    formula=norm_in_aten,
+    recorded_as=_recorded,
+    params=_PARAMS,
     result_type=_norm_type,
     grad=_grad,
     tangent=_tangent,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat
+from triton_ops import _compat, dtypes
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels import reduce_plan
 from triton_ops.kernels.launch import Stream, pass_tensor, processor_count
@@ -63,12 +63,14 @@ def empty_dims(self: Tensor, dim: Dims) -> list[int]:
 
 @dataclass(eq=False, kw_only=True)
 class ReductionOp(Op):
-    """It has one operand. Without a `dim` param it reduces all dims. A second output is int64."""
+    """It has one operand. Without a `dim` param it reduces all dims."""
 
     reducer: Callable[..., Reducer]
     """From the operand, the result's dtype and the params."""
     result_type: Callable[..., torch.dtype]
     """From the operand and the params. It also raises the op's own errors."""
+    later_types: Callable[[Tensor, torch.dtype], tuple[torch.dtype, ...]] = lambda *_: (torch.int64,)
+    """Of any further outputs, from the operand and the result's dtype."""
     dtypes_from_out: tuple[torch.dtype, ...] = ()
     """With one of these, `out` stands in for a missing `dtype`."""
     accepts_out: Callable[[torch.dtype, torch.dtype], bool] = operator.eq
@@ -92,7 +94,8 @@ class ReductionOp(Op):
         (x,), params = self.split(self.values_for(values, outs))
         device = one_device({each.device for each in (x, *outs)})
         dims = self._dims(params, x.ndim)
-        types = (self.result_type(x, **params), torch.int64)[: len(self.outputs)]
+        result = self.result_type(x, **params)
+        types = (result, *self.later_types(x, result))[: len(self.outputs)]
         for name, out, dtype in zip(self.outputs, outs, types):
             if not self.accepts_out(dtype, out.dtype):
                 check_dtype(name, out, dtype)
@@ -132,6 +135,18 @@ class ReductionOp(Op):
         if "dim" in params and DIMS not in self.params:  # it takes a single dim
             x, dims = (x.flatten(1) if params["dim"] is None else x), dims[0]
         return (x, *(params | {"dim": dims}).values())
+
+
+def _stats_types(x: Tensor, result: torch.dtype) -> tuple[torch.dtype, ...]:
+    return x.dtype, dtypes.compute_type(torch.promote_types(x.dtype, result))
+
+
+WITH_STATS: dict[str, Any] = {
+    "outputs": ("out", "scale", "factor"),
+    "later_types": _stats_types,
+    "has_out": False,
+}
+"""The fields of the form that `recorded_as` calls. A gradient would lose its digits on the rounded result."""
 
 
 def reduction(

@@ -7,44 +7,50 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import dtypes
-from triton_ops.kernels import normalisers
+from triton_ops import _compat, dtypes
+from triton_ops.kernels import softmax as normalisers
 from triton_ops.library import Output, Outs, Param, Values, register
 from triton_ops.library.checks import one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.op import contiguous_layout
 from triton_ops.ops import autocast
-from triton_ops.ops.extrema import amax
-from triton_ops.ops.normalising import (
-    ATEN,
-    OURS,
-    NormalisingOp,
-    Toolbox,
-    Work,
-    check_floats,
-    check_shape,
-    widest,
-)
-from triton_ops.ops.pointwise.division import div
-from triton_ops.ops.pointwise.powers import log
+from triton_ops.ops.composition import exp, on_our_ops
+from triton_ops.ops.normalising import NormalisingOp, Work, check_floats, check_shape, widest
+from triton_ops.ops.pointwise.in_aten import without_overflow
+from triton_ops.ops.recurrence import is_last_derivative
 
 _DIM = Param("dim", "int", keyword_only=False)
+_DTYPE = Param("dtype", "ScalarType?", None, keyword_only=False)
+_STATS = ("peak", "top_share")
+
+
+def _stats_shape(x: Tensor, dim: int) -> list[int]:
+    return [1 if each == wrap_dim(dim, x.ndim) else size for each, size in enumerate(x.shape)]
 
 
 class _Softmax(NormalisingOp):
+    """Any further outputs are each row's peak, and the probability of that."""
+
     def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         x, dim, dtype = values
         wrap_dim(dim, x.ndim)
-        if dtypes.is_integral(dtype or x.dtype):
-            raise NotImplementedError(f"not implemented for {dtypes.short_name(dtype or x.dtype)}")
-        return (Output(contiguous_layout(x.shape), dtype or x.dtype, x.device),)
+        if dtypes.is_integral(result := dtype or x.dtype):
+            raise NotImplementedError(f"not implemented for {dtypes.short_name(result)}")
+        stats = Output(contiguous_layout(_stats_shape(x, dim)), dtypes.compute_type(result), x.device)
+        return Output(contiguous_layout(x.shape), result, x.device), *(stats for _ in self.outputs[1:])
 
     def work(self, x: Tensor, *, dim: int, dtype: torch.dtype | None) -> Work:  # type: ignore[override]
-        normaliser = normalisers.softmax(logs=self.variant)
-        return Work(normaliser, (wrap_dim(dim, x.ndim),), {"result": [0]}, {"streamed": [0]}, dtype)
+        outputs = {"result": [0], "stats": range(1, len(self.outputs))}
+        return Work(
+            normalisers.softmax(logs=self.variant),
+            (wrap_dim(dim, x.ndim),),
+            outputs,
+            {"streamed": [0]},
+            dtype,
+        )
 
 
-class _Gradient(NormalisingOp):
+class _FromOutput(NormalisingOp):
     def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         g, out, dim, dtype = values
         wrap_dim(dim, g.ndim)
@@ -53,49 +59,113 @@ class _Gradient(NormalisingOp):
         return (Output(contiguous_layout(g.shape), dtype, one_device({g.device, out.device})),)
 
     def work(self, g: Tensor, out: Tensor, *, dim: int, input_dtype: torch.dtype) -> Work:  # type: ignore[override]
-        normaliser = normalisers.softmax_gradient(logs=self.variant)
+        normaliser = normalisers.gradient_from_output(logs=self.variant)
         return Work(normaliser, (wrap_dim(dim, g.ndim),), {"result": [0]}, {"streamed": [0, 1]})
 
 
-def _gradient(ops: Toolbox, logs: bool, g: Tensor, out: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
-    g, out = (ops.to(x, widest(g, out)) for x in (g, out))
-    weighted, shares = (g, ops.exp(out)) if logs else (ops.mul(g, out), out)
-    return ops.to(ops.sub(weighted, ops.mul(shares, ops.sum(weighted, dim, True))), input_dtype).contiguous()
+class _FromInput(NormalisingOp):
+    """The input is read as the gradient's dtype, which is the result's."""
+
+    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        x, g, *stats, dim = values
+        wrap_dim(dim, x.ndim)
+        check_floats(x, g, *stats)
+        check_shape("the gradient", g, x.shape)
+        for each in stats:
+            check_shape("the statistics", each, _stats_shape(x, dim))
+        return (
+            Output(contiguous_layout(x.shape), x.dtype, one_device({each.device for each in values[:-1]})),
+        )
+
+    def work(self, x: Tensor, g: Tensor, *_: Tensor, dim: int) -> Work:  # type: ignore[override]
+        normaliser, inputs = (
+            normalisers.gradient_from_input(logs=self.variant),
+            {"streamed": [0, 1], "given": [2, 3]},
+        )
+        return Work(normaliser, (wrap_dim(dim, x.ndim),), {"result": [0]}, inputs, g.dtype)
 
 
-def _composed(logs: bool, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
-    x = OURS.to(x, result := dtype or x.dtype)
+def _with_stats(logs: bool, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
+    x = x.to(result := dtype or x.dtype)
     check_floats(x)
-    x = OURS.to(x, widest(x))
-    shifted = OURS.sub(x, amax(x.detach(), dim, True)) if x.numel() else x
-    total = OURS.sum(terms := OURS.exp(shifted), dim, True)
-    return OURS.to(OURS.sub(shifted, log(total)) if logs else div(terms, total), result).contiguous()
+    x = x.to(widest(x))
+    peak = x.detach().sum(dim, True) if _compat.known_true(x.numel() == 0) else x.detach().amax(dim, True)
+    total = (terms := exp(x - peak)).sum(dim, True)
+    return (
+        (x - peak - total.log() if logs else terms / total).to(result).contiguous(),
+        peak,
+        total.detach().reciprocal(),
+    )
+
+
+def _from_output(logs: bool, g: Tensor, out: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    g, out = (x.to(widest(g, out)) for x in (g, out))
+    weighted, shares = (g, out.exp()) if logs else (g * out, out)
+    return (weighted - shares * weighted.sum(dim, True)).to(input_dtype).contiguous()
+
+
+def _from_input(logs: bool, x: Tensor, g: Tensor, peak: Tensor, top_share: Tensor, dim: int) -> Tensor:
+    """`kernels/softmax.py` explains the top."""
+    wide = widest(g, peak, top_share)
+    shifted, g, top_share = x.to(g.dtype).to(wide) - peak.detach(), g.to(wide), top_share.detach().to(wide)
+    far, is_top = shifted < -80, torch.where(top_share > 0.6, shifted, 1) == 0
+    e = exp(torch.where(far, shifted * 0.5, shifted))
+    rest = torch.where(far, e, 1)
+    if not is_last_derivative():  # ties the statistic to the input
+        top_share = top_share / ((e * rest - (e * rest).detach()).sum(dim, True) * top_share + 1)
+    share = e * top_share
+    top, others = torch.where(is_top, g, 0).sum(dim, True), torch.where(is_top, 0, g)
+    passed = torch.where(is_top, 0, top * rest * share).sum(dim, True)
+    if logs:
+        scale = torch.where((others.sum(dim, True) + top).isfinite(), 1, 2.0**-64).to(wide)
+        summed = (others * scale).sum(dim, True)
+        of_top = (passed * scale - summed * top_share) / scale
+        taken = (summed + top * scale) * rest
+        of_others = without_overflow(lambda part: g * part - taken * (share / scale * part))
+    else:
+        half_mean = (others * rest * (share * 0.5)).sum(dim, True)
+        of_top = (passed * 0.5 - half_mean) * (top_share * 2)
+        of_others = (g * 0.25 - (half_mean * 0.5 + top * (top_share * 0.25))) * rest * (share * 4)
+    return torch.where(is_top, of_top, of_others).to(x.dtype).contiguous()
 
 
 def _register(name: str, logs: bool) -> Callable[..., Tensor]:
-    backward = register(
-        _Gradient(
+    def formulas(formula: Callable[..., Any]) -> dict[str, Any]:
+        reference = functools.partial(formula, logs)
+        return {"variant": logs, "reference": reference, "composed": on_our_ops(reference)}
+
+    params = (_DIM, Param("input_dtype", "ScalarType", keyword_only=False))
+    register(
+        _FromOutput(
             name=f"_{name}_backward",
-            variant=logs,
             operands=("grad_output", "output"),
-            params=(_DIM, Param("input_dtype", "ScalarType", keyword_only=False)),
-            reference=functools.partial(_gradient, ATEN, logs),
-            composed=functools.partial(_gradient, OURS, logs),
+            params=params,
+            **formulas(_from_output),
         )
     )
+    operands = ("self", "grad_output", *_STATS)
+    backward = register(
+        _FromInput(name=f"_{name}_gradient", operands=operands, params=(_DIM,), **formulas(_from_input))
+    )
 
-    def grad(g: Tensor, out: Tensor, dim: int, input_dtype: torch.dtype) -> Any:
-        return backward(g, out, dim=dim, input_dtype=input_dtype)
+    def grad(g: Tensor, self: Tensor, peak: Tensor, top_share: Tensor, dim: int) -> Any:
+        return backward(self, g, peak, top_share, dim=dim)
 
+    fields = formulas(_with_stats) | {"operands": ("self",), "params": (_DIM, _DTYPE)}
+    derivatives = PerOperand([grad], [grad])  # `composed` serves forward mode
+    with_stats = register(
+        _Softmax(name=f"_{name}", outputs=("out", *_STATS), derivatives=derivatives, **fields)
+    )
     return register(
         _Softmax(
             name=name,
             variant=logs,
             operands=("self",),
-            params=(_DIM, Param("dtype", "ScalarType?", None, keyword_only=False)),
+            params=(_DIM, _DTYPE),
             reference=getattr(torch, name),
-            composed=functools.partial(_composed, logs),
-            derivatives=PerOperand([grad], [grad]),  # `composed` serves forward mode
+            formula=lambda *args, **params: fields["reference"](*args, **params)[0],
+            recorded_as=lambda self, dim, dtype: with_stats(self, dim=dim, dtype=dtype)[0],
+            composed=lambda *values: fields["composed"](*values)[0],
             autocast=autocast.in_float32(dtype_position=2),
         )
     )

@@ -21,10 +21,12 @@ from triton_ops.ops import totals
 from triton_ops.ops.norms import (
     as_order,
     has_identity,
-    is_too_coarse,
+    has_stats,
     join_norms,
     neutral_for,
+    norm_in_aten,
     ties_with,
+    unrounded,
     vector_norm,
     weigh,
 )
@@ -93,6 +95,10 @@ def _composed(tensors: Sequence[Tensor], p: float, norm: Callable[..., Tensor] =
     return _joined(parts, p, norm).to(result.to_real())
 
 
+def _in_float64(tensors: Sequence[Tensor], p: float) -> Tensor:
+    return _joined([vector_norm(x, p, dtype=torch.float64) for x in _with_elements(tensors) or tensors], p)
+
+
 class _Gradients(Derivatives):
     def needs(self, operand: int, forward: bool) -> Sequence[str]:
         return "operands", "out", "p"
@@ -100,9 +106,8 @@ class _Gradients(Derivatives):
     def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
         (g,), tensors, out, p = gradients, saved["operands"], saved["out"], saved["p"]
         assert g is not None
-        if is_too_coarse(out, p):
-            parts = [vector_norm(x, p, dtype=torch.float64) for x in _with_elements(tensors) or tensors]
-            out = _joined(parts, p)
+        if has_stats(p):
+            tensors, out = unrounded(tensors, out, functools.partial(_in_float64, p=p))
         count: Any = None
         if math.isinf(p):
             count = totals.sum(torch.stack([totals.sum(ties_with(x, out)) for x in tensors]))
@@ -118,6 +123,7 @@ _total_norm = register(
         takes_list=True,
         params=(Param("p", "float", 2.0, keyword_only=False),),
         reference=lambda *tensors, p: _composed(tensors, p, torch.linalg.vector_norm),
+        formula=lambda *tensors, p: _composed(tensors, p, norm_in_aten),
         derivatives=_Gradients(),
         composed=lambda *values: _composed(values[:-1], values[-1]),
     )

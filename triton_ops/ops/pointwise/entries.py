@@ -3,16 +3,18 @@
 Its overloads and its aten reference follow from its name, and so do its tests and its row in the manual.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from triton_ops import _compat
 from triton_ops.dtypes import Operand
 from triton_ops.library import Values, register
 from triton_ops.library.caller import Caller
-from triton_ops.library.derivatives import Formula, PerOperand
+from triton_ops.library.derivatives import Formula, PerOperand, Saved, apply
 from triton_ops.ops.pointwise.family import PointwiseOp
 from triton_ops.ops.pointwise.fusion import convert, fused
 from triton_ops.ops.pointwise.promotion import Rule, to_floats
@@ -30,9 +32,23 @@ def diagonal(*grads: Formula | None) -> PerOperand:
     return PerOperand(grads, grads)
 
 
+class _Slopes(PerOperand):
+    def needs(self, operand: int, forward: bool) -> Sequence[str]:
+        return *super().needs(operand, forward), "shapes"
+
+    def gradient(self, operand: int, formula: Formula, incoming: Tensor, saved: Saved) -> Tensor:
+        """A broadcast operand's terms are yet to be summed, and fp16 lacks the range for them."""
+        if incoming.dtype == torch.float16 and _compat.known_true(
+            math.prod(saved["shapes"][operand]) < incoming.numel()
+        ):
+            return apply(formula, incoming, saved, unrounded=True)
+        return apply(formula, incoming, saved)
+
+
 def slopes(*formulas: Callable[..., Any] | None) -> PerOperand:
     """From formulas, as `formulas.py` describes them. Each runs as one kernel."""
-    return diagonal(*(formula and fused(formula) for formula in formulas))
+    grads = [formula and fused(formula) for formula in formulas]
+    return _Slopes(grads, grads) if grads[1:] else diagonal(*grads)
 
 
 def in_float32(values: Values) -> Values:

@@ -4,6 +4,7 @@ Either way it computes in fp32 or fp64, and rounds once.
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from triton_ops.ops.pointwise.in_aten import as_tensor
 from triton_ops.ops.pointwise.promotion import predicate
 
 _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
+_ONLY_PICKS = re.compile(r"((neg|where)\(\S+\) ?)+")
 
 
 def _steps(text: str, tensors: int, numbers: int) -> Iterator[tuple[Caller, PointwiseOp, tuple[int, ...]]]:
@@ -133,10 +135,13 @@ def cached_trace(formula: Callable[..., Any], arguments: Values, _: str, first: 
 
 
 def fused(formula: Callable[..., Any]) -> Callable[..., Tensor]:
-    """A formula as a function of tensors and numbers. The first argument is a tensor."""
+    """A formula as a function of tensors and numbers. The first argument is a tensor.
+
+    With `unrounded`, a result that takes arithmetic stays in the type of the computation.
+    """
 
     @functools.wraps(formula)
-    def run(*arguments: Any) -> Tensor:
+    def run(*arguments: Any, unrounded: bool = False) -> Tensor:
         kinds = tuple(formulas.TENSOR if isinstance(x, Tensor) else x for x in arguments)
         symbolic = any(isinstance(x, _SYMBOLIC) for x in kinds)
         text, positions, numbers, result = (
@@ -145,7 +150,11 @@ def fused(formula: Callable[..., Any]) -> Callable[..., Tensor]:
         if not text:
             return torch.zeros_like(arguments[0]) if result is None else arguments[result]
         tensors = [arguments[position] for position in positions]
-        if " " not in text:  # one op rounds once anyway
+        if unrounded and not _ONLY_PICKS.fullmatch(
+            text
+        ):  # no step reads this one, but it counts in promotion
+            tensors.append(arguments[0].new_empty(1, dtype=dtypes.compute_type(arguments[0].dtype)))
+        elif " " not in text:  # one op rounds once anyway
             ((name, picks),) = formulas.parse(text, len(tensors), len(numbers))
             operands = [(*tensors, *numbers)[pick] for pick in picks]
             if REGISTERED[name].pick("new", operands):

@@ -76,6 +76,13 @@ def exp2(x: Tensor) -> Tensor:
     return _exponential_below(torch.exp2, x, lambda x: 2.0**x)
 
 
+def split_exp(x: Tensor) -> tuple[Tensor, Tensor]:
+    """As `in_range.split_exp`."""
+    far = x < -80
+    e = exp(torch.where(far, x / 2, x))
+    return e, torch.where(far, e, 1)
+
+
 def _hyperbolic(function: Unary, x: Tensor, sign: Tensor | float) -> Tensor:
     """On the CPU, aten's overflow as soon as exp(x) does."""
     root = (x.abs() / 2).exp()
@@ -141,7 +148,7 @@ def logaddexp(a: Tensor, b: Tensor) -> Tensor:
 def without_overflow(linear: Callable[[float], Tensor], scale: float = 0.25) -> Tensor:
     """`linear(scale)` computes the result times `scale`, from terms that it scales first."""
     plain = linear(1)
-    return torch.where(plain.isfinite(), plain, linear(scale) / scale)
+    return torch.where(plain.isfinite(), plain, linear(scale) * (1 / scale))
 
 
 def lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:

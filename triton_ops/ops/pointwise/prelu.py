@@ -8,18 +8,12 @@ from triton_ops._compat import jit
 from triton_ops.library import Param
 from triton_ops.library.register import register_composite
 from triton_ops.ops.pointwise.copies import to
-from triton_ops.ops.pointwise.entries import diagonal, entry
+from triton_ops.ops.pointwise.entries import diagonal, entry, slopes
+from triton_ops.ops.pointwise.formulas import where
 from triton_ops.ops.pointwise.promotion import floats_only
 
 
-def _by_self(g: Tensor, self: Tensor, weight: Tensor) -> Tensor:
-    return _leaky(self, g, weight, passes=True)
-
-
-def _by_weight(g: Tensor, self: Tensor) -> Tensor:
-    return _leaky(self, g, self, passes=False)
-
-
+# Exported programs may name this op, though `_prelu` has formulas for its derivatives.
 @entry(
     reference=lambda self, x, slope, passes: torch.where(self > 0, x if passes else 0, x * slope),
     name="_leaky",
@@ -47,7 +41,9 @@ def _again(gate: Tensor, x: Tensor, slope: Tensor, passes: bool) -> Tensor:
     name="_prelu",
     operands=("self", "weight"),
     types=floats_only,
-    derivatives=diagonal(_by_self, _by_weight),
+    derivatives=slopes(
+        lambda g, self, weight: where(self > 0, g, g * weight), lambda g, self: where(self > 0, 0, g * self)
+    ),
 )
 @jit
 def _prelu(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
