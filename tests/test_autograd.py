@@ -176,7 +176,7 @@ def test_tangent_has_the_precision_of_the_result():
     assert ours.dtype == eager.dtype
 
 
-@each_op(lambda entry: DEVICE == "cuda" or entry.name != "prod")  # we follow CUDA, where the CPU differs
+@each_op()
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_autocast_as_eager(entry, dtype):
     operands = mixed_layouts(entry, dtype, columns=2)

@@ -78,13 +78,6 @@ def test_vmap_over_a_single_value():
     assert torch.vmap(lambda single: triton_ops.mul(halves, single))(tensor([2.0**20])).item() == 1024
 
 
-@each_pointwise(lambda entry: torch.bfloat16 in entry.dtypes)
-def test_autocast_gives_eagers_dtype(entry):
-    operands = mixed_layouts(entry, torch.bfloat16)
-    with torch.autocast(operands[0].device.type, torch.bfloat16):
-        assert entry.ours(*operands, **entry.kwargs).dtype == entry.eager(*operands, **entry.kwargs).dtype
-
-
 def test_generated_functions_are_like_written_ones():
     functions = [
         each for name in triton_ops.__all__ if hasattr(each := getattr(triton_ops, name), "__code__")

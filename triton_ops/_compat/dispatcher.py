@@ -68,6 +68,20 @@ def has_kernel(name: str, key: str) -> bool:
 
 
 @functools.cache
+def autocast_devices(name: str) -> tuple[str, ...]:
+    """The types of device on which autocast has a rule for some overload of aten's op."""
+    names = [
+        f"{each.name}.{each.overload_name}".rstrip(".")
+        for each in _C._jit_get_schemas_for_operator(f"aten::{name}")
+    ]
+    return tuple(
+        device
+        for device in ("cuda", "cpu")
+        if any(has_kernel(each, f"Autocast{device.upper()}") for each in names)
+    )
+
+
+@functools.cache
 def is_composite(op: Any) -> bool:
     """Whether the op only calls other ops, which autograd then sees instead."""
     has = functools.partial(has_kernel, op.name())

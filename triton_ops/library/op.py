@@ -1,5 +1,6 @@
 """What a family of ops tells the library."""
 
+import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops import dtypes
+from triton_ops import _compat, dtypes
 from triton_ops.iterator import SCALAR, Layout
 from triton_ops.kernels.launch import VECTOR_BYTES, Launch, Stages, Stream
 from triton_ops.library.derivatives import Derivatives
@@ -136,8 +137,14 @@ class Op(ABC):
     """Whether new outputs follow the operands' strides, so that they depend on the flag."""
     batched_as: Callable[..., Any] | None = None
     """For an op that cannot be told to leave a dim alone: what vmap calls with the result of `batch`."""
-    autocast: Callable[[Values], Values] | None = None
-    """What CUDA autocast does to the arguments."""
+    autocast: Callable[[Values, str], Values] | None = None
+    """What autocast does to the arguments, on each type of device whose list in torch has the op."""
+    autocast_as: str = ""
+    """The name to look for in those lists, if it is not ours."""
+
+    @functools.cached_property
+    def autocast_devices(self) -> tuple[str, ...]:
+        return _compat.autocast_devices(self.autocast_as or self.name) if self.autocast else ()
 
     @property
     def argument_names(self) -> tuple[str, ...]:

@@ -77,8 +77,8 @@ def _implement(registered: Overload, library: torch.library.Library) -> None:
     if op.fuses or form != "new":
         rule = partial(tracing.decompose, registered)
         torch.library.register_torch_dispatch(handle, _compat.FunctionalTensorMode, rule, lib=library)
-    if op.autocast and form == "new":
-        library.impl(name, partial(tracing.autocast, registered), "AutocastCUDA")
+    for device in op.autocast_devices if form == "new" else ():
+        library.impl(name, partial(tracing.autocast, registered, device), f"Autocast{device.upper()}")
     if form != "new":
         library.impl(name, partial(tracing.functionalize, registered), "Functionalize")
     if op.composed:

@@ -109,11 +109,11 @@ def functionalize(registered: Overload, *args: Any, **kwargs: Any) -> Any:
 
 
 @_compat.hide_from_dynamo
-def autocast(registered: Overload, *args: Any, **kwargs: Any) -> Any:
+def autocast(registered: Overload, device: str, *args: Any, **kwargs: Any) -> Any:
     overload, values, _ = registered.bind(args, kwargs)
     assert overload.op.autocast
-    with torch.autocast("cuda", enabled=False):
-        return overload.call(overload.op.autocast(values))
+    with torch.autocast(device, enabled=False):
+        return overload.call(overload.op.autocast(values, device))
 
 
 @_compat.hide_from_dynamo
@@ -129,6 +129,9 @@ def vmap(registered: Overload, info: Any, dims: tuple[int | None, ...], *args: A
     dims = (*overload.in_order(dims)[: len(op.operands)], *[None] * len(values))[: len(values)]
     if outs and dims[0] is None:
         raise RuntimeError(f"vmap: triton_ops.{overload.name} cannot write a batch into an unbatched tensor")
+    for device in filter(torch.is_autocast_enabled, () if outs else op.autocast_devices):
+        assert op.autocast
+        values = op.autocast(values, device)  # the dispatcher comes to it only after the checks below
     samples = tuple(
         x if dim is None else x.new_empty(()).expand(x.movedim(dim, 0).shape[1:])
         for x, dim in zip(values, dims)

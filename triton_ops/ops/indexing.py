@@ -23,6 +23,7 @@ from triton_ops.library.checks import check_dtype, one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.frame import Frame
 from triton_ops.library.op import Plan, contiguous_layout, stream_of
+from triton_ops.ops.autocast import promote
 from triton_ops.ops.pointwise.arithmetic import mul
 
 _DIM = Param("dim", "int", keyword_only=False)
@@ -275,6 +276,7 @@ _scatter_add = _register(
     (lambda t: t, None, _gather_grad),
     operands=("self", "index", "src"),
     by_slices=False,
+    autocast=promote,
 )
 _index_add = _register(
     "index_add",

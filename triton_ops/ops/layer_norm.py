@@ -323,7 +323,7 @@ def _public_rms_norm(
 
 def _in_float32(function: Any, *args: Any) -> Any:
     with torch.autocast("cuda", enabled=False):
-        return function(*in_float32(args))
+        return function(*in_float32(args, "cuda"))
 
 
 def _register_public(name: str, more_arguments: str, function: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import flags, iterator
+from triton_ops import _compat, flags, iterator
 from triton_ops.dtypes import Number
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels import pieces_plan
@@ -20,6 +20,7 @@ from triton_ops.library.checks import wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.frame import Frame
 from triton_ops.library.op import Plan, contiguous_layout, layout_of, stream_of
+from triton_ops.ops.autocast import converted
 from triton_ops.ops.pointwise.feeds import feed
 from triton_ops.ops.pointwise.promotion import range_of
 
@@ -240,6 +241,14 @@ def _aten_pad(self: Tensor, pad: Sequence[int], mode: str, value: Any = None) ->
     return torch.nn.functional.pad(self, pad, mode, value)
 
 
+def _autocast_pad(values: Values, device: str) -> Values:
+    """torch lists each mode and number of padded dims apart."""
+    _, pad, mode, _ = values
+    kind = {"reflect": "reflection", "replicate": "replication"}.get(mode)
+    listed = kind and device in _compat.autocast_devices(f"{kind}_pad{len(pad) // 2}d")
+    return converted(values, device, torch.float32) if listed else values
+
+
 _pad = register(
     _Pad(
         name="pad",
@@ -251,6 +260,8 @@ _pad = register(
         ),
         reference=_aten_pad,
         derivatives=PerOperand([_unpadded], [_padded]),
+        autocast=_autocast_pad,
+        autocast_as="replication_pad1d",
         fuses=True,
         follows_strides=True,
     )

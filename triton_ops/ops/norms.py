@@ -210,6 +210,7 @@ _vector_norm = reduction(
     grad=_grad,
     tangent=_tangent,
     autocast=in_float32(dtype_position=4),
+    autocast_as="linalg_vector_norm",
     fuses=False,
     exchange=_over_shards,
 )

@@ -18,6 +18,7 @@ from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.frame import Frame, Peers
 from triton_ops.library.op import Plan, stream_of
 from triton_ops.ops import totals
+from triton_ops.ops.autocast import smallest_in_float32
 from triton_ops.ops.norms import (
     as_order,
     has_identity,
@@ -125,6 +126,8 @@ _total_norm = register(
         reference=lambda *tensors, p: _composed(tensors, p, torch.linalg.vector_norm),
         formula=lambda *tensors, p: _composed(tensors, p, norm_in_aten),
         derivatives=_Gradients(),
+        autocast=smallest_in_float32,
+        autocast_as="linalg_vector_norm",
         composed=lambda *values: _composed(values[:-1], values[-1]),
     )
 )

@@ -12,6 +12,7 @@ from triton_ops.dtypes import Number, Operand
 from triton_ops.kernels import exponents, in_range, maths
 from triton_ops.library import Param
 from triton_ops.library.caller import as_number
+from triton_ops.ops.autocast import promote
 from triton_ops.ops.pointwise import in_aten
 from triton_ops.ops.pointwise.entries import (
     ANY_NUMBERS,
@@ -223,6 +224,7 @@ def lerp_(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 
 @entry(
     operands=("self", "tensor1", "tensor2"),
+    autocast=promote,
     types=with_scalars(not_bool),
     derivatives=slopes(
         lambda g: g,
@@ -266,6 +268,7 @@ def _addcdiv_types(self: Tensor, tensor1: Tensor, tensor2: Tensor) -> Types:
 
 @entry(
     operands=("self", "tensor1", "tensor2"),
+    autocast=promote,
     types=with_scalars(_addcdiv_types),
     derivatives=slopes(
         lambda g: g,

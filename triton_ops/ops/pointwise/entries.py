@@ -15,8 +15,9 @@ from triton_ops.dtypes import Operand
 from triton_ops.library import Values, register
 from triton_ops.library.caller import Caller
 from triton_ops.library.derivatives import Formula, PerOperand, Saved, apply
+from triton_ops.ops.autocast import converted
 from triton_ops.ops.pointwise.family import PointwiseOp
-from triton_ops.ops.pointwise.fusion import convert, fused
+from triton_ops.ops.pointwise.fusion import fused
 from triton_ops.ops.pointwise.promotion import Rule, to_floats
 
 Overloads = Mapping[str, tuple[str, ...]]
@@ -51,14 +52,9 @@ def slopes(*formulas: Callable[..., Any] | None) -> PerOperand:
     return _Slopes(grads, grads) if grads[1:] else diagonal(*grads)
 
 
-def in_float32(values: Values) -> Values:
-    """What CUDA autocast does to the ops whose results may leave a half's range."""
-    return tuple(
-        convert(x, torch.float32)
-        if isinstance(x, Tensor) and x.is_cuda and x.is_floating_point() and x.dtype != torch.float64
-        else x
-        for x in values
-    )
+def in_float32(values: Values, device: str) -> Values:
+    """What autocast does to the ops whose results may leave a half's range."""
+    return converted(values, device, torch.float32)
 
 
 def always(*_: Any, **__: Any) -> bool:

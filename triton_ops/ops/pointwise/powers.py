@@ -143,6 +143,7 @@ square, square_ = unary(
     lambda g, self: g * self * 2,
     casts_to_out=True,
     autocast=in_float32,
+    autocast_as="pow",
 )
 
 

@@ -1,5 +1,7 @@
 """prelu."""
 
+import functools
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from triton_ops._compat import jit
 from triton_ops.library import Param
 from triton_ops.library.register import register_composite
-from triton_ops.ops.pointwise.copies import to
+from triton_ops.ops.autocast import converted
 from triton_ops.ops.pointwise.entries import diagonal, entry, slopes
 from triton_ops.ops.pointwise.formulas import where
 from triton_ops.ops.pointwise.promotion import floats_only
@@ -61,21 +63,17 @@ def _by_channel(self: Tensor, weight: Tensor) -> Tensor:
     return _prelu(self, weight.view([weight.numel() if dim == 1 else 1 for dim in range(self.ndim)]))
 
 
-def _in_low_precision(self: Tensor, weight: Tensor) -> Tensor:
-    device = self.device.type
-    self, weight = (
-        to(x, torch.get_autocast_dtype(device)) if x.is_floating_point() and x.dtype != torch.float64 else x
-        for x in (self, weight)
-    )
+def _in_low_precision(device: str, *operands: Tensor) -> Tensor:
+    operands = converted(operands, device, torch.get_autocast_dtype(device))
     with torch.autocast(device, enabled=False):
-        return torch.ops.triton_ops.prelu.default(self, weight)
+        return torch.ops.triton_ops.prelu.default(*operands)
 
 
 register_composite(
     "prelu(Tensor self, Tensor weight) -> Tensor",
     _by_channel,
-    AutocastCUDA=_in_low_precision,
-    AutocastCPU=_in_low_precision,
+    AutocastCUDA=functools.partial(_in_low_precision, "cuda"),
+    AutocastCPU=functools.partial(_in_low_precision, "cpu"),
 )
 
 

@@ -5,6 +5,7 @@ import math
 import torch
 
 from triton_ops.kernels import elementary, maths
+from triton_ops.ops.autocast import promote
 from triton_ops.ops.pointwise import in_aten
 from triton_ops.ops.pointwise.entries import always, binary, in_float32, unary
 from triton_ops.ops.pointwise.formulas import Term, where
@@ -122,4 +123,5 @@ atan2, atan2_ = binary(
         lambda g, self, other: _over_squared_radius(g, -self, self, other),
     ),
     opaque=always,
+    autocast=promote,
 )
