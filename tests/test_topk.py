@@ -152,6 +152,21 @@ def test_a_larger_k_falls_back_with_the_same_ties():
         triton_ops.topk(x, 1500, out=(x[:1500], x.new_empty(1500)))
 
 
+@pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=dtypes.short_name)
+@pytest.mark.parametrize("size", [2000, 9000])
+def test_the_fallback_takes_any_nan_for_largest_and_the_zeros_for_equal(dtype, size):
+    x = torch.zeros(size, 2, dtype=dtype, device=DEVICE).t()
+    x[:, ::3], x[:, 9] = -0.0, torch.nan
+    x.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize])[:, 5] = -1  # a NaN with a sign
+    zeros = [k for k in range(size) if k not in (5, 9)]
+    with flags.override(allow_fallback=True):
+        for largest, expected in ((True, [5, 9, *zeros]), (False, [*zeros, 5, 9])):
+            values, indices = triton_ops.topk(x, size - 1, largest=largest)
+            assert indices.tolist() == [expected[:-1]] * 2
+            assert values.is_contiguous() and indices.is_contiguous()
+            assert_same(values.view(torch.uint8), x.gather(1, indices).view(torch.uint8))
+
+
 def test_nothing_to_choose():
     assert_right(rand(3, 4), 0)
     assert_right(rand(0, 4), 2)

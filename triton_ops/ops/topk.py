@@ -1,11 +1,12 @@
 """topk."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from triton_ops import _compat
+from triton_ops import _compat, dtypes
 from triton_ops.kernels import topk_plan
 from triton_ops.kernels.launch import pass_tensor
 from triton_ops.library import Op, Output, Outs, Param, Values, register
@@ -60,10 +61,12 @@ def _by_sorting(
 ) -> tuple[Tensor, ...]:
     """aten's topk does not give ties to the lowest index."""
     _check_k(self, k, wrap_dim(dim, self.ndim))
-    whole = torch.sort(self, stable=True, dim=dim, descending=largest)
-    results = [
-        (x.narrow(dim, 0, k) if self.ndim else x).clone(memory_format=torch.contiguous_format) for x in whole
-    ]
+    keys = self.detach()
+    if self.dtype in dtypes.FLOATS:  # on CUDA a long sort goes by bits, also those of NaN and -0
+        keys = (keys + 0).nan_to_num_(math.nan, math.inf, -math.inf)
+    order = torch.sort(keys, stable=True, dim=dim, descending=largest).indices
+    indices = (order.narrow(dim, 0, k) if self.ndim else order).clone(memory_format=torch.contiguous_format)
+    results = [self.gather(dim, indices), indices]
     for name, target, result in zip(("values", "indices"), out or (), results):
         check_dtype(name, target, result.dtype)
     return tuple(map(written, results, out) if out else results)
