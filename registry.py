@@ -55,11 +55,10 @@ class Entry:
         return [x[(0,) * x.ndim] if i == self.single else x for i, x in enumerate(made)]
 
 
-_DIVISION = "An integer divided by 0 is unspecified, as on CUDA."
 _DEVIATIONS = {
     "div": "Divides by a number, where eager multiplies by its inverse.",
-    "div-trunc": f"Halves round the fp32 quotient. {_DIVISION}",
-    "div-floor": f"Halves round the fp32 quotient. {_DIVISION}",
+    "div-trunc": "Halves round the fp32 quotient.",
+    "div-floor": "Halves round the fp32 quotient.",
     **dict.fromkeys(
         ("bitwise_left_shift", "bitwise_right_shift"),
         "Shifts in the promoted type, as on the CPU. On CUDA, eager takes the type of `out`.",

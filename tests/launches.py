@@ -74,6 +74,9 @@ def selections():
     )
     halves = meta(99, 64, dtype=torch.float16)
     yield "scatter_halves", launch_of("scatter_add", halves, index, halves, dim=1)
+    table = meta(10**5, 64, dtype=bf16)
+    yield "index_add_touched", launch_of("index_add", table, index[:, 0], table[:99], dim=0)
+    yield "scatter_touched", launch_of("scatter_add", table.byte(), index, table[:99].byte(), dim=0)
     yield "unfold", launch_of("unfold", meta(2, 3, 8, 8), kernel_size=3, padding=1)
     yield "fold", launch_of("fold", meta(2, 27, 64), output_size=8, kernel_size=3, padding=1)
     yield "topk_rounds", launch_of("topk", meta(999, 256, dtype=bf16), k=8)
@@ -146,6 +149,8 @@ def builds():
     yield "to", launch_of("_to_copy", meta(9, dtype=f64), dtype=torch.bool)
     for mode in (None, "floor"):
         yield f"div_{mode}", launch_of("div", meta(9), meta(9), rounding_mode=mode)
+    for name in ("rows", "tiled_odd", "narrow"):
+        yield f"divisor_{name}", launch_of("floor_divide", *(x.to(u8) for x in layouts[name]))
     yield "cat", launch_of("cat", [meta(64, 64), meta(64, 64)], dim=1).steps[0][0]
     yield "pad", launch_of("pad", meta(9, 64, 64, dtype=bf16), pad=[1, 1, 1, 1]).steps[0][0]
     yield "stack", launch_of("stack", [meta(99, dtype=torch.bool)] * 2, dim=1).steps[0][0]

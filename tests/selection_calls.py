@@ -1,7 +1,21 @@
 """A small call of each selection op, on strided operands."""
 
+import contextlib
+
 import torch
 from helpers import DEVICE, rand
+
+from triton_ops import flags
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        with flags.override(allow_fallback=True):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def indices(size, *shape, dtype=torch.int64):

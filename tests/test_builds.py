@@ -75,6 +75,8 @@ def test_ahead_of_time(target):
     assert built["norm_slope_double"]["signature"][4][1] == "i64"
     assert not built["reduce_norm_double"]["has_fp32"] and not built["norm_slope_double"]["has_fp32"]
     assert built["reduce_norm_last"]["starts_early"] == (target == "sm90")
+    assert all(built[f"divisor_{name}"]["asserts"] for name in ("rows", "tiled_odd", "narrow"))
+    assert not built["div_floor"]["asserts"]
     assert built["dense"]["grid_dims"] == (["x", "y"] if target == "gfx942" else ["x"])
     if target == "gfx942":
         assert set(built["scan"]["past_caches"]) == {"load"}, "a cached line would be polled for ever"

@@ -1,16 +1,24 @@
 """gather, index_select, scatter_add and index_add."""
 
+import contextlib
+import functools
+
 import pytest
 import torch
-from helpers import DEVICE, assert_same, paths_taken, rand, run_python, tensor
+from extremes import _on_the_cpu as on_the_cpu, run
+from helpers import DEVICE, QUICKLY, assert_same, paths_taken, rand, run_python, tensor
 from hypothesis import given, settings, strategies as st
+from launches import launch_of, meta
 from layouts import GUARD, shapes, views
-from selection_calls import indices
+from selection_calls import deterministic, indices
+from torch.autograd import gradcheck, gradgradcheck
 
 import triton_ops
 from triton_ops import dtypes, flags
+from triton_ops.kernels import scatter_plan
+from triton_ops.library import execute
 
-bf16 = torch.bfloat16
+bf16, f64 = torch.bfloat16, torch.float64
 
 
 def small(view, dtype):
@@ -54,9 +62,103 @@ def test_whole_rows_move_in_vectors():
     assert paths_taken() == {"rows, 32-bit"}
 
 
-def test_many_terms_for_one_place_add_up_in_fp32():
-    ones = torch.ones(3000, dtype=bf16, device=DEVICE)
-    assert triton_ops.scatter_add(tensor([0, 5], bf16), 0, ones.long() * 0, ones).tolist() == [3008, 5]
+@pytest.fixture(params=["whole table", "touched slots"])
+def widening(request, monkeypatch):
+    if request.param == "touched slots":
+        monkeypatch.setattr(scatter_plan, "SPARE_SLOTS", -(2**40))
+    monkeypatch.setattr(execute, "_routines", {})
+
+
+@pytest.mark.parametrize("dtype", dtypes.HALVES, ids=dtypes.short_name)
+@pytest.mark.parametrize("way", ["kernel", "fallback", "deterministic"])
+def test_halves_do_not_round_after_each_term(dtype, way, widening):
+    device = "cpu" if way == "fallback" else DEVICE
+    x, ones = torch.zeros(20_000, dtype=dtype, device=device), torch.ones(4096, dtype=dtype, device=device)
+    index, expected = ones.long(), x.index_fill(0, ones[:1].long(), 4096)
+    with {"kernel": contextlib.nullcontext, "fallback": on_the_cpu, "deterministic": deterministic}[way]():
+        for add, read in (("index_add", "index_select"), ("scatter_add", "gather")):
+            new, in_place, read = (getattr(triton_ops, name) for name in (add, add + "_", read))
+            assert_same(new(x, 0, index, ones), expected)
+            assert_same(in_place(x.clone(), 0, index, ones), expected)
+            assert_same(new(x, 0, index, ones, out=x + 1), expected)
+            assert_same(torch.vmap(new, (0, None, None, None))(x[None], 0, index, ones)[0], expected)
+            assert_same(torch.func.vjp(lambda x, f=read: f(x, 0, index), x)[1](ones)[0], expected)
+
+
+def test_gradients_that_aten_scatters_do_not_round_after_each_term():
+    x, ones = tensor([[0, 0]], bf16).requires_grad_(), torch.ones(1, 4096, dtype=bf16, device=DEVICE)
+    with flags.override(allow_fallback=True):
+        gathered = triton_ops.gather(x, 1, ones.long(), sparse_grad=True)
+        padded = triton_ops.pad(x, (0, 4094), "replicate")
+    (sparse,) = torch.autograd.grad(gathered, x, ones)
+    assert sparse.is_sparse and sparse.to_dense().tolist() == [[0, 4096]]
+    assert torch.autograd.grad(padded, x, ones)[0].tolist() == [[1, 4096]]
+
+
+@pytest.mark.parametrize("way", ["kernel", "fallback"])
+def test_alpha_times_a_half_is_not_rounded_to_a_half(way):
+    def add(x, source, alpha):
+        return triton_ops.index_add(x, 0, x.new_zeros(1, dtype=int), source, alpha=alpha)
+
+    cases = [(-60000, 40000, 3, 60000), (-3072, 1025, 3, 3)]
+    for x, source, alpha, expected in cases:
+        operands = [tensor([[each]], torch.float16) for each in (x, source)]
+        for function in (
+            functools.partial(add, alpha=alpha),
+            torch.vmap(functools.partial(add, alpha=alpha)),
+        ):
+            assert run(way, function, operands)[0].item() == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int16, bf16], ids=dtypes.short_name)
+@pytest.mark.parametrize("terms", [40, 300])
+def test_touched_slots_give_what_the_whole_table_does(dtype, terms, widening):
+    """300 positions do not fit into an int8's slot."""
+    buffer, source = indices(3, 9, 14).to(dtype), indices(2, terms, 6).to(dtype)
+    for add, index in (
+        ("index_add_", indices(7, terms)),
+        ("scatter_add_", indices(7, terms, 5, dtype=torch.int32)),
+        ("scatter_add_", indices(7, terms, 1).expand(terms, 6)),
+    ):
+        found, expected = buffer.clone(), buffer.long()
+        getattr(triton_ops, add)(found[1:8, 2::2], 0, index, source)
+        getattr(expected[1:8, 2::2], add)(0, index.long(), source.long())
+        assert_same(found, expected.to(dtype))
+
+
+def test_few_terms_take_little_scratch():
+    table, rows = meta(2**17, 4096, dtype=bf16), meta(100, 4096, dtype=bf16)
+    for name, index in (("index_add", meta(100, dtype=int)), ("scatter_add", meta(100, 4096, dtype=int))):
+        plan = launch_of(name, table, index, rows, dim=0)
+        assert sum(size * dtype.itemsize for size, dtype in plan.temporaries) <= 7 * rows.nbytes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3000, 512), (70_000,)], ids=str)
+def test_many_programs_agree_on_the_places_of_touched_slots(shape):
+    x, source = indices(9, 2**24).to(bf16).view(-1, *shape[1:]), indices(2, *shape).to(bf16)
+    for add, index in (("index_add", indices(999, shape[0])), ("scatter_add", indices(999, *shape))):
+        expected = getattr(torch, add)(x.float(), 0, index, source.float()).to(bf16)
+        assert_same(getattr(triton_ops, add)(x, 0, index, source), expected)
+    assert paths_taken() == {"touched slots, 32-bit"}
+
+
+def test_a_source_larger_than_the_index_gets_a_gradient_of_its_shape():
+    def add(x, source, index):
+        return triton_ops.scatter_add(x, -1, index, source)
+
+    x, source = rand(1, 2, dtype=f64).requires_grad_(), rand(2, 3, dtype=f64).requires_grad_()
+    (found,) = torch.autograd.grad(add(x, source, tensor([[1, 1]])), source, tensor([[5, 7]], f64))
+    assert found.tolist() == [[7, 7, 0], [0, 0, 0]]
+    for table, terms, index in (
+        (x, source, tensor([[1]])),
+        (x, source, indices(1, 0)),
+        (x[0], source[0], tensor(1)),
+        (x[0], source[0, 0], tensor([1])),
+    ):
+        function = functools.partial(add, index=index)
+        assert gradcheck(function, (table, terms), check_forward_ad=True, fast_mode=True)
+        assert gradgradcheck(lambda *operands, f=function: f(*operands) ** 2, (table, terms), **QUICKLY)
 
 
 def test_alpha_is_a_double():
@@ -74,8 +176,7 @@ def test_alpha_for_integers():
 
 @pytest.mark.parametrize("dtype", dtypes.HALVES, ids=dtypes.short_name)
 @pytest.mark.parametrize("width", [64, 7])
-def test_few_half_terms_with_repeated_indices(dtype, width):
-    """On a GPU these take the half types' own atomics."""
+def test_few_half_terms_with_repeated_indices(dtype, width, widening):
     x, index, source = (
         rand(99, width, dtype=dtype).round(),
         indices(5, 40),
@@ -87,19 +188,14 @@ def test_few_half_terms_with_repeated_indices(dtype, width):
 def test_deterministic_algorithms_are_honoured():
     x, index, source = rand(4), indices(4, 5000), rand(5000)
     triton_ops.scatter_add(x, 0, index, source)  # a cached plan must not outlast the switch
-    torch.use_deterministic_algorithms(True)
-    try:
-        with flags.override(allow_fallback=True):
-            for add in ("scatter_add", "index_add"):
-                assert_same(
-                    getattr(triton_ops, add)(x, 0, index, source), getattr(torch, add)(x, 0, index, source)
-                )
+    with deterministic():
+        for add in ("scatter_add", "index_add"):
+            expected = getattr(torch, add)(x.double(), 0, index, source.double()).float()
+            assert_same(getattr(triton_ops, add)(x, 0, index, source), expected)
         assert_same(
             triton_ops.scatter_add(index[:4], 0, index, index), index[:4].scatter_add(0, index, index)
         )
         triton_ops.topk(source.requires_grad_(), 3).values.sum().backward()
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert {row.why for row in triton_ops.report().rows if row.where == "aten"} == {
         "deterministic algorithms"
     }
@@ -134,8 +230,7 @@ def test_vmap_over_the_index():
 
 
 @pytest.mark.parametrize("dtype", dtypes.HALVES, ids=str)
-def test_adding_to_a_half_leaves_its_neighbour_alone(dtype):
-    """On a GPU the two are added to as a pair."""
+def test_adding_to_a_half_leaves_its_neighbour_alone(dtype, widening):
     x = tensor([[1, -0.0, 2, torch.inf], [torch.finfo(dtype).tiny / 4, 3, 0, 4]], dtype)
     index, terms = tensor([[0, 2], [3, 1]]), tensor([[5, 6], [7, 8]], dtype)
     found, expected = (
@@ -143,12 +238,3 @@ def test_adding_to_a_half_leaves_its_neighbour_alone(dtype):
         x.float().scatter_add(1, index, terms.float()),
     )
     assert_same(found.view(torch.int16), expected.to(dtype).view(torch.int16))
-
-
-@pytest.mark.parametrize("dtype", dtypes.HALVES, ids=str)
-def test_the_last_of_an_odd_number_of_halves_has_no_neighbour(dtype):
-    buffer, index = torch.full((4100,), -0.0, dtype=dtype, device=DEVICE), indices(4099, 4099)
-    index[[0, 5, 4097]] = 4098
-    triton_ops.scatter_add_(buffer[:-1], 0, index, torch.ones(4099, dtype=dtype, device=DEVICE))
-    assert_same(buffer[:-1], index.bincount().to(dtype))
-    assert buffer[-1].view(torch.int16) == -(2**15)

@@ -21,7 +21,7 @@ OVERLOADS = [overload for caller in REGISTERED.values() for overload in caller.o
 
 # The files of these families check them.
 OWN_ARGUMENTS = {entry.name for entry in (*registry.SELECTIONS, *registry.LAYOUTS, registry.TOTAL_NORM)}
-OWN_ARGUMENTS |= {"_scatter", "_unpack", "_derivative"}
+OWN_ARGUMENTS |= {"_scatter", "_scaled_scatter_add", "_unpack", "_derivative"}
 OWN_ARGUMENTS |= {name for name, caller in REGISTERED.items() if isinstance(caller.op, NormalisingOp)}
 # These register just as the sample of their family does. test_pointwise_tracing.py traces each.
 ALIKE = {entry.name for entry in registry.POINTWISE} - {entry.name for entry in registry.ENGINE_SAMPLE}

@@ -27,11 +27,18 @@ from triton_ops._compat.compiler import (
     inductor_settings,
     key_trace_on,
     known_true,
+    require,
     reset_cuda_graphs,
     size_hint,
     specialise_trace_on,
 )
-from triton_ops._compat.device import current_device, current_stream, empty_on_current_device, stall_device
+from triton_ops._compat.device import (
+    assert_on_device,
+    current_device,
+    current_stream,
+    empty_on_current_device,
+    stall_device,
+)
 from triton_ops._compat.dispatcher import (
     BOOL_ARITHMETIC_ERROR,
     PLAIN_KEYSETS,
@@ -104,6 +111,7 @@ __all__ = [
     "apply_in_float64",
     "apply_single_level",
     "arguments_of",
+    "assert_on_device",
     "associative_scan",
     "autocast_devices",
     "autograd_modes",
@@ -151,6 +159,7 @@ __all__ = [
     "register_dtensor_rule",
     "register_fake",
     "replicates_implicitly",
+    "require",
     "reset_cuda_graphs",
     "set_autograd_modes",
     "shares_storage",

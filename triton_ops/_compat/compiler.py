@@ -119,3 +119,8 @@ def specialise_trace_on(module: Any, attribute: str) -> None:
         _guard_constant(
             _torch._dynamo.source.AttrSource(translator.import_source(module.__name__), attribute)
         )
+
+
+def require(condition: Any, message: str) -> None:
+    """Raises RuntimeError. A condition on symbols becomes a guard, or an assertion in the graph."""
+    _torch._check(condition, lambda: message)

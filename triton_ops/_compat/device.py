@@ -22,3 +22,8 @@ empty_on_current_device: Callable[..., Tensor] = getattr(_C._dynamo.guards, "_em
 
 def stall_device(cycles: int) -> None:
     _torch.cuda._sleep(cycles)
+
+
+def assert_on_device(holds: Tensor, message: str) -> None:
+    """Without waiting for it."""
+    _torch._assert_async(holds, message)

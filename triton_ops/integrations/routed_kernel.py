@@ -37,6 +37,8 @@ def label(twin: Twin) -> str:
 def _under_label(overload: Overload, name: str) -> Overload:
     relabelled = copy.copy(overload)
     relabelled.name, relabelled.counts_versions = name, False
+    relabelled.op = copy.copy(overload.op)
+    relabelled.op.strict = False
     return relabelled
 
 

@@ -25,7 +25,6 @@ from triton_ops.kernels.axis import (
 from triton_ops.kernels.blocks import Blocks, masked_indices, share
 from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.launch import (
-    TRITON_TYPES,
     VECTOR_BYTES,
     WARP,
     Launch,
@@ -37,7 +36,8 @@ from triton_ops.kernels.launch import (
 from triton_ops.kernels.numerics import convert, from_word
 from triton_ops.kernels.tiling import sooner
 
-Action = Literal["gather", "store", "add"]
+Action = Literal["gather", "store", "add", "claim", "read_claim"]
+"""A claim is the offset in the plain tensor, kept as the bits of the table's element."""
 
 WARPS = 8
 THREAD_ELEMENTS = 16  # a program then meets much of a row, and finds it in the L1 cache
@@ -46,7 +46,6 @@ SCATTERED_ELEMENTS = 4  # otherwise many threads hide the waits best
 ROW_WARPS = 4  # where whole vectors move
 ROW_VECTORS = 4
 INDEX_VECTOR = 4
-VECTOR_ATOMICS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Recipe(NamedTuple):
@@ -54,25 +53,7 @@ class Recipe(NamedTuple):
 
     action: Any
     vectors: Any  # for the plain tensor, the table and the index
-    scale: Any  # the type in which to multiply by the last operand, a number; or None
-    in_pairs: Any  # single halves are added to, in a table that is aligned and has no gaps
-
-
-@jit
-def _add_in_pairs(table: tl.tensor, terms: tl.tensor, mask: tl.tensor) -> None:
-    """The GPU adds to a single half by compare and swap, but to a pair at once. The neighbour gets -0."""
-    address = table.to(tl.int64)
-    bits = terms.to(tl.uint16, bitcast=True).to(tl.uint32)
-    pair = tl.where((address & 2) != 0, bits << 16 | 0x8000, bits | 0x80000000)
-    add: tl.constexpr = "@p red.global.add.noftz." + ("bf16x2" if terms.dtype == tl.bfloat16 else "f16x2")
-    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; " + add + " [$1], $2; }"
-    tl.inline_asm_elementwise(code, "=r,l,r,r", [address & -4, pair, mask.to(tl.int32)], tl.int32, False, 1)
-
-
-@jit
-def _add_to_one(place: tl.tensor, terms: tl.tensor, mask: tl.tensor) -> None:
-    total, count = tl.sum(tl.where(mask, terms, 0).to(tl.float32)), tl.sum(mask.to(tl.int32))
-    tl.atomic_add(place, total.to(terms.dtype), count > 0, sem="relaxed")
+    scaled: Any  # whether to multiply the terms by the last operand, a number
 
 
 @jit
@@ -83,7 +64,6 @@ def _block(
     axis: Axis,
     size: tl.tensor,
     stride: tl.tensor,
-    odd_last: tl.tensor,
     recipe: Recipe,
 ) -> None:
     at = offsets(place, axis)
@@ -91,25 +71,23 @@ def _block(
     valid = (index >= 0) & (index < size)
     inside = valid if mask is None else valid & mask
     plain = in_vectors(operands[0], at[0], recipe.vectors[0])
-    in_table = at[1] + index.to(place.dtype) * stride
-    table = in_vectors(operands[1], in_table, recipe.vectors[1])
+    table = in_vectors(operands[1], at[1] + index.to(place.dtype) * stride, recipe.vectors[1])
+    element: tl.constexpr = operands[1].dtype.element_ty
+    width: tl.constexpr = element.primitive_bitwidth
+    bits: tl.constexpr = tl.uint8 if width == 8 else tl.uint16 if width == 16 else tl.uint32
     if recipe.action == "gather":
-        tl.store(plain, tl.load(table, inside), mask)
+        tl.store(plain, convert(tl.load(table, inside), operands[0].dtype.element_ty), mask)
     elif recipe.action == "store":
         tl.store(table, tl.load(plain, mask), inside)
+    elif recipe.action == "claim":
+        tl.store(table, at[0].to(bits).to(element, bitcast=True), inside)
+    elif recipe.action == "read_claim":
+        tl.store(plain, tl.load(table, inside).to(bits, bitcast=True).to(tl.int32), mask)
     else:
-        terms = tl.load(plain, mask)
-        if recipe.scale is not None:
-            number = from_word(operands[3], tl.float64 if recipe.scale.is_floating() else tl.int64)
-            terms = convert(terms, recipe.scale) * number.to(recipe.scale)
-        terms = convert(terms, operands[1].dtype.element_ty)
-        if not _compat.INTERPRETING and recipe.in_pairs and _compat.compiling_ptx():
-            if odd_last is not None:
-                _add_to_one(operands[1] + odd_last, terms, inside & (in_table == odd_last))
-                inside &= in_table != odd_last
-            _add_in_pairs(table, terms, inside)
-        else:
-            tl.atomic_add(table, terms, inside, sem="relaxed")
+        terms = convert(tl.load(plain, mask), element)
+        if recipe.scaled:
+            terms *= from_word(operands[3], tl.float64 if element.is_floating() else tl.int64).to(element)
+        tl.atomic_add(table, terms, inside, sem="relaxed")
     if not _compat.INTERPRETING:  # there the host has looked. Last, because it holds a barrier
         tl.device_assert(valid, "triton_ops: index out of bounds")
 
@@ -122,20 +100,19 @@ def indexing_kernel(
     axis: Axis,
     size: tl.tensor,
     stride: tl.tensor,
-    odd_last: tl.tensor,
     blocks: Blocks,
 ) -> None:
-    """`operands` are the plain tensor, the table and the index. `odd_last` is any place without a pair."""
+    """`operands` are the plain tensor, the table and the index."""
     if program_id() < axis.size // blocks.whole:
         start = program_id().to(index_type) * blocks.whole
-        _block(operands, start + tl.arange(0, blocks.whole), None, axis, size, stride, odd_last, recipe)
+        _block(operands, start + tl.arange(0, blocks.whole), None, axis, size, stride, recipe)
     else:
         place = masked_indices(axis.size, blocks, index_type)
-        _block(operands, place, place < axis.size, axis, size, stride, odd_last, recipe)
+        _block(operands, place, place < axis.size, axis, size, stride, recipe)
 
 
 def plan(
-    action: Action, plain: Stream, table: Stream, index: Stream, dim: int, scale: torch.dtype | None = None
+    action: Action, plain: Stream, table: Stream, index: Stream, dim: int, scaled: bool = False
 ) -> Launch:
     """All have one rank, of at least 1. The index broadcasts to `plain`, which is not empty."""
     shape, size, stride = plain.layout.shape, table.layout.shape[dim], table.layout.strides[dim]
@@ -143,7 +120,8 @@ def plan(
     dims = list(
         map(iterator.Dim, shape, zip(plain.layout.strides, around.strides, index.layout.broadcast_to(shape)))
     )
-    if action != "gather" and math.prod(index.layout.shape) == shape[dim]:  # scattered atomics cost most
+    writes = action not in ("gather", "read_claim")
+    if writes and math.prod(index.layout.shape) == shape[dim]:  # scattered atomics cost most
         by_table = sorted(range(len(dims)), key=table.layout.strides.__getitem__)
         walk = sooner(iterator.coalesce([dims[d] for d in by_table]), 0)
     elif any(each.size > 1 and not each.strides[0] for each in dims):
@@ -161,33 +139,26 @@ def plan(
     whole_rows = (
         bool(walk) and walk[0].strides[2] == 0 and walk[0].size % vector == 0 and stride % vector == 0
     )
-    whole_rows &= action != "add" or table.dtype in VECTOR_ATOMICS
+    whole_rows &= action != "add" or table.dtype == torch.float32  # the only vector atomics that we use
     vectors = tuple(
         vector if stream.aligned and moves_in_vectors(walk, i, vector) and (i != 1 or whole_rows) else 1
         for i, stream in enumerate((plain, table, index))
     )
-    if (whole_rows and vectors[1] == 1) or (action != "gather" and vectors[1] == 1):
+    if (whole_rows and vectors[1] == 1) or (writes and vectors[1] == 1):
         vectors = (1, 1, 1)  # neighbouring threads then meet neighbours in the table
     rereads = action == "gather" and stride == 1 and size * table.dtype.itemsize in CACHED_ROW_BYTES
     warps, elements = WARPS, max(*vectors, THREAD_ELEMENTS if rereads else SCATTERED_ELEMENTS)
     if vectors[1] > 1:
         warps, elements = ROW_WARPS, ROW_VECTORS * vector
     programs, blocks = share(iterator.count(walk), warps * WARP * elements)
-    adds_single_halves = action == "add" and table.dtype.itemsize == 2 and vectors[1] == 1
-    in_pairs = adds_single_halves and table.aligned and table.layout.is_dense
+    operands = tuple(pointer(stream.dtype) for stream in (plain, table, index))
     args = (
-        (*(pointer(stream.dtype) for stream in (plain, table, index)), *[Runtime("i64")] * bool(scale)),
-        Recipe(
-            action,
-            (*vectors[:2], min(vectors[2], VECTOR_BYTES // index.dtype.itemsize)),
-            scale and TRITON_TYPES[scale],
-            in_pairs,
-        ),
+        (*operands, Runtime("i64")) if scaled else operands,
+        Recipe(action, (*vectors[:2], min(vectors[2], VECTOR_BYTES // index.dtype.itemsize)), scaled),
         index_type(bits),
         make_axis(walk, bits, [1, 1, 1], max(vectors), vectors[1]),
         integer(size, bits),
         integer(stride, bits),
-        integer(table.layout.span - 1, bits) if in_pairs and table.layout.span % 2 else None,
         blocks,
     )
     path = f"{'rows' if vectors[1] > 1 else 'elements'}, {bits}-bit"

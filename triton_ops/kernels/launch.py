@@ -104,15 +104,6 @@ def processor_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
 
 
-def has_half_atomics(dtype: torch.dtype, device: torch.device) -> bool:
-    """On AMD, and for bf16 before sm90, Triton 3.6 emulates them with code that it never finishes."""
-    if _compat.INTERPRETING or torch.version.hip:
-        return False
-    if dtype != torch.bfloat16:
-        return dtype == torch.float16
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
-
-
 POISON = 77
 poisoned = False
 

@@ -13,7 +13,7 @@ from triton_ops.kernels.blocks import Blocks, masked_indices
 from triton_ops.kernels.grid import program_id
 from triton_ops.kernels.interleave import regroup
 from triton_ops.kernels.numerics import convert, from_word
-from triton_ops.kernels.program import Program, run
+from triton_ops.kernels.program import Program, check, run
 
 
 class Access(NamedTuple):
@@ -59,6 +59,7 @@ def _flat_block(operands: tl.tuple, program: Program, index: tl.tensor, mask: tl
     results = run(program, inputs, index.shape)
     for k in tl.static_range(len(results)):
         _write(operands[k], at[k], results[k], mask)
+    check(program, inputs, mask)
 
 
 @jit
@@ -168,6 +169,7 @@ def tiled_kernel(
     for k in tl.static_range(len(results)):
         at = _ravel(at_batch[k] + at_row[k][:, None] + at_column[k][None, :], vectorised[k])
         _write(operands[k], at, _ravel(results[k], vectorised[k]), _ravel(mask, vectorised[k]))
+    check(program, inputs, mask)
 
 
 @jit
@@ -206,3 +208,4 @@ def narrow_kernel(
         results = run(program, inputs, index.shape)
         for k in tl.static_range(len(results)):
             _write(operands[k], at[k] + c * steps[k].to(index_type), results[k], mask)
+        check(program, inputs, mask)

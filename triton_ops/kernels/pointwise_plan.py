@@ -97,7 +97,9 @@ class _Job:
             ),
         )
         shared = (operands, self.program, access, index_type(bits))
-        return Launch(kernel, programs, warps, (*shared, *args), f"{path}, {bits}-bit")
+        return Launch(
+            kernel, programs, warps, (*shared, *args), f"{path}, {bits}-bit", asserts=self.program.divides
+        )
 
     def flat(self) -> Launch:
         operands = range(len(self.streams))

@@ -28,6 +28,7 @@ class Program(NamedTuple):
     steps: Any
     results: Any  # for each output, a value as `picks` count them
     types: Any  # for each output, the type to which that value is rounded first
+    divides: Any = False  # whether to assert that the first step's second input is not 0
 
 
 def triton_types(dtypes: Sequence[torch.dtype]) -> tuple[Any, ...]:
@@ -84,3 +85,11 @@ def run(program: Program, inputs: tl.tuple, shape: tl.constexpr) -> tl.tuple:
     for k in tl.static_range(len(program.results)):
         results += (tl.broadcast_to(convert(values[program.results[k]], program.types[k]), shape),)
     return results
+
+
+@jit
+def check(program: Program, inputs: tl.tuple, mask: tl.tensor) -> None:
+    """To come after the stores, because it holds a barrier."""
+    if program.divides:
+        usable = convert(inputs[1], program.steps[0].types[1]) != 0
+        tl.device_assert(usable if mask is None else usable | ~mask, "triton_ops: ZeroDivisionError")

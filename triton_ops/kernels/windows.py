@@ -107,17 +107,24 @@ def fold_kernel(
     to, source, row, column = offsets(index, axis)
     exists = index < axis.size
     total = tl.zeros((block,), sum_type)
+    scaled = tl.zeros((block,), sum_type)  # for where a partial sum overflows
+    may_overflow: tl.constexpr = sum_type.is_floating() and operands[0].dtype.element_ty != tl.float16
     down = turns[0] * 0
     while down < turns[0]:
         at_row, in_row = _cover(row, down, sides[0], strides[0], dilated)
         along = turns[1] * 0
         while along < turns[1]:
             at, covers = _cover(column, along, sides[1], strides[1], dilated)
-            total += convert(
+            term = convert(
                 tl.load(operands[1] + (source + at_row + at), exists & in_row & covers, 0), sum_type
             )
+            total += term
+            if may_overflow:
+                scaled += term * 2.0**-64
             along += 1
         down += 1
+    if may_overflow:
+        total = tl.where(tl.abs(total) < float("inf"), total, scaled * 2.0**64)
     tl.store(operands[0] + to, convert(total, operands[0].dtype.element_ty), exists)
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from triton_ops import _compat
 from triton_ops.library.op import Outs, Values
 
 
@@ -38,3 +39,8 @@ def check_dtype(name: str, out: Tensor, dtype: torch.dtype) -> None:
 def check_cast(dtype: torch.dtype, out: Tensor) -> None:
     if not torch.can_cast(dtype, out.dtype):
         raise RuntimeError(f"result type {dtype} can't be cast to the desired output type {out.dtype}")
+
+
+def is_on_host(x: Tensor) -> bool:
+    """Whether its elements can be looked at without making a GPU's queue run dry."""
+    return x.is_cpu or _compat.INTERPRETING

@@ -69,7 +69,7 @@ def prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
         return _resizing(overload, outputs)
     on_cpu = outputs[0].device.type == "cpu" and not _compat.INTERPRETING
     if reason := ON_THE_CPU if on_cpu else overload.op.declines(values):
-        return _in_aten(overload, reason, _guard(overload, values, outs), outputs)
+        return _in_aten(overload, reason, values, outs, outputs)
     if not flags.use_stride_compute_kernel:
         if not all(value.is_contiguous() for value in values + outs if isinstance(value, Tensor)):
             return _staging(overload, values, outs)
@@ -82,10 +82,12 @@ def _guard(overload: Overload, values: Values, outs: Outs) -> Callable[[Values, 
     return writes.guard(overload.name, values, outs, overload.op.writable_operands)
 
 
-def _in_aten(
-    overload: Overload, why: str, check: Callable[[Values, Outs], None], outputs: Sequence[Output]
-) -> Routine:
+def _in_aten(overload: Overload, why: str, values: Values, outs: Outs, outputs: Sequence[Output]) -> Routine:
+    check, checks = _guard(overload, values, outs), overload.op.checks(values)
+
     def routine(values: Values, outs: Outs) -> Any:
+        for position, check_value in checks:
+            check_value(values[position])
         check(values, outs)
         ledger.count_fallback(overload.name, why)
         result = overload.call_formula(values, outs)
@@ -153,7 +155,7 @@ def _counting(overload: Overload, run: Callable[..., Tensor], path: str) -> Rout
 
 
 def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence[Output]) -> Routine:
-    check = _guard(overload, values, outs)
+    check, checks = _guard(overload, values, outs), overload.op.checks(values)
     in_place, counts_versions = overload.form == "in_place", overload.counts_versions
     targets = [
         Output(layout_of(out), out.dtype, out.device, is_aligned(out), in_place) for out in outs
@@ -176,6 +178,8 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
         if index is not None and _compat.current_device() != index:
             with torch.cuda.device(index):
                 return routine(values, outs)
+        for position, check_value in checks:
+            check_value(values[position])
         inputs = [encode(values[position]) for position, encode in feeds]
         if outs:
             check(values, outs)

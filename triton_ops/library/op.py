@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -55,6 +56,10 @@ Feeds = Sequence[tuple[int, Callable[[Any], Any]]]
 """For each kernel operand after the outputs: which value it comes from, and how to encode that."""
 
 
+Checks = Sequence[tuple[int, Callable[[Any], None]]]
+"""Positions among the values, each with a function that raises if that one is bad."""
+
+
 class Plan(NamedTuple):
     launch: Launch | Stages
     feeds: Feeds
@@ -66,7 +71,15 @@ def layout_of(operand: Any) -> Layout:
 
 def contiguous_layout(shape: Sequence[int]) -> Layout:
     """A meta tensor knows the strides of sizes that depend on data, too."""
+    check_size(shape)
     return layout_of(torch.empty(shape, device="meta"))
+
+
+def check_size(shape: Sequence[int], strides: Sequence[int] = ()) -> None:
+    """Past 64 bits, torch would raise a TypeError about one of its own arguments."""
+    sizes = [size for size in shape if type(size) is int]
+    if max([math.prod(sizes), *sizes, *(each for each in strides if type(each) is int)]) >= 2**63:
+        raise RuntimeError(f"a result of size {list(shape)} overflows 64 bits")
 
 
 def stream_of(x: Tensor | Output, least_rank: int = 0) -> Stream:
@@ -113,6 +126,8 @@ class Op(ABC):
 
     Fallbacks and torch.compile run it. It gets the arguments of `reference`, but never `out`.
     """
+    formula_in_place: Callable[..., Tensor] | None = None
+    """For an op that changes only a part of its first operand."""
     in_place: Callable[..., Tensor] | None = None
     """aten's in-place form, if it has one. Ours takes its name."""
     has_out: bool = False
@@ -137,6 +152,8 @@ class Op(ABC):
     """Whether new outputs follow the operands' strides, so that they depend on the flag."""
     batched_as: Callable[..., Any] | None = None
     """For an op that cannot be told to leave a dim alone: what vmap calls with the result of `batch`."""
+    strict: bool = True
+    """Whether to refuse elements that aten takes on CUDA, such as divisors of 0. Routed calls do not."""
     autocast: Callable[[Values, str], Values] | None = None
     """What autocast does to the arguments, on each type of device whose list in torch has the op."""
     autocast_as: str = ""
@@ -200,6 +217,20 @@ class Op(ABC):
 
         The shapes of `outs` are the library's concern.
         """
+
+    def checks(self, values: Values) -> Checks:
+        """For what `describe` cannot see: numbers and elements. Each call runs them before it writes."""
+        return ()
+
+    def check_numbers(self, values: Values) -> None:
+        """For tensors without data."""
+        for position, check in self.checks(values):
+            if not isinstance(values[position], Tensor):
+                check(values[position])
+
+    def checks_elements(self, values: Values) -> bool:
+        """Whether this call has elements to be `strict` about, which Inductor would leave unchecked."""
+        return False
 
     def describe_unknown_sizes(self, values: Values) -> tuple[Output, ...]:
         """Where sizes depend on data, so that we cannot order strides. Nothing leaves it to `reference`."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from triton_ops.library.op import REQUIRED, Op, Output, Outs, Values
+from triton_ops.library.op import REQUIRED, Op, Output, Outs, Values, check_size
 
 Form = Literal["new", "in_place", "out"]
 Bound = tuple["Overload", Values, Outs]
@@ -93,7 +93,10 @@ class Overload:
 
     def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         try:
-            return self.op.describe(values, outs)
+            outputs = self.op.describe(values, outs)
+            for output in outputs:
+                check_size(*output.layout)
+            return outputs
         except (RuntimeError, IndexError, ValueError) as error:
             error.args = (f"triton_ops.{self.op.name.strip('_')}: {error}",)
             raise
@@ -123,6 +126,8 @@ class Overload:
         if not (self.op.formula and self.has_formula(values, outs)):
             return self.call_aten(values, outs)
         operands, params = self._for_aten(self.op.values_for(values, outs))
+        if self.op.formula_in_place and self.form == "in_place":
+            return self.op.formula_in_place(*operands, **params)
         result = self.op.formula(*operands, **params)
         return as_result(list(map(Tensor.copy_, outs, as_tensors(result)))) if outs else result
 

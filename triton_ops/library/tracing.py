@@ -40,6 +40,7 @@ def _describe(overload: Overload, values: Values, outs: Outs) -> Sequence[Output
         if any(_compat.has_data_dependent_size(x) for x in values + outs if isinstance(x, Tensor)):
             return op.describe_unknown_sizes(values)
     outputs = overload.describe(values, outs)
+    op.check_numbers(values)
     writes.fit(overload.name, values, outs, outputs)
     return outputs
 
@@ -77,7 +78,7 @@ def decompose(
     if any(map(_compat.is_dtensor_type, types)):  # we are called again for the shards
         return NotImplemented
     overload, values, outs = registered.bind(tuple(args), kwargs)
-    decomposes = overload.op.decomposes(values)
+    decomposes = overload.op.decomposes(values) and not overload.op.checks_elements(values)
     if not (decomposes or outs):
         return mode.__torch_dispatch__(op, types, args, kwargs)
     with mode:

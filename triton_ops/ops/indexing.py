@@ -1,7 +1,6 @@
 """gather and index_select, and scatter_add and index_add, which are their gradients."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,20 +10,23 @@ from torch import Tensor
 
 from triton_ops import _compat, dtypes, ledger
 from triton_ops.iterator import Layout
-from triton_ops.kernels import indexing, pointwise_plan
-from triton_ops.kernels.launch import Launch, Stages, Stream, has_half_atomics, pass_tensor, wrap
+from triton_ops.kernels import indexing, scatter_plan
+from triton_ops.kernels.launch import pass_tensor, wrap
 from triton_ops.kernels.numerics import double_bits
-from triton_ops.kernels.program import copying
-from triton_ops.kernels.states import accumulator
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.batching import batch_first_in_all
 from triton_ops.library.caller import Caller, as_number
-from triton_ops.library.checks import check_dtype, one_device, wrap_dim
-from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.checks import check_dtype, is_on_host, one_device, wrap_dim
+from triton_ops.library.derivatives import Derivatives, PerOperand, Saved, Tensors
 from triton_ops.library.frame import Frame
-from triton_ops.library.op import Plan, contiguous_layout, stream_of
+from triton_ops.library.op import Checks, Plan, contiguous_layout, stream_of
+from triton_ops.library.register import REGISTERED
+from triton_ops.ops import sums_in_aten
 from triton_ops.ops.autocast import promote
+from triton_ops.ops.moving import pad
 from triton_ops.ops.pointwise.arithmetic import mul
+from triton_ops.ops.pointwise.promotion import range_of
+from triton_ops.ops.pointwise.refusals import number_check
 
 _DIM = Param("dim", "int", keyword_only=False)
 
@@ -49,20 +51,15 @@ def _check_within(index: Tensor, name: str, other: Tensor, but: int | None) -> N
             )
 
 
-def _alpha_as(dtype: torch.dtype, alpha: Any) -> Any:
-    """As eager converts it."""
-    if not dtypes.is_integral(dtype):
-        return alpha
-    low, high = dtypes.number_range(dtype)
-    if not low <= alpha <= high:
-        raise RuntimeError(
-            f"triton_ops.index_add: alpha={alpha} cannot be converted to {dtype} without overflow"
-        )
-    return int(bool(alpha) if dtype == torch.bool else alpha)
-
-
 def _alpha_word(dtype: torch.dtype, alpha: Any) -> int:
-    return double_bits(alpha) if dtype.is_floating_point else wrap(_alpha_as(dtype, alpha), 64)
+    """As eager converts it."""
+    if dtype.is_floating_point:
+        return double_bits(alpha)
+    return wrap(int(bool(alpha) if dtype == torch.bool else alpha), 64)
+
+
+class _OutOfBounds(IndexError, RuntimeError):
+    """For the slices of a matrix, eager raises either, by the path that it takes."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -104,20 +101,39 @@ class _Indexing(Op):
             for x in source:
                 _check_within(index, "source", x, but=None)
         if used and _compat.known_true(_sizes(table)[dim] == 0):
-            raise RuntimeError(f"every index is out of bounds for dimension {dim} with size 0")
+            raise self._error_for(table)(f"every index is out of bounds for dimension {dim} with size 0")
         return (Output(contiguous_layout(table.shape if source else shape), table.dtype, device),)
 
-    def _index_encoder(self, dim: int, size: int) -> Callable[[Tensor], Any]:
-        def checked(index: Tensor) -> Any:
-            if (outside := index[(index < 0) | (index >= size)]).numel():
-                error = IndexError if self.by_slices else RuntimeError
+    def _error_for(self, table: Tensor) -> type[Exception]:
+        if not self.by_slices or (table.ndim > 1 and _compat.known_true(table.numel() == 0)):
+            return RuntimeError
+        return _OutOfBounds if table.ndim > 1 else IndexError
+
+    def checks_elements(self, values: Values) -> bool:
+        """No kernel runs on slices that are empty."""
+        return self.strict and self.by_slices and _compat.known_true(values[0].numel() == 0)
+
+    def checks(self, values: Values) -> Checks:
+        (table, index, *_), params = self.split(values)
+        dim, error = wrap_dim(params["dim"], table.ndim), self._error_for(table)
+        size = _sizes(table)[dim]
+
+        def check_index(index: Tensor) -> None:
+            outside = (index < 0) | (index > min(size - 1, torch.iinfo(index.dtype).max))
+            if not is_on_host(index):
+                _compat.assert_on_device(~outside.any(), "triton_ops: index out of bounds")
+            elif outside.any():
                 raise error(
-                    f"triton_ops.{self.name}: index {outside[0].item()} is out of bounds "
+                    f"triton_ops.{self.name}: index {index[outside][0].item()} is out of bounds "
                     f"for dimension {dim} with size {size}"
                 )
-            return pass_tensor(index)
 
-        return checked if _compat.INTERPRETING else pass_tensor
+        checks: list[tuple[int, Callable[[Any], None]]] = []
+        if not _compat.known_true(index.numel() == 0) and (is_on_host(index) or self.checks_elements(values)):
+            checks.append((1, check_index))
+        if "alpha" in params:
+            checks.append((4, number_check("index_add: alpha", table.dtype, range_of(table.dtype))))
+        return checks
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         (first, index, *source), params = self.split(values)
@@ -125,11 +141,9 @@ class _Indexing(Op):
         table, places = stream_of(first, least_rank=1), stream_of(index, least_rank=1)
         if self.by_slices:
             rank = len(table.layout.shape)
-            places = places._replace(
-                layout=Layout(_with([1] * rank, dim, index.numel()), places.layout.strides * rank)
-            )
-        feeds: list[tuple[int, Callable[[Any], Any]]] = [(0, pass_tensor)]
-        feeds += [(1, self._index_encoder(dim, table.layout.shape[dim]))]
+            strides = _with([0] * rank, dim, places.layout.strides[0])
+            places = places._replace(layout=Layout(_with([1] * rank, dim, index.numel()), strides))
+        feeds: list[tuple[int, Callable[[Any], Any]]] = [(0, pass_tensor), (1, pass_tensor)]
         if not source:
             return Plan(indexing.plan("gather", target, table, places, dim), feeds)
 
@@ -137,45 +151,10 @@ class _Indexing(Op):
         if not self.by_slices:
             plain = plain._replace(layout=Layout(places.layout.shape, plain.layout.strides))
         feeds.append((2, pass_tensor))
-        scale = None
-        if "alpha" in params:
-            scale = accumulator(target.dtype)
+        if scaled := "alpha" in params:
             feeds.append((4, functools.partial(_alpha_word, target.dtype)))
-        return Plan(self._scatter(targets[0], table, places, plain, dim, scale), feeds)
-
-    def _scatter(
-        self,
-        output: Output,
-        start: Stream,
-        index: Stream,
-        source: Stream,
-        dim: int,
-        scale: torch.dtype | None,
-    ) -> Stages:
-        """The operands are the target, the start, the index, the source and any scale."""
-
-        def copy(to: Stream, of: Stream) -> Launch:
-            return pointwise_plan.plan(copying(to.dtype), [to, of])
-
-        target = stream_of(output, least_rank=1)
-        terms, size = math.prod(source.layout.shape), math.prod(target.layout.shape)
-        # Narrow integers have no atomics. Halves have, but fp32 is worth its cost for more terms than places.
-        native = terms <= size and has_half_atomics(target.dtype, output.device)
-        widens = self.action == "add" and terms > 0 and target.dtype.itemsize < 4 and not native
-        wide = accumulator(target.dtype)
-        table = Stream(contiguous_layout(target.layout.shape), wide, wide, aligned=True) if widens else target
-        place = 4 + bool(scale) if widens else 0
-        steps: list[tuple[Launch, tuple[int, ...]]] = []
-        if widens or not output.holds_first:
-            steps.append((copy(table, start), (place, 1)))
-        if terms:
-            launch = indexing.plan(self.action, source, table, index, dim, scale)
-            steps.append((launch, (3, place, 2, *[4] * bool(scale))))
-        kind = steps[-1][0].path.partition(",")[0] if steps else "empty"
-        if widens:
-            steps.append((copy(target, table), (0, place)))
-        bits = 64 if any("64" in launch.path for launch, _ in steps) else 32
-        return Stages(tuple(steps), ((size, wide),) * widens, f"{kind}, {bits}-bit")
+        streams = (target, table, places, plain)
+        return Plan(scatter_plan.plan(self.action, streams, dim, targets[0].holds_first, scaled), feeds)
 
     def frame(self, values: Values) -> Frame:
         (table, *others), params = self.split(values)
@@ -195,31 +174,30 @@ class _Indexing(Op):
         if self.by_slices:
             along = _with([len(index), *[1] * (table.ndim - 1)], dim, index.shape[1])
             index = index.reshape(along).expand(_with(table.shape, dim, index.shape[1]))
-        if "alpha" in params:
-            source = [mul(source[0], _alpha_as(table.dtype, params["alpha"])).to(table.dtype)]
-        return (table, index, *source, dim)
+        return (table, index, *source, dim, *values[len(operands) + 1 :])
 
 
-def _register(name: str, action: indexing.Action, grads: Any, tangents: Any, **fields: Any) -> Caller:
-    aten = getattr(torch, name.strip("_"))
+def _in_atens_order(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(function)
+    def call(self: Tensor, *operands: Tensor, dim: int, **rest: Any) -> Tensor:
+        return function(self, dim, *operands, **rest)
 
-    def in_atens_order(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        @functools.wraps(function)
-        def call(self: Tensor, *operands: Tensor, dim: int, **rest: Any) -> Tensor:
-            return function(self, dim, *operands, **rest)
+    return call
 
-        return call
 
-    op = _Indexing(
-        name=name,
-        action=action,
-        reference=in_atens_order(aten),
-        in_place=in_atens_order(getattr(Tensor, f"{name}_")) if action == "add" else None,
-        derivatives=PerOperand(grads, tangents),
-        writable_operands=0 if action == "gather" else 1,
-        **{"params": (_DIM,), "operands": ("self", "index"), **fields},
+def _register(name: str, action: indexing.Action, derivatives: Derivatives, **fields: Any) -> Caller:
+    defaults: dict[str, Any] = {"params": (_DIM,), "operands": ("self", "index"), "by_slices": False}
+    if "reference" not in fields:
+        defaults["reference"] = _in_atens_order(getattr(torch, name.strip("_")))
+        defaults["in_place"] = _in_atens_order(getattr(Tensor, f"{name}_")) if action == "add" else None
+    if in_place := fields.get("formula_in_place"):
+        defaults["formula"] = sums_in_aten.on_a_copy(in_place)
+    writable = 0 if action == "gather" else 1
+    return register(
+        _Indexing(
+            name=name, action=action, derivatives=derivatives, writable_operands=writable, **defaults | fields
+        )
     )
-    return register(op)
 
 
 def zeros_of(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -243,59 +221,99 @@ def _selected(x: Tensor, index: Tensor, dim: int) -> Tensor:
     return index_select(x, dim, index)
 
 
-def _source_grad(g: Tensor, index: Tensor, dim: int, alpha: Any) -> Tensor:
-    selected = index_select(g, dim, index)
-    return selected if isinstance(alpha, int) and alpha == 1 else mul(selected, alpha)
+def _padded_to(part: Tensor, shape: torch.Size) -> Tensor:
+    """A source may be larger than the index, and the rest of it has no effect."""
+    if part.ndim == len(shape) and all(_compat.known_true(a == b) for a, b in zip(part.shape, shape)):
+        return part
+    if _compat.known_true(part.numel() == 0):
+        return part.new_zeros(shape)
+    if not (part.ndim and shape):
+        part = part.reshape([1] * len(shape))
+    return pad(part, [width for a, b in zip(part.shape[::-1], shape[::-1]) for width in (0, b - a)])
 
 
-def _source_tangent(t: Tensor, index: Tensor, shape: torch.Size, dim: int, alpha: Any) -> Tensor:
-    return index_add(zeros_of(t, shape), dim, index, t, alpha=alpha)
+@dataclass
+class _OfScatter(Derivatives):
+    """It is linear in the table and the source together."""
+
+    name: str
+
+    @property
+    def op(self) -> Any:
+        return REGISTERED[self.name].op
+
+    def needs(self, operand: int, forward: bool) -> Sequence[str]:
+        if operand == 0 and self.op.action == "add" and not forward:
+            return ()
+        return "index", "shapes", *(param.name for param in self.op.params)
+
+    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        (g,) = gradients
+        assert g is not None
+        by_table, by_source = g, None
+        if wanted[0] and self.op.action == "store":
+            by_table = scatter_distinct(g, saved["dim"], saved["index"], zeros_of(g, saved["index"].shape))
+        if wanted[2]:
+            by_source = (index_select if self.op.by_slices else gather)(g, saved["dim"], saved["index"])
+            if not isinstance(alpha := saved.get("alpha", 1), int) or alpha != 1:
+                by_source = mul(by_source, alpha)
+            by_source = _padded_to(by_source, saved["shapes"][2])
+        return by_table, None, by_source
+
+    def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
+        table, _, source = tangents
+        if source is None and self.op.action == "add":
+            return [table]
+        like = next(t for t in tangents if t is not None)
+        table, source = (
+            zeros_of(like, saved["shapes"][k]) if t is None else t for k, t in ((0, table), (2, source))
+        )
+        params = {param.name: saved[param.name] for param in self.op.params}
+        return [REGISTERED[self.name](table, saved["index"], source, **params)]
 
 
-def _cleared(g: Tensor, index: Tensor, dim: int) -> Tensor:
-    return scatter_distinct(g, dim, index, zeros_of(g, index.shape))
+_ALPHA = Param("alpha", "Scalar", 1)
 
-
-def _placed(t: Tensor, index: Tensor, shape: torch.Size, dim: int) -> Tensor:
-    return scatter_distinct(zeros_of(t, shape), dim, index, t)
-
-
-_gather = _register("gather", "gather", (_gather_grad, None), (_gathered, None), by_slices=False)
+_gather = _register("gather", "gather", PerOperand((_gather_grad, None), (_gathered, None)))
 _index_select = _register(
     "index_select",
     "gather",
-    (_index_select_grad, None),
-    (_selected, None),
+    PerOperand((_index_select_grad, None), (_selected, None)),
     by_slices=True,
     batched_as=_gathered,
 )
 _scatter_add = _register(
     "scatter_add",
     "add",
-    (lambda g: g, None, _gathered),
-    (lambda t: t, None, _gather_grad),
+    _OfScatter("scatter_add"),
     operands=("self", "index", "src"),
-    by_slices=False,
+    formula_in_place=sums_in_aten.scatter_add_,
     autocast=promote,
+)
+_scaled_scatter_add = _register(
+    "_scaled_scatter_add",
+    "add",
+    _OfScatter("_scaled_scatter_add"),
+    operands=("self", "index", "src"),
+    params=(_DIM, _ALPHA),
+    has_out=False,
+    reference=lambda self, index, src, dim, alpha: self.scatter_add(dim, index, (src * alpha).to(src.dtype)),
+    formula_in_place=sums_in_aten.scatter_add_,
 )
 _index_add = _register(
     "index_add",
     "add",
-    (lambda g: g, None, _source_grad),
-    (lambda t: t, None, _source_tangent),
+    _OfScatter("index_add"),
     operands=("self", "index", "source"),
-    params=(_DIM, Param("alpha", "Scalar", 1)),
+    params=(_DIM, _ALPHA),
     by_slices=True,
-    batched_as=lambda self, index, source, dim: scatter_add(self, dim, index, source),
+    formula_in_place=sums_in_aten.index_add_,
+    batched_as=lambda self, index, src, dim, alpha: _scaled_scatter_add(
+        self, index, src, dim=dim, alpha=alpha
+    ),
 )
 _scatter = _register(
-    "_scatter",
-    "store",
-    (_cleared, None, _gathered),
-    (_cleared, None, _placed),
-    operands=("self", "index", "src"),
-    by_slices=False,
-    has_out=False,
+    "_scatter", "store", _OfScatter("_scatter"), operands=("self", "index", "src"), has_out=False
 )
 
 
@@ -304,13 +322,22 @@ def scatter_distinct(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Ten
     return _scatter(input, index, src, dim=dim)
 
 
+def _coalesced(gradients: Tensors, _: Tensors) -> Tensors:
+    """Whoever adds up the repeats of a sparse gradient would do so in its own type."""
+    g, *others = gradients
+    return (g if g is None else g.to(scatter_plan.sum_type(g.dtype)).coalesce().to(g.dtype), *others)
+
+
 def gather(
     input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """The elements that `index` names along `dim`, as `torch.gather`."""
     if sparse_grad:
         ledger.count_fallback("gather", "a sparse gradient")
-        return torch.gather(input, dim, index, sparse_grad=True, out=out)
+        result = torch.gather(input, dim, index, sparse_grad=True, out=out)
+        if result.dtype in dtypes.HALVES and not torch.compiler.is_compiling() and result.grad_fn:
+            result.grad_fn.register_hook(_coalesced)
+        return result
     return _gather(input, index, dim=dim, out=out)
 
 

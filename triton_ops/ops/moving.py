@@ -8,21 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, flags, iterator
+from triton_ops import _compat, dtypes, flags, iterator
 from triton_ops.dtypes import Number
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels import pieces_plan
 from triton_ops.kernels.launch import pass_tensor
 from triton_ops.kernels.pieces_plan import Piece, offset
+from triton_ops.kernels.scatter_plan import sum_type
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.caller import as_number, listed
 from triton_ops.library.checks import wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.frame import Frame
-from triton_ops.library.op import Plan, contiguous_layout, layout_of, stream_of
+from triton_ops.library.op import Checks, Plan, contiguous_layout, layout_of, stream_of
 from triton_ops.ops.autocast import converted
 from triton_ops.ops.pointwise.feeds import feed
 from triton_ops.ops.pointwise.promotion import range_of
+from triton_ops.ops.pointwise.refusals import number_check
 
 
 def _copied(x: Tensor, target: Output, parts: Sequence[Piece]) -> Plan:
@@ -193,6 +195,12 @@ class _Pad(Op):
             strides = iterator.dense_strides(shape, iterator.suggested_order(layout_of(x)), skip_empty=True)
         return (Output(Layout(shape, strides), x.dtype, x.device),)
 
+    def checks(self, values: Values) -> Checks:
+        """`torch.nn.functional.pad` takes the value as a float, which does not wrap around."""
+        x, _, _, value = values
+        bounds = range_of(x.dtype)._replace(low=0) if x.dtype == torch.uint8 else range_of(x.dtype)
+        return [] if value is None else [(3, number_check("pad: value", x.dtype, bounds))]
+
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         (x, pad, _, value), (target,) = values, targets
         margins, (box, onto) = _margins(pad, x.ndim), target.layout
@@ -207,7 +215,7 @@ class _Pad(Op):
             corner, box = _replaced(corner, dim, before), _replaced(box, dim, box[dim] - before - after)
         cut = [max(-before, 0) for before, _ in margins]
         parts.append(Piece(corner, box, 0, x.stride(), offset(cut, x.stride())))
-        filler, encode = feed(value, x.dtype, x.device, "pad: value", range_of(x.dtype), default=0)
+        filler, encode = feed(value, x.dtype, x.device, default=0)
         launches = pieces_plan.plan(stream_of(target), [stream_of(x), filler], parts)
         return Plan(launches, [(0, pass_tensor), (3, encode)])
 
@@ -238,6 +246,8 @@ def _padded(t: Tensor, pad: Sequence[int]) -> Tensor:
 def _aten_pad(self: Tensor, pad: Sequence[int], mode: str, value: Any = None) -> Tensor:
     if mode == "constant":  # takes integers that a double cannot hold
         return torch.constant_pad_nd(self, pad, 0 if value is None else value)
+    if self.dtype in dtypes.HALVES and self.requires_grad:  # its gradient is a scatter
+        return torch.nn.functional.pad(self.to(sum_type(self.dtype)), pad, mode, value).to(self.dtype)
     return torch.nn.functional.pad(self, pad, mode, value)
 
 

@@ -16,6 +16,7 @@ from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.frame import Frame
 from triton_ops.library.op import Plan, contiguous_layout, stream_of
+from triton_ops.ops import sums_in_aten
 
 Pair = int | Sequence[int]
 
@@ -135,6 +136,7 @@ _fold = register(
         operands=("self",),
         params=(Param("output_size", "SymInt[2]", keyword_only=False), *_GEOMETRY),
         reference=torch.nn.functional.fold,
+        formula=sums_in_aten.fold,
         derivatives=PerOperand([_unfolded], [_folded]),
     )
 )

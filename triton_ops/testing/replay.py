@@ -17,7 +17,7 @@ from triton_ops import _compat, dtypes, overlap
 from triton_ops.integrations.twins import twins
 from triton_ops.iterator import Layout
 from triton_ops.ledger import FallbackError
-from triton_ops.library.op import TRANSFER, Output, layout_of
+from triton_ops.library.op import TRANSFER, Op, Output, Values, layout_of
 from triton_ops.library.overload import Bound
 from triton_ops.library.register import OVERLOADS
 from triton_ops.ops.pointwise.custom_op import CustomOp
@@ -77,6 +77,16 @@ def _free_bytes() -> int:
 def _without_data(spec: TensorSpec) -> Tensor:
     on_host = spec.device == "cpu" and not spec.view.shape
     return torch.empty_strided(*spec.view[:2], dtype=spec.dtype, device="cpu" if on_host else "meta")
+
+
+def _refused_number(op: Op, values: Values) -> str | None:
+    """We refuse some that eager refuses only on the CPU. Routing leaves those to aten."""
+    op.describe(values, ())
+    try:
+        op.check_numbers(values)
+    except RuntimeError as error:
+        return str(error)
+    return None
 
 
 class Replay:
@@ -174,7 +184,7 @@ class Replay:
                 return "it has no tensor on the device"
             if any(overlap.may_overlap_itself(layout_of(out)) for out in outs):
                 return "it writes a tensor that overlaps itself"
-            return op.unsupported(values, outs) or op.declines(values)
+            return op.unsupported(values, outs) or op.declines(values) or _refused_number(op, values)
         except FallbackError as error:
             return str(error)
         except Exception:  # an invalid call is refused when its turn comes, unless its dtype is the cause

@@ -30,6 +30,7 @@ from triton_ops.ops.pointwise.promotion import (
     Types,
     floats_only,
     not_bool,
+    range_of,
     to_floats,
     with_scalars,
 )
@@ -276,8 +277,9 @@ mish, mish_ = _without_params("mish", _mish, _mish_slope, in_aten=in_aten.mish)
 
 def _hardtanh_types(self: Tensor, **limits: Number) -> Types:
     types = with_scalars(not_bool)(self, **limits)
-    unsigned = dict.fromkeys((1, 2), Range(0, 255, "is outside the range of an unsigned type"))
-    return types._replace(ranges=unsigned) if self.dtype == torch.uint8 else types
+    unsigned = Range(0, 255, "is outside the range of an unsigned type")
+    bounds = unsigned if self.dtype == torch.uint8 else range_of(self.dtype)
+    return types._replace(ranges=dict.fromkeys((1, 2), bounds))
 
 
 @_activation(

@@ -24,7 +24,6 @@ from triton_ops.ops.pointwise.entries import (
 from triton_ops.ops.pointwise.formulas import Term, where
 from triton_ops.ops.pointwise.in_range import product, quotient
 from triton_ops.ops.pointwise.promotion import (
-    Range,
     Types,
     common_type,
     floats_only,
@@ -42,7 +41,7 @@ def _add_types(self: Operand, other: Operand, alpha: Number) -> Types:
     if given.is_floating_point and dtypes.is_integral(result):
         raise RuntimeError("For integral input tensors, argument alpha must not be a floating point number.")
     scale = torch.bool if result == torch.bool else compute
-    return Types(result, (compute, compute, scale), {2: range_of(scale)})
+    return Types(result, (compute, compute, scale), {2: range_of(result)})
 
 
 def _sub_types(self: Operand, other: Operand, alpha: Number) -> Types:
@@ -51,8 +50,10 @@ def _sub_types(self: Operand, other: Operand, alpha: Number) -> Types:
             "Subtraction with a bool operand is not supported. Use `^` or `~` on masks."
         )
     types = _add_types(self, other, alpha)
-    low, high, _ = types.ranges[2]
-    return types._replace(ranges={2: Range(-high, -low)})  # eager adds -alpha
+    bounds = types.ranges[2]
+    return types._replace(
+        ranges={2: bounds._replace(low=-bounds.high, high=-bounds.low)}
+    )  # eager adds -alpha
 
 
 def _with_factor(name: str, factor: str) -> dict[str, Any]:
@@ -182,7 +183,8 @@ def _lerp_types(self: Tensor, end: Tensor, weight: Operand) -> Types:
     for name, x in (("end", end), ("weight", weight)):
         if isinstance(x, Tensor) and x.dtype != self.dtype and (name == "end" or x.ndim):
             raise RuntimeError(f"expected dtype {self.dtype} for `{name}` but got dtype {x.dtype}")
-    return floats_only(self, end, weight if isinstance(weight, Tensor) else 0)
+    types = floats_only(self, end, weight if isinstance(weight, Tensor) else 0)
+    return types._replace(ranges={2: range_of(types.inputs[2])})
 
 
 def _lerp_by_weight(g: Term, self: Term, end: Term) -> Term:

@@ -89,7 +89,9 @@ def _clamp_types(self: Tensor, min: Operand | None, max: Operand | None) -> Type
         if compute.is_floating_point
         else (torch.iinfo(compute).min, torch.iinfo(compute).max)
     )
-    return types._replace(ranges=dict.fromkeys((1, 2), range_of(compute)), defaults=dict(zip((1, 2), limits)))
+    return types._replace(
+        ranges=dict.fromkeys((1, 2), range_of(types.result)), defaults=dict(zip((1, 2), limits))
+    )
 
 
 def _clamp_by_self(g: Term, self: Term, min: Any, max: Any) -> Term:

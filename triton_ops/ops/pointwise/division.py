@@ -64,6 +64,7 @@ floor_divide, floor_divide_ = binary(
     EITHER_NUMBER,
     opaque=always,
     in_aten=in_aten.floor_divide,
+    divides=True,
 )
 
 
@@ -83,6 +84,7 @@ def _div_types(self: Operand, other: Operand, rounding_mode: str | None) -> Type
     overloads=ANY_NUMBERS,
     params=(Param("rounding_mode", "str?", None),),
     types=_div_types,
+    divides=True,
     takes_symbolic_floats=True,
     casts_to_out=True,
     derivatives=slopes(
@@ -146,6 +148,7 @@ fmod, fmod_ = binary(
     rounding_first(not_bool),
     (lambda g: g, lambda g, self, other: _by_divisor(g, self, other, (self / other).trunc())),
     NUMBER_SECOND,
+    divides=True,
     in_aten=in_aten.in_steps(torch.fmod),
     opaque=always,
 )
@@ -163,6 +166,7 @@ remainder, remainder_ = binary(
     rounding_first(not_bool),
     (lambda g: g, lambda g, self, other: _by_divisor(g, self, other, as_term(self).floor_divide(other))),
     EITHER_NUMBER,
+    divides=True,
     in_aten=in_aten.in_steps(torch.remainder),
     opaque=always,
 )

@@ -1,6 +1,7 @@
 """What the library needs of a pointwise op, from its scalar function and its dtype rule."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,13 @@ from triton_ops.kernels import pointwise_plan
 from triton_ops.kernels.program import Program, Step, triton_types
 from triton_ops.library import Op, Output, Outs, Values
 from triton_ops.library.batching import batch_first
-from triton_ops.library.checks import check_cast, check_dtype, common_device
+from triton_ops.library.checks import check_cast, check_dtype, common_device, is_on_host
 from triton_ops.library.frame import Frame
-from triton_ops.library.op import Plan, layout_of, stream_of
+from triton_ops.library.op import Checks, Plan, layout_of, stream_of
+from triton_ops.ops.pointwise import refusals
 from triton_ops.ops.pointwise.feeds import feed
 from triton_ops.ops.pointwise.in_aten import as_tensor
-from triton_ops.ops.pointwise.promotion import Rule, Types, common_type
+from triton_ops.ops.pointwise.promotion import Rule, Types, common_type, range_of
 
 
 def follow_operands(shape: Ints, /, *operands: Any, **_: Any) -> Ints:
@@ -59,6 +61,8 @@ class PointwiseOp(Op):
     """Whether the function gets numbers as scalars, to branch on, and not as blocks."""
     single: str = ""
     """An operand that must be a number or 0-dim."""
+    divides: bool = False
+    """Whether the second operand is a divisor, which for an integer result must not be 0."""
     in_aten: Callable[..., Tensor] | None = None
     """What `formula` computes, between converting the operands and rounding the result."""
     is_plain: Callable[..., bool] | None = None
@@ -131,17 +135,58 @@ class PointwiseOp(Op):
         step = self.step(range(count), types, params, types.result in dtypes.HALVES)
         return Program((step,), (count,), triton_types([types.result]))
 
+    def _checked_tensor(self, values: Values, types: Types) -> int | None:
+        """The position of one whose elements may be bad."""
+        if not self.strict:
+            return None
+        if self.divides and types.result in dtypes.INTEGERS:
+            return 1 if isinstance(values[1], Tensor) else None
+        for at, name in enumerate(self.operands):
+            if name == self.single and at in types.ranges and isinstance(values[at], Tensor):
+                return at if refusals.may_exceed(values[at].dtype, types.inputs[at]) else None
+        return None
+
+    def checks_elements(self, values: Values) -> bool:
+        if not (self.divides or self.single) or self.unsupported(values, ()):
+            return False
+        operands, params = self.split(values)
+        return self._checked_tensor(values, self.types(*operands, **params)) is not None
+
+    def checks(self, values: Values) -> Checks:
+        operands, params = self.split(values)
+        types, name = self.types(*operands, **params), self.name.strip("_")
+        ranges, checked = dict(types.ranges), self._checked_tensor(values, types)
+        if all(x.dtype == torch.bool for x in operands if isinstance(x, Tensor)):
+            # A larger integer counts as a uint64, which does not promote with bool.
+            ranges = {k: range_of(torch.int64) for k, x in enumerate(operands) if type(x) is int} | ranges
+        checks = []
+        for position, bounds in ranges.items():
+            label, dtype = f"{name}: {self.argument_names[position]}", types.inputs[position]
+            if not isinstance(values[position], Tensor):
+                checks.append((position, refusals.number_check(label, dtype, bounds)))
+            elif position == checked:
+                checks.append((position, refusals.single_check(label, dtype, bounds)))
+        on_host = checked is not None and is_on_host(values[checked])
+        if (
+            self.divides
+            and types.result in dtypes.INTEGERS
+            and (on_host or not isinstance(values[1], Tensor))
+        ):
+            checks.append((1, refusals.divisor_check(name, types.result, math.prod(broadcast(operands)))))
+        return checks
+
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         operands, params = self.split(values)
         types = self.types(*operands, **params)
         streams, feeds = list(map(stream_of, targets)), []
         for position, (value, dtype) in enumerate(zip(values, types.inputs)):
-            label = f"{self.name.strip('_')}: {self.argument_names[position]}"
-            limits = types.ranges.get(position), types.defaults.get(position)
-            stream, encode = feed(value, dtype, targets[0].device, label, *limits)
+            stream, encode = feed(value, dtype, targets[0].device, types.defaults.get(position))
             streams.append(stream)
             feeds.append((position, encode))
-        return Plan(pointwise_plan.plan(self.program(types, params), streams), feeds)
+        program = self.program(types, params)
+        if self.divides and self.checks_elements(values) and not is_on_host(values[1]):
+            program = program._replace(divides=True)
+        return Plan(pointwise_plan.plan(program, streams), feeds)
 
     def frame(self, values: Values) -> Frame:
         return Frame(broadcast(self.split(values)[0]))

@@ -32,6 +32,7 @@ from triton_ops.ops.pointwise.promotion import (
     common_type,
     floats_only,
     promoted,
+    range_of,
     refuse,
     to_floats,
 )
@@ -152,7 +153,7 @@ def _pow_types(self: Operand, exponent: Operand) -> Types:
     if types.result == torch.bool and isinstance(exponent, Tensor):
         raise refuse(torch.bool)
     if not dtypes.is_integral(types.result):
-        return types
+        return types._replace(ranges={1: range_of(types.result)})
     most = torch.iinfo(types.inputs[1]).max
     return types._replace(ranges={1: Range(0, most, f"is outside [0, {most}], as integer powers must be")})
 

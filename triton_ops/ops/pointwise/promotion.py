@@ -14,7 +14,7 @@ class Range(NamedTuple):
 
     low: float
     high: float
-    complaint: str = ""
+    complaint: str
 
 
 class Types(NamedTuple):
@@ -33,7 +33,8 @@ Rule = Callable[..., Types]
 
 
 def range_of(dtype: torch.dtype) -> Range:
-    return Range(*dtypes.number_range(dtype))
+    complaint = f"cannot be converted to type {dtypes.short_name(dtype)} without overflow"
+    return Range(*dtypes.number_range(dtype), complaint)
 
 
 def promoted(result: torch.dtype, count: int) -> Types:
