@@ -217,10 +217,12 @@ def _scan(name: str, **fields: Any) -> Entry:
 
 
 SCANS = (
-    _scan("cumsum", deviations="Halves accumulate in fp32. Has `reverse`, `exclusive` and `dim=None`."),
     _scan(
-        "cumprod", deviations="As `cumsum`. An overflow or underflow does not spoil later products that fit."
+        "cumsum",
+        deviations="Halves accumulate in fp32. Right wherever the result fits. "
+        "Has `reverse`, `exclusive` and `dim=None`.",
     ),
+    _scan("cumprod", deviations="As `cumsum`."),
     _scan("logcumsumexp", dtypes=dtypes.FLOATS, has_in_place=False, deviations="As `cumsum`."),
     _scan("cummax", has_in_place=False, deviations="Has `dim=None`."),
     _scan("cummin", mirrors=True, has_in_place=False, deviations="Has `dim=None`."),
@@ -256,9 +258,7 @@ def _both_ways(name: str, variant: str = "", **fields: Any) -> tuple[Entry, Entr
 REDUCTIONS = (
     _reduction("sum"),
     _reduction("mean", dtypes=dtypes.FLOATS, deviations="Refuses an integer `out`."),
-    _reduction(
-        "prod", deviations="Takes several dims. Outside torch.compile, right whenever the product fits."
-    ),
+    _reduction("prod", deviations="Takes several dims. Right whenever the product fits."),
     _reduction("logsumexp", deviations="Has `dtype` and `dim=None`."),
     *_both_ways("amax"),
     *_both_ways("argmax", dtypes=NOT_BOOL, differentiable=False),

@@ -129,6 +129,8 @@ def builds():
         launch_of("cumprod", meta(10**6 + 1, dtype=bf16), dim=0, reverse=True, exclusive=True),
     )
     yield "scan_columns", launch_of("linear_recurrence", meta(9, 4000, 64), meta(9, 4000, 64), dim=1)
+    for name, count in (("_recurrence_gradients", 3), ("_logcumsumexp_gradient", 2)):
+        yield f"scan{name}", launches_of(launch_of(name, *[meta(999, 64, dtype=bf16)] * count, dim=1))[1]
     yield "scan_narrow", launch_of("cummin", meta(10**5, 3, dtype=u8), dim=0)
     yield "scan_transposed", launch_of("logcumsumexp", meta(300, 70, dtype=f64).t(), dim=1)
     yield "scan_flattened", launch_of("cumsum", meta(5, 2).t(), dim=None)

@@ -114,7 +114,7 @@ def test_scans_stay_our_kernels_under_inductor():
     assert_close(torch.autograd.grad(torch.compile(step, fullgraph=True, dynamic=True)(x, out), x), expected)
     assert_same(out, eager_out)
     ran = {row.op for row in triton_ops.report().rows if row.where != "compiler"}
-    assert ran == {"cumsum", "logcumsumexp", "cummax", "cummin", "_weighted_sum", "_collect_runs"}
+    assert ran == {"cumsum", "logcumsumexp", "cummax", "cummin", "_logcumsumexp_gradient", "_collect_runs"}
 
 
 def test_inductor_fuses_plain_reductions():

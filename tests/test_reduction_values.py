@@ -41,7 +41,7 @@ def test_gradient_of_a_product_with_zeros_or_beyond_the_range():
     (gradient,) = torch.autograd.grad(triton_ops.prod(x, 1).sum(), x)
     assert_close(gradient, tensor([[12.0, 8, 6], [12, 0, 0], [0, 0, 0], [1, 1, inf]]))
     x = tensor([inf, 2.0, -3]).requires_grad_()
-    assert_close(*(torch.autograd.grad(ns.prod(x), x) for ns in (triton_ops, torch)), equal_nan=True)
+    assert torch.autograd.grad(triton_ops.prod(x), x)[0].tolist() == [-6, -inf, inf]
     x = tensor([[1e-200, 1e-100, 1e200, 1e200], [1e200, 1e100, 1e-200, 1e-200]], f64).requires_grad_()
     (gradient,) = torch.autograd.grad(triton_ops.prod(x, 1).sum(), x)
     assert_close(gradient, tensor([[1e100], [1e-100]], f64) / x.detach(), rtol=1e-14, atol=0)

@@ -234,7 +234,7 @@ def test_fused_gradients_agree_with_the_differentiable_ones(wanted):
     y = triton_ops.cumprod(a, 1) if wanted == "cumprod" else triton_ops.linear_recurrence(a, b, 1)
     triton_ops.report(reset=True)
     fused = torch.autograd.grad(y, leaves, g, retain_graph=True)
-    assert triton_ops.report().kernel_calls == (1 if wanted == "b" else 2)
+    assert triton_ops.report().kernel_calls == 1
     assert_close(fused, torch.autograd.grad(y, leaves, g, create_graph=True), rtol=0, atol=0, equal_nan=True)
 
 

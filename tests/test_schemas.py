@@ -10,6 +10,7 @@ import registry
 import triton_ops
 from triton_ops.library.register import REGISTERED
 from triton_ops.ops.normalising import NormalisingOp
+from triton_ops.ops.scan_derivatives import TwoPassOp
 
 ops = torch.ops.triton_ops
 
@@ -31,6 +32,7 @@ OWN_ARGUMENTS |= {"_logsumexp", "_vector_norm"}  # opcheck would give their stat
 NO_GRADIENT = {"_scaled_adjoint_recurrence", "_adjoint_recurrence", "_log_weights"}
 NO_GRADIENT |= {"_logsumexp_gradient", "_norm_gradient"}
 NO_GRADIENT |= {"_without_factor", "_nonzero_product"}
+NO_GRADIENT |= {name for name, caller in REGISTERED.items() if isinstance(caller.op, TwoPassOp)}
 
 
 def test_schemas():

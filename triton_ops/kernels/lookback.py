@@ -98,22 +98,25 @@ def look_back(
     total: tl.tuple,
     nothing: tl.tuple,
     combine: tl.constexpr,
+    encode: tl.constexpr,
+    decode: tl.constexpr,
     fan: tl.constexpr,
 ) -> tl.tuple:
     """Publish `total`, and return the combined totals of the tiles before `tile`.
 
+    `encode` and `decode` are `to_words` and `from_words`, or a state's own.
     ``fan * width`` must be at least the number of threads. Otherwise several threads would poll
     one word, and only one of them would be asked whether it was ready.
     """
     width: tl.constexpr = total[0].shape[0]
-    count: tl.constexpr = len(to_words(total))
+    count: tl.constexpr = len(encode(total))
     lane = tl.arange(0, width)
     index = tl.arange(0, fan * width)
     prefix = nothing
     node, nodes = tile, tiles
     closes = tile >= 0  # whether this tile is the last one under its node
     while nodes > 1:
-        mine = to_words(total)
+        mine = encode(total)
         for w in tl.static_range(count):
             at = board + (node.to(tl.int64) * count + w) * width + lane
             tl.atomic_add(at, mine[w], mask=closes & (node < nodes - 1), sem="relaxed")
@@ -124,7 +127,7 @@ def look_back(
             words, ready = _poll(theirs, index // width < place, count, width)
             while ready == 0:
                 words, ready = _poll(theirs, index // width < place, count, width)
-            running = states.scan(from_words(words, total), combine, fan, width)
+            running = states.scan(decode(words, total), combine, fan, width)
             before = states.take(running, (place - 1) * width + lane)
             prefix = combine(*before, *prefix)
             total = combine(*before, *total)

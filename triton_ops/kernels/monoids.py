@@ -5,6 +5,8 @@
 - ``finish(*state, inputs, position)`` gives the outputs at one element.
 
 Optionally ``advance(*state, *inputs)`` adds one element, where that is much cheaper than `combine`.
+
+A monoid may instead work on whole segments, and then has no `lift` or `finish`. See `Segmentwise`.
 """
 
 import math
@@ -14,8 +16,33 @@ import torch
 import triton.language as tl
 
 from triton_ops._compat import jit
-from triton_ops.kernels import exponents, maths, numerics, states
+from triton_ops.kernels import extended, lookback, maths, numerics, states
 from triton_ops.kernels.states import POSITION, accumulator
+
+
+class Segmentwise(NamedTuple):
+    """Functions of `steps`: the inputs of each element of a segment, in the order of the scan.
+
+    - ``total(steps, form, state_types)`` gives the segment's state.
+    - ``results(before, steps, form, exclusive)`` gives each element's outputs, and the state after them.
+
+    The quick ones give, in a last value, where they are sure. The kernel goes over the other segments again
+    with the first two, and reads their inputs anew. A quick result may leave out trailing outputs.
+    """
+
+    total: Any = None
+    results: Any = None
+    form: Any = None  # constants for them
+    quick_total: Any = None
+    quick_results: Any = None
+
+
+class Board(NamedTuple):
+    """How a state passes between programs."""
+
+    parts: tuple[torch.dtype, ...] = ()  # as which it takes up room, if not as itself
+    to_words: Any = lookback.to_words
+    from_words: Any = lookback.from_words
 
 
 class Monoid(NamedTuple):
@@ -27,6 +54,10 @@ class Monoid(NamedTuple):
     advance: Any = None
     costly: bool = False  # bound by arithmetic, so many threads serve it better than large tiles
     padding: tuple[float, ...] = ()  # inputs that add nothing before a run's first element, where not 0
+    long_segments: bool = False  # a step costs much less than `combine`
+    crowded: bool = False  # along rows it takes a few more registers than four programs can have
+    segmentwise: Segmentwise = Segmentwise()
+    board: Board = Board()
 
 
 @jit
@@ -43,34 +74,13 @@ def total(dtype: torch.dtype) -> Monoid:
     return Monoid(_itself, states.add, _the_state, (accumulator(dtype),), (0,))
 
 
-# A float product is m * 4**e. A run's product may overflow where no prefix does, as in [0, 1e30, 1e30],
-# and would then turn the prefix 0 into NaN. Only `combine` brings m back between 1/2 and 2: a segment's
-# steps, at most 32, leave it within 2**±33.
-
-
-@jit
-def _inverted_exponent(x: tl.tensor, mask: tl.constexpr, ones: tl.constexpr) -> tl.tensor:
-    """The bits of a power of two, in one instruction: those of x's exponent in `mask` flipped, and `ones`."""
-    bits: tl.constexpr = tl.uint32 if x.dtype == tl.float32 else tl.uint64
-    width: tl.constexpr = x.dtype.fp_mantissa_width
-    return (x.to(bits, bitcast=True) & (mask << width)) ^ ((mask | ones) << width)
-
-
-@jit
-def _near_one(x: tl.tensor) -> tl.tuple:
-    """The m of an x that is far from the ends of the range, or special, and the bits of twice m / x."""
-    bits = _inverted_exponent(x, 2 * x.dtype.exponent_bias, 0)
-    least = tl.full((), 2.0 ** (1 - x.dtype.exponent_bias), x.dtype)  # an infinity would meet a 0
-    return x * (bits.to(x.dtype, bitcast=True) * 0.5 + least), bits
+# A float product is an extended number. A run's product may overflow where no prefix does, as in
+# [0, 1e30, 1e30], and would then turn the prefix 0 into NaN.
 
 
 @jit
 def _split_exponent(x: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
-    x = numerics.convert(x, types[0])
-    bias: tl.constexpr = x.dtype.exponent_bias
-    inwards = _inverted_exponent(x, bias + 1, bias // 2)  # by a quarter of the range
-    mantissa, bits = _near_one(x * inwards.to(x.dtype, bitcast=True))
-    return mantissa, bias - ((inwards + bits) >> x.dtype.fp_mantissa_width + 1).to(tl.int32)
+    return extended.split_factor(numerics.convert(x, types[0]))
 
 
 @jit
@@ -81,24 +91,31 @@ def _times_element(a: tl.tensor, a_exponent: tl.tensor, x: tl.tensor) -> tl.tupl
 
 @jit
 def _multiply_split(a: tl.tensor, a_exponent: tl.tensor, b: tl.tensor, b_exponent: tl.tensor) -> tl.tuple:
-    mantissa, bits = _near_one(a * b)
-    carried = (a.dtype.exponent_bias + 1) // 2 - (bits >> a.dtype.fp_mantissa_width + 1).to(tl.int32)
-    return mantissa, exponents.clamp(a_exponent + b_exponent + carried, -(1 << 29), 1 << 29)
+    return extended.normalised(a * b, a_exponent + b_exponent)
 
 
 @jit
 def _join_exponent(x: tl.tensor, exponent: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
-    bias: tl.constexpr = x.dtype.exponent_bias
-    root = exponents.power_of_two(exponents.clamp(exponent, 1 - bias, bias), x.dtype)
-    return (x * root * root,)
+    return (extended.join(x, exponent),)
+
+
+@jit
+def _store_exponent(x: tl.tensor, exponent: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
+    return extended.to_stored(x, exponent)
 
 
 def product(dtype: torch.dtype) -> Monoid:
+    """The padding is a float, as the interpreter cannot make a bf16 of an integer."""
     if dtype.is_floating_point:
         state = (accumulator(dtype), torch.int32)
         advance = None if dtype == torch.float64 else _times_element  # its larger tiles would spill
-        return Monoid(_split_exponent, _multiply_split, _join_exponent, state, (1, 0), advance, padding=(1,))
-    return Monoid(_itself, states.multiply, _the_state, (accumulator(dtype),), (1,), padding=(1,))
+        monoid = Monoid(_split_exponent, _multiply_split, _join_exponent, state, (1, 0), advance)
+        return monoid._replace(padding=(1.0,), long_segments=advance is not None)
+    return Monoid(_itself, states.multiply, _the_state, (accumulator(dtype),), (1,), padding=(1.0,))
+
+
+def stored_product(dtype: torch.dtype) -> Monoid:
+    return product(dtype)._replace(finish=_store_exponent)
 
 
 # A sum of exponentials is exp(peak) * (1 + rest). Leaving the 1 out keeps results near 0 accurate.
@@ -154,30 +171,13 @@ def log_weights(dtype: torch.dtype) -> Monoid:
 
 
 @jit
-def _weigh(
-    x: tl.tensor, outer: tl.tensor, inner: tl.tensor, position: tl.tensor, types: tl.tuple
-) -> tl.tuple:
-    return numerics.convert(inner, types[0]), numerics.convert(x, types[1])
+def _peak_and_sum(peak: tl.tensor, rest: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
+    return peak, 1 + rest
 
 
-@jit
-def _add_weighted(a: tl.tensor, a_sum: tl.tensor, b: tl.tensor, b_sum: tl.tensor) -> tl.tuple:
-    scaled = tl.where(a > b, a_sum, b_sum) + _ratio(a, b) * tl.where(a > b, b_sum, a_sum)
-    return states.greater(a, b)[0], scaled
-
-
-@jit
-def _unweigh(peak: tl.tensor, scaled: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
-    coarse: tl.constexpr = inputs[0].dtype.primitive_bitwidth == 16  # the result has the type of x
-    outer = numerics.convert(inputs[1], peak.dtype)
-    weightless = states.lesser(outer, peak)[0] == -float("inf")
-    return (tl.where(weightless, 0, scaled * maths.exp(outer + peak, coarse)),)
-
-
-def weighted_sum(dtype: torch.dtype) -> Monoid:
-    """Of (x, outer, inner): the sum over the run of ``x[s] * exp(outer[t] + inner[s])``."""
-    state, nothing = (accumulator(dtype),) * 2, (-math.inf, 0)
-    return Monoid(_weigh, _add_weighted, _unweigh, state, nothing, costly=True, padding=(0, 0, -math.inf))
+def softmax_statistics(dtype: torch.dtype) -> Monoid:
+    """The largest input so far, and the sum of ``exp(input - that)``."""
+    return log_sum_exp(dtype)._replace(finish=_peak_and_sum)
 
 
 @jit
@@ -212,23 +212,13 @@ def extremum(dtype: torch.dtype, *, largest: bool) -> Monoid:
 
 
 @jit
-def _keyed(x: tl.tensor, key: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
-    return numerics.convert(x, types[0]), key.to(types[1])
-
-
-@jit
 def _keyed_if_first(x: tl.tensor, key: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
     return tl.where(key == position, numerics.convert(x, types[0]), 0), key.to(types[1])
 
 
 @jit
-def _add_within_run(a: tl.tensor, a_key: tl.tensor, b: tl.tensor, b_key: tl.tensor) -> tl.tuple:
+def add_within_run(a: tl.tensor, a_key: tl.tensor, b: tl.tensor, b_key: tl.tensor) -> tl.tuple:
     return tl.where((a_key == b_key) | (b_key < 0), a + b, b), tl.where(b_key < 0, a_key, b_key)
-
-
-@jit
-def _if_first(x: tl.tensor, key: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
-    return (tl.where(key == position, x, 0),)
 
 
 @jit
@@ -236,93 +226,7 @@ def _first_part(x: tl.tensor, other: tl.tensor, inputs: tl.tuple, position: tl.t
     return (x,)
 
 
-def runs(dtype: torch.dtype, *, collect: bool) -> Monoid:
-    """Spreads a run's first element over it, or with `collect`, scanning backwards, sums it into that one."""
-    lift, finish = (_keyed, _if_first) if collect else (_keyed_if_first, _first_part)
-    return Monoid(lift, _add_within_run, finish, (accumulator(dtype), POSITION), (0, -1), padding=(0, -1))
-
-
-# A run of the recurrence is its last state from h = 0, and its gain. The gain is in fp64: it may leave
-# fp32's range while the states do not. A separate exponent would do too, at two thirds of the speed.
-
-
-@jit
-def _advance(h: tl.tensor, gain: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
-    a = numerics.convert(a, h.dtype)
-    return a * h + numerics.convert(b, h.dtype), gain * a.to(tl.float64)
-
-
-@jit
-def _affine(a: tl.tensor, b: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
-    return _advance(tl.full(a.shape, 0, types[0]), tl.full(a.shape, 1, types[1]), a, b)
-
-
-@jit
-def _compose(h: tl.tensor, gain: tl.tensor, next_h: tl.tensor, next_gain: tl.tensor) -> tl.tuple:
-    # A NaN gain is an overflow times a zero, or comes from an input whose NaN is in next_h already.
-    carried = (h.to(tl.float64) * tl.where(next_gain != next_gain, 0, next_gain)).to(h.dtype)
-    return tl.where(h == 0, next_h, carried + next_h), gain * next_gain
-
-
-@jit
-def _advance_absorbing(h: tl.tensor, gain: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tuple:
-    a, b = numerics.convert(a, h.dtype), numerics.convert(b, h.dtype)
-    next_h, next_gain = _advance(h, gain, a, b)
-    return tl.where((a == 0) | (h == 0), b, next_h), next_gain
-
-
-@jit
-def _affine_absorbing(a: tl.tensor, b: tl.tensor, position: tl.tensor, types: tl.tuple) -> tl.tuple:
-    return numerics.convert(b, types[0]), numerics.convert(a, types[1])
-
-
-@jit
-def _compose_absorbing(h: tl.tensor, gain: tl.tensor, next_h: tl.tensor, next_gain: tl.tensor) -> tl.tuple:
-    return _compose(tl.where(tl.abs(next_gain) > 0, h, 0), gain, next_h, next_gain)
-
-
-def recurrence(dtype: torch.dtype, *, zero_absorbs: bool = False) -> Monoid:
-    """With `zero_absorbs`, 0 times anything is 0: in a derivative, what is cut off has no say."""
-    state = (accumulator(dtype), torch.float64)
-    if zero_absorbs:
-        return Monoid(_affine_absorbing, _compose_absorbing, _first_part, state, (0, 1), _advance_absorbing)
-    return Monoid(_affine, _compose, _first_part, state, (0, 1), _advance)
-
-
-# The adjoint of a recurrence, of (a, factor, g), is an exclusive scan the other way. Its state is what
-# reaches back past an element's gain.
-
-
-@jit
-def _times_absorbing(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where((a == 0) | (b == 0), 0, a * b)
-
-
-@jit
-def _pass_back(h: tl.tensor, gain: tl.tensor, a: tl.tensor, factor: tl.tensor, g: tl.tensor) -> tl.tuple:
-    a = numerics.convert(a, h.dtype)
-    return _times_absorbing(a, h + numerics.convert(g, h.dtype)), gain * a.to(tl.float64)
-
-
-@jit
-def _passed_back(
-    a: tl.tensor, factor: tl.tensor, g: tl.tensor, position: tl.tensor, types: tl.tuple
-) -> tl.tuple:
-    return _pass_back(tl.full(a.shape, 0, types[0]), tl.full(a.shape, 1, types[1]), a, factor, g)
-
-
-@jit
-def _scaled(h: tl.tensor, gain: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
-    return (_times_absorbing(numerics.convert(inputs[1], h.dtype), h + numerics.convert(inputs[2], h.dtype)),)
-
-
-@jit
-def _scaled_and_plain(h: tl.tensor, gain: tl.tensor, inputs: tl.tuple, position: tl.tensor) -> tl.tuple:
-    plain = h + numerics.convert(inputs[2], h.dtype)
-    return numerics.convert(inputs[1], h.dtype) * plain, plain
-
-
-def adjoint(dtype: torch.dtype, *, both: bool) -> Monoid:
-    """The adjoint times the factor. `both` adds the adjoint itself; otherwise a 0 absorbs in that product."""
-    state, finish = (accumulator(dtype), torch.float64), _scaled_and_plain if both else _scaled
-    return Monoid(_passed_back, _compose_absorbing, finish, state, (0, 1), _pass_back, costly=both)
+def run_starts(dtype: torch.dtype) -> Monoid:
+    """Of (x, indices): spreads each run's first element over it."""
+    state = (accumulator(dtype), POSITION)
+    return Monoid(_keyed_if_first, add_within_run, _first_part, state, (0, -1), padding=(0, -1))

@@ -165,30 +165,59 @@ def product(source: torch.dtype, result: torch.dtype) -> Reducer:
     return Reducer(itself, absorb_pairwise, states.multiply, the_state, (state,), (1,), reads_as)
 
 
+# A gradient needs the product of the other factors, so zeros, infinities and NaN are only counted.
+# Each kind has two bits in a tally: the low one for at least one, the high one for more.
+
+
 @jit
-def _zero_apart(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
-    factor, exponent = _as_double(tl.where(x == 0, 1, x), position, types, number)
-    return factor, exponent, (x == 0).to(tl.int32)
+def special_kind(x: tl.tensor) -> tl.tensor:
+    """The tally of one factor."""
+    return tl.where(x == 0, 1, tl.where(tl.abs(x) < float("inf"), 0, tl.where(x == x, 4, 16)))
+
+
+@jit
+def ordinary_part(x: tl.tensor) -> tl.tensor:
+    """A factor, or the sign of one that is counted."""
+    return tl.where((x != 0) & (tl.abs(x) < float("inf")), x, tl.where(x < 0, -1, 1))
+
+
+@jit
+def _add_tallies(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return (a | b | (a & b & 21) << 1,)
+
+
+@jit
+def _specials_apart(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
+    if x.dtype == tl.float64:
+        factor, exponent = _split(ordinary_part(x), position, types, number)
+    else:
+        factor, exponent = _as_double(ordinary_part(x), position, types, number)
+    return factor, exponent, special_kind(x)
 
 
 @jit
 def _absorb_and_count(
     state: tl.tuple, block: tl.tuple, rule: tl.constexpr, local: tl.constexpr, number: tl.tensor
 ) -> tl.tuple:
-    (zeros,) = states.fold((block[2],), states.add, local)
     product, exponent = _absorb_factors(state, block, rule, local, number)
-    return product, exponent, tl.minimum(state[2] + zeros, 2)
+    return product, exponent, _add_tallies(state[2], *states.fold((block[2],), _add_tallies, local))[0]
 
 
 @jit
-def _join_and_count(x: tl.tensor, exponent: tl.tensor, zeros: tl.tensor, number: tl.tensor) -> tl.tuple:
-    return exponents.join(x, exponent), zeros
+def _join_and_count(x: tl.tensor, exponent: tl.tensor, tally: tl.tensor, number: tl.tensor) -> tl.tuple:
+    joined = exponents.clamp(exponent, -700, 700)
+    counts = tally ^ (tally >> 1 & 21)
+    return exponents.join(x, joined), exponents.clamp(exponent - joined, -4000, 4000) << 6 | counts
 
 
-def nonzero_product() -> Reducer:
-    """Of factors that fp32 holds: the product of all but the zeros, and whether there are 0, 1 or more."""
-    state = (torch.float64, torch.int64, torch.int32)
-    return Reducer(_zero_apart, _absorb_and_count, None, _join_and_count, state, (1, 0, 0), torch.float32)
+def nonzero_product(dtype: torch.dtype) -> Reducer:
+    """The product of the `ordinary_part`s, held within 2**±701, and an integer that tells the rest.
+
+    From the lowest up, two bits each count the zeros, infinities and NaNs as far as 2. What the product
+    lacks of its exponent follows.
+    """
+    state, reads_as = (torch.float64, torch.int64, torch.int32), torch.promote_types(dtype, torch.float32)
+    return Reducer(_specials_apart, _absorb_and_count, None, _join_and_count, state, (1, 0, 0), reads_as)
 
 
 def extremum(dtype: torch.dtype, *, largest: bool) -> Reducer:

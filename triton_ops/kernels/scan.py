@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     segments: Any
     steps: Any
     across: Any  # neighbouring threads take neighbouring lanes, not neighbouring segments
-    one_pass: Any  # a thread that has its lanes to itself goes straight on from the tile before
+    one_pass: Any  # a thread has its lanes to itself, and goes straight on from the tile before
     fan: Any  # of the look-back tree; 0 if one program walks the whole line
     whole_apart: Any  # whole tiles have a branch of their own, without masks along the line
     runs: Any  # for each operand: how many steps of a segment one load or store covers
@@ -45,6 +45,22 @@ class Recipe(NamedTuple):
     state: Any  # the types of the state's parts
     identity: Any  # the state of an empty run
     padding: Any  # for each operand: what an input reads as past the end, where a reversed scan starts
+
+
+class Rules(NamedTuple):
+    """A monoid's functions, as `monoids.py` describes them. Those that it lacks are None."""
+
+    lift: Any
+    combine: Any
+    advance: Any
+    finish: Any
+    to_words: Any
+    from_words: Any
+    total: Any
+    results: Any
+    form: Any
+    quick_total: Any
+    quick_results: Any
 
 
 class Window(NamedTuple):
@@ -135,7 +151,7 @@ def _load(operands: tl.tuple, window: Window, whole: tl.constexpr, tile: Tile, r
 def _store(
     operands: tl.tuple, results: tl.tuple, window: Window, whole: tl.constexpr, tile: Tile, recipe: Recipe
 ) -> None:
-    for i in tl.static_range(recipe.outputs):
+    for i in tl.static_range(len(results[0])):
         places = _locate(operands, i, window, whole, tile, recipe)
         for r in tl.static_range(len(places)):
             run = ()  # type: tl.tuple
@@ -159,9 +175,7 @@ def _walk(
     before: tl.tuple,
     first: tl.tensor,
     window: Window,
-    lift: tl.constexpr,
-    combine: tl.constexpr,
-    advance: tl.constexpr,
+    rules: Rules,
     tile: Tile,
     recipe: Recipe,
 ) -> tl.tuple:
@@ -170,34 +184,119 @@ def _walk(
     for turn in tl.static_range(tile.steps):
         position = first + (tile.steps - 1 - turn if recipe.reverse else turn)
         inputs = _step_inputs(loaded, tile.steps - 1 - turn if recipe.reverse else turn)
-        if len(walked) > 0 and advance is not None:
-            state = advance(*walked[len(walked) - 1], *inputs)
+        if len(walked) > 0 and rules.advance is not None:
+            state = rules.advance(*walked[len(walked) - 1], *inputs)
         else:
-            state = lift(*inputs, window.corner[1] + position, recipe.state)
+            state = rules.lift(*inputs, window.corner[1] + position, recipe.state)
             if len(walked) > 0:
-                state = combine(*walked[len(walked) - 1], *state)
+                state = rules.combine(*walked[len(walked) - 1], *state)
         walked += (state,)
     return walked
 
 
 @jit
 def _across_segments(
-    own: tl.tuple, carry: tl.tuple, link: tl.tuple, combine: tl.constexpr, tile: Tile, recipe: Recipe
+    own: tl.tuple, carry: tl.tuple, link: tl.tuple, rules: Rules, tile: Tile, recipe: Recipe
 ) -> tl.tuple:
     """From the segments' `own` totals, the state before each of them, and the one after the tile."""
-    slot = tl.arange(0, tile.width * tile.segments)
-    stride: tl.constexpr = tile.width if tile.across else 1
-    lane_stride: tl.constexpr = 1 if tile.across else tile.segments
-    totals = states.scan(own, combine, tile.segments, stride)
-    total = states.take(totals, tl.arange(0, tile.width) * lane_stride + (tile.segments - 1) * stride)
-    earlier = states.choose(
-        slot // stride % tile.segments > 0,
-        states.take(totals, tl.maximum(slot - stride, 0)),
-        states.filled(slot.shape[0], recipe.identity, recipe.state),
-    )
-    if tile.fan:
-        carry = look_back(*link, total, carry, combine, tile.fan)
-    return combine(*states.take(carry, _place(slot, tile, recipe)[0]), *earlier), combine(*carry, *total)
+    if tile.segments == 1 and tile.fan == 0:
+        return carry, rules.combine(*carry, *own)
+    else:
+        slot = tl.arange(0, tile.width * tile.segments)
+        stride: tl.constexpr = tile.width if tile.across else 1
+        lane_stride: tl.constexpr = 1 if tile.across else tile.segments
+        totals = states.scan(own, rules.combine, tile.segments, stride)
+        total = states.take(totals, tl.arange(0, tile.width) * lane_stride + (tile.segments - 1) * stride)
+        earlier = states.choose(
+            slot // stride % tile.segments > 0,
+            states.take(totals, tl.maximum(slot - stride, 0)),
+            states.filled(slot.shape[0], recipe.identity, recipe.state),
+        )
+        if tile.fan:
+            carry = look_back(*link, total, carry, rules.combine, rules.to_words, rules.from_words, tile.fan)
+        before = rules.combine(*states.take(carry, _place(slot, tile, recipe)[0]), *earlier)
+        return before, rules.combine(*carry, *total)
+
+
+@jit
+def _by_elements(
+    loaded: tl.tuple,
+    window: Window,
+    carry: tl.tuple,
+    link: tl.tuple,
+    rules: Rules,
+    tile: Tile,
+    recipe: Recipe,
+) -> tl.tuple:
+    """The outputs of each step, and the state after the tile."""
+    last: tl.constexpr = tile.steps - 1
+    first = _place(tl.arange(0, tile.width * tile.segments), tile, recipe)[1]
+    # `reached` holds the state before the segment, and after each of its steps.
+    if tile.one_pass:
+        reached = _walk(loaded, (carry,), first, window, rules, tile, recipe)
+        after = reached[tile.steps]
+        if rules.advance is not None:  # only `combine` need bring a state back into its range
+            after = rules.combine(*after, *states.filled(tile.width, recipe.identity, recipe.state))
+    else:
+        running = _walk(loaded, (), first, window, rules, tile, recipe)
+        prefix, after = _across_segments(running[last], carry, link, rules, tile, recipe)
+        reached = (prefix,)
+        if rules.advance is None:
+            for turn in tl.static_range(tile.steps):
+                reached += (rules.combine(*prefix, *running[turn]),)
+        else:
+            reached = _walk(loaded, reached, first, window, rules, tile, recipe)
+    results: tl.tuple = ()
+    for k in tl.static_range(tile.steps):
+        state = reached[(last - k if recipe.reverse else k) + 1 - recipe.exclusive]
+        results += (rules.finish(*state, _step_inputs(loaded, k), window.corner[1] + first + k),)
+    return results, after
+
+
+@jit
+def _turned(steps: tl.tuple, recipe: Recipe) -> tl.tuple:
+    """From the order of the line to that of the scan, or back."""
+    turned: tl.tuple = ()
+    for k in tl.static_range(len(steps)):
+        turned += (steps[len(steps) - 1 - k if recipe.reverse else k],)
+    return turned
+
+
+@jit
+def _redo(
+    operands: tl.tuple,
+    window: Window,
+    state: tl.tuple,
+    wanted: tl.tensor,
+    stores: tl.constexpr,
+    rules: Rules,
+    tile: Tile,
+    recipe: Recipe,
+) -> tl.tuple:
+    """Takes `state` through the `wanted` segments. A loop that reads them anew needs few registers."""
+    lane, first = _place(tl.arange(0, tile.width * tile.segments), tile, recipe)
+    lane += window.corner[0]
+    at_lane, wanted = offsets(lane, window.lanes), wanted & (lane < window.lanes.size)
+    turn = tl.zeros((), tl.int32)
+    while turn < tile.steps:
+        position = first + (tile.steps - 1 - turn if recipe.reverse else turn)
+        at, mask = (
+            offsets(window.corner[1] + position, window.line),
+            wanted & (position < _extent(window, tile)),
+        )
+        inputs = ()  # type: tl.tuple
+        for i in tl.static_range(recipe.outputs, len(recipe.casts)):
+            x = tl.load(operands[i] + at_lane[i] + at[i], mask, recipe.padding[i])
+            inputs += (convert(x, recipe.casts[i]),)
+        if stores:
+            results, state = rules.results(state, (inputs,), rules.form, recipe.exclusive)
+            for i in tl.static_range(recipe.outputs):
+                result = convert(results[0][i], operands[i].dtype.element_ty)
+                tl.store(operands[i] + at_lane[i] + at[i], result, mask)
+        else:
+            state = rules.combine(*state, *rules.total((inputs,), rules.form, recipe.state))
+        turn += 1
+    return state
 
 
 @jit
@@ -206,49 +305,48 @@ def _scan_tile(
     window: Window,
     carry: tl.tuple,
     link: tl.tuple,
-    lift: tl.constexpr,
-    combine: tl.constexpr,
-    advance: tl.constexpr,
-    finish: tl.constexpr,
+    rules: Rules,
     tile: Tile,
     recipe: Recipe,
 ) -> tl.tuple:
     """Returns the state after this tile. The one before it is `carry`, or comes through `link`."""
-    last: tl.constexpr = tile.steps - 1
     whole = _extent(window, tile) == tile.segments * tile.steps
     if tile.whole_apart and whole:
         loaded = _load(operands, window, True, tile, recipe)
     else:
         loaded = _load(operands, window, False, tile, recipe)
-    first = _place(tl.arange(0, tile.width * tile.segments), tile, recipe)[1]
-
-    # `reached` holds the state before the segment, and after each of its steps.
-    alone: tl.constexpr = tile.segments == 1 and tile.fan == 0
-    if alone and tile.one_pass:
-        reached = _walk(loaded, (carry,), first, window, lift, combine, advance, tile, recipe)
-        after = reached[tile.steps]
-        if advance is not None:  # only `combine` need bring a state back into its range
-            after = combine(*after, *states.filled(tile.width, recipe.identity, recipe.state))
-    else:
-        running = _walk(loaded, (), first, window, lift, combine, advance, tile, recipe)
-        if alone:
-            prefix, after = carry, combine(*carry, *running[last])
-        else:
-            prefix, after = _across_segments(running[last], carry, link, combine, tile, recipe)
-        reached = (prefix,)
-        if advance is None:
-            for turn in tl.static_range(tile.steps):
-                reached += (combine(*prefix, *running[turn]),)
-        else:
-            reached = _walk(loaded, reached, first, window, lift, combine, advance, tile, recipe)
-    results: tl.tuple = ()
+    steps: tl.tuple = ()
     for k in tl.static_range(tile.steps):
-        state = reached[(last - k if recipe.reverse else k) + 1 - recipe.exclusive]
-        results += (finish(*state, _step_inputs(loaded, k), window.corner[1] + first + k),)
+        steps += (_step_inputs(loaded, tile.steps - 1 - k if recipe.reverse else k),)
+
+    if rules.total is None:
+        results, after = _by_elements(loaded, window, carry, link, rules, tile, recipe)
+    elif rules.quick_total is not None:
+        own, sure = rules.quick_total(steps, rules.form, recipe.state)
+        if tl.min(sure.to(tl.int32)) == 0:
+            nothing = states.filled(tile.width * tile.segments, recipe.identity, recipe.state)
+            own = states.choose(
+                sure, own, _redo(operands, window, nothing, ~sure, False, rules, tile, recipe)
+            )
+        before, after = _across_segments(own, carry, link, rules, tile, recipe)
+        results, sure = rules.quick_results(before, steps, rules.form, recipe.exclusive)
+    elif tile.one_pass:
+        results, after = rules.results(carry, steps, rules.form, recipe.exclusive)
+    else:
+        own = rules.total(steps, rules.form, recipe.state)
+        before, after = _across_segments(own, carry, link, rules, tile, recipe)
+        results = rules.results(before, steps, rules.form, recipe.exclusive)[0]
+    if rules.total is not None:
+        results = _turned(results, recipe)
+
     if tile.whole_apart and whole:
         _store(operands, results, window, True, tile, recipe)
     else:
         _store(operands, results, window, False, tile, recipe)
+    if rules.quick_total is not None:
+        if tl.min(sure.to(tl.int32)) == 0:
+            tl.debug_barrier()  # other threads may have stored these elements
+            _redo(operands, window, before, ~sure, True, rules, tile, recipe)
     return after
 
 
@@ -262,10 +360,7 @@ def _start(
 @jit
 def scan_kernel(
     operands: tl.tuple,
-    lift: tl.constexpr,
-    combine: tl.constexpr,
-    advance: tl.constexpr,
-    finish: tl.constexpr,
+    rules: Rules,
     recipe: Recipe,
     index_type: tl.constexpr,
     lanes: Axis,
@@ -284,32 +379,12 @@ def scan_kernel(
         chain, turn = ticket % chains, ticket // chains
         link = (operands[len(operands) - 1] + 1 + chain.to(tl.int64) * board_words, turn, tiles)
         first, start = chain.to(index_type) * tile.width, _start(turn, tiles, index_type, tile, recipe)
-        _scan_tile(
-            operands,
-            Window(lanes, line, (first, start)),
-            carry,
-            link,
-            lift,
-            combine,
-            advance,
-            finish,
-            tile,
-            recipe,
-        )
+        _scan_tile(operands, Window(lanes, line, (first, start)), carry, link, rules, tile, recipe)
     else:
         first, turn = program_id().to(index_type) * tile.width, tiles * 0
         while turn < tiles:
             start = _start(turn, tiles, index_type, tile, recipe)
             carry = _scan_tile(
-                operands,
-                Window(lanes, line, (first, start)),
-                carry,
-                None,
-                lift,
-                combine,
-                advance,
-                finish,
-                tile,
-                recipe,
+                operands, Window(lanes, line, (first, start)), carry, None, rules, tile, recipe
             )
             turn += 1

@@ -30,7 +30,7 @@ from triton_ops.kernels.launch import (
 )
 from triton_ops.kernels.lookback import board_entries, words_per_state
 from triton_ops.kernels.monoids import Monoid
-from triton_ops.kernels.scan import Recipe, Tile, scan_kernel
+from triton_ops.kernels.scan import Recipe, Rules, Tile, scan_kernel
 from triton_ops.kernels.states import POSITION
 from triton_ops.kernels.tiling import neighbours, sooner
 
@@ -41,6 +41,7 @@ SEGMENT_STEPS = 16
 SEGMENT_BYTES = 64  # along the line
 LANE_BYTES = 128  # a cache line
 MOST_REGISTERS = 168  # leaves room for three split programs on a processor; two cannot cover their waits
+LEAN_REGISTERS = 128  # for four
 LEAST_FAN = 8
 CHAINS_PER_PROCESSOR = 8  # with this many, one program for each chain keeps the GPU full
 OWNED_LANES_PER_PROCESSOR = 3 * WARPS * WARP  # with this many, a thread for each lane keeps it full
@@ -105,6 +106,11 @@ class _Job:
         return [index_dtype(self.bits) if part is POSITION else part for part in self.scan.monoid.state]
 
     @property
+    def words(self) -> int:
+        """Of a state on the board."""
+        return words_per_state(self.scan.monoid.board.parts or self.state)
+
+    @property
     def input_size(self) -> int:
         return max(stream.dtype.itemsize for stream in self.streams[self.scan.outputs :])
 
@@ -134,15 +140,26 @@ class _Job:
         aligned = self.streams[operand].aligned and all(dim.strides[operand] % wanted == 0 for dim in others)
         return wanted if aligned and moves_in_vectors(along, operand, wanted) else 1
 
+    @property
+    def most_steps(self) -> int:
+        """A long segment of costly steps, each with loads of its own, takes Triton up to a minute."""
+        monoid = self.scan.monoid
+        is_long = monoid.costly and monoid.segmentwise.total and (self.across or not monoid.long_segments)
+        if is_long:
+            return SEGMENT_STEPS // 2
+        return 2 * SEGMENT_STEPS if monoid.segmentwise.quick_total and not self.across else SEGMENT_STEPS
+
     def thread_elements(self, large: bool) -> int:
-        words = words_per_state(self.state)
-        if large and words == 1:
+        monoid = self.scan.monoid
+        if large and self.words == 1:
             return THREAD_BYTES // max(4 if self.across else 2, self.input_size)
-        if self.scan.monoid.costly:
+        if monoid.costly:
             return THREAD_ELEMENTS // 2
-        if self.across and self.scan.monoid.advance and self.input_size <= 4:  # it holds inputs, not states
+        if self.across and monoid.long_segments and self.input_size <= 4:  # it holds inputs, not states
             return 2 * THREAD_ELEMENTS
-        return THREAD_ELEMENTS // 2 if words > 3 else THREAD_ELEMENTS
+        return (
+            THREAD_ELEMENTS // 2 if self.words > 3 + bool(monoid.segmentwise.quick_total) else THREAD_ELEMENTS
+        )
 
     def shape(self, elements: int, split: bool) -> tuple[int, int]:
         """The tile's width and length."""
@@ -154,7 +171,7 @@ class _Job:
             width = min(width, area // TILE_LENGTHS[0])
         if split:
             width = min(width, triton.next_power_of_2(count(self.lanes)))
-            entry_bytes = 8 * words_per_state(self.state) * LEAST_FAN / (LEAST_FAN - 1)
+            entry_bytes = 8 * self.words * LEAST_FAN / (LEAST_FAN - 1)
             element_bytes = sum(stream.dtype.itemsize for stream in self.streams[self.scan.outputs :])
             lanes = count(self.lanes)
             budget = SCRATCH_SHARE * element_bytes * lanes
@@ -191,13 +208,26 @@ class _Job:
         elements = min(FEW_ELEMENTS, self.thread_elements(large=False))
         spare = max(1, count(self.lanes) // max(1, VECTORS_PER_PROCESSOR * self.processors))
         lanes = self.lane_vector(min(1 << spare.bit_length() - 1, elements // 2))
-        length = min(elements // lanes, self.length or elements)
+        length = min(elements // lanes, self.length or elements, self.most_steps)
         return WARPS * WARP * max(lanes, elements // length), length
+
+    @functools.cached_property
+    def lean(self) -> bool:
+        """Whether to walk columns in small tiles, which pays if their programs fill whole waves."""
+        if not (self.scan.monoid.segmentwise.quick_total and self.across) or self.owned:
+            return False
+        chains, wave = triton.cdiv(count(self.lanes), WARP), 4 * self.processors
+        fills = chains >= 0.85 * triton.cdiv(chains, wave) * wave
+        return (
+            fills and self.near >= WARP and self.input_size in (2, 4) and count(self.line) > TILE_LENGTHS[3]
+        )
 
     def choose(self) -> tuple[int, int, bool]:
         """The tile's width and length, and whether each tile gets a program of its own."""
         if self.owned:
             return *self.owned_shape(), False
+        if self.lean:
+            return WARP, WARPS * SEGMENT_BYTES // self.input_size, False
         elements = self.thread_elements(large=self.across)
         if self.is_short:
             elements = min(elements // 2, FEW_ELEMENTS)
@@ -213,13 +243,14 @@ class _Job:
 
     def tile(self, width: int, length: int, split: bool) -> tuple[Tile, int, int]:
         """Also what the kernel may take the number of lanes and the length of the line to be multiples of."""
-        threads, operands = WARPS * WARP, range(len(self.streams))
+        monoid, threads, operands = self.scan.monoid, WARPS * WARP, range(len(self.streams))
         elements = width * length // threads
         itemsizes = [stream.dtype.itemsize for stream in self.streams]
         lengthwise = [i for i in operands if self.is_lengthwise(i)]
 
         # Where a step costs much less than a combine, long segments come before wide vectors.
-        least_steps = min(elements, SEGMENT_STEPS) if self.scan.monoid.advance else 2
+        longest = self.most_steps * (2 if elements > 2 * THREAD_ELEMENTS else 1)
+        least_steps = min(elements, self.most_steps) if monoid.long_segments else 2
         # A warp's stores would leave gaps where neighbouring lanes fill less than a sector.
         narrow = (
             self.across
@@ -229,9 +260,14 @@ class _Job:
         )
         most_lanes = width // threads if self.owned else min(width, elements // least_steps)
         lane_vector = 1 if narrow else self.lane_vector(most_lanes)
-        longest = SEGMENT_STEPS * (2 if elements > 2 * THREAD_ELEMENTS else 1)
         steps = min(SEGMENT_BYTES // self.input_size if lengthwise else longest, longest)
-        steps = length if self.owned else min(4 if narrow else steps, length, elements // lane_vector)
+        steps = (
+            length
+            if self.owned
+            else min(
+                4 if narrow and not monoid.segmentwise.quick_total else steps, length, elements // lane_vector
+            )
+        )
 
         def line_vector(i: int) -> int:
             has_variant = length > TILE_LENGTHS[0] or self.is_short
@@ -258,15 +294,28 @@ class _Job:
         if torch.version.hip:  # there Triton 3.6 never finishes merging branches whose accesses are alike
             apart = ragged and all(i in lengthwise and vectors[i] > 1 for i in operands)
         fan = max(LEAST_FAN, threads // width) if split else 0
-        one_pass = len(self.state) > 1  # a plain sum's second pass costs little, and rounds less
+        # A plain sum's second pass costs little, and rounds less.
+        one_pass = len(self.state) > 1 and length == steps and not split
         tile = Tile(width, length // steps, steps, self.across, one_pass, fan, apart, runs, packed, vectors)
         return tile, lane_vector, 1 if ragged else multiple
+
+    def registers(self, tile: Tile) -> int | None:
+        """Only for the tiles that would just miss a program more: given a limit, the compiler uses it up."""
+        monoid, length = self.scan.monoid, tile.segments * tile.steps
+        if tile.width * length > 2 * THREAD_ELEMENTS * WARPS * WARP:
+            return MOST_REGISTERS
+        if self.across:
+            is_tight = self.lean or bool(tile.fan and monoid.board.parts and tile.steps >= SEGMENT_STEPS)
+        else:
+            is_tight = monoid.crowded and not tile.fan and length > TILE_LENGTHS[3]
+        has_vectors = self.lean or min(tile.vectors) > 1  # others would spill
+        return LEAN_REGISTERS if is_tight and has_vectors and self.input_size <= 4 else None
 
     def launch(self) -> Launch:
         width, length, split = self.choose()
         tile, lane_multiple, line_multiple = self.tile(width, length, split)
         chains, tiles = triton.cdiv(count(self.lanes), width), triton.cdiv(count(self.line), length)
-        board_words = board_entries(tiles, tile.fan) * words_per_state(self.state) * width if split else 0
+        board_words = board_entries(tiles, tile.fan) * self.words * width if split else 0
         recipe = Recipe(
             reverse=self.scan.reverse,
             exclusive=int(self.scan.exclusive),
@@ -278,13 +327,18 @@ class _Job:
                 : len(self.streams)
             ],
         )
+        monoid = self.scan.monoid
         no_hints = [1] * len(self.streams)  # the kernel marks whole vectors itself
         args = (
             (*(pointer(stream.dtype) for stream in self.streams), *[pointer(torch.int64)] * split),
-            self.scan.monoid.lift,
-            self.scan.monoid.combine,
-            self.scan.monoid.advance,
-            self.scan.monoid.finish,
+            Rules(
+                monoid.lift,
+                monoid.combine,
+                monoid.advance,
+                monoid.finish,
+                *monoid.board[1:],
+                *monoid.segmentwise,
+            ),
             recipe,
             index_type(self.bits),
             make_axis(self.lanes, self.bits, no_hints, size_multiple=lane_multiple),
@@ -296,6 +350,4 @@ class _Job:
         )
         path = f"{'split ' * split}{'columns' if self.across else 'rows'}, {self.bits}-bit"
         programs, scratch_words = (chains * tiles, 1 + chains * board_words) if split else (chains, 0)
-        # Only for the largest tiles: given a limit, the compiler also uses it up.
-        registers = MOST_REGISTERS if width * length > 2 * THREAD_ELEMENTS * WARPS * WARP else None
-        return Launch(scan_kernel, programs, WARPS, args, path, scratch_words, registers)
+        return Launch(scan_kernel, programs, WARPS, args, path, scratch_words, self.registers(tile))

@@ -1,21 +1,27 @@
 """cumsum, cumprod and logcumsumexp."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops.kernels import monoids
-from triton_ops.library import Param, register
+from triton_ops.kernels import monoids, running_sums, weighted_sums
+from triton_ops.kernels.recurrences import Form, recurrence
+from triton_ops.library import Param
 from triton_ops.library.frame import Peers
-from triton_ops.ops import scans_in_aten, totals
+from triton_ops.ops import scan_formulas, scans_in_aten, totals
 from triton_ops.ops.autocast import in_float32
-from triton_ops.ops.pointwise.arithmetic import add_, mul, neg
+from triton_ops.ops.pointwise.arithmetic import add, add_, mul, neg
 from triton_ops.ops.pointwise.copies import to
-from triton_ops.ops.recurrence import adjoint, is_last_derivative, mul_absorbing, recur, scaled_adjoint
-from triton_ops.ops.scan import DIM, OPTIONS, ScanOp, float_result, scan
+from triton_ops.ops.pointwise.division import div
+from triton_ops.ops.pointwise.predicates import eq
+from triton_ops.ops.recurrence import adjoint, mul_absorbing, recur
+from triton_ops.ops.scan import DIM, OPTIONS, float_result, scan
+from triton_ops.ops.scan_derivatives import differentiable, two_passes
 
 
 def flattened(x: Tensor, dim: int | None) -> Tensor:
@@ -29,11 +35,12 @@ def _sum_type(self: Tensor, dtype: torch.dtype | None) -> torch.dtype:
     return dtype or dtypes.of_sum(self.dtype)
 
 
-def _accumulating(name: str, identity: int) -> dict[str, Any]:
+def _accumulating(name: str, identity: int, formula: Callable[..., Tensor]) -> dict[str, Any]:
     reference = scans_in_aten.cumulative(getattr(torch, name), identity)
     return {
         "name": name,
         "reference": reference,
+        "formula": scan_formulas.accumulating(formula, reference),
         "in_place": scans_in_aten.in_place(reference, f"{name}_"),
         "has_out": True,
         "params": (DIM, Param("dtype", "ScalarType?", None), *OPTIONS),
@@ -45,7 +52,7 @@ def _accumulating(name: str, identity: int) -> dict[str, Any]:
 def _cumsum_grad(
     g: Tensor, shape: torch.Size, input_dtype: torch.dtype, dim: int | None, reverse: bool, exclusive: bool
 ) -> Tensor:
-    dtype = input_dtype if input_dtype.itemsize >= g.dtype.itemsize else g.dtype
+    dtype = g.dtype if g.dtype == input_dtype else torch.promote_types(input_dtype, g.dtype)
     return cumsum(g, dim, dtype=dtype, reverse=not reverse, exclusive=exclusive).view(shape)
 
 
@@ -66,11 +73,36 @@ def _cumsum_over_shards(
 
 
 _cumsum = scan(
-    monoid=monoids.total,
+    monoid=running_sums.total,
     exchange=_cumsum_over_shards,
     grads=(_cumsum_grad,),
     tangents=(_cumsum_tangent,),
-    **_accumulating("cumsum", 0),
+    **_accumulating("cumsum", 0, scan_formulas.cumsum),
+)
+
+
+# The factors before an element times those after it. Nothing is divided, so zeros are no special case.
+_cumprod_gradient = two_passes(
+    "_cumprod_gradient",
+    scan_formulas.cumprod_gradient,
+    OPTIONS,
+    ("out",),
+    operands=("self", "g"),
+    first_monoid=monoids.stored_product,
+    monoid=partial(recurrence, form=Form(adjoint=True, dense=True)),
+    exclusive_monoid=partial(recurrence, form=Form(), quick=False),
+    transposed=True,
+    exclusive=True,
+)
+
+_cumprod_tangent = two_passes(
+    "_cumprod_tangent",
+    scan_formulas.cumprod_tangent,
+    OPTIONS,
+    ("out",),
+    operands=("self", "t"),
+    first_monoid=monoids.stored_product,
+    monoid=partial(recurrence, form=Form(tangent=True), quick=False),
 )
 
 
@@ -80,29 +112,28 @@ def _products_before(self: Tensor, dim: int | None, reverse: bool) -> tuple[Tens
     return factors, cumprod(factors, dim, reverse=reverse, exclusive=True)
 
 
-def _cumprod_grad(g: Tensor, self: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
-    # The factors before an element times those after it. Nothing is divided, so zeros are no special case.
-    if not exclusive and is_last_derivative():
-        factors = flattened(self, dim)
-        before = cumprod(factors, dim, dtype=torch.float64, reverse=reverse, exclusive=True)
-        return scaled_adjoint(factors, before, g, dim=dim, reverse=not reverse, scaled_dtype=self.dtype).view(
-            self.shape
-        )
-    factors, before = _products_before(self, dim, reverse)
-    after = adjoint(g, factors, dim, reverse, exclusive)
-    return mul_absorbing(before, after).view(self.shape)
+def _cumprod_backward(g: Tensor, self: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
+    def composed() -> Tensor:
+        factors, before = _products_before(self, dim, reverse)
+        return mul_absorbing(before, adjoint(g, factors, dim, reverse, exclusive))
+
+    options = {"dim": dim, "reverse": reverse, "exclusive": exclusive, "out_dtype": self.dtype}
+    return differentiable(_cumprod_gradient, composed, flattened(self, dim), g, **options).view(self.shape)
 
 
-def _cumprod_tangent(t: Tensor, self: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
-    factors, before = _products_before(self, dim, reverse)
-    return recur(factors, mul(before, flattened(t, dim)), dim, reverse, exclusive)
+def cumprod_jvp(t: Tensor, self: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
+    def composed() -> Tensor:
+        factors, before = _products_before(self, dim, reverse)
+        return recur(factors, mul(before, flattened(t, dim)), dim, reverse, exclusive)
+
+    return differentiable(_cumprod_tangent, composed, self, t, dim=dim, reverse=reverse, exclusive=exclusive)
 
 
 _cumprod = scan(
     monoid=monoids.product,
-    grads=(_cumprod_grad,),
-    tangents=(_cumprod_tangent,),
-    **_accumulating("cumprod", 1),
+    grads=(_cumprod_backward,),
+    tangents=(cumprod_jvp,),
+    **_accumulating("cumprod", 1, scan_formulas.cumprod),
 )
 
 
@@ -132,8 +163,8 @@ def _weigh_tangent_inner(
 
 _weighted_sum = scan(
     "_weighted_sum",
-    monoids.weighted_sum,
-    scans_in_aten.weighted_sum,
+    weighted_sums.weighted_sum,
+    scan_formulas.weighted_sum,
     operands=("x", "outer", "inner"),
     params=(DIM, *OPTIONS),
     result_type=lambda x, outer, inner: float_result(x),
@@ -142,36 +173,59 @@ _weighted_sum = scan(
 )
 
 
-_log_weights = register(
-    ScanOp(
-        name="_log_weights",
-        monoid=monoids.log_weights,
-        reference=scans_in_aten.cumulative(
-            lambda x, dim: -x.to(dtypes.compute_type(x.dtype)).logcumsumexp(dim), math.inf
-        ),
-        operands=("self",),
-        params=(DIM, *OPTIONS),
-        result_type=lambda self: dtypes.compute_type(float_result(self)),
-    )
+_statistics = {"first_monoid": monoids.softmax_statistics, "extended": False}
+
+_logcumsumexp_gradient = two_passes(
+    "_logcumsumexp_gradient",
+    scan_formulas.logcumsumexp_gradient,
+    OPTIONS,
+    ("out",),
+    operands=("self", "g"),
+    monoid=weighted_sums.log_sum_exp_gradient,
+    transposed=True,
+    **_statistics,
+)
+
+_logcumsumexp_tangent = two_passes(
+    "_logcumsumexp_tangent",
+    scan_formulas.logcumsumexp_tangent,
+    OPTIONS,
+    ("out",),
+    operands=("self", "t"),
+    monoid=weighted_sums.log_sum_exp_tangent,
+    **_statistics,
 )
 
 
-def _logcumsumexp_grad(
-    g: Tensor, self: Tensor, out: Tensor, dim: int | None, reverse: bool, exclusive: bool
-) -> Tensor:
-    if out.dtype not in dtypes.HALVES:  # an exponent in a half would leave each weight off by percents
-        outer = neg(out)
-    elif is_last_derivative():
-        outer = _log_weights(self, dim=dim, reverse=reverse, exclusive=exclusive)
-    else:
-        outer = neg(logcumsumexp(to(self, torch.float32), dim, reverse=reverse, exclusive=exclusive))
-    return _weigh_back(g, outer, flattened(self, dim), dim, reverse, exclusive).view(self.shape)
+def _weights(x: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> tuple[Tensor, Tensor]:
+    """The weights are ``exp(x[s] + outer[t]) / total[t]``. The totals make up for the rounding of `outer`."""
+    x = to(x, dtypes.compute_type(x.dtype))
+    outer = neg(logcumsumexp(x.detach(), dim, reverse=reverse, exclusive=exclusive))
+    total = _weigh(torch.ones_like(x), outer, x, dim, reverse, exclusive)
+    return outer, add(total, eq(total, 0))
 
 
-def _logcumsumexp_tangent(
-    t: Tensor, self: Tensor, out: Tensor, dim: int | None, reverse: bool, exclusive: bool
+def _logcumsumexp_backward(
+    g: Tensor, self: Tensor, dim: int | None, reverse: bool, exclusive: bool
 ) -> Tensor:
-    return _weigh(flattened(t, dim), neg(out), flattened(self, dim), dim, reverse, exclusive)
+    x = flattened(self, dim)
+
+    def composed() -> Tensor:
+        outer, total = _weights(x, dim, reverse, exclusive)
+        return _weigh_back(div(g, total), outer, x, dim, reverse, exclusive)
+
+    options = {"dim": dim, "reverse": reverse, "exclusive": exclusive}
+    return differentiable(_logcumsumexp_gradient, composed, x, g, **options).view(self.shape)
+
+
+def _logcumsumexp_jvp(t: Tensor, self: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
+    def composed() -> Tensor:
+        outer, total = _weights(x := flattened(self, dim), dim, reverse, exclusive)
+        return div(_weigh(to(flattened(t, dim), total.dtype), outer, x, dim, reverse, exclusive), total)
+
+    return differentiable(
+        _logcumsumexp_tangent, composed, self, t, dim=dim, reverse=reverse, exclusive=exclusive
+    )
 
 
 _logcumsumexp = scan(
@@ -179,10 +233,11 @@ _logcumsumexp = scan(
     monoids.log_sum_exp,
     scans_in_aten.cumulative(torch.logcumsumexp, -math.inf),
     params=(DIM, *OPTIONS),
+    formula=scan_formulas.logcumsumexp,
     has_out=True,
     result_type=float_result,
-    grads=(_logcumsumexp_grad,),
-    tangents=(_logcumsumexp_tangent,),
+    grads=(_logcumsumexp_backward,),
+    tangents=(_logcumsumexp_jvp,),
 )
 
 

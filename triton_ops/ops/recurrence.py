@@ -12,27 +12,35 @@ from torch import Tensor
 from triton_ops import _compat, dtypes
 from triton_ops._compat import jit
 from triton_ops.dtypes import Operand
-from triton_ops.kernels import monoids
+from triton_ops.kernels.recurrences import Form, recurrence
 from triton_ops.library import Param, register
 from triton_ops.library.caller import Caller, as_number
-from triton_ops.library.derivatives import Derivatives, Saved, Tensors, total
-from triton_ops.ops import scans_in_aten
+from triton_ops.library.derivatives import Derivatives, Saved, Tensors
+from triton_ops.ops import scan_formulas, scans_in_aten
 from triton_ops.ops.pointwise.arithmetic import add, mul
 from triton_ops.ops.pointwise.copies import to
 from triton_ops.ops.pointwise.entries import diagonal, entry
 from triton_ops.ops.scan import DIM, OPTIONS, ScanOp, float_result
+from triton_ops.ops.scan_derivatives import (
+    differentiable,
+    is_last_derivative,
+    two_passes,
+    with_derivatives_of,
+)
 
 
-@entry(
+@jit
+def times_absorbing(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """0 where either factor is 0, even if the other has overflowed."""
+    return tl.where((a == 0) | (b == 0), 0, a * b)
+
+
+mul_absorbing = entry(
     reference=scans_in_aten.times_absorbing,
     name="_mul_absorbing",
     operands=("self", "other"),
     derivatives=diagonal(lambda g, other: mul(g, other), lambda g, self: mul(g, self)),
-)
-@jit
-def mul_absorbing(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """0 where either factor is 0, even if the other has overflowed."""
-    return tl.where((a == 0) | (b == 0), 0, a * b)
+)(times_absorbing)
 
 
 def recur(a: Tensor, b: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
@@ -47,18 +55,14 @@ def adjoint(g: Tensor, a: Tensor, dim: int | None, reverse: bool, exclusive: boo
     return add(g, recur(a, mul_absorbing(a, g), dim, not reverse, True))
 
 
-def is_last_derivative() -> bool:
-    """Whether nothing can differentiate this backward pass, so that it may use ops without derivatives."""
-    return not (torch.is_grad_enabled() or _compat.forward_ad_possible())
-
-
-def _adjoint_op(name: str, *outputs: str) -> Caller:
+def adjoint_op(name: str, *outputs: str) -> Caller:
     """`adjoint` of an inclusive scan, in one pass. `reverse` is the direction of that pass."""
     types, both = tuple(f"{output}_dtype" for output in outputs), len(outputs) == 2
     op = ScanOp(
         name=name,
-        monoid=partial(monoids.adjoint, both=both),
+        monoid=partial(recurrence, form=Form(adjoint=True, both=both)),
         reference=partial(scans_in_aten.adjoint, both=both),
+        formula=None if both else scan_formulas.scaled_adjoint,
         operands=("a", "factor", "g"),
         params=(DIM, OPTIONS[0], *(Param(each, "ScalarType?", None) for each in types)),
         outputs=outputs,
@@ -69,8 +73,31 @@ def _adjoint_op(name: str, *outputs: str) -> Caller:
     return register(op)
 
 
-scaled_adjoint = _adjoint_op("_scaled_adjoint_recurrence", "scaled")
-_both_adjoints = _adjoint_op("_adjoint_recurrence", "scaled", "plain")
+_scaled_adjoint = adjoint_op("_scaled_adjoint_recurrence", "scaled")
+
+_gradients = two_passes(
+    "_recurrence_gradients",
+    scan_formulas.recurrence_gradients,
+    OPTIONS[:1],
+    ("of_a", "of_b"),
+    operands=("a", "b", "g"),
+    primals=2,
+    first_monoid=partial(recurrence, form=Form(stored=True)),
+    monoid=partial(recurrence, form=Form(adjoint=True, both=True)),
+    transposed=True,
+    exclusive=True,
+)
+
+_tangent = two_passes(
+    "_recurrence_tangent",
+    scan_formulas.recurrence_tangent,
+    OPTIONS[:1],
+    ("out",),
+    operands=("a", "b", "of_a", "of_b"),
+    primals=2,
+    first_monoid=partial(recurrence, form=Form(stored=True)),
+    monoid=partial(recurrence, form=Form(tangent=True), quick=False),
+)
 
 
 def _gradient_type(shape: torch.Size, g: Tensor) -> torch.dtype:
@@ -94,37 +121,52 @@ class _Derivatives(Derivatives):
     def _states_before(self, saved: Saved) -> Tensor:
         return recur(saved["a"], saved["b"], *self._settings(saved)[:2], True)
 
-    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
-        (g,), a, (dim, reverse, exclusive) = gradients, saved["a"], self._settings(saved)
-        assert g is not None
-        if exclusive or not is_last_derivative():
-            of_b = adjoint(g, a, dim, reverse, exclusive)
-            return mul(of_b, self._states_before(saved)) if wanted[0] else None, of_b
+    def _composed(self, g: Tensor, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        of_b = adjoint(g, saved["a"], *self._settings(saved))
+        return mul(of_b, self._states_before(saved)) if wanted[0] else None, of_b
+
+    def _fused(self, g: Tensor, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        g, a, (dim, reverse, _) = g.detach(), saved["a"].detach(), self._settings(saved)
         a_type, b_type = (_gradient_type(shape, g) for shape in saved["shapes"])
         if not wanted[0]:
-            return None, scaled_adjoint(
+            return None, _scaled_adjoint(
                 a, g.new_ones(()), g, dim=dim, reverse=not reverse, scaled_dtype=b_type
             )
-        before = self._states_before(saved)
-        both: Tensors = _both_adjoints(
-            a, before, g, dim=dim, reverse=not reverse, scaled_dtype=a_type, plain_dtype=b_type
+        both: Tensors = _gradients(
+            a, saved["b"].detach(), g, dim=dim, reverse=reverse, of_a_dtype=a_type, of_b_dtype=b_type
         )
         return both
 
+    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        (g,) = gradients
+        assert g is not None
+        if saved.get("exclusive"):  # only within higher derivatives
+            return self._composed(g, saved, wanted)
+        if is_last_derivative(g, *(saved[name] for name in ("a", "b") if name in saved)):
+            return self._fused(g, saved, wanted)
+        pairs = zip(self._fused(g, saved, wanted), self._composed(g, saved, wanted))
+        return [None if exact is None else with_derivatives_of(exact, stand_in) for exact, stand_in in pairs]
+
     def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
-        of_a, of_b = tangents
-        terms = [
-            x
-            for x in (None if of_a is None else mul(of_a, self._states_before(saved)), of_b)
-            if x is not None
-        ]
-        return [total([recur(saved["a"], term, *self._settings(saved)) for term in terms])]
+        (of_a, of_b), a, (dim, reverse, exclusive) = tangents, saved["a"], self._settings(saved)
+        if of_a is None:
+            return [None if of_b is None else recur(a, of_b, dim, reverse, exclusive)]
+
+        def composed() -> Tensor:
+            share = recur(a, mul(of_a, self._states_before(saved)), dim, reverse, exclusive)
+            return share if of_b is None else add(share, recur(a, of_b, dim, reverse, exclusive))
+
+        if exclusive:
+            return [composed()]
+        operands = a, saved["b"], of_a, of_a.new_zeros(()) if of_b is None else of_b
+        return [differentiable(_tangent, composed, *operands, dim=dim, reverse=reverse)]
 
 
 _recurrence = register(
     ScanOp(
         name="_recurrence",
-        monoid=partial(monoids.recurrence, zero_absorbs=True),
+        monoid=partial(recurrence, form=Form()),
+        formula=scan_formulas.recurrence,
         reference=partial(scans_in_aten.recurrence, zero_absorbs=True),
         operands=("a", "b"),
         params=(DIM, *OPTIONS),
@@ -136,7 +178,8 @@ _recurrence = register(
 _linear_recurrence = register(
     ScanOp(
         name="linear_recurrence",
-        monoid=monoids.recurrence,
+        monoid=partial(recurrence, form=Form(absorbs=False)),
+        formula=scan_formulas.linear_recurrence,
         reference=scans_in_aten.recurrence,
         operands=("a", "b"),
         params=(Param("dim", "int", keyword_only=False),),

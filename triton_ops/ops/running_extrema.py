@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from triton_ops.kernels import monoids
+from triton_ops.kernels import monoids, running_sums
 from triton_ops.library.caller import Caller
-from triton_ops.ops import scans_in_aten
+from triton_ops.ops import scan_formulas, scans_in_aten
 from triton_ops.ops.cumulative import flattened
 from triton_ops.ops.scan import DIM, scan
 
@@ -27,8 +27,9 @@ def _runs(name: str, *, collect: bool) -> Caller:
     itself, transposed = (_collect, _spread) if collect else (_spread, _collect)
     return scan(
         name,
-        partial(monoids.runs, collect=collect),
+        running_sums.run_totals if collect else monoids.run_starts,
         scans_in_aten.collect_runs if collect else scans_in_aten.spread_runs,
+        formula=scan_formulas.collect_runs if collect else None,
         operands=("x", "indices"),
         params=(DIM,),
         reverse=collect,

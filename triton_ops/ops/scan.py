@@ -71,10 +71,13 @@ class ScanOp(Op):
         layout = contiguous_layout([math.prod(shape)] if params["dim"] is None else shape)
         return tuple(Output(layout, dtype, device) for dtype in types)
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def scanned_dims(self, values: Values) -> iterator.Ints:
         operands, params = self.split(values)
-        shape, dtype = common_shape(operands), self._result(values) if self.output_types else targets[0].dtype
-        streams = []
+        return _scanned_dims(params["dim"], len(common_shape(operands)))
+
+    def streams(self, values: Values, targets: Sequence[Output]) -> list[Stream]:
+        operands, params = self.split(values)
+        shape, streams = common_shape(operands), []
         for layout, target_type, _, aligned, _ in targets:
             if params["dim"] is None:
                 layout = Layout(
@@ -82,18 +85,21 @@ class ScanOp(Op):
                 )
             streams.append(Stream(layout, target_type, target_type, aligned))
         # As in eager, `dtype` applies to the input before the scan.
-        streams += [
-            Stream(layout_of(x), x.dtype, dtype if "dtype" in params else x.dtype, is_aligned(x))
+        return streams + [
+            Stream(layout_of(x), x.dtype, targets[0].dtype if "dtype" in params else x.dtype, is_aligned(x))
             for x in operands
         ]
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        operands, params = self.split(values)
         scan = scan_plan.Scan(
-            self.monoid(dtype),
-            _scanned_dims(params["dim"], len(shape)),
+            self.monoid(self._result(values) if self.output_types else targets[0].dtype),
+            self.scanned_dims(values),
             reverse=params.get("reverse", self.reverse),
             exclusive=params.get("exclusive", self.exclusive),
             outputs=len(targets),
         )
-        launch = scan_plan.plan(scan, streams, processor_count(targets[0].device))
+        launch = scan_plan.plan(scan, self.streams(values, targets), processor_count(targets[0].device))
         return Plan(launch, [(position, pass_tensor) for position in range(len(operands))])
 
     def frame(self, values: Values) -> Frame:

@@ -1,6 +1,5 @@
-"""The scans with their options, in aten's ops: what a call falls back to."""
+"""The scans with their options, in aten's ops: the references, and what other dtypes fall back to."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -130,21 +129,6 @@ def adjoint(
     scaled = plain * factor if both else times_absorbing(plain, factor)
     scaled = scaled.to(types.get("scaled_dtype") or result).contiguous()
     return (scaled, plain.to(types.get("plain_dtype") or result).contiguous()) if both else scaled
-
-
-def weighted_sum(x: Tensor, outer: Tensor, inner: Tensor, dim: int | None = None, **options: bool) -> Tensor:
-    def combine(a: Tensor, a_sum: Tensor, b: Tensor, b_sum: Tensor) -> tuple[Tensor, ...]:
-        ratio = torch.where(a == b, 0, -(a - b).abs()).exp()
-        return a.maximum(b), torch.where(a > b, a_sum + ratio * b_sum, b_sum + ratio * a_sum)
-
-    outer = outer.flatten() if dim is None else outer
-    peak, scaled = (
-        _with_options(
-            lambda *args, p=p: _doubling(combine, args[:2], args[2])[p], empty, [inner, x], dim, **options
-        )
-        for p, empty in enumerate((-math.inf, 0))
-    )
-    return torch.where(outer.minimum(peak) == -math.inf, 0, scaled * (outer + peak).exp()).to(x.dtype)
 
 
 def spread_runs(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
