@@ -233,7 +233,8 @@ def exact(terms, factor, exponent):
 def test_values_and_gradients(way, label):
     case, entry = CASES[label], ENTRIES[label.split("-")[0]]
     count = entry.operands - (entry.name == "pow" and bool(case.arguments))
-    types = dtypes.FLOATS if way != "compiled" or WHOLE else [torch.float32]
+    # Each compilation takes seconds. Halves run the formulas of fp32.
+    types = dtypes.FLOATS if way != "compiled" else [torch.float32, torch.float64][: 1 + WHOLE]
 
     def function(*xs):
         return entry.ours(*xs, *case.arguments, **case.options)
@@ -259,6 +260,13 @@ def gradient(function, *values, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=dtypes.short_name)
 def test_mish_is_flat_at_the_least_number(dtype):
     assert gradient(triton_ops.mish, torch.finfo(dtype).min, dtype=dtype) == [0]
+
+
+@pytest.mark.parametrize("name", ["silu", "mish"])
+def test_a_gradient_whose_exponential_has_no_normal_root(name):
+    x, g = (torch.tensor([each], dtype=torch.float64) for each in (-1425.5, 1e308))
+    found = run("kernel", getattr(triton_ops, name), [x], g)[1]
+    assert_within_bound(name, found, Exact(wide(g) * (wide(x) + 1) * np.exp(wide(x))))
 
 
 def test_a_saturated_result_keeps_its_gradient():

@@ -64,7 +64,7 @@ def times_sigmoid(factor: tl.tensor, x: tl.tensor, coarse: tl.constexpr) -> tl.t
 def split_exp(x: tl.tensor, coarse: tl.constexpr) -> tl.tuple:
     """exp(x) as e * rest, for x <= 0. A large factor goes with the rest first, as exp(x) may underflow."""
     if coarse:
-        root = maths.quick_exp2(x * 0.7213475204444817)
+        root = tl.exp2(x * 0.7213475204444817)
         return root, root
     else:
         far = x < -80
@@ -91,16 +91,20 @@ def either_sum(plain: tl.tensor, small: tl.tensor) -> tl.tensor:
 
 
 @jit
+def packs_as_itself(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < 2.0 ** (x.dtype.exponent_bias - 31)
+
+
+@jit
 def pack_sums(plain: tl.tensor, small: tl.tensor) -> tl.tensor:
     """Both in one float, whose last 32 binades hold 64: beyond a limit it is the geometric mean with that."""
-    bias: tl.constexpr = plain.dtype.exponent_bias
-    root = maths.copysign(maths.sqrt(tl.abs(small)), small) * 2.0 ** ((bias + 33) // 2)
-    return tl.where(tl.abs(plain) < 2.0 ** (bias - 31), plain, root)
+    root = maths.copysign(tl.sqrt(tl.abs(small)), small) * 2.0 ** ((plain.dtype.exponent_bias + 33) // 2)
+    total = either_sum(plain, small)
+    return tl.where(packs_as_itself(total), total, root)
 
 
 @jit
 def unpack_sums(packed: tl.tensor) -> tl.tuple:
-    bias: tl.constexpr = packed.dtype.exponent_bias
-    root, is_plain = packed * 2.0 ** -((bias + 33) // 2), tl.abs(packed) < 2.0 ** (bias - 31)
+    root, is_plain = packed * 2.0 ** -((packed.dtype.exponent_bias + 33) // 2), packs_as_itself(packed)
     small = tl.where(is_plain, shrunk(packed), root * tl.abs(root))
     return tl.where(is_plain, packed, small * 2.0**64), small

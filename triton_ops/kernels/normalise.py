@@ -6,6 +6,9 @@ A piece of one tile stays in registers, so it is read once. A longer one is *wal
 The programs of a split line publish their states on a board, and each merges all of them. One that has waited
 too long works out a missing state itself, so no scheduling of blocks can deadlock.
 
+A program whose lanes did not all stay in range makes a *second try*: it walks them again, alone, by other
+rules and in small tiles, which leaves the registers to the first.
+
 `operands` holds the pointers in the order of `Roles`, and then any board.
 """
 
@@ -42,7 +45,18 @@ class Form(NamedTuple):
     coarse: Any  # the result is a half
     variant: Any  # the normaliser's own switch
     padding: Any  # what the first streamed input reads as outside the tensor. The others read as 0
-    rescales: Any  # an input may reach so far that its sums or squares leave the range of `wide`
+    may_overflow: Any  # an input may reach so far that its sums or squares leave the range of `wide`
+
+
+class Rules(NamedTuple):
+    """A normaliser's functions. Those that it lacks are None."""
+
+    summarise: Any
+    merge: Any
+    emit: Any
+    weigh: Any
+    fits: Any
+    second_tile: Any  # None in the first try
 
 
 class Tile(NamedTuple):
@@ -199,44 +213,38 @@ def _number(task: Task) -> tl.tensor:
 
 @jit
 def _tile_state(
-    operands: tl.tuple,
-    block: tl.tuple,
-    summarise: tl.constexpr,
-    first_lane: tl.tensor,
-    start: tl.tensor,
-    task: Task,
+    operands: tl.tuple, block: tl.tuple, rules: Rules, first_lane: tl.tensor, start: tl.tensor, task: Task
 ) -> tl.tuple:
     inputs = _inputs(operands, block, first_lane, start, task)
     extent = tl.minimum(task.line.size - start, task.tile.length).to(tl.int32)
     exists = (tl.arange(0, task.tile.length) // task.tile.run < extent // task.tile.run)[None, :]
-    return summarise(inputs, exists, extent.to(task.form.wide), _number(task), task.roles, task.form)
+    return rules.summarise(inputs, exists, extent.to(task.form.wide), _number(task), task.roles, task.form)
+
+
+@jit
+def _merged(state: tl.tuple, done: tl.tensor, more: tl.tuple, added: tl.tensor, rules: Rules) -> tl.tuple:
+    """Of two states, for so many elements each."""
+    both: tl.tuple = ()
+    for p in tl.static_range(len(state)):
+        # With tl.join, Triton may give each thread a copy of the whole tile.
+        both += (tl.where(tl.arange(0, 2)[None, :] == 0, state[p][:, None], more[p][:, None]),)
+    counts = tl.where(tl.arange(0, 2) == 0, done, added).to(state[0].dtype)
+    return rules.merge(both, counts[None, :], (done + added).to(state[0].dtype))
 
 
 @jit
 def _piece_state(
-    operands: tl.tuple,
-    summarise: tl.constexpr,
-    merge: tl.constexpr,
-    first_lane: tl.tensor,
-    start: tl.tensor,
-    task: Task,
+    operands: tl.tuple, rules: Rules, first_lane: tl.tensor, start: tl.tensor, task: Task
 ) -> tl.tuple:
-    state = _tile_state(
-        operands, _block(operands, first_lane, start, task), summarise, first_lane, start, task
-    )
+    state = _tile_state(operands, _block(operands, first_lane, start, task), rules, first_lane, start, task)
     if task.tile.walked:
         done, extent = start * 0 + task.tile.length, tl.minimum(task.line.size - start, task.stretch)
         while done < extent:
             block = _block(operands, first_lane, start + done, task)
-            more = _tile_state(operands, block, summarise, first_lane, start + done, task)
-            both: tl.tuple = ()
-            for p in tl.static_range(len(state)):
-                # With tl.join, Triton may give each thread a copy of the whole tile.
-                both += (tl.where(tl.arange(0, 2)[None, :] == 0, state[p][:, None], more[p][:, None]),)
+            more = _tile_state(operands, block, rules, first_lane, start + done, task)
             added = tl.minimum(extent - done, task.tile.length)
-            counts = tl.where(tl.arange(0, 2) == 0, done, added).to(task.form.wide)
+            state = _merged(state, done, more, added, rules)
             done += added
-            state = merge(both, counts[None, :], done.to(task.form.wide))
     return state
 
 
@@ -271,8 +279,7 @@ def _line_state(
     operands: tl.tuple,
     state: tl.tuple,
     block: tl.tuple,
-    summarise: tl.constexpr,
-    merge: tl.constexpr,
+    rules: Rules,
     first_lane: tl.tensor,
     start: tl.tensor,
     task: Task,
@@ -287,7 +294,7 @@ def _line_state(
             words, missing = _look(operands, count, first_lane, task)
             looks += 1
         while missing < seats:
-            theirs = _piece_state(operands, summarise, merge, first_lane, missing * task.stretch, task)
+            theirs = _piece_state(operands, rules, first_lane, missing * task.stretch, task)
             _publish(operands, theirs, first_lane, missing, task)
             tl.debug_barrier()
             words, missing = _look(operands, count, first_lane, task)
@@ -298,7 +305,7 @@ def _line_state(
         counts = tl.where(
             seat < task.pieces, tl.minimum(task.line.size - seat * task.stretch, task.stretch), 0
         )
-        state = merge(parts, counts.to(task.form.wide)[None, :], task.line.size.to(task.form.wide))
+        state = rules.merge(parts, counts.to(task.form.wide)[None, :], task.line.size.to(task.form.wide))
     return state, block
 
 
@@ -307,140 +314,187 @@ def _emit_tile(
     operands: tl.tuple,
     block: tl.tuple,
     state: tl.tuple,
-    emit: tl.constexpr,
-    weigh: tl.constexpr,
+    rules: Rules,
     first_lane: tl.tensor,
     start: tl.tensor,
     task: Task,
 ) -> tl.tuple:
-    """Stores the result and the stats, and gives the terms of the sums."""
+    """Stores the result and the stats. Gives the inputs, and which lanes stayed in range."""
     inputs, count = _inputs(operands, block, first_lane, start, task), task.line.size.to(task.form.wide)
-    result, stats = emit(inputs, state, count, _number(task), task.roles, task.form)
+    result, stats = rules.emit(inputs, state, count, _number(task), task.roles, task.form)
+    lane = first_lane + tl.arange(0, task.tile.width)
+    fits, wanted = tl.full(lane.shape, True, tl.int1), lane < task.lanes.size
+    if rules.fits is not None:
+        fits = rules.fits(inputs, state, _number(task), task.roles) | ~wanted
+    if rules.second_tile is not None:  # an ordinary lane keeps its bits, whatever its neighbours are
+        wanted = ~fits
     if task.roles.result:
         pointers, mask = _access(operands[0], 0, first_lane, start, task)
+        if rules.second_tile is not None:
+            mask &= _from_rows(tl.broadcast_to(wanted[:, None], result.shape), task.tile.across[0], task.tile)
         rows = convert(result, operands[0].dtype.element_ty)
         tl.store(pointers, _from_rows(rows, task.tile.across[0], task.tile), mask)
-    lane = first_lane + tl.arange(0, task.tile.width)
     for k in tl.static_range(task.roles.stats):
         target = operands[task.roles.result + k] + offsets(lane, task.lanes)[task.roles.result + k]
-        tl.store(target, convert(stats[k], target.dtype.element_ty), (lane < task.lanes.size) & (start == 0))
-    return () if weigh is None else weigh(inputs[0], inputs, task.roles, task.form)
+        tl.store(target, convert(stats[k], target.dtype.element_ty), wanted & (start == 0))
+    return inputs, fits
 
 
 @jit
-def _add_shrunk_terms(
+def _sum_places(
+    operands: tl.tuple, k: tl.constexpr, chain: tl.tensor, start: tl.tensor, task: Task
+) -> tl.tuple:
+    position = start + tl.arange(0, task.tile.length)
+    row = operands[task.roles.result + task.roles.stats + k] + chain * task.line.size
+    return row + position, position < task.line.size
+
+
+@jit
+def _add_to_sums(
     operands: tl.tuple,
-    small: tl.tuple,
-    weigh: tl.constexpr,
+    inputs: tl.tuple,
+    rules: Rules,
+    chain: tl.tensor,
     first_lane: tl.tensor,
     start: tl.tensor,
     task: Task,
-) -> tl.tuple:
-    inputs = _inputs(operands, _block(operands, first_lane, start, task), first_lane, start, task)
-    terms = weigh(in_range.shrunk(inputs[0]), inputs, task.roles, task.form)
-    added: tl.tuple = ()
+) -> None:
+    """To what the chain stored before."""
+    terms = rules.weigh(inputs[0], inputs, task.roles, task.form)
+    small_terms = rules.weigh(in_range.shrunk(inputs[0]), inputs, task.roles, task.form)
     for k in tl.static_range(len(terms)):
-        added += (small[k] + tl.sum(terms[k], 0),)
-    return added
+        places, exists = _sum_places(operands, k, chain, start, task)
+        total = tl.load(places, exists & (first_lane > chain * task.tile.width), other=0)
+        if task.form.may_overflow:
+            total, small = in_range.unpack_sums(total)
+            total = in_range.pack_sums(total + tl.sum(terms[k], 0), small + tl.sum(small_terms[k], 0))
+        else:
+            total += tl.sum(terms[k], 0)
+        tl.debug_barrier()  # several threads may hold one element
+        tl.store(places, total, exists)
 
 
 @jit
-def _store_sums(
-    operands: tl.tuple,
-    sums: tl.tuple,
-    weigh: tl.constexpr,
-    lanes: tl.tuple,
-    start: tl.tensor,
-    task: Task,
-) -> None:
-    """Of every `step`-th group of lanes from `first` to `stop`. A walk adds to what its chain stored before.
+def _walk(operands: tl.tuple, rules: Rules, chain: tl.tensor, piece: tl.tensor, task: Task) -> tl.tensor:
+    """Reads the piece twice. A second try also reads the other pieces, and leaves the board be."""
+    alone: tl.constexpr = rules.second_tile is not None
+    first_lane, start = chain * task.tile.width, piece * task.stretch
+    fits = tl.full((task.tile.width,), True, tl.int1)
+    while first_lane < task.lanes.size:
+        state = _piece_state(operands, rules, first_lane, start * 0 if alone else start, task)
+        if not alone:
+            _publish(operands, state, first_lane, piece, task)
+            state = _line_state(operands, state, (), rules, first_lane, start, task)[0]
+        elif task.tile.seats:
+            done = start * 0 + task.stretch
+            while done < task.line.size:
+                added = tl.minimum(task.line.size - done, task.stretch)
+                state = _merged(
+                    state, done, _piece_state(operands, rules, first_lane, done, task), added, rules
+                )
+                done += added
+        at = start
+        while at < tl.minimum(start + task.stretch, task.line.size):
+            block = _block(operands, first_lane, at, task)
+            inputs, tile_fits = _emit_tile(operands, block, state, rules, first_lane, at, task)
+            if task.roles.weight_sum + task.roles.bias_sum:
+                _add_to_sums(operands, inputs, rules, chain, first_lane, at, task)
+            fits &= tile_fits
+            at += task.tile.length
+        tl.debug_barrier()
+        first_lane += task.chains * task.tile.width
+    return _all(fits)
 
-    Where they overflow, the terms are summed again, shrunk.
-    """
-    chain, first, stop, step = lanes
-    totals = [tl.sum(each, 0) for each in sums]
-    small = [in_range.shrunk(each) for each in totals]
-    if task.form.rescales:
-        if tl.min(in_range.is_finite(totals[0] + totals[len(totals) - 1]).to(tl.int32)) == 0:
-            small = [tl.zeros_like(each) for each in totals]
-            at = first
-            while at < stop:
-                small = _add_shrunk_terms(operands, small, weigh, at, start, task)
-                at += step
-    position = start + tl.arange(0, task.tile.length)
-    exists = position < task.line.size
+
+@jit
+def _all(flags: tl.tensor) -> tl.tensor:
+    return tl.min(flags.to(tl.int32)) != 0
+
+
+@jit
+def _hold(operands: tl.tuple, rules: Rules, chain: tl.tensor, piece: tl.tensor, task: Task) -> tl.tensor:
+    """One tile, which stays in registers."""
+    first_lane, start = chain * task.tile.width, piece * task.stretch
+    block = _block(operands, first_lane, start, task)
+    if not _compat.INTERPRETING and task.tile.seats and task.tile.width == 1 and _compat.compiling_ptx():
+        first: tl.constexpr = task.roles.result + task.roles.stats
+        for i in tl.static_range(first, first + task.roles.streamed):
+            _prefetch(operands[i], i, first_lane, start, task)
+    state = _tile_state(operands, block, rules, first_lane, start, task)
+    _publish(operands, state, first_lane, piece, task)
+    state, block = _line_state(operands, state, block, rules, first_lane, start, task)
+    return _all(_emit_tile(operands, block, state, rules, first_lane, start, task)[1])
+
+
+@jit
+def _hold_and_sum(
+    operands: tl.tuple, rules: Rules, chain: tl.tensor, piece: tl.tensor, task: Task
+) -> tl.tensor:
+    """A tile for each of the chain's groups of lanes. The sums stay in registers too."""
+    first_lane, start, step = chain * task.tile.width, piece * task.stretch, task.chains * task.tile.width
+    block = _block(operands, first_lane, start, task)
+    if task.tile.seats:
+        _publish(
+            operands, _tile_state(operands, block, rules, first_lane, start, task), first_lane, piece, task
+        )
+    fits = tl.full((task.tile.width,), True, tl.int1)
+    sums: tl.tuple = ()
+    for _k in tl.static_range(task.roles.weight_sum + task.roles.bias_sum):
+        sums += (tl.zeros((task.tile.width, task.tile.length), task.form.wide),)
+    while first_lane < task.lanes.size:
+        following = _block(operands, first_lane + step, start, task)
+        if task.tile.seats:  # a round ahead, so that nobody has to wait for it
+            ahead = _tile_state(operands, following, rules, first_lane + step, start, task)
+            _publish(operands, ahead, first_lane + step, piece, task)
+            state, block = _line_state(operands, ahead, block, rules, first_lane, start, task)
+        else:
+            state = _tile_state(operands, block, rules, first_lane, start, task)
+        inputs, tile_fits = _emit_tile(operands, block, state, rules, first_lane, start, task)
+        terms = rules.weigh(inputs[0], inputs, task.roles, task.form)
+        added: tl.tuple = ()
+        for k in tl.static_range(len(sums)):
+            added += (sums[k] + terms[k],)
+        sums, block, fits = added, following, fits & tile_fits
+        first_lane += step
+    all_fit = _all(fits)
     for k in tl.static_range(len(sums)):
-        row = operands[task.roles.result + task.roles.stats + k] + chain * task.line.size + position
-        total, small_total = totals[k], small[k]
-        if task.tile.walked:
-            before = tl.load(row, exists & (position * 0 + first > chain * task.tile.width), other=0)
-            plain, shrunk = in_range.unpack_sums(before)
-            total, small_total = total + plain, small_total + shrunk
-            tl.debug_barrier()  # several threads may hold one element
-        tl.store(row, in_range.pack_sums(total, small_total), exists)
+        places, exists = _sum_places(operands, k, chain, start, task)
+        total = tl.sum(sums[k], 0)
+        tl.store(places, total, exists)
+        all_fit &= _all(in_range.packs_as_itself(total) | ~exists)
+    return all_fit
 
 
 @jit
-def normalise_kernel(
-    operands: tl.tuple,
-    summarise: tl.constexpr,
-    merge: tl.constexpr,
-    emit: tl.constexpr,
-    weigh: tl.constexpr,
-    task: Task,
-) -> None:
+def normalise_kernel(operands: tl.tuple, rules: Rules, second_try: Rules, task: Task) -> None:
     chain, piece = program_id().to(task.index_type), tl.zeros((), task.index_type)
     if task.tile.seats:
         chain, piece = chain // task.pieces, chain % task.pieces
-    first_lane, start, step = chain * task.tile.width, piece * task.stretch, task.chains * task.tile.width
     if task.tile.walked:
-        while first_lane < task.lanes.size:
-            state = _piece_state(operands, summarise, merge, first_lane, start, task)
-            _publish(operands, state, first_lane, piece, task)
-            state = _line_state(operands, state, (), summarise, merge, first_lane, start, task)[0]
-            at = start
-            while at < tl.minimum(start + task.stretch, task.line.size):
-                block = _block(operands, first_lane, at, task)
-                terms = _emit_tile(operands, block, state, emit, weigh, first_lane, at, task)
-                if task.roles.weight_sum + task.roles.bias_sum:
-                    _store_sums(operands, terms, weigh, (chain, first_lane, first_lane + 1, step), at, task)
-                at += task.tile.length
-            tl.debug_barrier()
-            first_lane += step
+        fits = _walk(operands, rules, chain, piece, task)
+    elif task.roles.weight_sum + task.roles.bias_sum:
+        fits = _hold_and_sum(operands, rules, chain, piece, task)
     else:
-        block = _block(operands, first_lane, start, task)
-        summed: tl.constexpr = task.roles.weight_sum + task.roles.bias_sum
-        prefetches: tl.constexpr = task.tile.seats and task.tile.width == 1 and not summed
-        if not _compat.INTERPRETING and prefetches and _compat.compiling_ptx():
-            first: tl.constexpr = task.roles.result + task.roles.stats
-            for i in tl.static_range(first, first + task.roles.streamed):
-                _prefetch(operands[i], i, first_lane, start, task)
-        if task.tile.seats or not summed:
-            state = _tile_state(operands, block, summarise, first_lane, start, task)
-            _publish(operands, state, first_lane, piece, task)
-        if summed:
-            sums: tl.tuple = ()
-            for _k in tl.static_range(summed):
-                sums += (tl.zeros((task.tile.width, task.tile.length), task.form.wide),)
-            while first_lane < task.lanes.size:
-                following = _block(operands, first_lane + step, start, task)
-                if task.tile.seats:  # a round ahead, so that nobody has to wait for it
-                    ahead = _tile_state(operands, following, summarise, first_lane + step, start, task)
-                    _publish(operands, ahead, first_lane + step, piece, task)
-                    whole, block = _line_state(
-                        operands, ahead, block, summarise, merge, first_lane, start, task
-                    )
-                else:
-                    whole = _tile_state(operands, block, summarise, first_lane, start, task)
-                terms = _emit_tile(operands, block, whole, emit, weigh, first_lane, start, task)
-                added: tl.tuple = ()
-                for k in tl.static_range(summed):
-                    added += (sums[k] + terms[k],)
-                sums, block = added, following
-                first_lane += step
-            _store_sums(
-                operands, sums, weigh, (chain, chain * task.tile.width, task.lanes.size, step), start, task
+        fits = _hold(operands, rules, chain, piece, task)
+    if rules.fits is not None:
+        if not fits:
+            tl.debug_barrier()  # other threads may have stored these elements
+            _walk(
+                operands,
+                second_try,
+                chain,
+                piece,
+                Task(
+                    task.lanes,
+                    task.line,
+                    second_try.second_tile,
+                    task.roles,
+                    task.form,
+                    task.chains,
+                    task.pieces,
+                    task.stretch,
+                    task.ahead,
+                    task.word,
+                    tl.constexpr(task.index_type),
+                ),
             )
-        else:
-            state, block = _line_state(operands, state, block, summarise, merge, first_lane, start, task)
-            _emit_tile(operands, block, state, emit, weigh, first_lane, start, task)

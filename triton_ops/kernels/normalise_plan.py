@@ -22,7 +22,7 @@ from triton_ops.kernels.launch import (
     integer,
     pointer,
 )
-from triton_ops.kernels.normalise import Form, Roles, Task, Tile, normalise_kernel
+from triton_ops.kernels.normalise import Form, Roles, Rules, Task, Tile, normalise_kernel
 from triton_ops.kernels.normalisers import Normaliser
 from triton_ops.kernels.numerics import double_bits
 from triton_ops.kernels.tiling import neighbours, sooner
@@ -208,6 +208,17 @@ def _is_across(line: Dims, lanes: Dims, operand: int) -> bool:
     return bool(lanes) and 0 < lanes[0].strides[operand] < along
 
 
+def _tries(first: Normaliser, tile: Tile, may_overflow: bool) -> tuple[Rules, Rules]:
+    """Without need of a second try, the first has no check."""
+    second = first.second_try if may_overflow else None
+    rules = Rules(first.summarise, first.merge, first.emit, first.weigh, second and first.fits, None)
+    if second is None:
+        return rules, rules
+    length = max(tile.span, tile.length // 8)
+    small = tile._replace(length=length, walked=tile.walked or length < tile.length)
+    return rules, Rules(second.summarise, second.merge, second.emit, second.weigh, second.fits, small)
+
+
 def _launch(job: Job) -> Launch:
     (line, lanes), tile, (pieces, stretch) = job.axes, job.tile, job.pieces
     bits, roles, normaliser = index_bits((*line, *lanes), _OVERHANG), job.roles, job.normaliser
@@ -226,10 +237,7 @@ def _launch(job: Job) -> Launch:
     line_bytes = count(line) * sum(x.dtype.itemsize for x in inputs[: roles.streamed])
     args = (
         tuple(map(pointer, types + [torch.int64] * (pieces > 1))),
-        normaliser.summarise,
-        normaliser.merge,
-        normaliser.emit,
-        normaliser.weigh,
+        *_tries(normaliser, tile, form.may_overflow),
         Task(
             # No hints on strides: the kernel marks whole vectors itself.
             make_axis(lanes, bits, [1] * len(types)),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triton_ops import _compat, dtypes
 from triton_ops.iterator import Ints
-from triton_ops.kernels import layer_norm as normalisers
+from triton_ops.kernels import layer_norm_rescaled as normalisers
 from triton_ops.library import Output, Outs, Param, Values, register
 from triton_ops.library.caller import Caller, listed
 from triton_ops.library.checks import one_device
@@ -120,7 +120,8 @@ def _layer(
 ) -> tuple[Tensor, ...]:
     """Each row is brought near 1 first, so that its squares stay in range."""
     wide, dims = torch.promote_types(widest(x, weight, bias), stats_dtype or torch.float32), _dims(x, rank)
-    y, scale, constant = x.to(wide), x.new_ones((), dtype=wide.to_real()), 0
+    y, scale = x.to(wide), x.new_ones((), dtype=wide.to_real())
+    constant: Tensor | int = 0
     if _has_rows(x):
         largest = y.detach().abs().amax(dims, True)
         if centres:  # a constant row becomes zeros exactly, and keeps all of eps

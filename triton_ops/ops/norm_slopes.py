@@ -63,9 +63,12 @@ def _in_range(
     linear: bool,
     factor: Tensor | None = None,
 ) -> Tensor:
-    share, logarithm = ratio_power_in_aten(x, norm, power)
-    sign = x.sign().double() if odd else torch.ones_like(share)
-    slope = in_aten.product(weight.double(), sign if factor is None else sign * factor, share, logarithm)
+    one = torch.ones_like(x, dtype=torch.float64)
+    weights = weight.double(), one if factor is None else factor.double()
+    if linear:
+        slope = in_aten.quotient(*weights, x.double(), norm.double(), one)
+    else:
+        slope = in_aten.product(*weights, *ratio_power_in_aten(x, norm, power)) * (x.sign() if odd else 1)
     return torch.where(_is_flat(x, norm, power), weight * 0, slope)
 
 
@@ -187,7 +190,7 @@ def _norm_gradient(
         shift = exponents.exponent_of(numerics.convert(scale, x.dtype))
         return exponents.join(x * (weight * factor), x_exponent + (weight_exponent - shift))
     else:
-        return _slope(x, scale, weight * factor, power, True, False)
+        return _slope(x, scale, weight * tl.where(x == 0, 1, factor), power, True, False)
 
 
 def gradient_from_stats(x: Tensor, scale: Tensor, factor: Tensor, weight: Tensor, p: float) -> Tensor:

@@ -118,9 +118,8 @@ def _grad_from_stats(
 ) -> Tensor:
     if not is_last_derivative():
         return _grad(g, self, out, ord, dim, keepdim)
-    return gradient_from_stats(
-        self, *(with_dims_kept(x, self.ndim, dim, keepdim) for x in (scale, factor, g)), ord
-    )
+    scale, factor, g = (with_dims_kept(x, self.ndim, dim, keepdim) for x in (scale, factor, g))
+    return gradient_from_stats(self, scale, factor, g, ord)
 
 
 def _tangent(t: Tensor, self: Tensor, out: Tensor, ord: float, dim: Dims, keepdim: bool) -> Tensor:

@@ -151,7 +151,7 @@ def _register(name: str, logs: bool) -> Callable[..., Tensor]:
     def grad(g: Tensor, self: Tensor, peak: Tensor, top_share: Tensor, dim: int) -> Any:
         return backward(self, g, peak, top_share, dim=dim)
 
-    fields = formulas(_with_stats) | {"operands": ("self",), "params": (_DIM, _DTYPE)}
+    fields: dict[str, Any] = formulas(_with_stats) | {"operands": ("self",), "params": (_DIM, _DTYPE)}
     derivatives = PerOperand([grad], [grad])  # `composed` serves forward mode
     with_stats = register(
         _Softmax(name=f"_{name}", outputs=("out", *_STATS), derivatives=derivatives, **fields)

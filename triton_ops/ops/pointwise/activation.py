@@ -123,7 +123,7 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
 
 def _elu_slope(g: Term, self: Term, alpha: float, scale: float, input_scale: float) -> Term:
     e, rest = split_exp(where(self <= 0, self * input_scale, 0))
-    return where(self <= 0, g * rest * (e * (input_scale * alpha * scale)), g * scale)
+    return where(self <= 0, rest(g) * (e * (input_scale * alpha * scale)), g * scale)
 
 
 @_activation("elu", _elu_slope, in_aten=in_aten.elu, **_numbers(alpha=1, scale=1, input_scale=1))
@@ -164,7 +164,7 @@ def _gated_slope(g: Term, gate: Term, change: Term) -> Term:
     e, rest = split_exp(minus_abs(gate))
     inverse = (1 + e).reciprocal()
     tail = e * inverse * (change * inverse + where(gate < 0, 1, -1))
-    return where(gate < 0, g * rest * tail, g * (1 + rest * tail))
+    return where(gate < 0, rest(g) * tail, g * (1 + rest(tail)))
 
 
 silu, silu_ = _without_params(
@@ -193,7 +193,7 @@ def _gelu_slope(g: Term, self: Term, approximate: str) -> Term:
         a = -minus_abs(self)
         e, rest = split_exp(a * a * -0.5)
         tail = e * (a._scaled_normal_tail() - a * _DENSITY_AT_ZERO)
-        return where(self < 0, g * rest * tail, g * (1 - rest * tail))
+        return where(self < 0, rest(g) * tail, g * (1 - rest(tail)))
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
     x = self.maximum(-40).minimum(40)  # from there on the slope is 0 or 1 in any precision
     linear, cubic = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
@@ -269,7 +269,7 @@ def _mish_slope(g: Term, self: Term) -> Term:
     x = self.minimum(20)  # from there on the slope is 1 in any precision
     e, rest = split_exp(x)
     inverse = (e * (e + 2) + 2).reciprocal()
-    return g * rest * (inverse * (e * (e + 2) + 4 * (e + 1) * inverse * (e * x)))
+    return rest(g) * (inverse * (e * (e + 2) + 4 * (e + 1) * inverse * (e * x)))
 
 
 mish, mish_ = _without_params("mish", _mish, _mish_slope, in_aten=in_aten.mish)

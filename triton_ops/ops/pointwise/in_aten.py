@@ -23,7 +23,7 @@ def as_tensor(x: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     if isinstance(x, Tensor):
         return x
     if isinstance(x, (torch.SymInt, torch.SymFloat)):
-        return torch.ones((), dtype=dtype, device=device) * x
+        return torch.ones((), dtype=dtype, device=device).mul(x)
     return torch.full((), x, dtype=dtype, device=device)
 
 
@@ -77,7 +77,7 @@ def exp2(x: Tensor) -> Tensor:
 
 
 def split_exp(x: Tensor) -> tuple[Tensor, Tensor]:
-    """As `in_range.split_exp`."""
+    """exp(x) as e * rest. The rest is 1 unless e is negligible beside 1."""
     far = x < -80
     e = exp(torch.where(far, x / 2, x))
     return e, torch.where(far, e, 1)

@@ -1,6 +1,7 @@
 """Steps for derivatives, which stay in range for any size of the gradient and of the operands."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from triton_ops.kernels import in_range
@@ -50,14 +51,14 @@ entry(
 )(in_range.quotient)
 
 
-def split_exp(x: Term) -> tuple[Term, Term]:
-    """exp(x) as e * rest. The rest is 1 unless e is negligible beside 1, and goes with the gradient first.
+def split_exp(x: Term) -> tuple[Term, Callable[[Term], Term]]:
+    """exp(x) as e times a rest, which the function applies. Give it the gradient, before anything else.
 
-    For x below 80, at much less cost than `product`.
+    The rest is 1 unless e is negligible beside 1. For x below 80, at much less cost than `product`.
     """
-    far = x < -80
-    e = where(far, x * 0.5, x).exp()
-    return e, where(far, e, 1)
+    far = x < -86
+    e = where(far, x * 0.5 + 6, x).exp()  # the 6 keeps e normal as long as any product can be
+    return e, lambda factor: where(far, factor * e * math.exp(-12), factor)
 
 
 def minus_abs(x: Term) -> Term:
@@ -67,12 +68,12 @@ def minus_abs(x: Term) -> Term:
 
 def times_sigmoid(g: Term, x: Term) -> Term:
     e, rest = split_exp(minus_abs(x))
-    return where(x < 0, g * rest * e, g) / (1 + e * rest)
+    return where(x < 0, rest(g) * e, g) / (1 + e)
 
 
 def times_sigmoid_slope(g: Term, x: Term, factor: float = 1) -> Term:
     e, rest = split_exp(minus_abs(x))
-    return g * rest * (factor * e / ((1 + e) * (1 + e)))
+    return rest(g) * (factor * e / ((1 + e) * (1 + e)))
 
 
 def radius(a: Term, b: Term) -> tuple[Term, Term]:

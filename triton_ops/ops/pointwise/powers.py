@@ -89,7 +89,7 @@ rsqrt, rsqrt_ = unary(
 
 def _erf_slope(g: Term, self: Term) -> Term:
     e, rest = split_exp(-(self * self))
-    return g * rest * (e * _ERF_SLOPE_AT_ZERO)
+    return rest(g) * (e * _ERF_SLOPE_AT_ZERO)
 
 
 erf, erf_ = unary(
