@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from extremes import WHOLE, Exact, assert_within_bound, each_float, run, wide
+from helpers import DEVICE
 from selection_calls import deterministic
 
 import triton_ops
@@ -62,6 +63,23 @@ def test_scatters_of_halves(way, dtype, spare_slots, monkeypatch):
     monkeypatch.setattr(scatter_plan, "SPARE_SLOTS", spare_slots)
     monkeypatch.setattr(execute, "_routines", {})
     check_scatters(way, dtype, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=dtypes.short_name)
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "fallback"])
+def test_scatters_that_add_in_their_own_type(way, dtype):
+    check_scatters(way, dtype, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=dtypes.short_name)
+def test_whole_rows_of_many_terms_in_place(dtype):
+    """Each column has a slot's terms, and many programs meet in a slot."""
+    terms = extremes.rows(dtype, 4000 if WHOLE else 40)[:24].to(DEVICE)
+    table = terms.new_zeros(70, 48)[:, :24]
+    table[67] = terms[:, 0]
+    triton_ops.index_add_(table, 0, torch.full_like(terms[0, 1:], 67).long(), terms[:, 1:].t().contiguous())
+    assert_within_bound("index_add_", table[67], sums_of(terms), terms)
+    assert not table[:67].any() and not table[68:].any()
 
 
 @each_float

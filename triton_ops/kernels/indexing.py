@@ -13,6 +13,7 @@ import triton.language as tl
 from triton_ops import _compat, iterator
 from triton_ops._compat import jit
 from triton_ops.iterator import Layout
+from triton_ops.kernels import scatter_rescaled
 from triton_ops.kernels.axis import (
     Axis,
     in_vectors,
@@ -53,7 +54,35 @@ class Recipe(NamedTuple):
 
     action: Any
     vectors: Any  # for the plain tensor, the table and the index
-    scaled: Any  # whether to multiply the terms by the last operand, a number
+    scaled: Any  # whether to multiply the terms by the fourth operand, a number
+    guarded: Any  # whether to leave terms near the ends of the range to `scatter_rescaled`. Its board is last
+
+
+@jit
+def _any_in_vector(flags: tl.tensor, vector: tl.constexpr) -> tl.tensor:
+    if vector == 1:
+        return flags
+    else:
+        groups = tl.reshape(flags, (flags.shape[0] // vector, vector))
+        found = tl.broadcast_to(tl.max(groups.to(tl.int32), 1, keep_dims=True) != 0, groups.shape)
+        return tl.reshape(found, flags.shape)
+
+
+@jit
+def _add(operands: tl.tuple, x: tl.tensor, table: tl.tensor, inside: tl.tensor, recipe: Recipe) -> None:
+    alpha = tl.full((), 1, x.dtype)
+    if recipe.scaled:
+        alpha = from_word(operands[3], tl.float64 if x.dtype.is_floating() else tl.int64).to(x.dtype)
+    terms = x * alpha
+    if recipe.guarded:
+        tiny, huge = scatter_rescaled.kinds(x, alpha)
+        terms = tl.where(tiny | huge, 0, terms)
+        # Adding 0 would flush a subnormal in the table.
+        adds = tl.max_constancy(inside & _any_in_vector(terms != 0, recipe.vectors[1]), recipe.vectors[1])
+        tl.atomic_add(table, terms, adds, sem="relaxed")
+        scatter_rescaled.announce(operands[len(operands) - 1], tiny, huge)
+    else:
+        tl.atomic_add(table, terms, inside, sem="relaxed")
 
 
 @jit
@@ -84,10 +113,13 @@ def _block(
     elif recipe.action == "read_claim":
         tl.store(plain, tl.load(table, inside).to(bits, bitcast=True).to(tl.int32), mask)
     else:
-        terms = convert(tl.load(plain, mask), element)
-        if recipe.scaled:
-            terms *= from_word(operands[3], tl.float64 if element.is_floating() else tl.int64).to(element)
-        tl.atomic_add(table, terms, inside, sem="relaxed")
+        _add(
+            operands,
+            convert(tl.load(plain, mask, None if mask is None else 0), element),
+            table,
+            inside,
+            recipe,
+        )
     if not _compat.INTERPRETING:  # there the host has looked. Last, because it holds a barrier
         tl.device_assert(valid, "triton_ops: index out of bounds")
 
@@ -111,15 +143,30 @@ def indexing_kernel(
         _block(operands, place, place < axis.size, axis, size, stride, recipe)
 
 
+def dims_of(plain: Layout, index: Layout, dim: int, *tables: Layout) -> list[iterator.Dim]:
+    """With the strides of the plain tensor, the first table, the index, and any further tables."""
+    first, *others = ([0 if d == dim else s for d, s in enumerate(table.strides)] for table in tables)
+    strides = zip(plain.strides, first, index.broadcast_to(plain.shape), *others)
+    return list(map(iterator.Dim, plain.shape, strides))
+
+
+def pointers(plain: Stream, table: Stream, index: Stream, scaled: bool, guarded: bool) -> tuple[Runtime, ...]:
+    tensors = (pointer(stream.dtype) for stream in (plain, table, index))
+    return *tensors, *[Runtime("i64")] * scaled, *[pointer(torch.int64)] * guarded
+
+
 def plan(
-    action: Action, plain: Stream, table: Stream, index: Stream, dim: int, scaled: bool = False
+    action: Action,
+    plain: Stream,
+    table: Stream,
+    index: Stream,
+    dim: int,
+    scaled: bool = False,
+    guarded: bool = False,
 ) -> Launch:
     """All have one rank, of at least 1. The index broadcasts to `plain`, which is not empty."""
     shape, size, stride = plain.layout.shape, table.layout.shape[dim], table.layout.strides[dim]
-    around = Layout(shape, tuple(0 if d == dim else s for d, s in enumerate(table.layout.strides)))
-    dims = list(
-        map(iterator.Dim, shape, zip(plain.layout.strides, around.strides, index.layout.broadcast_to(shape)))
-    )
+    dims = dims_of(plain.layout, index.layout, dim, table.layout)
     writes = action not in ("gather", "read_claim")
     if writes and math.prod(index.layout.shape) == shape[dim]:  # scattered atomics cost most
         by_table = sorted(range(len(dims)), key=table.layout.strides.__getitem__)
@@ -151,10 +198,11 @@ def plan(
     if vectors[1] > 1:
         warps, elements = ROW_WARPS, ROW_VECTORS * vector
     programs, blocks = share(iterator.count(walk), warps * WARP * elements)
-    operands = tuple(pointer(stream.dtype) for stream in (plain, table, index))
     args = (
-        (*operands, Runtime("i64")) if scaled else operands,
-        Recipe(action, (*vectors[:2], min(vectors[2], VECTOR_BYTES // index.dtype.itemsize)), scaled),
+        pointers(plain, table, index, scaled, guarded),
+        Recipe(
+            action, (*vectors[:2], min(vectors[2], VECTOR_BYTES // index.dtype.itemsize)), scaled, guarded
+        ),
         index_type(bits),
         make_axis(walk, bits, [1, 1, 1], max(vectors), vectors[1]),
         integer(size, bits),

@@ -10,21 +10,38 @@ from dataclasses import dataclass, field
 
 import torch
 
-from triton_ops import iterator
+from triton_ops import dtypes, iterator
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels import indexing, pointwise_plan
-from triton_ops.kernels.launch import Launch, Stages, Stream
+from triton_ops.kernels.axis import index_bits, index_type, make_axis
+from triton_ops.kernels.launch import Launch, Stages, Stream, integer
 from triton_ops.kernels.program import copying
+from triton_ops.kernels.scatter_rescaled import rescaled_kernel
 from triton_ops.kernels.states import accumulator
 
 # Widening the table is quicker, up to so many slots for each term and so many more.
 SLOTS_PER_TERM = 4
 SPARE_SLOTS = 1 << 21
+RESCALED_BLOCK = 512
+RESCALED_PER_PROCESSOR = 4
 
 
-def sum_type(dtype: torch.dtype) -> torch.dtype:
-    """fp32 has no more range than bf16, and NVIDIA's atomics flush its subnormals."""
-    return torch.float64 if dtype == torch.bfloat16 else accumulator(dtype)
+def _rescaled(plain: Stream, table: Stream, index: Stream, dim: int, scaled: bool, processors: int) -> Launch:
+    numbers = Layout(table.layout.shape, iterator.contiguous_strides(table.layout.shape))
+    dims = indexing.dims_of(plain.layout, index.layout, dim, table.layout, numbers)
+    walk = iterator.coalesce(sorted(dims, key=lambda each: each.strides[0]))
+    programs = min(-(-iterator.count(walk) // RESCALED_BLOCK), RESCALED_PER_PROCESSOR * processors)
+    bits = 64 if table.layout.span > iterator.INT32_MAX else index_bits(walk, programs * RESCALED_BLOCK)
+    args = (
+        indexing.pointers(plain, table, index, scaled, guarded=True),
+        index_type(bits),
+        make_axis(walk, bits, [1] * 4),
+        integer(table.layout.shape[dim], bits),
+        tuple(integer(each.strides[dim], bits) for each in (table.layout, numbers)),
+        integer(programs, 32),
+        RESCALED_BLOCK,
+    )
+    return Launch(rescaled_kernel, programs, indexing.WARPS, args, f"rescaled, {bits}-bit", starts_early=True)
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,7 @@ class _Operand:
 class _Steps:
     dim: int
     scaled: bool
+    processors: int
     launches: list[tuple[Launch, tuple[int, ...]]] = field(default_factory=list)
     temporaries: list[tuple[int, torch.dtype]] = field(default_factory=list)
 
@@ -59,13 +77,18 @@ class _Steps:
 
     def indexed(self, action: indexing.Action, plain: _Operand, table: _Operand, index: _Operand) -> None:
         scaled = self.scaled and action == "add"
-        launch = indexing.plan(action, plain.stream, table.stream, index.stream, self.dim, scaled)
-        picks = (plain.position, table.position, index.position)
-        self.launches.append((launch, (*picks, 4) if scaled else picks))
+        guarded = action == "add" and dtypes.fills_range(plain.stream.dtype, accumulator(table.stream.dtype))
+        streams = plain.stream, table.stream, index.stream
+        picks = [plain.position, table.position, index.position, *[4] * scaled]
+        if guarded:
+            picks.append(self.scratch((4 + -(-math.prod(table.shape) // 64),), torch.int64).position)
+        self.launches.append((indexing.plan(action, *streams, self.dim, scaled, guarded), tuple(picks)))
+        if guarded:
+            self.launches.append((_rescaled(*streams, self.dim, scaled, self.processors), tuple(picks)))
 
     def add_in_touched_slots(self, source: _Operand, target: _Operand, index: _Operand) -> None:
         dim, dtype = self.dim, target.stream.dtype
-        sums = self.scratch(source.shape, sum_type(dtype))
+        sums = self.scratch(source.shape, accumulator(dtype))
         self.indexed("gather", sums, target, index)
 
         # Along a dim in which the index repeats, the first lane chooses for all.
@@ -85,14 +108,19 @@ class _Steps:
 
 
 def plan(
-    action: indexing.Action, streams: tuple[Stream, ...], dim: int, in_place: bool, scaled: bool
+    action: indexing.Action,
+    streams: tuple[Stream, ...],
+    dim: int,
+    in_place: bool,
+    scaled: bool,
+    processors: int,
 ) -> Stages:
     """`streams` are the first four operands, of one rank. The index broadcasts to the source."""
     target, start, index, source = (_Operand(stream, position) for position, stream in enumerate(streams))
-    terms, slots, wide = math.prod(source.shape), math.prod(target.shape), sum_type(target.stream.dtype)
+    terms, slots, wide = math.prod(source.shape), math.prod(target.shape), accumulator(target.stream.dtype)
     widens = action == "add" and terms > 0 and wide != target.stream.dtype
     few = slots > SLOTS_PER_TERM * terms + SPARE_SLOTS and source.shape[dim] <= iterator.INT32_MAX
-    steps = _Steps(dim, scaled)
+    steps = _Steps(dim, scaled, processors)
     if widens and not few:
         sums = steps.scratch(target.shape, wide)
         steps.copy(sums, start)

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton_ops import _compat, dtypes, ledger
 from triton_ops.iterator import Layout
 from triton_ops.kernels import indexing, scatter_plan
-from triton_ops.kernels.launch import pass_tensor, wrap
+from triton_ops.kernels.launch import pass_tensor, processor_count, wrap
 from triton_ops.kernels.numerics import double_bits
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.batching import batch_first_in_all
@@ -154,7 +154,8 @@ class _Indexing(Op):
         if scaled := "alpha" in params:
             feeds.append((4, functools.partial(_alpha_word, target.dtype)))
         streams = (target, table, places, plain)
-        return Plan(scatter_plan.plan(self.action, streams, dim, targets[0].holds_first, scaled), feeds)
+        in_place, processors = targets[0].holds_first, processor_count(targets[0].device)
+        return Plan(scatter_plan.plan(self.action, streams, dim, in_place, scaled, processors), feeds)
 
     def frame(self, values: Values) -> Frame:
         (table, *others), params = self.split(values)
@@ -325,7 +326,7 @@ def scatter_distinct(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Ten
 def _coalesced(gradients: Tensors, _: Tensors) -> Tensors:
     """Whoever adds up the repeats of a sparse gradient would do so in its own type."""
     g, *others = gradients
-    return (g if g is None else g.to(scatter_plan.sum_type(g.dtype)).coalesce().to(g.dtype), *others)
+    return (g if g is None else g.double().coalesce().to(g.dtype), *others)
 
 
 def gather(

@@ -14,7 +14,6 @@ from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels import pieces_plan
 from triton_ops.kernels.launch import pass_tensor
 from triton_ops.kernels.pieces_plan import Piece, offset
-from triton_ops.kernels.scatter_plan import sum_type
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.caller import as_number, listed
 from triton_ops.library.checks import wrap_dim
@@ -247,7 +246,7 @@ def _aten_pad(self: Tensor, pad: Sequence[int], mode: str, value: Any = None) ->
     if mode == "constant":  # takes integers that a double cannot hold
         return torch.constant_pad_nd(self, pad, 0 if value is None else value)
     if self.dtype in dtypes.HALVES and self.requires_grad:  # its gradient is a scatter
-        return torch.nn.functional.pad(self.to(sum_type(self.dtype)), pad, mode, value).to(self.dtype)
+        return torch.nn.functional.pad(self.double(), pad, mode, value).to(self.dtype)
     return torch.nn.functional.pad(self, pad, mode, value)
 
 
