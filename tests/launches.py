@@ -192,6 +192,7 @@ def build(launch, target):
         "signature": re.findall(r"%(\w+)[\w.]*: ([\w!.<>]+)", re.search(r"tt.func public.*", asm["ttir"])[0]),
         # Triton 3.6 turns the other elements of such a vector's padding into -1.
         "packs_a_sign": bool(re.search(r"mov\.u32 %\w+, 0xf{12}(8000|ff80);", code)),
+        "has_bf16x2": ".bf16x2" in code,
         "has_fp32": "f32" in asm["ttir"],
         "asserts": "tt.assert" in asm["ttir"],
         "grid_dims": sorted(set(re.findall(r"get_program_id (\w)", asm["ttir"]))),

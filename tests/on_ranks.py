@@ -178,6 +178,14 @@ def check_norms_exchange_partial_results():
     assert ours.vector_norm(spread(x, Shard(0)), 0).full_tensor() == 24
 
 
+def check_gradients_of_norms_that_overflow():
+    for dtype in (torch.float16, torch.float32, torch.float64):
+        for p in (2, 3):
+            x = spread(torch.full((2**p,), torch.finfo(dtype).max, dtype=dtype, device=DEVICE), Shard(0))
+            (found,) = torch.autograd.grad(ours.vector_norm(x.requires_grad_(), p), x)
+            torch.testing.assert_close(found.full_tensor().tolist(), [2.0 ** (1 - p)] * 2**p)
+
+
 def check_norms_keep_precision_and_range():
     x = rand(7)
     for p in (math.pi, 3.0):  # in fp32, p would cost 8 digits
@@ -237,7 +245,7 @@ def check_writes():
         [a, b],
         [spread(x, Shard(0)) for x in (a, b)],
     )
-    saved = ours.exp(spread(a, Shard(0)).requires_grad_())
+    saved = ours.sqrt(spread(a, Shard(0)).requires_grad_())
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         ours.sum(ours.add_(saved, 1)).backward()
 
@@ -362,6 +370,7 @@ def _rank(rank, device, ranks, folder, checks):
             outcomes[name] = ours.report(reset=True).kernel_calls
         except BaseException:
             outcomes[name] = traceback.format_exc()
+            ours.report(reset=True)
         Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
     dist.destroy_process_group()
 

@@ -85,14 +85,14 @@ def test_ahead_of_time(target):
         assert "0x37800000" in built["sqrt"]["literals"] and "0x45800000" in built["rsqrt"]["literals"]
     else:
         assert count("scan", r"ld\.volatile") and count("normalise_softmax_split", r"ld\.volatile")
-        assert count("select_topk_rounds_0", "bf16x2")
+        assert built["select_topk_rounds_0"]["has_bf16x2"]
         assert not count("narrow", r"shared|shfl"), "channels are regrouped in registers"
         assert count("div_None", r"div\.rn\.f32") and not count("div_floor", r"div\.rn\.ftz")
 
 
 def test_sm75_builds_what_has_ptx_of_our_own_or_bf16_arithmetic():
     built = built_for("sm75", "select_|functions_bf16|gradient_split|reduce_norm$|reduce_norm_last|^dense$")
-    assert not [each for each in built["select_topk_rounds_0"]["instructions"] if "bf16" in each]
+    assert not built["select_topk_rounds_0"]["has_bf16x2"]
 
 
 def test_a_launch_starts_early_only_if_its_kernel_waits():

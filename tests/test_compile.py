@@ -7,6 +7,7 @@ from helpers import assert_same, each_op, mixed_layouts, rand, tensor, values_of
 from pointwise_block import block, block_inputs
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import metrics
+from torch._inductor.utils import run_and_get_code
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
@@ -124,8 +125,9 @@ def test_inductor_fuses_plain_reductions():
     x, y = rand(40, 6).t(), rand(40)
     metrics.reset()
     with torch._inductor.config.patch(force_disable_caches=True):
-        result = torch.compile(squared_distances, fullgraph=True)(x, y)
-    assert metrics.generated_kernel_count == 1
+        result, (code,) = run_and_get_code(torch.compile(squared_distances, fullgraph=True), x, y)
+    # The CPU's counter counts each of the nodes that share a loop.
+    assert (metrics.generated_kernel_count if x.is_cuda else code.count("for(int64_t x1=")) == 1
     assert {row.where for row in triton_ops.report().rows} == {"compiler"}
     assert_close(result, squared_distances(x, y))
 

@@ -63,6 +63,7 @@ def test_opcheck(overload):
             return 1.5
         x = rand(4, 3).t() if position % 2 == 0 else rand(3, 4)
         x = x.double() if overload.name == "_quotient_if_normal" else x
+        x = x.abs() if overload.name == "_scaled_normal_tail" else x
         x = x[0, 0].clone() if name == "value" else x
         if name == "indices":
             return x.cummax(1).indices

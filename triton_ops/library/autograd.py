@@ -50,7 +50,7 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
             return sharded.record_on_shards(overload, values)
         return fall_back(overload, why, values, outs)
     is_reverse_only = not (forward or _compat.transforms_active())
-    if op.recorded_as and is_reverse_only and not outs and not (is_sharded and derivatives):
+    if op.recorded_as and is_reverse_only and not outs:
         if (result := op.recorded_as(*values)) is not None:
             return result
     if op.composed and not (is_reverse_only and derivatives):

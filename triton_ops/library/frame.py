@@ -1,7 +1,7 @@
 """What a family of ops says about running on shards."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -35,7 +35,7 @@ class Frame(NamedTuple):
     """Unless they line up too. One that lacks a dim is a sum over it."""
     apart: Collection[int] = ()
     """The operands that do not line up."""
-    exchange: Callable[..., Tensor] | None = None
+    exchange: Callable[..., Any] | None = None
     """The result from `Peers` and the arguments, where those are shards of the dims `along`."""
     needs_order: bool = False
     """Whether `exchange` takes each shard for one run of neighbours."""

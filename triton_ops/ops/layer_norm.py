@@ -32,7 +32,7 @@ from triton_ops.ops.pointwise.entries import in_float32
 from triton_ops.ops.pointwise.formulas import where
 from triton_ops.ops.pointwise.fusion import fused
 from triton_ops.ops.pointwise.in_aten import without_overflow
-from triton_ops.ops.recurrence import is_last_derivative
+from triton_ops.ops.scan_derivatives import is_last_derivative
 
 _RANK = Param("rank", "int")
 """How many of the last dims are normalised."""
@@ -186,7 +186,7 @@ def _gradients(
         """0, with the derivative of the mean of `value`. It ties the statistics to the input."""
         return (value - value.detach()).mean(dims, True)
 
-    differentiated = not is_last_derivative()
+    differentiated = not is_last_derivative(x)
     if mean:
         half = torch.where(rstd < 2.0**-64, 0.5, 1).to(wide)  # the difference may overflow
         y = y * half - mean[0] * half

@@ -17,8 +17,8 @@ from triton_ops.ops.pointwise.bounds import nan_to_num
 from triton_ops.ops.pointwise.copies import to
 from triton_ops.ops.pointwise.entries import diagonal, entry
 from triton_ops.ops.pointwise.promotion import Types, floats_only
-from triton_ops.ops.recurrence import is_last_derivative
 from triton_ops.ops.reduction import WITH_STATS, Dims, empty_dims, reduced_dims, reduction, with_dims_kept
+from triton_ops.ops.scan_derivatives import is_last_derivative
 from triton_ops.ops.totals import IN_FLOAT32, PARAMS, mean_type, sum_shares
 
 
@@ -116,7 +116,7 @@ def _grad(g: Tensor, self: Tensor, dim: Dims, keepdim: bool) -> Tensor:
 def _grad_from_stats(
     g: Tensor, self: Tensor, scale: Tensor, factor: Tensor, dim: Dims, keepdim: bool
 ) -> Tensor:
-    if not is_last_derivative():
+    if not is_last_derivative(g, self):
         return _grad(g, self, dim, keepdim)
     return _logsumexp_gradient(
         self, *(with_dims_kept(x, self.ndim, dim, keepdim) for x in (scale, factor, g))

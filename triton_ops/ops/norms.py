@@ -21,7 +21,6 @@ from triton_ops.ops.pointwise.arithmetic import mul
 from triton_ops.ops.pointwise.copies import to
 from triton_ops.ops.pointwise.formulas import where
 from triton_ops.ops.pointwise.fusion import fused
-from triton_ops.ops.recurrence import is_last_derivative
 from triton_ops.ops.reduction import (
     DIMS,
     DTYPE,
@@ -33,6 +32,7 @@ from triton_ops.ops.reduction import (
     reduction,
     with_dims_kept,
 )
+from triton_ops.ops.scan_derivatives import is_last_derivative
 
 
 def as_order(op: str, name: str, value: Any) -> Any:
@@ -116,7 +116,7 @@ def _grad(g: Tensor, self: Tensor, out: Tensor, ord: float, dim: Dims, keepdim: 
 def _grad_from_stats(
     g: Tensor, self: Tensor, out: Tensor, scale: Tensor, factor: Tensor, ord: float, dim: Dims, keepdim: bool
 ) -> Tensor:
-    if not is_last_derivative():
+    if not is_last_derivative(g, self):
         return _grad(g, self, out, ord, dim, keepdim)
     scale, factor, g = (with_dims_kept(x, self.ndim, dim, keepdim) for x in (scale, factor, g))
     return gradient_from_stats(self, scale, factor, g, ord)
@@ -137,17 +137,44 @@ def join_norms(parts: Tensor, p: float, norm: Callable[..., Tensor] | None = Non
     return (norm or vector_norm)(parts, 1 if p == 0 else p, 0)
 
 
+def _never_empty(shard: Tensor, ord: float, dim: Dims) -> Tensor:
+    if not empty_dims(shard, dim):
+        return shard
+    dims = reduced_dims(dim, shard.ndim)
+    return shard.new_full([1 if k in dims else size for k, size in enumerate(shard.shape)], neutral_for(ord))
+
+
 def _over_shards(
     peers: Peers, self: Tensor, *, ord: float, dim: Dims, keepdim: bool, dtype: torch.dtype | None, count: int
 ) -> Tensor:
     result = dtype or self.dtype
-    if empty_dims(self, dim):
-        dims = reduced_dims(dim, self.ndim)
-        self = self.new_full(
-            [1 if k in dims else size for k, size in enumerate(self.shape)], neutral_for(ord)
-        )
-    part = vector_norm(self, ord, dim, keepdim, dtype=dtypes.compute_type(result))
+    part = vector_norm(_never_empty(self, ord, dim), ord, dim, keepdim, dtype=dtypes.compute_type(result))
     return to(join_norms(peers.stacked(part), ord), result)
+
+
+def _stats_over_shards(
+    peers: Peers, self: Tensor, *, ord: float, dim: Dims, keepdim: bool, dtype: torch.dtype | None, count: int
+) -> tuple[Tensor, ...]:
+    """The norms travel in fp64. One near an end of its range is brought inwards, and marked by its sign."""
+    shard = _never_empty(self, ord, dim)
+    part, scale, factor = _with_stats(shard, ord=ord, dim=dim, keepdim=keepdim, dtype=torch.float64)
+    inwards = _inwards(part)
+    is_plain = (inwards == 1) | (scale == 0) | scale.isinf() | (factor == 0)
+    parts = peers.stacked(torch.where(is_plain, part, -scale * inwards * factor ** (1 / (1 - ord))))
+    units = torch.where(parts < 0, torch.where(parts < -1, 2.0**64, 2.0**-64), 1)
+    norm = join_norms(parts * units, ord)
+    inwards = _inwards(norm)
+    near = join_norms(parts * (units * inwards), ord)
+
+    info, result, settled = torch.finfo(self.dtype), dtype or self.dtype, (near == 0) | near.isinf()
+    scale = norm.clamp(info.tiny * info.eps, info.max).to(self.dtype).to(dtypes.compute_type(self.dtype))
+    if ord == 2:  # the kernel of the gradient expects a power of two
+        scale = exponents.power_of_two(exponents.exponent_of(scale), scale.dtype)
+        factor = torch.where(settled, 0, scale * inwards / near)
+    else:
+        factor = torch.where(settled, 1, (scale * inwards / near) ** (ord - 1))
+        scale = torch.where(settled, near, scale)
+    return to(norm, result), scale.to(self.dtype), factor.to(dtypes.compute_type(result))
 
 
 def _aten_with_stats(
@@ -188,6 +215,7 @@ _with_stats = reduction(
     grad=_grad_from_stats,
     tangent=_tangent,
     fuses=False,
+    exchange=_stats_over_shards,
     **WITH_STATS,
 )
 

@@ -77,7 +77,7 @@ class ReductionOp(Op):
     """From the result's dtype and that of `out`."""
     no_dims_are_all: bool = True
     """Otherwise an empty list reduces nothing."""
-    exchange: Callable[..., Tensor] | None = None
+    exchange: Callable[..., Any] | None = None
     """As in `Frame`. It also gets the `count` of the reduced elements in all shards."""
 
     def values_for(self, values: Values, outs: Outs) -> Values:

@@ -17,7 +17,7 @@ from triton_ops.ops import autocast
 from triton_ops.ops.composition import exp, on_our_ops
 from triton_ops.ops.normalising import NormalisingOp, Work, check_floats, check_shape, widest
 from triton_ops.ops.pointwise.in_aten import without_overflow
-from triton_ops.ops.recurrence import is_last_derivative
+from triton_ops.ops.scan_derivatives import is_last_derivative
 
 _DIM = Param("dim", "int", keyword_only=False)
 _DTYPE = Param("dtype", "ScalarType?", None, keyword_only=False)
@@ -111,9 +111,10 @@ def _from_input(logs: bool, x: Tensor, g: Tensor, peak: Tensor, top_share: Tenso
     far, is_top = shifted < -80, torch.where(top_share > 0.6, shifted, 1) == 0
     e = exp(torch.where(far, shifted * 0.5, shifted))
     rest = torch.where(far, e, 1)
-    if not is_last_derivative():  # ties the statistic to the input
-        top_share = top_share / ((e * rest - (e * rest).detach()).sum(dim, True) * top_share + 1)
     share = e * top_share
+    if not is_last_derivative(g, x):  # ties the statistic to the input
+        share = share / ((share * rest - (share * rest).detach()).sum(dim, True) + 1)
+        top_share = torch.where(is_top, share, 0).sum(dim, True)
     top, others = torch.where(is_top, g, 0).sum(dim, True), torch.where(is_top, 0, g)
     passed = torch.where(is_top, 0, top * rest * share).sum(dim, True)
     if logs:
