@@ -194,7 +194,7 @@ def build(launch, target):
         "packs_a_sign": bool(re.search(r"mov\.u32 %\w+, 0xf{12}(8000|ff80);", code)),
         "has_bf16x2": ".bf16x2" in code,
         "has_fp32": "f32" in asm["ttir"],
-        "asserts": "tt.assert" in asm["ttir"],
+        "asserts": "__assertfail" in code if target[0] == "cuda" else "tt.assert" in asm["ttir"],
         "grid_dims": sorted(set(re.findall(r"get_program_id (\w)", asm["ttir"]))),
         "starts_early": getattr(compiled.metadata, "launch_pdl", False),
     }

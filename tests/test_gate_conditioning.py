@@ -13,6 +13,7 @@ from triton_ops import dtypes, ledger
 from triton_ops.__main__ import _main
 from triton_ops.testing import assert_matches_eager, record, subjects
 from triton_ops.testing.calls import parse
+from triton_ops.testing.conditioning import Nudge
 from triton_ops.testing.gate import Trial
 from triton_ops.testing.replay import Replay
 
@@ -170,11 +171,19 @@ def test_conditioning_excuses_nothing_where_eager_is_accurate():
 
 
 def test_a_reference_that_refuses_nudged_inputs_still_shows_the_fault():
-    def reference(p):
-        return functional.binary_cross_entropy(p, torch.ones_like(p) / 2, reduction="none")
+    def reference(x):
+        assert x.max() <= 3
+        return x.exp()
 
     with pytest.raises(AssertionError, match="elements differ"):
-        assert_matches_eager(lambda p: reference(p) * 1.01, tensor([0.3, 1.0, 1.0]), reference=reference)
+        assert_matches_eager(lambda x: reference(x) * 1.01, tensor([0.3, 3.0, 3.0]), reference=reference)
+
+
+def test_nudged_probabilities_stay_probabilities():
+    p = tensor([0.0, 1.0, 1 - 2**-24] * 50)
+    for steps in (1, 2):
+        nudged = Nudge(0, steps, 1e-6)(p)
+        assert nudged.min() == 0 and nudged.max() < 1
 
 
 def test_a_gradient_that_overflows_in_eager_is_held_to_float64():

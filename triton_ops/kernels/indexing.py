@@ -46,6 +46,7 @@ CACHED_ROW_BYTES = range(4 << 10, 256 << 10)
 SCATTERED_ELEMENTS = 4  # otherwise many threads hide the waits best
 ROW_WARPS = 4  # where whole vectors move
 ROW_VECTORS = 4
+GUARDED_ROW_VECTORS = 2  # their terms stay in registers until all are judged
 INDEX_VECTOR = 4
 
 
@@ -76,11 +77,12 @@ def _add(operands: tl.tuple, x: tl.tensor, table: tl.tensor, inside: tl.tensor, 
     terms = x * alpha
     if recipe.guarded:
         tiny, huge = scatter_rescaled.kinds(x, alpha)
-        terms = tl.where(tiny | huge, 0, terms)
         # Adding 0 would flush a subnormal in the table.
-        adds = tl.max_constancy(inside & _any_in_vector(terms != 0, recipe.vectors[1]), recipe.vectors[1])
-        tl.atomic_add(table, terms, adds, sem="relaxed")
-        scatter_rescaled.announce(operands[len(operands) - 1], tiny, huge)
+        if scatter_rescaled.announce(operands[len(operands) - 1], tiny, huge):
+            tl.atomic_add(table, terms, inside & (terms != 0) & ~(tiny | huge), sem="relaxed")
+        else:
+            adds = tl.max_constancy(inside & _any_in_vector(terms != 0, recipe.vectors[1]), recipe.vectors[1])
+            tl.atomic_add(table, terms, adds, sem="relaxed")
     else:
         tl.atomic_add(table, terms, inside, sem="relaxed")
 
@@ -196,7 +198,7 @@ def plan(
     rereads = action == "gather" and stride == 1 and size * table.dtype.itemsize in CACHED_ROW_BYTES
     warps, elements = WARPS, max(*vectors, THREAD_ELEMENTS if rereads else SCATTERED_ELEMENTS)
     if vectors[1] > 1:
-        warps, elements = ROW_WARPS, ROW_VECTORS * vector
+        warps, elements = ROW_WARPS, (GUARDED_ROW_VECTORS if guarded else ROW_VECTORS) * vector
     programs, blocks = share(iterator.count(walk), warps * WARP * elements)
     args = (
         pointers(plain, table, index, scaled, guarded),

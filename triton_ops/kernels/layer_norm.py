@@ -12,6 +12,13 @@ from triton_ops.kernels.normalisers import Normaliser, merge_sums, row_sums
 
 
 @jit
+def _inverse(count: tl.tensor) -> tl.tensor:
+    """By a Newton step: a division holds a call, across which the compiler would keep all widened weights."""
+    guess = maths.quick_reciprocal(count)
+    return maths.fma(guess, maths.fma(-count, guess, 1.0), guess)
+
+
+@jit
 def _weighted(x: tl.tensor, weights: tl.tensor) -> tl.tensor:
     """A mask's products are exact, so they may fuse into a sum, which saves registers."""
     return x * weights.to(x.dtype) if weights.dtype == tl.int1 else maths.product(x, weights)
@@ -20,7 +27,7 @@ def _weighted(x: tl.tensor, weights: tl.tensor) -> tl.tensor:
 @jit
 def _moments(x: tl.tensor, weights: tl.tensor, count: tl.tensor) -> tl.tuple:
     """The mean, and the sum of squares around it. A second pass corrects the first one's rounding."""
-    inverse = maths.reciprocal(count)
+    inverse = _inverse(count)
     rough = maths.product(tl.sum(_weighted(x, weights), 1), inverse)  # the same rounded value in each use
     weighted = _weighted(x - rough[:, None], weights)
     excess, squares = row_sums((weighted, weighted * (x - rough[:, None])))
@@ -55,7 +62,7 @@ def merge_spreads(parts: tl.tuple, counts: tl.tensor, count: tl.tensor) -> tl.tu
 def normalised(
     inputs: tl.tuple, state: tl.tuple, count: tl.tensor, eps: tl.tensor, roles: Roles, form: Form
 ) -> tl.tuple:
-    rstd = maths.unary(state[len(state) - 1] * maths.reciprocal(count) + eps, "rsqrt")
+    rstd = maths.unary(state[len(state) - 1] * _inverse(count) + eps, "rsqrt")
     result = (inputs[0] - state[0][:, None] if form.variant else inputs[0]) * rstd[:, None]
     if roles.weight and roles.bias:
         result = maths.fma(
@@ -70,7 +77,7 @@ def normalised(
 
 @jit
 def _spread_fits(inputs: tl.tuple, state: tl.tuple, eps: tl.tensor, roles: Roles) -> tl.tensor:
-    size = state[len(state) - 1] + tl.abs(eps)
+    size = state[len(state) - 1][:, None] + tl.abs(eps)
     return (size > 2.0 ** (50 - size.dtype.exponent_bias)) & (size < float("inf"))
 
 
@@ -104,7 +111,7 @@ def project(scaled: tl.tensor, normal: tl.tensor, form: Form) -> tl.tuple:
 def without_projections(
     scaled: tl.tensor, normal: tl.tensor, state: tl.tuple, count: tl.tensor, form: Form
 ) -> tl.tensor:
-    inverse = maths.reciprocal(count)
+    inverse = _inverse(count)
     if form.variant:
         scaled -= (state[1] * inverse)[:, None]
     return scaled - normal * (state[0] * inverse)[:, None]
@@ -144,20 +151,20 @@ def _weigh(g: tl.tensor, inputs: tl.tuple, roles: Roles, form: Form) -> tl.tuple
 
 
 @jit
-def stats_fit(inputs: tl.tuple, like: tl.tensor, roles: Roles) -> tl.tensor:
-    bias: tl.constexpr = like.dtype.exponent_bias
+def stats_fit(inputs: tl.tuple, roles: Roles) -> tl.tensor:
     rstd = inputs[1 + roles.given]
-    fits = (rstd > 2.0 ** -(bias // 2)) & (rstd < 2.0**like.dtype.fp_mantissa_width)
+    bias: tl.constexpr = rstd.dtype.exponent_bias
+    fits = (rstd > 2.0 ** -(bias // 2)) & (rstd < 2.0**rstd.dtype.fp_mantissa_width)
     if roles.given == 2:  # the padding is normalised too
         fits &= tl.abs(inputs[2]) < 2.0 ** (bias // 2)
-    return tl.reshape(fits, like.shape)
+    return fits
 
 
 @jit
 def _projections_fit(inputs: tl.tuple, state: tl.tuple, number: tl.tensor, roles: Roles) -> tl.tensor:
-    fits = stats_fit(inputs, state[0], roles)
+    fits = stats_fit(inputs, roles)
     if roles.result:
-        size = tl.abs(state[0]) + tl.abs(state[len(state) - 1])
+        size = (tl.abs(state[0]) + tl.abs(state[len(state) - 1]))[:, None]
         fits &= size < 2.0 ** (size.dtype.exponent_bias - 40)
     return fits
 

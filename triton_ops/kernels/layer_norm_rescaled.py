@@ -8,7 +8,7 @@ import triton.language as tl
 from triton_ops._compat import jit
 from triton_ops.kernels import exponents, in_range, layer_norm, maths
 from triton_ops.kernels.normalise import Form, Roles
-from triton_ops.kernels.normalisers import Normaliser, row_sums
+from triton_ops.kernels.normalisers import Normaliser, Registers, row_sums
 
 
 @jit
@@ -71,14 +71,14 @@ def _normalised(
 
 @jit
 def _is_ordinary(inputs: tl.tuple, state: tl.tuple, eps: tl.tensor, roles: Roles) -> tl.tensor:
-    spread, unit = state[len(state) - 2], state[len(state) - 1]
+    spread, unit = state[len(state) - 2][:, None], state[len(state) - 1][:, None]
     bias: tl.constexpr = unit.dtype.exponent_bias
     return (unit < 2.0 ** (bias // 3)) & (spread * unit * unit + tl.abs(eps) > 2.0 ** (51 - bias))
 
 
 def forward(*, centres: bool) -> Normaliser:
     rescaled = Normaliser(_mean_and_spread, _merge_spreads, _normalised, fits=_is_ordinary)
-    return layer_norm.forward(centres=centres)._replace(second_try=rescaled)
+    return layer_norm.forward(centres=centres)._replace(second_try=rescaled, registers=Registers(columns=128))
 
 
 @jit
@@ -147,10 +147,8 @@ def _weigh(g: tl.tensor, inputs: tl.tuple, roles: Roles, form: Form) -> tl.tuple
 
 @jit
 def _has_ordinary_gradient(inputs: tl.tuple, state: tl.tuple, number: tl.tensor, roles: Roles) -> tl.tensor:
-    largest = state[len(state) - 2]
-    return layer_norm.stats_fit(inputs, largest, roles) & (
-        largest < 2.0 ** (largest.dtype.exponent_bias // 6)
-    )
+    largest = state[len(state) - 2][:, None]
+    return layer_norm.stats_fit(inputs, roles) & (largest < 2.0 ** (largest.dtype.exponent_bias // 6))
 
 
 def gradient(*, centres: bool) -> Normaliser:

@@ -323,15 +323,15 @@ def _emit_tile(
     inputs, count = _inputs(operands, block, first_lane, start, task), task.line.size.to(task.form.wide)
     result, stats = rules.emit(inputs, state, count, _number(task), task.roles, task.form)
     lane = first_lane + tl.arange(0, task.tile.width)
-    fits, wanted = tl.full(lane.shape, True, tl.int1), lane < task.lanes.size
+    fits, wanted = tl.full((task.tile.width, 1), True, tl.int1), lane < task.lanes.size
     if rules.fits is not None:
-        fits = rules.fits(inputs, state, _number(task), task.roles) | ~wanted
+        fits = rules.fits(inputs, state, _number(task), task.roles) | (lane[:, None] >= task.lanes.size)
     if rules.second_tile is not None:  # an ordinary lane keeps its bits, whatever its neighbours are
-        wanted = ~fits
+        wanted = tl.reshape(~fits, lane.shape)
     if task.roles.result:
         pointers, mask = _access(operands[0], 0, first_lane, start, task)
         if rules.second_tile is not None:
-            mask &= _from_rows(tl.broadcast_to(wanted[:, None], result.shape), task.tile.across[0], task.tile)
+            mask &= _from_rows(tl.broadcast_to(~fits, result.shape), task.tile.across[0], task.tile)
         rows = convert(result, operands[0].dtype.element_ty)
         tl.store(pointers, _from_rows(rows, task.tile.across[0], task.tile), mask)
     for k in tl.static_range(task.roles.stats):
@@ -379,7 +379,7 @@ def _walk(operands: tl.tuple, rules: Rules, chain: tl.tensor, piece: tl.tensor, 
     """Reads the piece twice. A second try also reads the other pieces, and leaves the board be."""
     alone: tl.constexpr = rules.second_tile is not None
     first_lane, start = chain * task.tile.width, piece * task.stretch
-    fits = tl.full((task.tile.width,), True, tl.int1)
+    fits = tl.full((task.tile.width, 1), True, tl.int1)
     while first_lane < task.lanes.size:
         state = _piece_state(operands, rules, first_lane, start * 0 if alone else start, task)
         if not alone:
@@ -437,7 +437,7 @@ def _hold_and_sum(
         _publish(
             operands, _tile_state(operands, block, rules, first_lane, start, task), first_lane, piece, task
         )
-    fits = tl.full((task.tile.width,), True, tl.int1)
+    fits = tl.full((task.tile.width, 1), True, tl.int1)
     sums: tl.tuple = ()
     for _k in tl.static_range(task.roles.weight_sum + task.roles.bias_sum):
         sums += (tl.zeros((task.tile.width, task.tile.length), task.form.wide),)

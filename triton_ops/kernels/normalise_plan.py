@@ -137,6 +137,9 @@ class Job:
             crew = crew._replace(
                 thread_elements=SHORT_ELEMENTS if length <= WARP else crew.thread_elements // 2
             )
+        limits = self.normaliser.registers
+        if (limit := limits.columns if across else limits.rows) and self.has_vectors:
+            crew = crew._replace(registers=limit)
         crew = sized(crew, max(crew.warps, width * length // (WARP * sized(crew, 1).thread_elements)))
         if crew.warps <= MOST_WARPS:
             return crew, crew.warps * WARP * crew.thread_elements // length, length
@@ -145,6 +148,8 @@ class Job:
         crew = SPLIT[kind] if is_plain or self.sums else Crew(WHOLE[kind].thread_elements, 8)
         if self.roles.weight and kind == 1 and self.streams[0].dtype.itemsize == 4:
             crew = crew._replace(registers=None)  # with 32-bit weights beside the piece, it would spill
+        if limits.split and is_plain:
+            crew = crew._replace(registers=limits.split)
         crew = sized(crew, crew.warps)
         return crew, width, crew.warps * WARP * crew.thread_elements // width
 

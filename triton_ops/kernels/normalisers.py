@@ -4,8 +4,8 @@
 - ``merge(states, counts, count)`` joins each row of states, which stand for so many elements, perhaps none.
 - ``emit(inputs, state, count, number, roles, form)`` gives the result and the stats.
 - ``weigh(first, inputs, roles, form)`` gives the terms of any sums over the lanes, in proportion to `first`.
-- ``fits(inputs, state, number, roles)`` says which lanes the first try gets right. The `second_try` has
-  a stricter one, and redoes the others.
+- ``fits(inputs, state, number, roles)`` says, in a column, which lanes the first try gets right.
+  The `second_try` has a stricter one, and redoes the others.
 
 `inputs` are the streamed ones, the given ones, and then any weight and bias. Terms of a merge are rounded
 before they are summed: a product fused into a shuffle would give each thread a total of its own.
@@ -20,6 +20,14 @@ from triton_ops._compat import jit
 from triton_ops.kernels import states
 
 
+class Registers(NamedTuple):
+    """Limits for a thread, where the compiler's own choice would let fewer programs run at once."""
+
+    rows: int | None = None
+    columns: int | None = None
+    split: int | None = None
+
+
 class Normaliser(NamedTuple):
     summarise: Any
     merge: Any
@@ -28,6 +36,7 @@ class Normaliser(NamedTuple):
     variant: bool = False
     padding: float = 0  # what the first streamed input reads as outside the tensor
     weigh: Any = None
+    registers: Registers = Registers()
     fits: Any = None
     second_try: "Normaliser | None" = None
 

@@ -78,6 +78,9 @@ def _apply(step: Step, values: tl.tuple, shape: tl.constexpr) -> tl.tuple:
 def run(program: Program, inputs: tl.tuple, shape: tl.constexpr) -> tl.tuple:
     """An input is a scalar, or a block of this shape, as each result is."""
     values = inputs
+    if program.divides:  # from a division the compiler would conclude that `check` cannot fail
+        divisor = convert(inputs[1], program.steps[0].types[1])
+        values = inputs[0], tl.where(divisor == 0, 1, divisor).to(divisor.dtype)
     count: tl.constexpr = program.steps.__len__()  # Triton's `len` fails on a nested str or None
     for s in tl.static_range(count):
         values += _apply(program.steps[s], values, shape)

@@ -36,12 +36,13 @@ def kinds(x: tl.tensor, alpha: tl.tensor) -> tl.tuple:
 
 
 @jit
-def announce(board: tl.tensor, tiny: tl.tensor, huge: tl.tensor) -> None:
-    """For the scatter to call."""
+def announce(board: tl.tensor, tiny: tl.tensor, huge: tl.tensor) -> tl.tensor:
+    """For the scatter to call. It gives whether there are any such terms."""
     if program_id() == 0:
         tl.store(board + 2 + tl.arange(0, 2), 0)
     marks = tl.max(tl.where(huge, 2, tiny.to(tl.int32)))  # a huge term marks both, which spares a reduction
     tl.store(board + tl.arange(0, 2), _mark(), tl.arange(0, 2) < marks)
+    return marks > 0
 
 
 @jit

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton_ops._compat import jit
 from triton_ops.kernels import in_range, maths
 from triton_ops.kernels.normalise import Form, Roles
-from triton_ops.kernels.normalisers import Normaliser, merge_sums, row_sums
+from triton_ops.kernels.normalisers import Normaliser, Registers, merge_sums, row_sums
 
 
 @jit
@@ -127,4 +127,13 @@ def _from_input(
 
 def gradient_from_input(*, logs: bool) -> Normaliser:
     """Of the input and the gradient, given the stats."""
-    return Normaliser(_sums_beside_top, merge_sums, _from_input, 4 if logs else 3, logs, padding=-math.inf)
+    parts = 4 if logs else 3
+    return Normaliser(
+        _sums_beside_top,
+        merge_sums,
+        _from_input,
+        parts,
+        logs,
+        -math.inf,
+        registers=Registers(rows=80, split=128),
+    )

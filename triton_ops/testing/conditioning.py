@@ -34,6 +34,8 @@ class Nudge:
         generator = torch.Generator(x.device).manual_seed(next(self._count) * _DRAWS + self.draw)
         moves = torch.randn(x.shape, dtype=x.dtype, device=x.device, generator=generator).mul_(size)
         step = x.addcmul(x, moves).sub_(x).nan_to_num_(0, 0, 0)  # rounded first, so that all steps are equal
+        # On a GPU, a probability above 1 would trip a device-side assertion in a loss.
+        step = step.where((x.abs() > 1) | (x.add(step, alpha=2).abs() <= 1), -step)
         return x.add(step, alpha=self.steps)
 
 

@@ -29,6 +29,22 @@ class EpsOfFloat32(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class RmsByDefinition(TorchFunctionMode):
+    """On CUDA a narrow row's mean square comes from its variance, which an infinity turns into NaN."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        found = func(*args, **(kwargs := kwargs or {}))
+        if _name_of(func) not in ("rms_norm", "_fused_rms_norm"):
+            return found
+        named = dict(zip(("input", "normalized_shape", "weight", "eps"), args)) | kwargs
+        x, weight, eps = named["input"], named.get("weight"), named.get("eps")
+        squares = x.square().mean(tuple(range(-len(named["normalized_shape"]), 0)), True)
+        rstd = (squares + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+        exact = (x * rstd if weight is None else x * rstd * weight), rstd.detach()
+        results = tuple(torch.empty_like(each).copy_(value) for each, value in zip(tensors_in(found), exact))
+        return results if isinstance(found, tuple) else results[0]
+
+
 class NormsInRange(TorchFunctionMode):
     """Scales the lines whose powers would leave even the range of float64, as for a norm of order 1000."""
 

@@ -20,7 +20,7 @@ from triton_ops.ops.pointwise.custom_op import CustomOp
 from triton_ops.ops.reduction import ReductionOp
 from triton_ops.ops.scan import ScanOp
 from triton_ops.testing.compare import Rule
-from triton_ops.testing.corrections import EpsOfFloat32, NormsInRange, corrected, has_float64
+from triton_ops.testing.corrections import EpsOfFloat32, NormsInRange, RmsByDefinition, corrected, has_float64
 
 _NOISY = frozenset(
     "addcdiv addcmul lerp logaddexp elu gelu hardsigmoid hardswish mish softplus "
@@ -165,6 +165,8 @@ def subject_of(
         eager = functools.partial(_aten_or_reference, twin)
     if op and op.name.endswith("_shift") and not reference and kwargs.get("out") is not None:
         eager = functools.partial(_cast_to_out, eager)
+    if (op is None or op.name == "_rms_norm") and not reference:
+        eager = corrected(RmsByDefinition, eager)
     if (op is None or op.name == "_rms_norm") and not has_float64((args, kwargs)):
         eager = corrected(EpsOfFloat32, eager)
     if op and op.name in ("vector_norm", "total_norm") and not reference:

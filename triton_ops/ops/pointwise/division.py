@@ -142,11 +142,16 @@ def _by_divisor(g: Term, self: Any, other: Term, whole: Term) -> Term:
     return quotient(g, where(huge, self, whole), -1, where(huge, other, 1))
 
 
+def _truncated(a: Term, b: Any) -> Term:
+    """By floor division, which stays exact under torch.compile."""
+    return where(a.isinf(), a / b, a.abs().floor_divide(as_term(b).abs()).copysign(a / b))
+
+
 fmod, fmod_ = binary(
     "fmod",
     _fmod,
     rounding_first(not_bool),
-    (lambda g: g, lambda g, self, other: _by_divisor(g, self, other, (self / other).trunc())),
+    (lambda g: g, lambda g, self, other: _by_divisor(g, self, other, _truncated(self, other))),
     NUMBER_SECOND,
     divides=True,
     in_aten=in_aten.in_steps(torch.fmod),
