@@ -172,7 +172,8 @@ def test_conditioning_excuses_nothing_where_eager_is_accurate():
 
 def test_a_reference_that_refuses_nudged_inputs_still_shows_the_fault():
     def reference(x):
-        assert x.max() <= 3
+        if x.max() > 3:
+            raise RuntimeError("outside the domain")
         return x.exp()
 
     with pytest.raises(AssertionError, match="elements differ"):
