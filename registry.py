@@ -11,7 +11,7 @@ from torch.nn import functional
 import triton_ops
 from triton_ops import dtypes
 from triton_ops.library.register import REGISTERED
-from triton_ops.ops.pointwise.family import PointwiseOp
+from triton_ops.ops.pointwise.base.op import PointwiseOp
 
 NOT_BOOL = (*dtypes.INTEGERS, *dtypes.FLOATS)
 FLOATS_AND_BOOL = (torch.bool, *dtypes.FLOATS)
@@ -30,7 +30,7 @@ class Entry:
     has_out: bool = True
     mask: int | None = None  # the operand that is bool
     single: int | None = None  # the operand that is 0-dim
-    family: Literal["pointwise", "scan", "reduction", "selection", "layout", "normalisation"] = "pointwise"
+    family: Literal["pointwise", "scan", "reduction", "selection", "layout", "normalization"] = "pointwise"
     differentiable: bool = True
     mirrors: bool = False  # the entry before it, whose derivatives and tracing it shares
     form: str = ""  # tells entries of one name apart
@@ -328,22 +328,22 @@ SELECTIONS = (
 """Each takes its own kind of arguments, which tests/selection_calls.py makes."""
 
 
-def _normalisation(name: str, opinfo: str, deviations: str = "") -> Entry:
+def _normalization(name: str, opinfo: str, deviations: str = "") -> Entry:
     fields: dict[str, Any] = {"has_in_place": False, "has_out": False, "deviations": deviations}
     return Entry(
-        name, getattr(functional, name), 0, (opinfo, ""), dtypes.FLOATS, family="normalisation", **fields
+        name, getattr(functional, name), 0, (opinfo, ""), dtypes.FLOATS, family="normalization", **fields
     )
 
 
 _ANY_TYPES = "The weights may have any float type."
-NORMALISATIONS = (
-    _normalisation("softmax", "softmax"),
-    _normalisation("log_softmax", "log_softmax"),
-    _normalisation("layer_norm", "nn.functional.layer_norm", _ANY_TYPES),
-    _normalisation("rms_norm", "nn.functional.rms_norm", _ANY_TYPES),
+NORMALIZATIONS = (
+    _normalization("softmax", "softmax"),
+    _normalization("log_softmax", "log_softmax"),
+    _normalization("layer_norm", "nn.functional.layer_norm", _ANY_TYPES),
+    _normalization("rms_norm", "nn.functional.rms_norm", _ANY_TYPES),
 )
 
-CATALOGUE = (*POINTWISE, *WRITES, *LAYOUTS, *SCANS, *REDUCTIONS, TOTAL_NORM, *NORMALISATIONS, *SELECTIONS)
+CATALOGUE = (*POINTWISE, *WRITES, *LAYOUTS, *SCANS, *REDUCTIONS, TOTAL_NORM, *NORMALIZATIONS, *SELECTIONS)
 
 
 def table() -> str:

@@ -5,7 +5,9 @@ import re
 import sys
 from pathlib import Path
 
-from perf import device, host, models, norms, render, scans, topk
+from perf import device, render
+from perf.cases import topk
+from perf.measure import host, models, norms, scans
 from perf.workloads import WORKLOADS
 
 

@@ -14,7 +14,7 @@ import triton
 from torch import Tensor
 
 import triton_ops
-from perf import scans
+from perf.measure import scans
 from perf.workloads import WORKLOADS, Workload
 from triton_ops.testing.compare import NOISE_ULPS, REDUCTION, SCAN, Rule, in_float64, mismatch, value_mismatch
 from triton_ops.testing.timing import device_microseconds

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from perf import accuracy, device, host, models, pointwise, render
+from perf import device, render
+from perf.cases import pointwise
+from perf.measure import accuracy, host, models
 from perf.workloads import Workload
 from triton_ops import dtypes
 

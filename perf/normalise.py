@@ -25,7 +25,7 @@ _BYTES = 256 << 20
 _WIDTHS = (96, 768, 4096, 128256)
 _TYPES = (torch.float32, torch.bfloat16)
 CASES: list[Case] = list(
-    itertools.product((entry.name for entry in registry.NORMALISATIONS), _TYPES, _WIDTHS)
+    itertools.product((entry.name for entry in registry.NORMALIZATIONS), _TYPES, _WIDTHS)
 )
 
 

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 
 import triton_ops
-from perf import random_calls
-from triton_ops import _compat
+from perf.cases import random_calls
+from triton_ops import _compat, kernels
 from triton_ops.iterator import Layout
-from triton_ops.kernels import launch
+from triton_ops.runtime import launch
 from triton_ops.testing.compare import tensors_in
 from triton_ops.testing.layouts import DEVICE, distinct_part
-from triton_ops.testing.replay import Replay
+from triton_ops.testing.recorded.replay import Replay
 
 KERNELS = {
     name
-    for path in Path(launch.__file__).parent.glob("*.py")
+    for path in Path(kernels.__file__).parent.rglob("*.py")
     for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.MULTILINE)
 }
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import triton_ops as ops
-from triton_ops.kernels import launch
+from triton_ops.runtime import launch
 
 _THREADS, _ROUNDS, _WIDTH = 4, 10, 192
 _MOST_ROWS = 20_000  # with the calls, far more layouts than the cache of plans holds

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 import triton_ops
-from perf import architectures, device, render
-from triton_ops.integrations import routing
-from triton_ops.integrations.compiler import backend
+from perf import device, render
+from perf.cases import architectures
+from triton_ops.routing import api as routing
+from triton_ops.routing.inductor import backend
 from triton_ops.testing.timing import run_microseconds
 
 Step = Callable[[], object]

@@ -17,15 +17,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perf import device, random_calls, render
-from perf.random_calls import Case, layout_bytes, name_of
+from perf import device, render
+from perf.cases import random_calls
+from perf.cases.random_calls import Case, layout_bytes, name_of
 from triton_ops import _compat
 from triton_ops.library.op import layout_of
-from triton_ops.testing.calls import Call, TensorSpec, map_specs, specs_in
 from triton_ops.testing.compare import tensors_in
 from triton_ops.testing.gate import Trial
 from triton_ops.testing.layouts import DEVICE, GUARD
-from triton_ops.testing.replay import Replay
+from triton_ops.testing.recorded.calls import Call, TensorSpec, map_specs, specs_in
+from triton_ops.testing.recorded.replay import Replay
 from triton_ops.testing.timing import device_microseconds, run_microseconds
 
 Row = dict[str, Any]

@@ -11,12 +11,15 @@ from triton.backends.compiler import GPUTarget
 import registry
 import triton_ops
 from triton_ops import dtypes
-from triton_ops.kernels import blocks, compaction, norms, pointwise_plan, reduce_list
-from triton_ops.kernels.launch import Stages
-from triton_ops.kernels.program import Program, triton_types
-from triton_ops.library.op import stream_of
+from triton_ops.kernels.common import blocks
+from triton_ops.kernels.indexing import compaction
+from triton_ops.kernels.pointwise import plan as pointwise_plan
+from triton_ops.kernels.pointwise.expression import Expression, triton_types
+from triton_ops.kernels.reduce import multi_tensor, vector_norm as norm_reducers
+from triton_ops.library.op import spec_of
 from triton_ops.library.register import REGISTERED
-from triton_ops.ops.pointwise.feeds import feed
+from triton_ops.ops.pointwise.base.arguments import slot_for
+from triton_ops.runtime.launch import Stages
 
 f64, f32, bf16, u8 = torch.float64, torch.float32, torch.bfloat16, torch.uint8
 
@@ -30,7 +33,7 @@ def launch_of(name, *operands, **params):
     if op.takes_list:
         operands = operands[0]
     values = (*operands, *(params.get(param.name, param.default) for param in op.params))
-    return op.plan(values, op.describe(values, ())).launch
+    return op.plan(values, op.meta(values, ())).launch
 
 
 def launches_of(plan):
@@ -40,8 +43,8 @@ def launches_of(plan):
 
 
 def list_plan(tensors, p=2.0):
-    streams = list(map(stream_of, (meta(), *tensors)))
-    return reduce_list.plan(norms.norm(f32, p), streams, processors=132)
+    specs = list(map(spec_of, (meta(), *tensors)))
+    return multi_tensor.plan(norm_reducers.norm(f32, p), specs, num_sms=132)
 
 
 def reductions():
@@ -83,15 +86,15 @@ def selections():
     yield "topk_shorts", launch_of("topk", meta(99, 80, dtype=torch.int16), k=1)
     yield "topk_walk", launch_of("topk", meta(99, 2**18), k=2, dim=0)
     yield "topk_chunks", launch_of("topk", meta(9, 128256), k=50)
-    mask = stream_of(meta(512, 512, dtype=torch.bool))
+    mask = spec_of(meta(512, 512, dtype=torch.bool))
     yield "nonzero", compaction.plan("coordinates", mask, None, (512, 512), 132).move
-    packing = compaction.plan("pack", mask, stream_of(meta(512, 512)), (512, 512), 132)
+    packing = compaction.plan("pack", mask, spec_of(meta(512, 512)), (512, 512), 132)
     yield "masked_select", packing.move
     yield "marks", launches_of(packing.mark)[0]
 
 
-def normalisations():
-    """Every normaliser, and every way to read."""
+def normalizations():
+    """Every normalizer, and every way to read."""
     x, stats, everything = meta(999, 768, dtype=bf16), meta(999, 1), {"rank": 1, "wanted": [True] * 3}
     yield "softmax_split", launch_of("softmax", meta(9, 128256, dtype=bf16), dim=1)
     yield (
@@ -141,7 +144,7 @@ def builds():
     yield from zip(["reduce_table", "reduce_list"], listed)
     for name, plan in selections():
         yield from ((f"select_{name}_{turn}", launch) for turn, launch in enumerate(launches_of(plan)))
-    yield from ((f"normalise_{name}", launches_of(plan)[0]) for name, plan in normalisations())
+    yield from ((f"normalize_{name}", launches_of(plan)[0]) for name, plan in normalizations())
     slope = {"power": 1.3, "odd": True, "linear": False}
     yield "norm_slope_double", launch_of("_norm_slope", *[meta(9, dtype=f64)] * 3, **slope)
     yield "one_element", launch_of("sub", meta(1, dtype=torch.int8), 1)
@@ -163,7 +166,7 @@ def builds():
 
 
 def every_function(dtype):
-    """All pointwise functions in one kernel of few elements, which builds far sooner than one for each."""
+    """All pointwise functions in one kernel of few elements, which builds far move_inward than one for each."""
     steps, results = [], []
     for entry in registry.POINTWISE:
         if dtype in entry.dtypes and entry.name != "to":
@@ -173,9 +176,9 @@ def every_function(dtype):
             for picks in ((0, 1, 0, 1), (0, 2, 2, 2))[: 1 + op.takes_scalars]:
                 steps.append(op.step(picks[: len(types.inputs)], types, params, dtype == bf16))
                 results.append(types.result)
-    program = Program(tuple(steps), tuple(range(3, 3 + len(steps))), triton_types(results))
-    streams = [stream_of(meta(1, dtype=each)) for each in (*results, dtype, dtype)]
-    launch = pointwise_plan.plan(program, [*streams, feed(2.5, dtype, None)[0]])
+    expression = Expression(tuple(steps), tuple(range(3, 3 + len(steps))), triton_types(results))
+    specs = [spec_of(meta(1, dtype=each)) for each in (*results, dtype, dtype)]
+    launch = pointwise_plan.plan(expression, [*specs, slot_for(2.5, dtype, None)[0]])
     return dataclasses.replace(launch, args=(*launch.args[:-1], blocks.Blocks(32, 32)), warps=1)
 
 
@@ -196,7 +199,7 @@ def build(launch, target):
         "has_fp32": "f32" in asm["ttir"],
         "asserts": "__assertfail" in code if target[0] == "cuda" else "tt.assert" in asm["ttir"],
         "grid_dims": sorted(set(re.findall(r"get_program_id (\w)", asm["ttir"]))),
-        "starts_early": getattr(compiled.metadata, "launch_pdl", False),
+        "pdl": getattr(compiled.metadata, "launch_pdl", False),
     }
 
 

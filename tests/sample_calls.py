@@ -5,14 +5,14 @@ import re
 import torch
 
 from triton_ops import _compat, dtypes
-from triton_ops.integrations.twins import twins
 from triton_ops.library.op import REQUIRED
 from triton_ops.library.register import OVERLOADS
+from triton_ops.routing.aten import aten_mappings
 from triton_ops.testing import View, random_view
-from triton_ops.testing.calls import Call, TensorSpec
-from triton_ops.testing.replay import Replay
+from triton_ops.testing.recorded.calls import Call, TensorSpec
+from triton_ops.testing.recorded.replay import Replay
 
-HANDLES = {name: twin.aten for name, twin in twins().items()}
+HANDLES = {name: mapping.aten for name, mapping in aten_mappings().items()}
 HANDLES |= {
     name: each.handle
     for name, each in OVERLOADS.items()

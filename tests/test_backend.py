@@ -9,7 +9,7 @@ from helpers import rand
 from torch._inductor import config
 
 import triton_ops
-from triton_ops.integrations import compiler, gains
+from triton_ops.routing import heuristics, inductor
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 @pytest.fixture(autouse=True)
 def small_thresholds(monkeypatch):
     for name in ("_LEAST_SCANNED", "_LEAST_FOR_TOPK", "_LEAST_COMPILED_ROW", "_LEAST_COMPILED_COLUMN"):
-        monkeypatch.setattr(gains, name, 32)
+        monkeypatch.setattr(heuristics, name, 32)
     with config.patch(fx_graph_cache=False):  # its keys lack these
         yield
 
@@ -46,7 +46,7 @@ def test_the_entry_point():
 
 def test_training_with_dynamic_shapes():
     """The scan along 5 elements stays Inductor's, forward and backward."""
-    compiled = torch.compile(model, backend=compiler.backend, dynamic=True, fullgraph=True)
+    compiled = torch.compile(model, backend=inductor.backend, dynamic=True, fullgraph=True)
     for turn, (rows, k) in enumerate([(40, 3), (57, 4)]):
         x = rand(rows, 5).requires_grad_()
         with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
@@ -58,16 +58,16 @@ def test_training_with_dynamic_shapes():
 def test_modes_options_and_a_pass_of_the_users():
     seen, x = [], rand(40, 3)
     options = {"post_grad_custom_post_pass": lambda graph: seen.append(str(graph))}
-    found = torch.compile(lambda x: x.cummax(0), backend=compiler.backend, options=options)(x)
+    found = torch.compile(lambda x: x.cummax(0), backend=inductor.backend, options=options)(x)
     torch.testing.assert_close(found, x.cummax(0))
     assert kernels_run() == {"cummax": 1} and len(seen) == 1
     with pytest.raises(Exception, match="Unrecognized mode"):
-        torch.compile(lambda x: x + 1, backend=compiler.backend, mode="quick")(x)
+        torch.compile(lambda x: x + 1, backend=inductor.backend, mode="quick")(x)
 
 
 @pytest.mark.gpu
 def test_reduce_overhead():
-    compiled = torch.compile(model, backend=compiler.backend, mode="reduce-overhead")
+    compiled = torch.compile(model, backend=inductor.backend, mode="reduce-overhead")
     for _ in range(5):
         x = rand(40_000, 5).requires_grad_()
         kernels_run()
@@ -75,6 +75,6 @@ def test_reduce_overhead():
         values = compiled(x, 1)[0]
         gradient = torch.autograd.grad(values.sum(), x)[0]
         replayed = not kernels_run()
-        exact = torch.compile(model, backend=compiler.backend)(x, 1)[0]
+        exact = torch.compile(model, backend=inductor.backend)(x, 1)[0]
         torch.testing.assert_close((values, gradient), (exact, torch.autograd.grad(exact.sum(), x)[0]))
     assert replayed

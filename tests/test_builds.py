@@ -11,8 +11,8 @@ from launches import bf16, f32, launch_of, launches_of, meta
 
 import triton_ops
 from triton_ops import _compat
-from triton_ops.kernels import grid
 from triton_ops.library import execute
+from triton_ops.runtime import grid
 
 TARGETS = {
     "sm75": ["cuda", 75, 32],
@@ -53,9 +53,9 @@ def test_ahead_of_time(target):
     for name in ("index_select_0", "topk_rounds_0", "topk_walk_0", "topk_chunks_0", "marks_0"):
         assert count(f"select_{name}", wide_load), name
     for name in ("softmax_split", "log_softmax_columns", "layer", "layer_backward"):
-        assert count(f"normalise_{name}", wide_load) and count(f"normalise_{name}", wide_store), name
-    assert count("normalise_walked_columns", "") < 8000, "no thread holds a copy of the whole tile"
-    assert count("normalise_gradient_split", "prefetch") == 4 * (target != "gfx942")
+        assert count(f"normalize_{name}", wide_load) and count(f"normalize_{name}", wide_store), name
+    assert count("normalize_walked_columns", "") < 8000, "no thread holds a copy of the whole tile"
+    assert count("normalize_gradient_split", "prefetch") == 4 * (target != "gfx942")
     assert count("reduce_norm_last", r"griddepcontrol\.wait") == (target == "sm90")
     assert count("odd", wide_load), "the dense operand beside an awkward one"
     assert count("copy", wide_load) == count("copy", wide_store), "copy_ must not read its target"
@@ -74,17 +74,17 @@ def test_ahead_of_time(target):
     assert ["word", "i64"] in built["reduce_norm_double"]["signature"], "p arrives as the bits of a double"
     assert built["norm_slope_double"]["signature"][4][1] == "i64"
     assert not built["reduce_norm_double"]["has_fp32"] and not built["norm_slope_double"]["has_fp32"]
-    assert built["reduce_norm_last"]["starts_early"] == (target == "sm90")
+    assert built["reduce_norm_last"]["pdl"] == (target == "sm90")
     assert all(built[f"divisor_{name}"]["asserts"] for name in ("rows", "tiled_odd", "narrow"))
     assert not built["div_floor"]["asserts"]
     assert built["dense"]["grid_dims"] == (["x", "y"] if target == "gfx942" else ["x"])
     if target == "gfx942":
         assert set(built["scan"]["past_caches"]) == {"load"}, "a cached line would be polled for ever"
-        assert set(built["normalise_softmax_split"]["past_caches"]) == {"load", "store"}
+        assert set(built["normalize_softmax_split"]["past_caches"]) == {"load", "store"}
         # The instruction takes a subnormal for 0, so those are scaled up, and their roots by 2**-16 or 2**12.
         assert "0x37800000" in built["sqrt"]["literals"] and "0x45800000" in built["rsqrt"]["literals"]
     else:
-        assert count("scan", r"ld\.volatile") and count("normalise_softmax_split", r"ld\.volatile")
+        assert count("scan", r"ld\.volatile") and count("normalize_softmax_split", r"ld\.volatile")
         assert built["select_topk_rounds_0"]["has_bf16x2"]
         assert not count("narrow", r"shared|shfl"), "channels are regrouped in registers"
         assert count("div_None", r"div\.rn\.f32") and not count("div_floor", r"div\.rn\.ftz")
@@ -97,14 +97,14 @@ def test_sm75_builds_what_has_ptx_of_our_own_or_bf16_arithmetic():
 
 def test_a_launch_starts_early_only_if_its_kernel_waits():
     (build,) = built_for("sm90", "reduce_norm_last", TRITON_OVERRIDE_ARCH="sm80").values()
-    assert not build["starts_early"] and "griddepcontrol.wait" not in build["instructions"]
+    assert not build["pdl"] and "griddepcontrol.wait" not in build["instructions"]
 
 
 ASSERTING = """
 import json, torch, triton, triton.language as tl, triton_ops
 from launches import build, meta
 from triton_ops.library.register import OVERLOADS
-from triton_ops.ops.pointwise.family import PointwiseOp
+from triton_ops.ops.pointwise.base.op import PointwiseOp
 
 @triton_ops.pointwise("tests::positive")
 @triton.jit
@@ -113,7 +113,7 @@ def positive(x):
     return x
 
 op, values = OVERLOADS["tests.positive.default"].op, (meta(9), [])
-launch = PointwiseOp.plan(op, values, op.describe(values, ())).launch
+launch = PointwiseOp.plan(op, values, op.meta(values, ())).launch
 triton.knobs.compilation.instrumentation_mode = "planted"
 mode = launch.compile(triton.backends.compiler.GPUTarget("cuda", 90, 32)).metadata.instrumentation_mode
 print(json.dumps([build(launch, ["cuda", 90, 32])["asserts"], mode]))
@@ -268,7 +268,7 @@ def test_scans_fill_the_gpu_with_little_scratch(op):
 ONE_WARP = """
 from launches import launch_of, meta, u8
 from triton.backends.compiler import GPUTarget
-from triton_ops.kernels import scan_plan
+from triton_ops.kernels.scan import plan as scan_plan
 scan_plan.WARPS, scan_plan.THREAD_ELEMENTS, scan_plan.SCRATCH_SHARE = 1, 8, 100
 launch_of("cummin", meta(2, 80000, 8, dtype=u8), dim=1).compile(GPUTarget("cuda", 90, 32))
 """

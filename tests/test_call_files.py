@@ -10,10 +10,11 @@ import torch
 from helpers import ROOT
 
 from triton_ops import dtypes, iterator, overlap
-from triton_ops.testing import CallFileError, View, files, random_shape, random_view
-from triton_ops.testing.calls import specs_in
-from triton_ops.testing.replay import Refused, load
-from triton_ops.testing.shrinking import with_shape
+from triton_ops.testing import CallFileError, View, random_shape, random_view
+from triton_ops.testing.recorded import files
+from triton_ops.testing.recorded.calls import specs_in
+from triton_ops.testing.recorded.replay import Refused, load
+from triton_ops.testing.recorded.shrinking import with_shape
 
 MODELS = ROOT / "perf/model_signatures.jsonl"
 X = {"shape": [4, 6], "stride": [1, 4], "offset": 0, "dtype": "float32"}

@@ -12,8 +12,10 @@ from helpers import DEVICE, ROOT, rand, run_python
 import triton_ops
 from triton_ops.__main__ import _main
 from triton_ops.library import execute
-from triton_ops.ops.pointwise import feeds
-from triton_ops.testing import CallFileError, bench, pytest_params, record, replay
+from triton_ops.ops.pointwise.base import arguments
+from triton_ops.testing import CallFileError, pytest_params, record
+from triton_ops.testing.commands import bench
+from triton_ops.testing.recorded import replay
 
 X = {"shape": [4, 6], "stride": [1, 4], "offset": 0, "dtype": "float64"}
 SCALED = {"source": "model/fwd", "op": "aten.mul.Tensor", "args": [X, 0.1], "count": 7}
@@ -34,8 +36,8 @@ def write(tmp_path):
 @pytest.fixture
 def scalars_cut(monkeypatch):
     monkeypatch.setattr(execute, "_routines", {})
-    bits = feeds.double_bits
-    monkeypatch.setattr(feeds, "double_bits", lambda number: bits(torch.tensor(number).item()))
+    bits = arguments.double_bits
+    monkeypatch.setattr(arguments, "double_bits", lambda number: bits(torch.tensor(number).item()))
 
 
 @pytest.mark.xdist_group("memory")

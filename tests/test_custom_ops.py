@@ -198,7 +198,7 @@ with pytest.raises(NotImplementedError, match="no `reference`"):
 from launches import bf16, meta
 from triton.backends.compiler import GPUTarget
 op, values = inspect.getclosurevars(rotate).nonlocals["op"].op, (*[meta(64, 64, dtype=bf16)] * 4, True, [])
-op.plan(values, op.describe(values, ())).launch.steps[0][0].compile(GPUTarget("cuda", 90, 32))
+op.plan(values, op.meta(values, ())).launch.steps[0][0].compile(GPUTarget("cuda", 90, 32))
 """
 
 

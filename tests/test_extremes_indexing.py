@@ -12,7 +12,7 @@ from selection_calls import deterministic
 
 import triton_ops
 from triton_ops import dtypes
-from triton_ops.kernels import scatter_plan
+from triton_ops.kernels.indexing import scatter_plan
 from triton_ops.library import execute
 
 LENGTHS = (3, 9, 64) if WHOLE else (3,)

@@ -22,7 +22,7 @@ from helpers import assert_same, paths_taken, tensor
 
 import triton_ops
 from triton_ops import dtypes
-from triton_ops.kernels import normalise_plan
+from triton_ops.kernels.normalize import plan as normalize_plan
 from triton_ops.library import execute
 
 each_way = pytest.mark.parametrize("way", WAYS)
@@ -154,7 +154,7 @@ def test_values_and_gradients(way, label, dtype):
 
 
 def exact_layer(centres, eps, x, g, w, b):
-    """A normalised value is as accurate as the row's largest element over the deviation."""
+    """A normalized value is as accurate as the row's largest element over the deviation."""
     deviation = x - mean(x) if centres else x
     deviation = np.where(centres & (np.ptp(x, axis=-1, keepdims=True) == 0), 0, deviation)
     rstd = 1 / np.sqrt(mean(deviation**2) + eps)
@@ -186,7 +186,7 @@ def check_layer(way, name, eps, x, g, weight_scales):
         )
         with np.errstate(all="ignore"):
             expected = exact_layer(centres, eps, wide(x), wide(g), wide(w), wide(b) * centres)
-            floors = abs(wide(w)), 0, abs(wide(g)).sum(0) + len(x), 0  # a normalised value may be subnormal
+            floors = abs(wide(w)), 0, abs(wide(g)).sum(0) + len(x), 0  # a normalized value may be subnormal
         for part, each, (value, size), floor in zip(
             ("value", "input's", "weight's", "bias's"), found, expected, floors
         ):
@@ -213,9 +213,9 @@ def test_norm_layers(way, name, eps, dtype):
 @pytest.mark.parametrize(("path", "most_pieces"), [("split rows", 64), ("split walked rows", 2)])
 def test_rows_whose_pieces_differ_in_scale(name, path, most_pieces, monkeypatch):
     """Small programs give short rows the paths of long ones."""
-    crews = dict.fromkeys(range(3), normalise_plan.Crew(1, 1))
-    for limit, value in {"SPLIT": crews, "MOST_WARPS": 0, "MOST_PIECES": most_pieces}.items():
-        monkeypatch.setattr(normalise_plan, limit, value)
+    configs = dict.fromkeys(range(3), normalize_plan.BlockConfig(1, 1))
+    for limit, value in {"SPLIT": configs, "MOST_WARPS": 0, "MOST_CHUNKS": most_pieces}.items():
+        monkeypatch.setattr(normalize_plan, limit, value)
     monkeypatch.setattr(execute, "_routines", {})
     table, rng = rows(torch.float32, 32), np.random.default_rng(3)
     x, g = table[rng.integers(len(table), size=(2, 200 if WHOLE else 8, 3))].flatten(2)[..., :88]
@@ -227,7 +227,7 @@ def test_rows_whose_pieces_differ_in_scale(name, path, most_pieces, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
-def test_a_large_row_normalises_as_a_small_one(name):
+def test_a_large_row_normalizes_as_a_small_one(name):
     expected = {
         "layer_norm": [-1.34164, -0.44721, 0.44721, 1.34164],
         "rms_norm": [0.36515, 0.73030, 1.09545, 1.46059],
@@ -237,7 +237,7 @@ def test_a_large_row_normalises_as_a_small_one(name):
 
 
 @pytest.mark.parametrize("value", [1e36, torch.finfo(torch.float32).min])
-def test_a_large_constant_row_normalises_to_zero(value):
+def test_a_large_constant_row_normalizes_to_zero(value):
     assert triton_ops.layer_norm(tensor([value] * 4096), 4096).tolist() == [0] * 4096
 
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import triton_ops
 from triton_ops import dtypes
-from triton_ops.kernels import scan_plan
+from triton_ops.kernels.scan import plan as scan_plan
 from triton_ops.library import execute
 
 inf, nan = math.inf, math.nan
@@ -248,7 +248,7 @@ def test_states_cross_programs(name, dtype, monkeypatch):
     layout = {"length": 3000} if WHOLE else {"length": 20}
     if not WHOLE:
         monkeypatch.setattr(execute, "_routines", {})
-        monkeypatch.setattr(scan_plan._Job, "choose", lambda _: (64, 8, True))
+        monkeypatch.setattr(scan_plan._Problem, "choose", lambda _: (64, 8, True))
     check("kernel", name, dtype, count=64, columns=True, **layout)
     assert any(path.startswith("split") for path in paths_taken())
 

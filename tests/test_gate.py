@@ -13,14 +13,14 @@ from sample_calls import COVERED, sample_call
 
 import triton_ops
 from triton_ops import iterator
-from triton_ops.kernels import pointwise_plan
+from triton_ops.kernels.pointwise import plan as pointwise_plan
 from triton_ops.library import execute
-from triton_ops.library.op import stream_of
+from triton_ops.library.op import spec_of
 from triton_ops.library.register import OVERLOADS
-from triton_ops.ops.pointwise import feeds
-from triton_ops.ops.pointwise.entries import slopes
+from triton_ops.ops.pointwise.base import arguments
+from triton_ops.ops.pointwise.base.declare import partials
 from triton_ops.testing import View, assert_matches_eager, random_shape, random_view, subjects
-from triton_ops.testing.replay import Replay
+from triton_ops.testing.recorded.replay import Replay
 
 f64, bf16 = torch.float64, torch.bfloat16
 
@@ -46,17 +46,17 @@ def passes_then_fails(fault, pattern, op, *args, **kwargs):
 
 def test_a_dropped_stride(plant):
     def as_if_contiguous(x):
-        return stream_of(x)._replace(
+        return spec_of(x)._replace(
             layout=iterator.Layout(tuple(x.shape), iterator.contiguous_strides(x.shape))
         )
 
-    fault = lambda: plant(feeds, "stream_of", as_if_contiguous)  # noqa: E731
+    fault = lambda: plant(arguments, "spec_of", as_if_contiguous)  # noqa: E731
     passes_then_fails(fault, r"the worst is at \[\d+, \d+\]", triton_ops.add, rand(5, 8), rand(5, 16)[:, ::2])
 
 
 def test_a_scalar_cut_to_fp32(plant):
-    def fault(bits=feeds.double_bits):
-        plant(feeds, "double_bits", lambda number: bits(torch.tensor(number, dtype=torch.float32).item()))
+    def fault(bits=arguments.double_bits):
+        plant(arguments, "double_bits", lambda number: bits(torch.tensor(number, dtype=torch.float32).item()))
 
     passes_then_fails(fault, "40 of 40 elements differ", triton_ops.mul, rand(40, dtype=f64), 0.1)
 
@@ -78,7 +78,7 @@ def test_an_unwritten_tail(plant, op):
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.0001), (bf16, 1.1), (f64, 1 + 1e-9)])
 def test_a_wrong_gradient(plant, dtype, factor):
     def fault():
-        wrong = slopes(lambda g, other: g * other, lambda g, self: g * self * factor)
+        wrong = partials(lambda g, other: g * other, lambda g, self: g * self * factor)
         plant(OVERLOADS["triton_ops.mul.Tensor"], "derivatives", wrong)
 
     x, y = rand(6, 50, dtype=dtype), rand(50, dtype=dtype)
@@ -157,11 +157,11 @@ def test_a_call_that_eager_refuses():
 
 
 @triton.jit
-def _halved_slope(grad, x):
+def _halved_derivative(grad, x):
     return grad * tl.cos(x) / 2
 
 
-@triton_ops.pointwise("gate_tests::sine", derivative=_halved_slope, reference=torch.sin)
+@triton_ops.pointwise("gate_tests::sine", derivative=_halved_derivative, reference=torch.sin)
 @triton.jit
 def sine(x):
     return tl.sin(x)

@@ -9,13 +9,13 @@ import torch
 from helpers import DEVICE, rand, tensor
 from torch.nn import functional
 
-from triton_ops import dtypes, ledger
+from triton_ops import dtypes, reporting
 from triton_ops.__main__ import _main
 from triton_ops.testing import assert_matches_eager, record, subjects
-from triton_ops.testing.calls import parse
 from triton_ops.testing.conditioning import Nudge
 from triton_ops.testing.gate import Trial
-from triton_ops.testing.replay import Replay
+from triton_ops.testing.recorded.calls import parse
+from triton_ops.testing.recorded.replay import Replay
 
 f16, bf16, f32, f64 = dtypes.FLOATS
 NARROW = [("layer", 1), ("layer", 2), ("layer", 3), ("rms", 1), ("rms", 2)]
@@ -97,11 +97,11 @@ def test_faults_in_norm_layers_fail(kind, width, fault):
 @pytest.mark.parametrize("width", [2, 96])
 @pytest.mark.parametrize("kind", EPS)
 def test_a_wrong_gradient_of_a_recorded_layer_fails_in_halves(kind, width, dtype, monkeypatch):
-    def planted(twin, x, *others):
-        ledger.tally(kind, "triton", "planted").calls += 1
+    def planted(mapping, x, *others):
+        reporting.counter(kind, "triton", "planted").calls += 1
         if (x := x.view_as(x)).requires_grad:
             x.register_hook(lambda g: g * {f16: 1.05, bf16: 1.25}[dtype])
-        return twin.aten(x, *others)
+        return mapping.aten(x, *others)
 
     monkeypatch.setattr(subjects, "_through", planted)
     replay = recorded(kind, 4096 // width, width, dtype)

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from triton_ops import ledger
+from triton_ops import reporting
 from triton_ops.testing import subjects
-from triton_ops.testing.calls import parse
-from triton_ops.testing.replay import Replay
+from triton_ops.testing.recorded.calls import parse
+from triton_ops.testing.recorded.replay import Replay
 
 
 def dense(*shape, dtype="float32"):
@@ -43,8 +43,8 @@ FAULTS = {
 def test_a_plausible_fault_fails(fault, monkeypatch):
     name, args, wrong = FAULTS[fault]
 
-    def planted(twin, *args):
-        ledger.tally(name, "triton", "planted").calls += 1
+    def planted(mapping, *args):
+        reporting.counter(name, "triton", "planted").calls += 1
         return wrong(*args)
 
     monkeypatch.setattr(subjects, "_through", planted)

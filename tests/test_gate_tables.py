@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from triton_ops import ledger
+from triton_ops import reporting
 from triton_ops.__main__ import _main
-from triton_ops.routing_choice import Choice, Estimate
-from triton_ops.testing import bench, check
-from triton_ops.testing.calls import parse
-from triton_ops.testing.replay import Replay
+from triton_ops.routing.enable_for import Choice, Estimate
+from triton_ops.testing.commands import bench, check
+from triton_ops.testing.recorded.calls import parse
+from triton_ops.testing.recorded.replay import Replay
 
 LONG = "a_name_that_is_a_good_deal_longer_than_any_column_could_expect"
 X = {"shape": [3], "dtype": "int8"}
@@ -30,8 +30,8 @@ def ends(lines, pattern):
 
 @pytest.mark.parametrize("name", ["f", LONG])
 def test_the_report(name):
-    rows = ledger.Row(name, "interpreter", "dense", 10**12), ledger.Row("g", "aten", "dtype", 1)
-    lines = str(ledger.Report(rows)).splitlines()
+    rows = reporting.Row(name, "interpreter", "dense", 10**12), reporting.Row("g", "aten", "dtype", 1)
+    lines = str(reporting.Report(rows)).splitlines()
     assert len(starts(lines, "where|interpreter|aten")) == len(ends(lines, r"calls|\d+")) == 1
     assert len(starts(lines, "why|dense|dtype")) == 1
 

@@ -15,7 +15,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import triton_ops
 from triton_ops import dtypes, flags
-from triton_ops.kernels import scatter_plan
+from triton_ops.kernels.indexing import scatter_plan
 from triton_ops.library import execute
 
 bf16, f64 = torch.bfloat16, torch.float64

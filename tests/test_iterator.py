@@ -8,7 +8,7 @@ from layouts import shapes, views
 
 from triton_ops import iterator, overlap
 from triton_ops.iterator import Dim, Layout
-from triton_ops.kernels.axis import moves_in_vectors
+from triton_ops.kernels.common.axis import moves_in_vectors
 from triton_ops.library.op import layout_of
 
 SMALL = (0, 1, 1, 2, 2, 3, 3, 4)

@@ -117,9 +117,9 @@ def test_short_unaligned_pieces_are_written_in_one_walk(dtype):
 
 
 def test_like_pieces_share_launches(monkeypatch):
-    launches, runner = [], triton_ops.kernels.launch.Launch.runner
+    launches, runner = [], triton_ops.runtime.launch.Launch.runner
     monkeypatch.setattr(
-        "triton_ops.kernels.launch.Launch.runner", lambda *a: launches.append(a) or runner(*a)
+        "triton_ops.runtime.launch.Launch.runner", lambda *a: launches.append(a) or runner(*a)
     )
     check("stack", list(rand(19, 7, 3)), -1)
     assert len(launches) == 3

@@ -141,7 +141,7 @@ def test_broadcast_operand_beside_a_transposed_one(path, rows, third):
 
 
 def test_operand_too_large_for_the_cache_is_reused_within_a_tile(monkeypatch):
-    monkeypatch.setattr("triton_ops.kernels.tiling.CACHED_BYTES", 1000)
+    monkeypatch.setattr("triton_ops.kernels.common.tiling.CACHED_BYTES", 1000)
     assert_matches(triton_ops.add, torch.add, rand(2, 6, 1108), rand(2, 1, 1108))
     assert paths_taken() == {"tiled, 32-bit"}
 

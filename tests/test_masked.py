@@ -11,7 +11,7 @@ from layouts import shapes, views
 
 import triton_ops
 from triton_ops import dtypes, flags
-from triton_ops.kernels import compaction
+from triton_ops.kernels.indexing import compaction
 
 
 @settings(max_examples=15 if DEVICE == "cpu" else 30)

@@ -8,7 +8,7 @@ import torch
 from helpers import DEVICE, assert_same, rand
 
 import triton_ops
-from perf import architectures
+from perf.cases import architectures
 
 each_model = pytest.mark.parametrize("name", architectures.ARCHITECTURES)
 everything = functools.partial(triton_ops.enabled, route="all")

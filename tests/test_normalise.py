@@ -13,7 +13,7 @@ from torch.nn import functional
 import registry
 import triton_ops
 from triton_ops import dtypes
-from triton_ops.kernels import normalise_plan
+from triton_ops.kernels.normalize import plan as normalize_plan
 from triton_ops.library import execute
 from triton_ops.library.register import REGISTERED
 from triton_ops.testing import assert_matches_eager
@@ -21,7 +21,7 @@ from triton_ops.testing.gate import Trial
 from triton_ops.testing.subjects import subject_of
 
 f16, bf16, f32, f64 = dtypes.FLOATS
-NAMES = [entry.name for entry in registry.NORMALISATIONS]
+NAMES = [entry.name for entry in registry.NORMALIZATIONS]
 each_name = pytest.mark.parametrize("name", NAMES)
 
 
@@ -41,7 +41,7 @@ def check(name, *args, **kwargs):
     return result
 
 
-@pytest.mark.parametrize("entry", registry.NORMALISATIONS, ids=NAMES)
+@pytest.mark.parametrize("entry", registry.NORMALIZATIONS, ids=NAMES)
 def test_torchs_samples_and_errors(entry):
     info = opinfo_of(entry)
     for sample in info.sample_inputs(DEVICE, f32):
@@ -94,20 +94,20 @@ def test_each_path(name, path):
 def replan(monkeypatch):
     def change(name, value):
         monkeypatch.setattr(execute, "_routines", {})
-        monkeypatch.setattr(normalise_plan, name, value)
+        monkeypatch.setattr(normalize_plan, name, value)
 
     return change
 
 
 @pytest.mark.parametrize("name", ["softmax", "layer_norm"])
 def test_a_walk_by_one_program(name, replan):
-    replan("MOST_PIECES", 1)
+    replan("MOST_CHUNKS", 1)
     check(name, *arguments(name, rand(9, 17_000)))
     assert paths_taken() == {"walked rows, 32-bit"}
 
 
 def test_many_unaligned_lines_are_walked_whole(replan):
-    replan("WALKERS_PER_PROCESSOR", 0)
+    replan("WALKERS_PER_SM", 0)
     check("log_softmax", rand(3, 10_001, 2, dtype=f16), 1)
     assert "walked columns, 32-bit" in paths_taken()
 
@@ -125,7 +125,7 @@ def test_wide_rows_repeat_to_the_bit_even_without_patience(name, replan):
 
     first = both()
     assert_same(both(), first)
-    replan("PATIENCE", 0)
+    replan("SPIN_LIMIT", 0)
     assert_same(both(), first)
 
 

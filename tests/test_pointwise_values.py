@@ -8,7 +8,7 @@ from helpers import DEVICE, assert_matches, assert_same, each_pointwise, mixed_l
 from special_values import combinations, special_values
 
 import triton_ops
-from perf.accuracy import ulps
+from perf.measure.accuracy import ulps
 from triton_ops import dtypes
 from triton_ops.testing import assert_matches_eager
 from triton_ops.testing.compare import Rule, in_float64, value_mismatch

@@ -10,7 +10,7 @@ from helpers import DEVICE, rand, run_python
 
 import triton_ops
 from triton_ops.testing import record
-from triton_ops.testing.replay import load
+from triton_ops.testing.recorded.replay import load
 
 
 @pytest.fixture

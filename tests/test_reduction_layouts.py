@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 import registry
 import triton_ops
 from triton_ops import dtypes, flags
-from triton_ops.kernels import reduce_plan, reduce_tiling
+from triton_ops.kernels.reduce import plan as reduce_plan, tiling as reduce_tiling
 from triton_ops.library import execute
 
 ENTRIES = {entry.id: entry for entry in registry.REDUCTIONS}
@@ -30,10 +30,10 @@ def small_tiles(monkeypatch):
         monkeypatch.setattr(execute, "_routines", {})
         monkeypatch.setattr(reduce_tiling, "WARP", 2)
         monkeypatch.setattr(reduce_tiling, "LANE_BYTES", 32)
-        monkeypatch.setattr(reduce_tiling, "FIRST_OF_ROWS", reduce_tiling.Crew(8, 32))
+        monkeypatch.setattr(reduce_tiling, "FIRST_OF_ROWS", reduce_tiling.BlockConfig(8, 32))
         monkeypatch.setattr(reduce_plan, "UNSPLIT_TILES", 3)
-        monkeypatch.setattr("triton_ops.ops.reduction.processor_count", lambda device: 1)
-        monkeypatch.setattr(reduce_plan, "ROW_PROGRAMS_PER_PROCESSOR", 4)
+        monkeypatch.setattr("triton_ops.ops.reduce.base.sm_count", lambda device: 1)
+        monkeypatch.setattr(reduce_plan, "ROW_PROGRAMS_PER_SM", 4)
 
 
 def make_exact(name, x):

@@ -13,14 +13,13 @@ from sample_calls import sample_call
 from torch.autograd import forward_ad
 
 import triton_ops
-from triton_ops import routing_choice
-from triton_ops.integrations import gains, routed_kernel, routing
-from triton_ops.integrations.routed_kernel import why_not_ours
-from triton_ops.integrations.twins import twins
+from triton_ops.routing import api as routing, enable_for, heuristics, kernel as routed_kernel
+from triton_ops.routing.aten import aten_mappings
+from triton_ops.routing.kernel import why_not_ours
 from triton_ops.testing import assert_matches_eager
-from triton_ops.testing.calls import parse
 from triton_ops.testing.compare import tensors_in
-from triton_ops.testing.replay import Replay
+from triton_ops.testing.recorded.calls import parse
+from triton_ops.testing.recorded.replay import Replay
 
 aten, bf16 = torch.ops.aten, torch.bfloat16
 
@@ -78,10 +77,12 @@ def test_nesting():
 
 
 def test_it_undoes_completely():
-    before = [torch._C._dispatch_dump(twin.aten.name()) for twin in twins().values()]
+    before = [torch._C._dispatch_dump(mapping.aten.name()) for mapping in aten_mappings().values()]
     with triton_ops.enabled(route="all"):
-        assert before != [torch._C._dispatch_dump(twin.aten.name()) for twin in twins().values()]
-    assert before == [torch._C._dispatch_dump(twin.aten.name()) for twin in twins().values()]
+        assert before != [
+            torch._C._dispatch_dump(mapping.aten.name()) for mapping in aten_mappings().values()
+        ]
+    assert before == [torch._C._dispatch_dump(mapping.aten.name()) for mapping in aten_mappings().values()]
 
 
 def test_it_prints_nothing():
@@ -107,14 +108,16 @@ def test_bad_arguments(options, words):
     "name", ["clone", "to", "relu", "layer_norm", "rms_norm", "vector_norm", "unfold", "pad", "prelu"]
 )
 def test_our_names_choose_atens_ops(name):
-    assert routing.policy(include=name, route="all").twins
+    assert routing.policy(include=name, route="all").mappings
 
 
-@pytest.mark.parametrize("op", sorted({str(twin.aten) for twin in routing.policy(route="all").twins})[::3])
-def test_a_routed_call_gives_what_its_twin_gives(op):
-    """test_gate.py checks each twin against eager."""
-    twin = twins()[op]
-    if not routing._has_own_kernel(twin, DEVICE.upper()):
+@pytest.mark.parametrize(
+    "op", sorted({str(mapping.aten) for mapping in routing.policy(route="all").mappings})[::3]
+)
+def test_a_routed_call_gives_what_its_mapping_gives(op):
+    """test_gate.py checks each mapping against eager."""
+    mapping = aten_mappings()[op]
+    if not routing._has_own_kernel(mapping, DEVICE.upper()):
         pytest.skip("aten has no such kernel on this device")
     replay = Replay(sample_call(op, random.Random(op)))
     expected = replay.for_timing(replay.named)[0]()
@@ -286,44 +289,44 @@ def meta(*shape, dtype=torch.float32):
 
 BIG = meta(4096, 4096)
 RULES = [
-    ("mul.Tensor", (BIG, BIG), gains.NO_GAIN),
-    ("mul.Tensor", (BIG.t(), BIG.t()), gains.NO_GAIN),
-    ("mul.Tensor", (BIG, 2.5), gains.NO_GAIN),
+    ("mul.Tensor", (BIG, BIG), heuristics.NO_GAIN),
+    ("mul.Tensor", (BIG.t(), BIG.t()), heuristics.NO_GAIN),
+    ("mul.Tensor", (BIG, 2.5), heuristics.NO_GAIN),
     ("mul.Tensor", (BIG, BIG.t()), None),
     ("mul.Tensor", (BIG, BIG[0]), None),
     ("mul.Tensor", (BIG, BIG.half()), None),
-    ("mul.Tensor", (BIG[:64], BIG[0]), gains.TOO_SMALL),
+    ("mul.Tensor", (BIG[:64], BIG[0]), heuristics.TOO_SMALL),
     ("silu.default", (BIG[:, 1:],), None),
-    ("where.self", (BIG > 0, BIG, BIG), gains.NO_GAIN),
+    ("where.self", (BIG > 0, BIG, BIG), heuristics.NO_GAIN),
     ("copy_.default", (BIG, BIG.bfloat16()), None),
-    ("cat.default", ([BIG, BIG],), gains.NO_GAIN),
+    ("cat.default", ([BIG, BIG],), heuristics.NO_GAIN),
     ("cumsum.default", (BIG[:256], 1), None),
     ("topk.default", (BIG, 8), None),
     ("topk.default", (BIG, 2000), "k over 1024"),
-    ("_softmax.default", (BIG[:8], 1, False), gains.TOO_SMALL),
+    ("_softmax.default", (BIG[:8], 1, False), heuristics.TOO_SMALL),
     ("_log_softmax.default", (BIG, 1, False), None),
     ("_softmax.default", (meta(65536, 272, dtype=torch.half), 1, False), None),
-    ("_softmax.default", (meta(65536, 269, dtype=torch.half), 1, False), gains.NO_GAIN),
-    ("_softmax.default", (meta(4096, 4096, 2), 1, False), gains.NO_GAIN),
-    ("_log_softmax_backward_data.default", (BIG, BIG, 1, torch.float32), gains.NO_GAIN),
+    ("_softmax.default", (meta(65536, 269, dtype=torch.half), 1, False), heuristics.NO_GAIN),
+    ("_softmax.default", (meta(4096, 4096, 2), 1, False), heuristics.NO_GAIN),
+    ("_log_softmax_backward_data.default", (BIG, BIG, 1, torch.float32), heuristics.NO_GAIN),
 ]
 
 
 @pytest.mark.parametrize(("op", "args", "why"), RULES)
 def test_the_rules(op, args, why):
-    assert why_not_ours(twins()[f"aten.{op}"], False, args, {}) == why
+    assert why_not_ours(aten_mappings()[f"aten.{op}"], False, args, {}) == why
 
 
 @pytest.fixture
 def auto_route_here(monkeypatch):
     """In the interpreter too, and from 64 elements on."""
     monkeypatch.setattr(routing, "_devices", lambda everything: [DEVICE.upper()])
-    monkeypatch.setattr(gains, "_least_elements", lambda op: 64)
+    monkeypatch.setattr(heuristics, "_least_elements", lambda op: 64)
     monkeypatch.setattr(routed_kernel, "_ways", collections.defaultdict(dict))
 
 
 def test_by_default_only_gains_are_routed(auto_route_here, monkeypatch):
-    monkeypatch.setattr(gains, "_GREATEST_BROADCAST", 2)
+    monkeypatch.setattr(heuristics, "_GREATEST_BROADCAST", 2)
     x, small = rand(8, 8), rand(2, 2)
 
     def calls():
@@ -341,7 +344,7 @@ def test_by_default_only_gains_are_routed(auto_route_here, monkeypatch):
     with triton_ops.enabled():
         assert ran_ours(calls) == {"aten.add", "aten.sum"}
         torch.testing.assert_close(calls(), expected)
-        assert reasons() == {gains.TOO_SMALL, gains.NO_GAIN}
+        assert reasons() == {heuristics.TOO_SMALL, heuristics.NO_GAIN}
 
 
 def test_by_default_the_cpu_is_left_alone():
@@ -358,14 +361,14 @@ def test_by_default_the_cpu_is_left_alone():
 def test_enable_for_weighs_gains_against_costs(auto_route_here, monkeypatch, capsys, routed_times, chosen):
     """Both ops save 100 µs, and one of them also has many small calls."""
     times = iter(routed_times)
-    monkeypatch.setattr(routing_choice, "_saved_microseconds", lambda line: 100)
-    monkeypatch.setattr(routing_choice, "_eager_call_microseconds", lambda: 10)
+    monkeypatch.setattr(enable_for, "_saved_microseconds", lambda line: 100)
+    monkeypatch.setattr(enable_for, "_eager_call_microseconds", lambda: 10)
 
     def microseconds(_, policy):
-        routed = set(map(routed_kernel.label, policy.twins))
+        routed = set(map(routed_kernel.label, policy.mappings))
         return 1300 if "aten.mul" in routed else next(times) if routed else 1000
 
-    monkeypatch.setattr(routing_choice, "_step_microseconds", microseconds)
+    monkeypatch.setattr(enable_for, "_step_microseconds", microseconds)
     x = rand(8, 8)
 
     def step():
@@ -380,14 +383,14 @@ def test_enable_for_weighs_gains_against_costs(auto_route_here, monkeypatch, cap
 
 def test_enable_for_keeps_the_best_few_where_all_would_lose(auto_route_here, monkeypatch):
     def microseconds(_, policy):
-        return {0: 1000, 1: 980, 2: 950, 4: 1100}[len(set(map(routed_kernel.label, policy.twins)))]
+        return {0: 1000, 1: 980, 2: 950, 4: 1100}[len(set(map(routed_kernel.label, policy.mappings)))]
 
     savings = {"cumsum": 900, "cumprod": 700, "sum": 500, "amax": 300}
     monkeypatch.setattr(
-        routing_choice, "_saved_microseconds", lambda line: savings[parse(line, 0).op.split(".")[1]]
+        enable_for, "_saved_microseconds", lambda line: savings[parse(line, 0).op.split(".")[1]]
     )
-    monkeypatch.setattr(routing_choice, "_eager_call_microseconds", lambda: 10)
-    monkeypatch.setattr(routing_choice, "_step_microseconds", microseconds)
+    monkeypatch.setattr(enable_for, "_eager_call_microseconds", lambda: 10)
+    monkeypatch.setattr(enable_for, "_step_microseconds", microseconds)
     x = rand(8, 8)
     choice = triton_ops.enable_for(lambda: [getattr(x, name)(0) for name in savings], verbose=False)
     triton_ops.disable()

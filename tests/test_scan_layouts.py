@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import registry
 import triton_ops
 from triton_ops import dtypes, flags
-from triton_ops.kernels import scan_plan
+from triton_ops.kernels.scan import plan as scan_plan
 from triton_ops.library import execute
 from triton_ops.testing.compare import SCAN, value_mismatch
 
@@ -138,11 +138,11 @@ STRATEGIES = {
 def test_strategy(entry, name, small_tiles, monkeypatch):
     path, view, dim = STRATEGIES[name]
     if "walked" in name:
-        monkeypatch.setattr(scan_plan, "CHAINS_PER_PROCESSOR", 0)
+        monkeypatch.setattr(scan_plan, "CHAINS_PER_SM", 0)
     if "many" in name:
         monkeypatch.setattr(scan_plan, "MANY_LANES", 0)
-        monkeypatch.setattr(scan_plan, "OWNED_LANES_PER_PROCESSOR", 0)
-        monkeypatch.setattr(scan_plan, "VECTORS_PER_PROCESSOR", 0)
+        monkeypatch.setattr(scan_plan, "OWNED_LANES_PER_SM", 0)
+        monkeypatch.setattr(scan_plan, "VECTORS_PER_SM", 0)
     operands = [make_exact(entry.name, view.random(torch.float32)) for _ in range(entry.operands)]
     if entry.name == "linear_recurrence":  # with gains of ±1, h is their running product times a running sum
         signs = operands[0].double().cumprod(dim)

@@ -13,7 +13,7 @@ import registry
 import triton_ops
 from triton_ops import dtypes, flags
 from triton_ops.library.register import REGISTERED
-from triton_ops.ops.scan import ScanOp
+from triton_ops.ops.scan.base import ScanOp
 
 inf, nan = math.inf, math.nan
 f64, f32, bf16 = torch.float64, torch.float32, torch.bfloat16

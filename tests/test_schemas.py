@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 import registry
 import triton_ops
 from triton_ops.library.register import REGISTERED
-from triton_ops.ops.normalising import NormalisingOp
-from triton_ops.ops.scan_derivatives import TwoPassOp
+from triton_ops.ops.normalize.base import NormalizingOp
+from triton_ops.ops.scan.derivatives import TwoPassOp
 
 ops = torch.ops.triton_ops
 
@@ -23,7 +23,7 @@ OVERLOADS = [overload for caller in REGISTERED.values() for overload in caller.o
 # The files of these families check them.
 OWN_ARGUMENTS = {entry.name for entry in (*registry.SELECTIONS, *registry.LAYOUTS, registry.TOTAL_NORM)}
 OWN_ARGUMENTS |= {"_scatter", "_scaled_scatter_add", "_unpack", "_derivative"}
-OWN_ARGUMENTS |= {name for name, caller in REGISTERED.items() if isinstance(caller.op, NormalisingOp)}
+OWN_ARGUMENTS |= {name for name, caller in REGISTERED.items() if isinstance(caller.op, NormalizingOp)}
 # These register just as the sample of their family does. test_pointwise_tracing.py traces each.
 ALIKE = {entry.name for entry in registry.POINTWISE} - {entry.name for entry in registry.ENGINE_SAMPLE}
 ALIKE -= {"clamp", "masked_fill"}

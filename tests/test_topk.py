@@ -11,7 +11,7 @@ from layouts import shapes, views
 import registry
 import triton_ops
 from triton_ops import dtypes, flags
-from triton_ops.kernels import topk_plan
+from triton_ops.kernels.indexing import topk_plan
 
 inf, nan = math.inf, math.nan
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import triton_ops
 from triton_ops import dtypes, flags
-from triton_ops.kernels import reduce_list
+from triton_ops.kernels.reduce import multi_tensor
 
 f64, f32, f16, bf16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
 LONG = 40_000 if DEVICE == "cpu" else 4_000_000
@@ -20,8 +20,8 @@ LONG = 40_000 if DEVICE == "cpu" else 4_000_000
 def short_launches(monkeypatch):
     """The interpreter takes long over hundreds of arguments."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(reduce_list, "ADDRESSES", 4)
-        monkeypatch.setattr(reduce_list, "WORDS", 12)
+        monkeypatch.setattr(multi_tensor, "ADDRESSES", 4)
+        monkeypatch.setattr(multi_tensor, "WORDS", 12)
 
 
 def mixed():
@@ -54,7 +54,7 @@ def test_on_every_path(path_flags):
 
 
 def test_more_tensors_than_a_launch_takes():
-    sizes = range(2, 2 * reduce_list.ADDRESSES + 5)
+    sizes = range(2, 2 * multi_tensor.ADDRESSES + 5)
     tensors = [torch.full((size,), float(size), device=DEVICE) for size in sizes]
     assert triton_ops.total_norm(tensors, 1) == sum(size * size for size in sizes)
 

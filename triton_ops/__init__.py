@@ -14,7 +14,7 @@ _gc.disable()
 try:
     from triton_ops import _public
     from triton_ops._public import *  # noqa: F403
-    from triton_ops.ops import retired as _retired  # noqa: F401
+    from triton_ops.ops.scan import retired as _retired  # noqa: F401
 finally:
     if _was_collecting:
         _gc.enable()

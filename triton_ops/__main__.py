@@ -12,11 +12,13 @@ import torch
 
 from triton_ops import _compat
 from triton_ops.tables import table
-from triton_ops.testing import bench, check, destinations, files, outcomes
-from triton_ops.testing.calls import printable
-from triton_ops.testing.cases import built_in_calls
-from triton_ops.testing.environment import environment
-from triton_ops.testing.replay import Replay, load
+from triton_ops.testing import destinations
+from triton_ops.testing.commands import bench, check, outcomes
+from triton_ops.testing.commands.cases import built_in_calls
+from triton_ops.testing.commands.environment import environment
+from triton_ops.testing.recorded import files
+from triton_ops.testing.recorded.calls import printable
+from triton_ops.testing.recorded.replay import Replay, load
 
 _PROGRAM = "python -m triton_ops"
 _UNUSABLE = 2

@@ -1,23 +1,6 @@
 """The public functions and classes, and nothing else."""
 
-from triton_ops.integrations.routing import disable as disable, enable as enable, enabled as enabled
-from triton_ops.ledger import FallbackError as FallbackError, report as report
-from triton_ops.ops.cumulative import (
-    cumprod as cumprod,
-    cumprod_ as cumprod_,
-    cumsum as cumsum,
-    cumsum_ as cumsum_,
-    logcumsumexp as logcumsumexp,
-)
-from triton_ops.ops.extrema import (
-    amax as amax,
-    amin as amin,
-    argmax as argmax,
-    argmin as argmin,
-    max as max,
-    min as min,
-)
-from triton_ops.ops.indexing import (
+from triton_ops.ops.indexing.gather_scatter import (
     gather as gather,
     index_add as index_add,
     index_add_ as index_add_,
@@ -25,13 +8,12 @@ from triton_ops.ops.indexing import (
     scatter_add as scatter_add,
     scatter_add_ as scatter_add_,
 )
-from triton_ops.ops.joining import cat as cat, stack as stack
-from triton_ops.ops.layer_norm import layer_norm as layer_norm, rms_norm as rms_norm
-from triton_ops.ops.logical import all as all, any as any
-from triton_ops.ops.logsumexp import logsumexp as logsumexp
-from triton_ops.ops.masked import masked_select as masked_select, nonzero as nonzero
-from triton_ops.ops.moving import flip as flip, pad as pad, roll as roll
-from triton_ops.ops.norms import vector_norm as vector_norm
+from triton_ops.ops.indexing.masked_select import masked_select as masked_select, nonzero as nonzero
+from triton_ops.ops.indexing.topk import topk as topk
+from triton_ops.ops.layout.cat import cat as cat, stack as stack
+from triton_ops.ops.layout.flip import flip as flip, pad as pad, roll as roll
+from triton_ops.ops.normalize.layer_norm import layer_norm as layer_norm, rms_norm as rms_norm
+from triton_ops.ops.normalize.softmax import log_softmax as log_softmax, softmax as softmax
 from triton_ops.ops.pointwise.activation import (
     elu as elu,
     elu_ as elu_,
@@ -85,7 +67,7 @@ from triton_ops.ops.pointwise.bitwise import (
     bitwise_xor as bitwise_xor,
     bitwise_xor_ as bitwise_xor_,
 )
-from triton_ops.ops.pointwise.bounds import (
+from triton_ops.ops.pointwise.clamp import (
     clamp as clamp,
     clamp_ as clamp_,
     fmax as fmax,
@@ -95,8 +77,33 @@ from triton_ops.ops.pointwise.bounds import (
     nan_to_num as nan_to_num,
     nan_to_num_ as nan_to_num_,
 )
-from triton_ops.ops.pointwise.copies import clone as clone, copy_ as copy_, fill_ as fill_, to as to
-from triton_ops.ops.pointwise.custom import pointwise as pointwise
+from triton_ops.ops.pointwise.comparison import (
+    eq as eq,
+    eq_ as eq_,
+    ge as ge,
+    ge_ as ge_,
+    gt as gt,
+    gt_ as gt_,
+    isfinite as isfinite,
+    isinf as isinf,
+    isnan as isnan,
+    le as le,
+    le_ as le_,
+    logical_and as logical_and,
+    logical_and_ as logical_and_,
+    logical_not as logical_not,
+    logical_not_ as logical_not_,
+    logical_or as logical_or,
+    logical_or_ as logical_or_,
+    logical_xor as logical_xor,
+    logical_xor_ as logical_xor_,
+    lt as lt,
+    lt_ as lt_,
+    ne as ne,
+    ne_ as ne_,
+)
+from triton_ops.ops.pointwise.copy import clone as clone, copy_ as copy_, fill_ as fill_, to as to
+from triton_ops.ops.pointwise.custom.api import pointwise as pointwise
 from triton_ops.ops.pointwise.division import (
     div as div,
     div_ as div_,
@@ -138,33 +145,8 @@ from triton_ops.ops.pointwise.powers import (
     square as square,
     square_ as square_,
 )
-from triton_ops.ops.pointwise.predicates import (
-    eq as eq,
-    eq_ as eq_,
-    ge as ge,
-    ge_ as ge_,
-    gt as gt,
-    gt_ as gt_,
-    isfinite as isfinite,
-    isinf as isinf,
-    isnan as isnan,
-    le as le,
-    le_ as le_,
-    logical_and as logical_and,
-    logical_and_ as logical_and_,
-    logical_not as logical_not,
-    logical_not_ as logical_not_,
-    logical_or as logical_or,
-    logical_or_ as logical_or_,
-    logical_xor as logical_xor,
-    logical_xor_ as logical_xor_,
-    lt as lt,
-    lt_ as lt_,
-    ne as ne,
-    ne_ as ne_,
-)
 from triton_ops.ops.pointwise.prelu import prelu as prelu
-from triton_ops.ops.pointwise.signs import (
+from triton_ops.ops.pointwise.rounding import (
     abs as abs,
     abs_ as abs_,
     ceil as ceil,
@@ -215,12 +197,30 @@ from triton_ops.ops.pointwise.where import (
     masked_fill_ as masked_fill_,
     where as where,
 )
-from triton_ops.ops.products import prod as prod
-from triton_ops.ops.recurrence import linear_recurrence as linear_recurrence
-from triton_ops.ops.running_extrema import cummax as cummax, cummin as cummin
-from triton_ops.ops.softmax import log_softmax as log_softmax, softmax as softmax
-from triton_ops.ops.topk import topk as topk
-from triton_ops.ops.total_norm import total_norm as total_norm
-from triton_ops.ops.totals import mean as mean, sum as sum
-from triton_ops.ops.windows import fold as fold, unfold as unfold
-from triton_ops.routing_choice import enable_for as enable_for
+from triton_ops.ops.reduce.any_all import all as all, any as any
+from triton_ops.ops.reduce.logsumexp import logsumexp as logsumexp
+from triton_ops.ops.reduce.minmax import (
+    amax as amax,
+    amin as amin,
+    argmax as argmax,
+    argmin as argmin,
+    max as max,
+    min as min,
+)
+from triton_ops.ops.reduce.prod import prod as prod
+from triton_ops.ops.reduce.sum import mean as mean, sum as sum
+from triton_ops.ops.reduce.total_norm import total_norm as total_norm
+from triton_ops.ops.reduce.vector_norm import vector_norm as vector_norm
+from triton_ops.ops.scan.cummax import cummax as cummax, cummin as cummin
+from triton_ops.ops.scan.cumsum import (
+    cumprod as cumprod,
+    cumprod_ as cumprod_,
+    cumsum as cumsum,
+    cumsum_ as cumsum_,
+    logcumsumexp as logcumsumexp,
+)
+from triton_ops.ops.scan.linear_recurrence import linear_recurrence as linear_recurrence
+from triton_ops.ops.window.unfold import fold as fold, unfold as unfold
+from triton_ops.reporting import FallbackError as FallbackError, report as report
+from triton_ops.routing.api import disable as disable, enable as enable, enabled as enabled
+from triton_ops.routing.enable_for import enable_for as enable_for

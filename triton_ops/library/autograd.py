@@ -13,7 +13,7 @@ from triton_ops.library import writes
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.execute import execute, fall_back
 from triton_ops.library.op import NOT_STRIDED, Outs, Values, is_strided
-from triton_ops.library.overload import Overload, as_tensors
+from triton_ops.library.overloads import Overload, as_tensors
 
 
 def autograd_kernel(registered: Overload) -> Callable[..., Any]:
@@ -44,10 +44,10 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
         _compat.is_dtensor_type(type(x)) for x in values
     )
     if is_sharded:
-        from triton_ops.library import sharded
+        from triton_ops.library.dtensor import run as dtensor
     if why := op.unsupported(values, outs):  # aten's derivatives also cover what only aten covers
         if is_sharded and not outs:
-            return sharded.record_on_shards(overload, values)
+            return dtensor.record_on_shards(overload, values)
         return fall_back(overload, why, values, outs)
     is_reverse_only = not (forward or _compat.transforms_active())
     if op.recorded_as and is_reverse_only and not outs:
@@ -67,14 +67,14 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
             raise RuntimeError(f"triton_ops.{name}: {what} is being used in an in-place operation.")
         if not (is_reverse_only and derivatives):
             # Tangents and wrapped tensors have in-place rules of their own, which aten's copy knows.
-            writes.needs_resize(name, values, out, *overload.describe(values, outs))
+            writes.needs_resize(name, values, out, *overload.meta(values, outs))
             return out.copy_(overload.functional.call(tuple(_shielded(value, outs) for value in values)))
 
     assert derivatives
     modes = _compat.autograd_modes() if _compat.transforms_active() else None
     call = _Call(overload, keyset, modes, forward, {}, {}, set())
     if is_sharded:
-        call.sharding = sharded.plan(overload, values, outs)[0]
+        call.sharding = dtensor.plan(overload, values, outs)[0]
     for position, operand in enumerate(values[: len(op.operands)]):
         if isinstance(operand, Tensor) and (forward or operand.requires_grad):
             for need in derivatives.needs(position, forward):

@@ -11,21 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, flags, iterator, ledger
-from triton_ops.kernels import launch as launching
-from triton_ops.kernels.launch import VECTOR_BYTES, allocator, pass_tensor
+from triton_ops import _compat, flags, iterator, reporting
 from triton_ops.library import writes
 from triton_ops.library.op import (
     ON_THE_CPU,
-    CountedOp,
-    Feeds,
+    DynamicShapeOp,
     Output,
     Outs,
+    Slots,
     Values,
     is_aligned,
     layout_of,
 )
-from triton_ops.library.overload import Overload, as_result, as_tensors
+from triton_ops.library.overloads import Overload, as_result, as_tensors
+from triton_ops.runtime import launch as launching
+from triton_ops.runtime.launch import VECTOR_BYTES, allocator, pass_tensor
 
 Routine = Callable[[Values, Outs], Any]
 
@@ -57,23 +57,23 @@ def execute(overload: Overload, values: Values, outs: Outs) -> Any:
 
 
 def fall_back(overload: Overload, why: str, values: Values, outs: Outs) -> Any:
-    ledger.count_fallback(overload.name, why)
+    reporting.count_fallback(overload.name, why)
     return overload.call_aten(values, outs)
 
 
 def prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
     if why := overload.op.unsupported(values, outs):
         return lambda values, outs: fall_back(overload, why, values, outs)
-    outputs = overload.describe(values, outs)
+    outputs = overload.meta(values, outs)
     if any(writes.needs_resize(overload.name, values, *pair) for pair in zip(outs, outputs)):
         return _resizing(overload, outputs)
     on_cpu = outputs[0].device.type == "cpu" and not _compat.INTERPRETING
-    if reason := ON_THE_CPU if on_cpu else overload.op.declines(values):
+    if reason := ON_THE_CPU if on_cpu else overload.op.prefers_aten(values):
         return _in_aten(overload, reason, values, outs, outputs)
     if not flags.use_stride_compute_kernel:
         if not all(value.is_contiguous() for value in values + outs if isinstance(value, Tensor)):
             return _staging(overload, values, outs)
-    if isinstance(overload.op, CountedOp):
+    if isinstance(overload.op, DynamicShapeOp):
         return _counting(overload, *overload.op.prepare(values))
     return _launching(overload, values, outs, outputs)
 
@@ -89,16 +89,20 @@ def _in_aten(overload: Overload, why: str, values: Values, outs: Outs, outputs: 
         for position, check_value in checks:
             check_value(values[position])
         check(values, outs)
-        ledger.count_fallback(overload.name, why)
+        reporting.count_fallback(overload.name, why)
         result = overload.call_formula(values, outs)
-        keep = outs or has_atens_strides(overload, values) or isinstance(overload.op, CountedOp)
+        keep = outs or has_atens_strides(overload, values) or isinstance(overload.op, DynamicShapeOp)
         return result if keep else restride(result, outputs)
 
     return routine
 
 
 def has_atens_strides(overload: Overload, values: Values) -> bool:
-    follows = overload.op.fuses and overload.op.follows_strides and flags.use_stride_compute_kernel
+    follows = (
+        overload.op.decompose_when_compiled
+        and overload.op.follows_strides
+        and flags.use_stride_compute_kernel
+    )
     return follows and not overload.has_formula(values, ())
 
 
@@ -126,7 +130,7 @@ def _resizing(overload: Overload, outputs: Sequence[Output]) -> Routine:
 def _staging(overload: Overload, values: Values, outs: Outs) -> Routine:
     """The safe path: aten makes every strided read and write."""
     check = _guard(overload, values, outs)
-    copies = ledger.tally(overload.name, "copy", "use_stride_compute_kernel is off")
+    copies = reporting.counter(overload.name, "copy", "use_stride_compute_kernel is off")
 
     def routine(values: Values, outs: Outs) -> Any:
         check(values, outs)
@@ -143,12 +147,12 @@ def _staging(overload: Overload, values: Values, outs: Outs) -> Routine:
 
 
 def _counting(overload: Overload, run: Callable[..., Tensor], path: str) -> Routine:
-    tally = ledger.tally(overload.name, _WHERE, path)
+    counter = reporting.counter(overload.name, _WHERE, path)
 
     def routine(values: Values, outs: Outs) -> Any:
         with torch.cuda.device_of(values[0]):
             result = run(*values)
-        tally.calls += 1
+        counter.calls += 1
         return result
 
     return routine
@@ -162,13 +166,13 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
     ] or outputs
     device = targets[0].device
 
-    feeds: Feeds
+    slots: Slots
     if all(0 in target.layout.shape for target in targets):
-        feeds, run, path = (), lambda *_: None, "empty"
+        slots, run, path = (), lambda *_: None, "empty"
     else:
-        launch, feeds = overload.op.plan(values, targets)
+        launch, slots = overload.op.plan(values, targets)
         run, path = launch.runner(device), launch.path
-    tally = ledger.tally(overload.name, _WHERE, path)
+    counter = reporting.counter(overload.name, _WHERE, path)
 
     index = device.index if device.type == "cuda" else None
     allocators = [allocator(target.layout, target.dtype, device) for target in targets]
@@ -180,7 +184,7 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
                 return routine(values, outs)
         for position, check_value in checks:
             check_value(values[position])
-        inputs = [encode(values[position]) for position, encode in feeds]
+        inputs = [encode(values[position]) for position, encode in slots]
         if outs:
             check(values, outs)
             if counts_versions:
@@ -188,7 +192,7 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
         else:
             outs = (allocate(),) if single else tuple(each() for each in allocators)
         run(*map(pass_tensor, outs), *inputs)
-        tally.calls += 1
+        counter.calls += 1
         return outs[0] if single else outs
 
     return routine

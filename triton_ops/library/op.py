@@ -13,9 +13,9 @@ from torch import Tensor
 
 from triton_ops import _compat, dtypes
 from triton_ops.iterator import SCALAR, Layout
-from triton_ops.kernels.launch import VECTOR_BYTES, Launch, Stages, Stream
 from triton_ops.library.derivatives import Derivatives
-from triton_ops.library.frame import Frame
+from triton_ops.library.dtensor.rule import ShardingRule
+from triton_ops.runtime.launch import VECTOR_BYTES, Launch, OperandSpec, Stages
 
 Values = tuple[Any, ...]
 """The arguments of a call in schema order, defaults filled in, without those to be written."""
@@ -52,7 +52,7 @@ class Output(NamedTuple):
         return torch.empty_strided(*self.layout, dtype=self.dtype, device=self.device)
 
 
-Feeds = Sequence[tuple[int, Callable[[Any], Any]]]
+Slots = Sequence[tuple[int, Callable[[Any], Any]]]
 """For each kernel operand after the outputs: which value it comes from, and how to encode that."""
 
 
@@ -62,7 +62,7 @@ Checks = Sequence[tuple[int, Callable[[Any], None]]]
 
 class Plan(NamedTuple):
     launch: Launch | Stages
-    feeds: Feeds
+    slots: Slots
 
 
 def layout_of(operand: Any) -> Layout:
@@ -82,13 +82,13 @@ def check_size(shape: Sequence[int], strides: Sequence[int] = ()) -> None:
         raise RuntimeError(f"a result of size {list(shape)} overflows 64 bits")
 
 
-def stream_of(x: Tensor | Output, least_rank: int = 0) -> Stream:
+def spec_of(x: Tensor | Output, least_rank: int = 0) -> OperandSpec:
     """With leading dims of size 1, up to `least_rank`."""
     (shape, strides), aligned = (
         (layout_of(x), is_aligned(x)) if isinstance(x, Tensor) else (x.layout, x.aligned)
     )
     added = max(0, least_rank - len(shape))
-    return Stream(Layout((1,) * added + shape, (0,) * added + strides), x.dtype, x.dtype, aligned)
+    return OperandSpec(Layout((1,) * added + shape, (0,) * added + strides), x.dtype, x.dtype, aligned)
 
 
 def common_shape(operands: Values) -> tuple[int, ...]:
@@ -142,7 +142,7 @@ class Op(ABC):
     """For reverse mode: the result from an op that also saves statistics. None leaves it to `derivatives`."""
     composed: Callable[..., Tensor] | None = None
     """The result from our other ops: for forward mode and torch.func, and in place of missing derivatives."""
-    fuses: bool = False
+    decompose_when_compiled: bool = False
     """Whether torch.compile should get aten's ops instead, to fuse them."""
     takes_symbolic_floats: bool = False
     """Whether Inductor can keep a float argument of aten's op variable. Otherwise each value is traced."""
@@ -178,7 +178,7 @@ class Op(ABC):
             return operands, params
         return operands[:1], dict(zip(self.operands[1:], operands[1:])) | params
 
-    def wanted(self, values: Values) -> Sequence[bool] | None:
+    def output_mask(self, values: Values) -> Sequence[bool] | None:
         """The param of that name, if the op has one: a flag for each output. The others are left empty."""
         return self.split(values)[1].get("wanted")
 
@@ -195,7 +195,7 @@ class Op(ABC):
                 return f"dtype {dtypes.short_name(value)}"
         return None
 
-    def declines(self, values: Values) -> str | None:
+    def prefers_aten(self, values: Values) -> str | None:
         """Why aten should run this call after all, once it has passed our checks."""
         return None
 
@@ -205,21 +205,21 @@ class Op(ABC):
 
     def decomposes(self, values: Values) -> bool:
         """Whether torch.compile gets aten's ops for this call."""
-        return self.fuses
+        return self.decompose_when_compiled
 
     def values_for(self, values: Values, outs: Outs) -> Values:
         """Arguments with which the form without `outs` computes what belongs in them."""
         return values
 
     @abstractmethod
-    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+    def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         """Check the call and say what new outputs would be. Sizes may be symbolic.
 
         The shapes of `outs` are the library's concern.
         """
 
     def checks(self, values: Values) -> Checks:
-        """For what `describe` cannot see: numbers and elements. Each call runs them before it writes."""
+        """For what `meta` cannot see: numbers and elements. Each call runs them before it writes."""
         return ()
 
     def check_numbers(self, values: Values) -> None:
@@ -232,7 +232,7 @@ class Op(ABC):
         """Whether this call has elements to be `strict` about, which Inductor would leave unchecked."""
         return False
 
-    def describe_unknown_sizes(self, values: Values) -> tuple[Output, ...]:
+    def meta_unbacked(self, values: Values) -> tuple[Output, ...]:
         """Where sizes depend on data, so that we cannot order strides. Nothing leaves it to `reference`."""
         return ()
 
@@ -240,23 +240,23 @@ class Op(ABC):
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         """How to fill `targets`, which are not empty. This is cached, so numbers must not decide it."""
 
-    def batch(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
+    def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         """vmap: arguments for one call that does the whole batch, along the outputs' first dim.
 
         `samples` are the arguments as the mapped function sees them. An op that is `composed` needs none.
         """
         raise NotImplementedError(f"vmap: triton_ops.{self.name} has no batching rule")
 
-    def frame(self, values: Values) -> Frame:
+    def sharding_rule(self, values: Values) -> ShardingRule:
         """DTensor: the dims by which a call may be split among ranks."""
-        return Frame()
+        return ShardingRule()
 
 
-class CountedOp(Op):
+class DynamicShapeOp(Op):
     """An op whose one output has a size that depends on the data. It has no forms that write."""
 
     @abstractmethod
-    def most(self, values: Values) -> Any:
+    def max_size(self, values: Values) -> Any:
         """Check the call, and bound that size."""
 
     @abstractmethod
@@ -266,8 +266,8 @@ class CountedOp(Op):
     def prepare(self, values: Values) -> tuple[Callable[..., Tensor], str]:
         """A function of the operands, for when their device is current, and the name of its path."""
 
-    def describe(self, values: Values, outs: Outs) -> tuple[Output, ...]:
-        return (self.output(values, self.most(values)),)
+    def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        return (self.output(values, self.max_size(values)),)
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         raise AssertionError("it has `prepare` instead")

@@ -10,15 +10,15 @@ import torch
 from triton_ops import _compat
 from triton_ops.library import tracing
 from triton_ops.library.autograd import autograd_kernel
-from triton_ops.library.caller import Caller
 from triton_ops.library.execute import execute, fall_back
+from triton_ops.library.function import OpFunction
 from triton_ops.library.op import Op
-from triton_ops.library.overload import Overload, overloads_of
+from triton_ops.library.overloads import Overload, overloads_of
 
 NAMESPACE = "triton_ops"
 TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
-REGISTERED: dict[str, Caller] = {}
+REGISTERED: dict[str, OpFunction] = {}
 """Our own ops, by name. A second op of one name, such as `max.dim`, goes by its overload's."""
 
 OVERLOADS: dict[str, Overload] = {}
@@ -30,18 +30,20 @@ def _library(namespace: str) -> torch.library.Library:
     return torch.library.Library(namespace, "FRAGMENT")
 
 
-def register(op: Op, namespace: str = NAMESPACE) -> Caller:
+def register(op: Op, namespace: str = NAMESPACE) -> OpFunction:
     library, overloads = _library(namespace), list(overloads_of(op))
     for overload in overloads:
         library.define(overload.schema, tags=TAGS)
     for overload in overloads:
-        overload.handle = getattr(getattr(getattr(torch.ops, namespace), overload.name), overload.variant)
+        overload.handle = getattr(
+            getattr(getattr(torch.ops, namespace), overload.name), overload.overload_name
+        )
         _implement(overload, library)
         OVERLOADS[str(overload.handle)] = overload
-    caller = Caller(op, overloads)
+    op_function = OpFunction(op, overloads)
     if namespace == NAMESPACE:
-        REGISTERED[overloads[0].full_name if op.name in REGISTERED else op.name] = caller
-    return caller
+        REGISTERED[overloads[0].full_name if op.name in REGISTERED else op.name] = op_function
+    return op_function
 
 
 def register_composite(schema: str, function: Callable[..., Any], **kernels: Callable[..., Any]) -> None:
@@ -62,7 +64,7 @@ def _implement(registered: Overload, library: torch.library.Library) -> None:
     def elsewhere(*args: Any, **kwargs: Any) -> Any:
         overload, values, outs = registered.bind(args, kwargs)
         if not overload.op.operands:  # an empty list, which the op refuses
-            overload.describe(values, outs)
+            overload.meta(values, outs)
         why = overload.op.unsupported(values, outs) or "no CPU or CUDA tensor"
         return fall_back(overload, why, values, outs)
 
@@ -74,7 +76,7 @@ def _implement(registered: Overload, library: torch.library.Library) -> None:
     library.impl(name, autograd_kernel(registered), "Autograd", with_keyset=True)
     _compat.register_fake(handle, partial(tracing.fake, registered), library)
     _compat.register_dtensor_rule(handle, partial(tracing.on_dtensors, registered))
-    if op.fuses or form != "new":
+    if op.decompose_when_compiled or form != "new":
         rule = partial(tracing.decompose, registered)
         torch.library.register_torch_dispatch(handle, _compat.FunctionalTensorMode, rule, lib=library)
     for device in op.autocast_devices if form == "new" else ():

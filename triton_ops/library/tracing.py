@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, flags, ledger
+from triton_ops import _compat, flags, reporting
 from triton_ops.library import writes
 from triton_ops.library.execute import has_atens_strides, restride
-from triton_ops.library.op import CountedOp, Output, Outs, Values
-from triton_ops.library.overload import Overload, as_result, as_tensors
+from triton_ops.library.op import DynamicShapeOp, Output, Outs, Values
+from triton_ops.library.overloads import Overload, as_result, as_tensors
 
 
 @functools.cache
@@ -22,7 +22,7 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def _describe(overload: Overload, values: Values, outs: Outs) -> Sequence[Output]:
+def _meta(overload: Overload, values: Values, outs: Outs) -> Sequence[Output]:
     """Nothing where only aten can say: it has the kernel, or the means to order unknown strides."""
     op = overload.op
     # A cached graph holds our decompositions and derivatives, and must not outlive the code that made them.
@@ -36,10 +36,10 @@ def _describe(overload: Overload, values: Values, outs: Outs) -> Sequence[Output
         return ()
     if op.follows_strides:
         _compat.specialise_trace_on(flags, "use_stride_compute_kernel")
-    if op.fuses or op.follows_strides:
+    if op.decompose_when_compiled or op.follows_strides:
         if any(_compat.has_data_dependent_size(x) for x in values + outs if isinstance(x, Tensor)):
-            return op.describe_unknown_sizes(values)
-    outputs = overload.describe(values, outs)
+            return op.meta_unbacked(values)
+    outputs = overload.meta(values, outs)
     op.check_numbers(values)
     writes.fit(overload.name, values, outs, outputs)
     return outputs
@@ -60,10 +60,10 @@ def _write_through(compute: Callable[[Values], Any], overload: Overload, values:
 @_compat.hide_from_dynamo
 def fake(registered: Overload, *args: Any, **kwargs: Any) -> Any:
     overload, values, outs = registered.bind(args, kwargs)
-    outputs = _describe(overload, values, outs)
+    outputs = _meta(overload, values, outs)
     if not outputs:
         return _in_aten(overload, values, outs, outputs)
-    if isinstance(overload.op, CountedOp):
+    if isinstance(overload.op, DynamicShapeOp):
         most = outputs[0].layout.shape[0]
         count = 0 if _compat.known_true(most == 0) else torch.library.get_ctx().new_dynamic_size()
         return overload.op.output(values, count).allocate()
@@ -84,8 +84,8 @@ def decompose(
     with mode:
         if not decomposes:
             return functionalize(registered, *args, **kwargs)
-        ledger.tally(registered.name, "compiler", "traced as aten ops, for fusion").calls += 1
-        outputs = _describe(overload, values, outs)
+        reporting.counter(registered.name, "compiler", "traced as aten ops, for fusion").calls += 1
+        outputs = _meta(overload, values, outs)
         if not outs:
             return _in_aten(overload, values, outs, outputs)
         return _write_through(
@@ -97,15 +97,15 @@ def decompose(
 def on_dtensors(
     registered: Overload, _kind: Any, _op: Any, _types: Any, args: Values, kwargs: dict[str, Any]
 ) -> Any:
-    from triton_ops.library import sharded
+    from triton_ops.library.dtensor import run as dtensor
 
-    return sharded.run(*registered.bind(tuple(args), kwargs))
+    return dtensor.run(*registered.bind(tuple(args), kwargs))
 
 
 @_compat.hide_from_dynamo
 def functionalize(registered: Overload, *args: Any, **kwargs: Any) -> Any:
     overload, values, outs = registered.bind(args, kwargs)
-    _describe(overload, values, outs)
+    _meta(overload, values, outs)
     return _write_through(overload.functional.call, overload, values, outs)
 
 
@@ -137,9 +137,9 @@ def vmap(registered: Overload, info: Any, dims: tuple[int | None, ...], *args: A
         x if dim is None else x.new_empty(()).expand(x.movedim(dim, 0).shape[1:])
         for x, dim in zip(values, dims)
     )
-    outputs = overload.describe(samples, samples[: len(outs)])
-    shape = (info.batch_size, *((-1,) if isinstance(op, CountedOp) else outputs[0].layout.shape))
-    batched = op.batch(op.values_for(values, outs), samples, dims)
+    outputs = overload.meta(samples, samples[: len(outs)])
+    shape = (info.batch_size, *((-1,) if isinstance(op, DynamicShapeOp) else outputs[0].layout.shape))
+    batched = op.vmap_rule(op.values_for(values, outs), samples, dims)
 
     def compute() -> Any:
         return op.batched_as(*batched) if op.batched_as else overload.functional.call(batched)

@@ -3,11 +3,11 @@
 The public surface is `__all__`. The submodules are private.
 """
 
-from triton_ops.testing.files import CallFileError
-from triton_ops.testing.for_pytest import RecordedCall, pytest_params
 from triton_ops.testing.gate import assert_matches_eager
 from triton_ops.testing.layouts import View, random_shape, random_view
-from triton_ops.testing.recording import record
+from triton_ops.testing.recorded.files import CallFileError
+from triton_ops.testing.recorded.for_pytest import RecordedCall, pytest_params
+from triton_ops.testing.recorded.recording import record
 
 __all__ = [
     "CallFileError",

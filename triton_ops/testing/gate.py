@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes, flags, ledger
-from triton_ops.integrations import routing
-from triton_ops.kernels.launch import poisoning
-from triton_ops.ops.normalising import NormalisingOp
-from triton_ops.ops.pointwise.family import PointwiseOp
+from triton_ops import _compat, dtypes, flags, reporting
+from triton_ops.ops.normalize.base import NormalizingOp
+from triton_ops.ops.pointwise.base.op import PointwiseOp
+from triton_ops.routing import api as routing
+from triton_ops.runtime.launch import poisoning
 from triton_ops.testing import compare
 from triton_ops.testing.compare import Expected, Rule, tensors_in
 from triton_ops.testing.conditioning import Nudge
@@ -96,10 +96,10 @@ class Trial:
         guards: list[Guarded] = []
         before = [distinct_part(x).clone() for x in self._inputs]
         with _as_set(setting):
-            calls = ledger.report().kernel_calls
+            calls = reporting.report().kernel_calls
             with torch.no_grad():
                 result = _call(self._safely(self._subject.ours, guards), self._arguments, self._inputs)
-            if needs_kernel and ledger.report().kernel_calls == calls:
+            if needs_kernel and reporting.report().kernel_calls == calls:
                 raise AssertionError("no kernel of triton_ops ran")
             ours, eager = tensors_in(result), self._expected.eager
             if len(ours) != len(eager) or not ours:
@@ -139,7 +139,7 @@ class Trial:
         eager, op = self._expected.eager, self._subject.op
         if self._written or not eager[0].is_cpu:
             return eager
-        if self._subject.rule.kind != "element" or isinstance(op, NormalisingOp):
+        if self._subject.rule.kind != "element" or isinstance(op, NormalizingOp):
             return [x.contiguous() for x in eager]
         if not isinstance(op, PointwiseOp) or op.name in (
             "where",
@@ -160,7 +160,7 @@ class Trial:
     @property
     def _has_statistics(self) -> bool:
         """Whether any outputs after the first are those."""
-        return isinstance(op := self._subject.op, NormalisingOp) and not is_step_of_derivative(op)
+        return isinstance(op := self._subject.op, NormalizingOp) and not is_step_of_derivative(op)
 
     def _gradients(
         self, function: Callable[..., Any], cast: Callable[[Tensor], Tensor] = Tensor.detach, draw: int = 0
@@ -277,7 +277,7 @@ def _as_set(setting: Setting) -> Iterator[None]:
     with flags.override(**setting, allow_fallback=False), poisoning():
         try:
             yield
-        except (AssertionError, ledger.FallbackError) as error:
+        except (AssertionError, reporting.FallbackError) as error:
             state = ", ".join(f"{name}={getattr(flags, name)}" for name in SETTINGS[0])
             raise AssertionError(f"{error} (with {state})") from None
 

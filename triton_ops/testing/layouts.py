@@ -10,7 +10,7 @@ from torch import Tensor
 
 from triton_ops import _compat
 from triton_ops.iterator import Ints, Layout
-from triton_ops.kernels.launch import POISON
+from triton_ops.runtime.launch import POISON
 
 DEVICE = "cpu" if _compat.INTERPRETING else "cuda"
 """Where our kernels run in this process."""

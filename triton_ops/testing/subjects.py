@@ -11,14 +11,14 @@ from torch.overrides import TorchFunctionMode
 
 import triton_ops
 from triton_ops import _compat, dtypes
-from triton_ops.integrations.twins import Twin, by_name, keep_wanted, twins
 from triton_ops.library.op import Op
-from triton_ops.library.overload import Bound, Overload
+from triton_ops.library.overloads import Bound, Overload
 from triton_ops.library.register import OVERLOADS, REGISTERED
-from triton_ops.ops.normalising import NormalisingOp
-from triton_ops.ops.pointwise.custom_op import CustomOp
-from triton_ops.ops.reduction import ReductionOp
-from triton_ops.ops.scan import ScanOp
+from triton_ops.ops.normalize.base import NormalizingOp
+from triton_ops.ops.pointwise.custom.op import CustomOp
+from triton_ops.ops.reduce.base import ReductionOp
+from triton_ops.ops.scan.base import ScanOp
+from triton_ops.routing.aten import AtenMapping, aten_mappings, by_name, keep_wanted
 from triton_ops.testing.compare import Rule
 from triton_ops.testing.corrections import EpsOfFloat32, NormsInRange, RmsByDefinition, corrected, has_float64
 
@@ -63,23 +63,23 @@ def _in_aten(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
-def _through(twin: Twin, /, *args: Any, **kwargs: Any) -> Any:
-    bound = twin.translate(args, kwargs)
+def _through(mapping: AtenMapping, /, *args: Any, **kwargs: Any) -> Any:
+    bound = mapping.translate(args, kwargs)
     if isinstance(bound, str):
-        raise triton_ops.FallbackError(f"no kernel covers this call of {twin.aten}: {bound}")
+        raise triton_ops.FallbackError(f"no kernel covers this call of {mapping.aten}: {bound}")
     overload, values, outs = bound
-    result, wanted = overload.call(values, outs), overload.op.wanted(values)
+    result, wanted = overload.call(values, outs), overload.op.output_mask(values)
     return result if wanted is None else keep_wanted(result, wanted)
 
 
-def _aten_or_reference(twin: Twin, /, *args: Any, **kwargs: Any) -> Any:
-    """aten has some of the normalising ops only on CUDA, or only for halves."""
+def _aten_or_reference(mapping: AtenMapping, /, *args: Any, **kwargs: Any) -> Any:
+    """aten has some of the normalizing ops only on CUDA, or only for halves."""
     try:
-        return twin.aten(*args, **kwargs)
+        return mapping.aten(*args, **kwargs)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
-        return _in_aten(_through, twin, *args, **kwargs)
+        return _in_aten(_through, mapping, *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -98,14 +98,14 @@ class Subject:
 def _op_behind(function: Any) -> Op | None:
     """Of a public function, or of what is under torch.ops."""
     if _compat.is_op(function):
-        found = twins().get(str(function)) or OVERLOADS.get(str(function))
+        found = aten_mappings().get(str(function)) or OVERLOADS.get(str(function))
         return found.op if found else None
     name = getattr(function, "__name__", "")
     if getattr(triton_ops, name, None) is not function:
         return None
     name = name.removesuffix("_")
-    caller = REGISTERED.get(_BEHIND_FUNCTIONS.get(name, name))
-    return caller.op if caller else None
+    op_function = REGISTERED.get(_BEHIND_FUNCTIONS.get(name, name))
+    return op_function.op if op_function else None
 
 
 def is_step_of_derivative(op: Op) -> bool:
@@ -115,7 +115,7 @@ def is_step_of_derivative(op: Op) -> bool:
 def _rule(op: Op | None, label: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rule:
     if op is None or op.name in _NORM_LAYERS:  # any function may have such a layer in it
         return Rule(noisy=True, conditioned=True)
-    if isinstance(op, (CustomOp, NormalisingOp)):
+    if isinstance(op, (CustomOp, NormalizingOp)):
         return Rule(noisy=True)
     scaled = op.name in ("add", "sub") and kwargs.get("alpha", args[2] if args[2:] else 1) != 1
     noisy = scaled or op.name in _NOISY or is_step_of_derivative(op)
@@ -152,17 +152,20 @@ def _cast_to_out(shift: Callable[..., Tensor], /, *args: Any, out: Tensor, **kwa
 def subject_of(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], reference: Callable[..., Any] | None = None
 ) -> Subject:
-    """`function` is an aten op that we have a twin of, or anything that calls our ops."""
+    """`function` is an aten op that we have a mapping of, or anything that calls our ops."""
     function = _compat.pick_overload(function, args, dict(kwargs))
-    twin, op = twins().get(str(function)) if _compat.is_op(function) else None, _op_behind(function)
+    mapping, op = (
+        aten_mappings().get(str(function)) if _compat.is_op(function) else None,
+        _op_behind(function),
+    )
     if op and op.name in ("max", "min") and isinstance(args[1] if args[1:] else kwargs.get("other"), Tensor):
         op = REGISTERED[op.name + "imum"].op
-    ours = functools.partial(_through, twin) if twin else function
+    ours = functools.partial(_through, mapping) if mapping else function
     is_topk = op is not None and op.name == "topk"
     # aten's topk leaves the order of ties open. Our reference, a stable sort, does not.
-    eager = reference or (function if twin and not is_topk else functools.partial(_in_aten, ours))
-    if twin and not reference and isinstance(op, NormalisingOp):
-        eager = functools.partial(_aten_or_reference, twin)
+    eager = reference or (function if mapping and not is_topk else functools.partial(_in_aten, ours))
+    if mapping and not reference and isinstance(op, NormalizingOp):
+        eager = functools.partial(_aten_or_reference, mapping)
     if op and op.name.endswith("_shift") and not reference and kwargs.get("out") is not None:
         eager = functools.partial(_cast_to_out, eager)
     if (op is None or op.name == "_rms_norm") and not reference:

@@ -10,22 +10,13 @@ from torch import Tensor
 
 from triton_ops._compat import jit
 from triton_ops.dtypes import Number
-from triton_ops.kernels import elementary, gaussian, in_range, maths
-from triton_ops.kernels.maths import larger, smaller
+from triton_ops.kernels.math import elementary, erf as erf_kernels, in_range, intrinsics
+from triton_ops.kernels.math.intrinsics import larger, smaller
 from triton_ops.library import Param
-from triton_ops.library.caller import Caller, as_number
-from triton_ops.ops.pointwise import in_aten
-from triton_ops.ops.pointwise.entries import (
-    UnaryInPlace,
-    entry,
-    in_float32,
-    published,
-    slopes,
-    unary,
-)
-from triton_ops.ops.pointwise.formulas import Term, where
-from triton_ops.ops.pointwise.in_range import minus_abs, split_exp, times_sigmoid, times_sigmoid_slope
-from triton_ops.ops.pointwise.promotion import (
+from triton_ops.library.function import OpFunction, as_number
+from triton_ops.ops.pointwise.base import formulas
+from triton_ops.ops.pointwise.base.declare import UnaryInPlace, entry, in_float32, partials, published, unary
+from triton_ops.ops.pointwise.base.promotion import (
     Range,
     Types,
     floats_only,
@@ -34,6 +25,13 @@ from triton_ops.ops.pointwise.promotion import (
     to_floats,
     with_scalars,
 )
+from triton_ops.ops.pointwise.gradient.in_range import (
+    minus_abs,
+    split_exp,
+    times_sigmoid,
+    times_sigmoid_derivative,
+)
+from triton_ops.ops.pointwise.gradient.trace import Term, where
 
 aten = torch.ops.aten
 
@@ -43,13 +41,13 @@ class Activation(Protocol):
         """As the function of this name in `torch.nn.functional`."""
 
 
-def _activation(name: str, slope: Callable[..., Any], **fields: Any) -> Callable[[Any], Caller]:
+def _activation(name: str, derivative: Callable[..., Any], **fields: Any) -> Callable[[Any], OpFunction]:
     defaults = {
         "reference": getattr(aten, name),
         "in_place": getattr(aten, name + "_", None),
         "has_out": True,
     }
-    return entry(name, derivatives=slopes(slope), **{**defaults, "types": floats_only, **fields})
+    return entry(name, derivatives=partials(derivative), **{**defaults, "types": floats_only, **fields})
 
 
 def _numbers(**defaults: float) -> dict[str, Any]:
@@ -57,7 +55,7 @@ def _numbers(**defaults: float) -> dict[str, Any]:
     return {"params": params, "types": with_scalars(floats_only)}
 
 
-def _call(op: Caller, input: Tensor, inplace: bool, out: Tensor | None, **numbers: Any) -> Tensor:
+def _call(op: OpFunction, input: Tensor, inplace: bool, out: Tensor | None, **numbers: Any) -> Tensor:
     if inplace and out is not None:
         raise TypeError(f"triton_ops.{op.op.name}: inplace=True and out= exclude each other")
     params = {name: as_number(op.op.name, name, value) for name, value in numbers.items()}
@@ -65,9 +63,9 @@ def _call(op: Caller, input: Tensor, inplace: bool, out: Tensor | None, **number
 
 
 def _without_params(
-    name: str, function: Any, slope: Callable[..., Any], **fields: Any
+    name: str, function: Any, derivative: Callable[..., Any], **fields: Any
 ) -> tuple[Activation, UnaryInPlace]:
-    op = _activation(name, slope, **fields)(function)
+    op = _activation(name, derivative, **fields)(function)
 
     def new(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
         return _call(op, input, inplace, out)
@@ -89,7 +87,7 @@ def _relu(x: tl.tensor) -> tl.tensor:
 relu, relu_ = _without_params("relu", _relu, lambda g, out: where(out <= 0, 0, g), types=not_bool)
 
 
-def _leaky_slope_from_result(g: Term, out: Term, negative_slope: float) -> Term:
+def _leaky_derivative_from_result(g: Term, out: Term, negative_slope: float) -> Term:
     if negative_slope < 0:
         raise RuntimeError(
             "triton_ops.leaky_relu_: with a negative slope, the result does not tell the derivative. "
@@ -101,7 +99,7 @@ def _leaky_slope_from_result(g: Term, out: Term, negative_slope: float) -> Term:
 @_activation(
     "leaky_relu",
     lambda g, self, negative_slope: where(self > 0, g, g * negative_slope),
-    derivatives_in_place=slopes(_leaky_slope_from_result),
+    derivatives_in_place=partials(_leaky_derivative_from_result),
     **_numbers(negative_slope=0.01),
 )
 @jit
@@ -121,17 +119,17 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     return leaky_relu(input, negative_slope, True)
 
 
-def _elu_slope(g: Term, self: Term, alpha: float, scale: float, input_scale: float) -> Term:
+def _elu_derivative(g: Term, self: Term, alpha: float, scale: float, input_scale: float) -> Term:
     e, rest = split_exp(where(self <= 0, self * input_scale, 0))
     return where(self <= 0, rest(g) * (e * (input_scale * alpha * scale)), g * scale)
 
 
-@_activation("elu", _elu_slope, in_aten=in_aten.elu, **_numbers(alpha=1, scale=1, input_scale=1))
+@_activation("elu", _elu_derivative, in_aten=formulas.elu, **_numbers(alpha=1, scale=1, input_scale=1))
 @jit
 def _elu(
-    x: tl.tensor, alpha: tl.tensor, scale: tl.tensor, input_scale: tl.tensor, coarse: tl.constexpr
+    x: tl.tensor, alpha: tl.tensor, scale: tl.tensor, input_scale: tl.tensor, half_result: tl.constexpr
 ) -> tl.tensor:
-    return tl.where(x > 0, x * scale, elementary.expm1(x * input_scale, coarse) * (alpha * scale))
+    return tl.where(x > 0, x * scale, elementary.expm1(x * input_scale, half_result) * (alpha * scale))
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
@@ -145,21 +143,25 @@ def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
 
 
 @jit
-def _sigmoid(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
-    return in_range.times_sigmoid(tl.full(x.shape, 1, x.dtype), x, coarse)
+def _sigmoid(x: tl.tensor, half_result: tl.constexpr) -> tl.tensor:
+    return in_range.times_sigmoid(tl.full(x.shape, 1, x.dtype), x, half_result)
 
 
 sigmoid, sigmoid_ = unary(
-    "sigmoid", _sigmoid, to_floats, lambda g, self: times_sigmoid_slope(g, self), in_aten=in_aten.sigmoid
+    "sigmoid",
+    _sigmoid,
+    to_floats,
+    lambda g, self: times_sigmoid_derivative(g, self),
+    in_aten=formulas.sigmoid,
 )
 
 
 @jit
-def _silu(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
-    return in_range.times_sigmoid(x, x, coarse)
+def _silu(x: tl.tensor, half_result: tl.constexpr) -> tl.tensor:
+    return in_range.times_sigmoid(x, x, half_result)
 
 
-def _gated_slope(g: Term, gate: Term, change: Term) -> Term:
+def _gated_derivative(g: Term, gate: Term, change: Term) -> Term:
     """Of x * sigmoid(gate), where `change` is x times the gate's slope."""
     e, rest = split_exp(minus_abs(gate))
     inverse = (1 + e).reciprocal()
@@ -168,7 +170,7 @@ def _gated_slope(g: Term, gate: Term, change: Term) -> Term:
 
 
 silu, silu_ = _without_params(
-    "silu", _silu, lambda g, self: _gated_slope(g, self, self), in_aten=in_aten.silu
+    "silu", _silu, lambda g, self: _gated_derivative(g, self, self), in_aten=formulas.silu
 )
 
 _DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
@@ -177,18 +179,18 @@ entry(
     "_normal_cdf",
     reference=torch.special.ndtr,
     types=floats_only,
-    derivatives=slopes(lambda g, self: g * (self * self * -0.5).exp() * _DENSITY_AT_ZERO),
-)(gaussian.normal_cdf)
+    derivatives=partials(lambda g, self: g * (self * self * -0.5).exp() * _DENSITY_AT_ZERO),
+)(erf_kernels.normal_cdf)
 
 entry(
     "_scaled_normal_tail",
-    reference=in_aten.scaled_normal_tail,
+    reference=formulas.scaled_normal_tail,
     types=floats_only,
-    derivatives=slopes(lambda g, self, out: g * (self * out - _DENSITY_AT_ZERO)),
-)(gaussian.scaled_tail)
+    derivatives=partials(lambda g, self, out: g * (self * out - _DENSITY_AT_ZERO)),
+)(erf_kernels.scaled_tail)
 
 
-def _gelu_slope(g: Term, self: Term, approximate: str) -> Term:
+def _gelu_derivative(g: Term, self: Term, approximate: str) -> Term:
     if approximate == "none":
         a = -minus_abs(self)
         e, rest = split_exp(a * a * -0.5)
@@ -197,7 +199,7 @@ def _gelu_slope(g: Term, self: Term, approximate: str) -> Term:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
     x = self.maximum(-40).minimum(40)  # from there on the slope is 0 or 1 in any precision
     linear, cubic = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
-    return _gated_slope(g, x * (linear + cubic * (x * x)), self * 0 + x * (linear + 3 * cubic * (x * x)))
+    return _gated_derivative(g, x * (linear + cubic * (x * x)), self * 0 + x * (linear + 3 * cubic * (x * x)))
 
 
 def _gelu_types(self: Tensor, approximate: str) -> Types:
@@ -208,17 +210,17 @@ def _gelu_types(self: Tensor, approximate: str) -> Types:
 
 @_activation(
     "gelu",
-    _gelu_slope,
+    _gelu_derivative,
     params=(Param("approximate", "str", "none"),),
     types=_gelu_types,
-    in_aten=in_aten.gelu,
+    in_aten=formulas.gelu,
 )
 @jit
-def _gelu(x: tl.tensor, approximate: tl.constexpr, coarse: tl.constexpr) -> tl.tensor:
+def _gelu(x: tl.tensor, approximate: tl.constexpr, half_result: tl.constexpr) -> tl.tensor:
     if approximate == "none":
-        return gaussian.times_normal_cdf(x, coarse)
+        return erf_kernels.times_normal_cdf(x, half_result)
     else:
-        return in_range.times_sigmoid(x, 1.5957691216057308 * (x + 0.044715 * (x * x * x)), coarse)
+        return in_range.times_sigmoid(x, 1.5957691216057308 * (x + 0.044715 * (x * x * x)), half_result)
 
 
 def gelu(input: Tensor, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
@@ -234,17 +236,17 @@ def gelu_(input: Tensor, approximate: str = "none") -> Tensor:
 @_activation(
     "softplus",
     lambda g, self, beta, threshold: where(self * beta > threshold, g, times_sigmoid(g, self * beta)),
-    in_aten=in_aten.softplus,
+    in_aten=formulas.softplus,
     autocast=in_float32,
     **_numbers(beta=1, threshold=20),
 )
 @jit
-def _softplus(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+def _softplus(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor, half_result: tl.constexpr) -> tl.tensor:
     y, back = in_range.lifted(x * beta)
-    if coarse:
-        smooth = (elementary.plus_log1p(_relu(y), tl.exp(-tl.abs(y)), coarse)) * (1 / beta)
+    if half_result:
+        smooth = (elementary.plus_log1p(_relu(y), tl.exp(-tl.abs(y)), half_result)) * (1 / beta)
     else:
-        smooth = maths.divide(maths.unary(maths.exp(y), "log1p"), beta)
+        smooth = intrinsics.divide(intrinsics.unary(intrinsics.exp(y), "log1p"), beta)
     return tl.where(x * beta > tl.minimum(threshold, 40), x, smooth * back)  # past 40 it is x anyway
 
 
@@ -256,23 +258,23 @@ def softplus(
 
 
 @jit
-def _mish(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
+def _mish(x: tl.tensor, half_result: tl.constexpr) -> tl.tensor:
     y, back = in_range.lifted(x)
-    if coarse:  # tanh(log(1 + e)) is a ratio of polynomials in e
-        e = maths.exp(tl.minimum(y, 20), coarse)
-        return x * maths.divide(e * (e + 2), e * (e + 2) + 2, coarse) * back
+    if half_result:  # tanh(log(1 + e)) is a ratio of polynomials in e
+        e = intrinsics.exp(tl.minimum(y, 20), half_result)
+        return x * intrinsics.divide(e * (e + 2), e * (e + 2) + 2, half_result) * back
     else:
-        return x * maths.unary(maths.unary(maths.exp(y), "log1p"), "tanh") * back
+        return x * intrinsics.unary(intrinsics.unary(intrinsics.exp(y), "log1p"), "tanh") * back
 
 
-def _mish_slope(g: Term, self: Term) -> Term:
+def _mish_derivative(g: Term, self: Term) -> Term:
     x = self.minimum(20)  # from there on the slope is 1 in any precision
     e, rest = split_exp(x)
     inverse = (e * (e + 2) + 2).reciprocal()
     return rest(g) * (inverse * (e * (e + 2) + 4 * (e + 1) * inverse * (e * x)))
 
 
-mish, mish_ = _without_params("mish", _mish, _mish_slope, in_aten=in_aten.mish)
+mish, mish_ = _without_params("mish", _mish, _mish_derivative, in_aten=formulas.mish)
 
 
 def _hardtanh_types(self: Tensor, **limits: Number) -> Types:
@@ -335,5 +337,5 @@ hardswish, hardswish_ = _without_params(
     "hardswish",
     _hardswish,
     lambda g, self: where(self <= -3, 0, where(self < 3, g * ((self + 1.5) * (1 / 3)), g)),
-    in_aten=in_aten.hardswish,
+    in_aten=formulas.hardswish,
 )

@@ -9,21 +9,13 @@ from torch import Tensor
 from triton_ops import _compat, dtypes
 from triton_ops._compat import jit
 from triton_ops.dtypes import Number, Operand
-from triton_ops.kernels import exponents, in_range, maths
+from triton_ops.kernels.math import exponents, in_range, intrinsics
 from triton_ops.library import Param
-from triton_ops.library.caller import as_number
-from triton_ops.ops.autocast import promote
-from triton_ops.ops.pointwise import in_aten
-from triton_ops.ops.pointwise.entries import (
-    ANY_NUMBERS,
-    binary,
-    entry,
-    slopes,
-    unary,
-)
-from triton_ops.ops.pointwise.formulas import Term, where
-from triton_ops.ops.pointwise.in_range import product, quotient
-from triton_ops.ops.pointwise.promotion import (
+from triton_ops.library.autocast import promote
+from triton_ops.library.function import as_number
+from triton_ops.ops.pointwise.base import formulas
+from triton_ops.ops.pointwise.base.declare import ANY_NUMBERS, binary, entry, partials, unary
+from triton_ops.ops.pointwise.base.promotion import (
     Types,
     common_type,
     floats_only,
@@ -31,6 +23,8 @@ from triton_ops.ops.pointwise.promotion import (
     range_of,
     with_scalars,
 )
+from triton_ops.ops.pointwise.gradient.in_range import product, quotient
+from triton_ops.ops.pointwise.gradient.trace import Term, where
 
 
 def _add_types(self: Operand, other: Operand, alpha: Number) -> Types:
@@ -94,7 +88,7 @@ def _sum_fields(name: str) -> dict[str, Any]:
 
     def formula(a: Operand, b: Operand, alpha: Any) -> Tensor:
         like = next(x for x in (a, b) if isinstance(x, Tensor))
-        b = in_aten.as_tensor(b, like.dtype, like.device)
+        b = formulas.as_tensor(b, like.dtype, like.device)
         scale = torch.where((b * alpha).isinf(), b.new_full((), 0.5), 1)
         return fields["reference"](a * scale, b * scale, alpha=alpha) / scale
 
@@ -105,12 +99,12 @@ def _sum_fields(name: str) -> dict[str, Any]:
     operands=("self", "other"),
     overloads=ANY_NUMBERS,
     types=_add_types,
-    derivatives=slopes(lambda g: g, lambda g, alpha: _scaled(g, alpha)),
+    derivatives=partials(lambda g: g, lambda g, alpha: _scaled(g, alpha)),
     **_sum_fields("add"),
 )
 @jit
 def _add(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return maths.fma(b, alpha, a) if a.dtype.is_floating() else a + alpha * b
+    return intrinsics.fma(b, alpha, a) if a.dtype.is_floating() else a + alpha * b
 
 
 def add(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
@@ -127,12 +121,12 @@ def add_(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
     operands=("self", "other"),
     overloads=ANY_NUMBERS,
     types=_sub_types,
-    derivatives=slopes(lambda g: g, lambda g, alpha: _scaled(g, -alpha)),
+    derivatives=partials(lambda g: g, lambda g, alpha: _scaled(g, -alpha)),
     **_sum_fields("sub"),
 )
 @jit
 def _sub(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return maths.fma(b, alpha * -1, a) if a.dtype.is_floating() else a - alpha * b
+    return intrinsics.fma(b, alpha * -1, a) if a.dtype.is_floating() else a - alpha * b
 
 
 def sub(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
@@ -197,12 +191,12 @@ def _lerp_by_weight(g: Term, self: Term, end: Term) -> Term:
     overloads={"Tensor": (), "Scalar": ("weight",)},
     types=_lerp_types,
     casts_to_out=True,
-    derivatives=slopes(
+    derivatives=partials(
         lambda g, weight: g * (1 - weight),
         lambda g, weight: g * weight,
         _lerp_by_weight,
     ),
-    in_aten=in_aten.lerp,
+    in_aten=formulas.lerp,
 )
 @jit
 def _lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
@@ -210,7 +204,9 @@ def _lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
     near = tl.abs(weight) < 0.5
     overflows = tl.abs(end - start) == float("inf")
     start, end = tl.where(overflows, start * 0.5, start), tl.where(overflows, end * 0.5, end)
-    result = maths.fma(tl.where(near, weight, (1 - weight) * -1), end - start, tl.where(near, start, end))
+    result = intrinsics.fma(
+        tl.where(near, weight, (1 - weight) * -1), end - start, tl.where(near, start, end)
+    )
     return tl.where(overflows, result * 2, result)
 
 
@@ -228,12 +224,12 @@ def lerp_(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     operands=("self", "tensor1", "tensor2"),
     autocast=promote,
     types=with_scalars(not_bool),
-    derivatives=slopes(
+    derivatives=partials(
         lambda g: g,
         lambda g, tensor2, value: _scaled_product(g, tensor2, value),
         lambda g, tensor1, value: _scaled_product(g, tensor1, value),
     ),
-    in_aten=in_aten.addcmul,
+    in_aten=formulas.addcmul,
     **_with_factor("addcmul", "value"),
 )
 @jit
@@ -243,7 +239,7 @@ def _addcmul(x: tl.tensor, a: tl.tensor, b: tl.tensor, value: tl.tensor) -> tl.t
         b_mantissa, b_exponent = exponents.split_quickly(b)
         first, second = in_range.balanced(value, a_mantissa * b_mantissa, a_exponent + b_exponent)
         # A value of 1 rounds only once, as in eager.
-        return maths.fma(tl.where(value == 1, a, first), tl.where(value == 1, b, second), x)
+        return intrinsics.fma(tl.where(value == 1, a, first), tl.where(value == 1, b, second), x)
     else:
         return x + value * (a * b)
 
@@ -272,24 +268,24 @@ def _addcdiv_types(self: Tensor, tensor1: Tensor, tensor2: Tensor) -> Types:
     operands=("self", "tensor1", "tensor2"),
     autocast=promote,
     types=with_scalars(_addcdiv_types),
-    derivatives=slopes(
+    derivatives=partials(
         lambda g: g,
         lambda g, tensor2, value: quotient(g, value, 1, tensor2),
         lambda g, tensor1, tensor2, value: quotient(g, -value, tensor1, tensor2, tensor2),
     ),
-    in_aten=in_aten.addcdiv,
+    in_aten=formulas.addcdiv,
     **_with_factor("addcdiv", "value"),
 )
 @jit
 def _addcdiv(x: tl.tensor, a: tl.tensor, b: tl.tensor, value: tl.tensor) -> tl.tensor:
     a, a_exponent = exponents.split_quickly(a)
     b, b_exponent = exponents.split_quickly(b)
-    first, second = in_range.balanced(value, maths.divide(a, b), a_exponent - b_exponent)
+    first, second = in_range.balanced(value, intrinsics.divide(a, b), a_exponent - b_exponent)
     term = first * second  # as in eager, a subnormal one is rounded first
     return tl.where(
         tl.abs(term) < 2.0 ** (1 - x.dtype.exponent_bias),
-        maths.fma(term, 1.0, x),
-        maths.fma(first, second, x),
+        intrinsics.fma(term, 1.0, x),
+        intrinsics.fma(first, second, x),
     )
 
 

@@ -4,15 +4,8 @@ import triton.language as tl
 
 from triton_ops import dtypes
 from triton_ops._compat import jit
-from triton_ops.ops.pointwise.entries import (
-    EITHER_NUMBER,
-    binary,
-    unary,
-)
-from triton_ops.ops.pointwise.promotion import (
-    exactly,
-    only,
-)
+from triton_ops.ops.pointwise.base.declare import EITHER_NUMBER, binary, unary
+from triton_ops.ops.pointwise.base.promotion import exactly, only
 
 _BITS = only(dtypes.is_integral, lambda *operands: exactly(dtypes.result_type(operands), len(operands)))
 _INTEGERS = only(lambda dtype: dtype in dtypes.INTEGERS)

@@ -9,10 +9,10 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops._compat import jit
 from triton_ops.dtypes import Operand
-from triton_ops.kernels import maths
+from triton_ops.kernels.math import intrinsics
 from triton_ops.library import Param
-from triton_ops.ops.pointwise import in_aten
-from triton_ops.ops.pointwise.entries import (
+from triton_ops.ops.pointwise.base import formulas
+from triton_ops.ops.pointwise.base.declare import (
     ANY_NUMBERS,
     EITHER_NUMBER,
     NUMBER_SECOND,
@@ -20,18 +20,12 @@ from triton_ops.ops.pointwise.entries import (
     binary,
     entry,
     in_float32,
-    slopes,
+    partials,
     unary,
 )
-from triton_ops.ops.pointwise.formulas import Term, as_term, where
-from triton_ops.ops.pointwise.in_range import quotient
-from triton_ops.ops.pointwise.promotion import (
-    Types,
-    not_bool,
-    promoted,
-    rounding_first,
-    to_floats,
-)
+from triton_ops.ops.pointwise.base.promotion import Types, not_bool, promoted, rounding_first, to_floats
+from triton_ops.ops.pointwise.gradient.in_range import quotient
+from triton_ops.ops.pointwise.gradient.trace import Term, as_term, where
 
 
 @jit
@@ -40,7 +34,7 @@ def _opposed(rest: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     if rest.dtype.is_int():
         return (rest != 0) & ((rest < 0) != (divisor < 0))
     else:
-        return rest * maths.copysign(tl.full(rest.shape, 1, rest.dtype), divisor) < 0
+        return rest * intrinsics.copysign(tl.full(rest.shape, 1, rest.dtype), divisor) < 0
 
 
 @jit
@@ -50,8 +44,8 @@ def _floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         quotient = a // b  # Triton truncates
         return quotient - _opposed(a - quotient * b, b).to(a.dtype)
     else:
-        whole = tl.floor(maths.divide(a, b))
-        rest = tl.where(whole == 0, a, maths.fma(-whole, b, a))  # its sign is exact
+        whole = tl.floor(intrinsics.divide(a, b))
+        rest = tl.where(whole == 0, a, intrinsics.fma(-whole, b, a))  # its sign is exact
         whole = tl.where(_opposed(rest, b), whole - 1, whole)
         return tl.where((tl.abs(a) == float("inf")) & (b != 0), float("nan"), whole)
 
@@ -63,7 +57,7 @@ floor_divide, floor_divide_ = binary(
     (lambda g: 0, lambda g: 0),
     EITHER_NUMBER,
     opaque=always,
-    in_aten=in_aten.floor_divide,
+    in_aten=formulas.floor_divide,
     divides=True,
 )
 
@@ -87,11 +81,11 @@ def _div_types(self: Operand, other: Operand, rounding_mode: str | None) -> Type
     divides=True,
     takes_symbolic_floats=True,
     casts_to_out=True,
-    derivatives=slopes(
+    derivatives=partials(
         lambda g, other, rounding_mode: 0 if rounding_mode else g / other,
         lambda g, self, other, rounding_mode: 0 if rounding_mode else quotient(g, self, -1, other, other),
     ),
-    in_aten=in_aten.div,
+    in_aten=formulas.div,
     is_plain=lambda *_, rounding_mode: not rounding_mode,
     opaque=lambda *_, rounding_mode: bool(rounding_mode),  # Inductor's quotient is not correctly rounded
 )
@@ -102,9 +96,9 @@ def _div(a: tl.tensor, b: tl.tensor, rounding_mode: tl.constexpr) -> tl.tensor:
     elif a.dtype.is_int():
         return a // b
     elif rounding_mode == "trunc":
-        return maths.unary(maths.divide(a, b), "trunc")
+        return intrinsics.unary(intrinsics.divide(a, b), "trunc")
     else:
-        return maths.divide(a, b)
+        return intrinsics.divide(a, b)
 
 
 def div(
@@ -121,7 +115,7 @@ def div_(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> 
 
 reciprocal, reciprocal_ = unary(
     "reciprocal",
-    maths.reciprocal,
+    intrinsics.reciprocal,
     to_floats,
     lambda g, self: quotient(g, -1, 1, self, self),
     autocast=in_float32,
@@ -133,7 +127,7 @@ def _fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     if a.dtype.is_int():
         return a % b
     else:
-        return maths.binary(a, b, "fmod")  # exact, which a compiled `%` is not
+        return intrinsics.binary(a, b, "fmod")  # exact, which a compiled `%` is not
 
 
 def _by_divisor(g: Term, self: Any, other: Term, whole: Term) -> Term:
@@ -154,7 +148,7 @@ fmod, fmod_ = binary(
     (lambda g: g, lambda g, self, other: _by_divisor(g, self, other, _truncated(self, other))),
     NUMBER_SECOND,
     divides=True,
-    in_aten=in_aten.in_steps(torch.fmod),
+    in_aten=formulas.in_steps(torch.fmod),
     opaque=always,
 )
 
@@ -172,6 +166,6 @@ remainder, remainder_ = binary(
     (lambda g: g, lambda g, self, other: _by_divisor(g, self, other, as_term(self).floor_divide(other))),
     EITHER_NUMBER,
     divides=True,
-    in_aten=in_aten.in_steps(torch.remainder),
+    in_aten=formulas.in_steps(torch.remainder),
     opaque=always,
 )

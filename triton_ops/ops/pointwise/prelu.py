@@ -8,34 +8,34 @@ from torch import Tensor
 
 from triton_ops._compat import jit
 from triton_ops.library import Param
+from triton_ops.library.autocast import converted
 from triton_ops.library.register import register_composite
-from triton_ops.ops.autocast import converted
-from triton_ops.ops.pointwise.entries import diagonal, entry, slopes
-from triton_ops.ops.pointwise.formulas import where
-from triton_ops.ops.pointwise.promotion import floats_only
+from triton_ops.ops.pointwise.base.declare import diagonal, entry, partials
+from triton_ops.ops.pointwise.base.promotion import floats_only
+from triton_ops.ops.pointwise.gradient.trace import where
 
 
 # Exported programs may name this op, though `_prelu` has formulas for its derivatives.
 @entry(
-    reference=lambda self, x, slope, passes: torch.where(self > 0, x if passes else 0, x * slope),
+    reference=lambda self, x, derivative, passes: torch.where(self > 0, x if passes else 0, x * derivative),
     name="_leaky",
     operands=("self", "x", "slope"),
     params=(Param("passes", "bool"),),
     types=lambda *operands, passes: floats_only(*operands),
     derivatives=diagonal(
         None,
-        lambda g, self, slope, passes: _again(self, g, slope, passes),
+        lambda g, self, derivative, passes: _again(self, g, derivative, passes),
         lambda g, self, x: _again(self, g, x, False),
     ),
 )
 @jit
-def _leaky(gate: tl.tensor, x: tl.tensor, slope: tl.tensor, passes: tl.constexpr) -> tl.tensor:
+def _leaky(gate: tl.tensor, x: tl.tensor, derivative: tl.tensor, passes: tl.constexpr) -> tl.tensor:
     """Where the gate is positive, x if it `passes` and otherwise 0. Elsewhere x times the slope."""
-    return tl.where(gate > 0, x if passes else 0, x * slope)
+    return tl.where(gate > 0, x if passes else 0, x * derivative)
 
 
-def _again(gate: Tensor, x: Tensor, slope: Tensor, passes: bool) -> Tensor:
-    return _leaky(gate, x, slope, passes=passes)
+def _again(gate: Tensor, x: Tensor, derivative: Tensor, passes: bool) -> Tensor:
+    return _leaky(gate, x, derivative, passes=passes)
 
 
 @entry(
@@ -43,7 +43,7 @@ def _again(gate: Tensor, x: Tensor, slope: Tensor, passes: bool) -> Tensor:
     name="_prelu",
     operands=("self", "weight"),
     types=floats_only,
-    derivatives=slopes(
+    derivatives=partials(
         lambda g, self, weight: where(self > 0, g, g * weight), lambda g, self: where(self > 0, 0, g * self)
     ),
 )

@@ -4,14 +4,14 @@ import math
 
 import torch
 
-from triton_ops.kernels import elementary, maths
-from triton_ops.ops.autocast import promote
-from triton_ops.ops.pointwise import in_aten
-from triton_ops.ops.pointwise.entries import always, binary, in_float32, unary
-from triton_ops.ops.pointwise.formulas import Term, where
-from triton_ops.ops.pointwise.in_aten import linear_at_zero
-from triton_ops.ops.pointwise.in_range import product, quotient, radius, times_sigmoid_slope
-from triton_ops.ops.pointwise.promotion import to_floats
+from triton_ops.kernels.math import elementary, intrinsics
+from triton_ops.library.autocast import promote
+from triton_ops.ops.pointwise.base import formulas
+from triton_ops.ops.pointwise.base.declare import always, binary, in_float32, unary
+from triton_ops.ops.pointwise.base.formulas import linear_at_zero
+from triton_ops.ops.pointwise.base.promotion import to_floats
+from triton_ops.ops.pointwise.gradient.in_range import product, quotient, radius, times_sigmoid_derivative
+from triton_ops.ops.pointwise.gradient.trace import Term, where
 
 
 def _one_minus_square(x: Term) -> Term:
@@ -24,7 +24,7 @@ def _is_large(x: Term) -> Term:
     return x.abs() > 1e9
 
 
-def _atan_slope(g: Term, self: Term) -> Term:
+def _atan_derivative(g: Term, self: Term) -> Term:
     return quotient(g, 1, 1, where(_is_large(self), self, self * self + 1), where(_is_large(self), self, 1))
 
 
@@ -38,12 +38,12 @@ def _times_hyperbolic(g: Term, x: Term, function: Term) -> Term:
 
 
 sin, sin_ = unary(
-    "sin", maths.unary, to_floats, lambda g, self: g * self.cos(), in_aten=linear_at_zero(torch.sin)
+    "sin", intrinsics.unary, to_floats, lambda g, self: g * self.cos(), in_aten=linear_at_zero(torch.sin)
 )
-cos, cos_ = unary("cos", maths.unary, to_floats, lambda g, self: -g * self.sin())
+cos, cos_ = unary("cos", intrinsics.unary, to_floats, lambda g, self: -g * self.sin())
 tan, tan_ = unary(
     "tan",
-    maths.unary,
+    intrinsics.unary,
     to_floats,
     lambda g, self: g * (1 + self.tan().square()),
     in_aten=linear_at_zero(torch.tan),
@@ -65,29 +65,29 @@ acos, acos_ = unary(
     opaque=always,
     autocast=in_float32,
 )
-atan, atan_ = unary("atan", elementary.atan, to_floats, _atan_slope, opaque=always)
+atan, atan_ = unary("atan", elementary.atan, to_floats, _atan_derivative, opaque=always)
 
 sinh, sinh_ = unary(
     "sinh",
     elementary.sinh,
     to_floats,
     lambda g, self: _times_hyperbolic(g, self, self.cosh()),
-    in_aten=in_aten.sinh,
+    in_aten=formulas.sinh,
     autocast=in_float32,
 )
 cosh, cosh_ = unary(
     "cosh",
-    maths.unary,
+    intrinsics.unary,
     to_floats,
     lambda g, self: _times_hyperbolic(g, self, self.sinh()),
-    in_aten=in_aten.cosh,
+    in_aten=formulas.cosh,
     autocast=in_float32,
 )
 tanh, tanh_ = unary(
     "tanh",
-    maths.unary,
+    intrinsics.unary,
     to_floats,
-    lambda g, self: times_sigmoid_slope(g, self * 2, 4),
+    lambda g, self: times_sigmoid_derivative(g, self * 2, 4),
     in_aten=linear_at_zero(torch.tanh),
 )
 asinh, asinh_ = unary(
@@ -102,7 +102,7 @@ acosh, acosh_ = unary(
 )
 atanh, atanh_ = unary(
     "atanh",
-    maths.unary,
+    intrinsics.unary,
     to_floats,
     lambda g, self: g / _one_minus_square(self),
     in_aten=linear_at_zero(torch.atanh),

@@ -12,11 +12,11 @@ from triton_ops._compat import jit
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints, Layout
 from triton_ops.library.op import layout_of
-from triton_ops.ops.masked import nonzero
-from triton_ops.ops.pointwise import formulas
-from triton_ops.ops.pointwise.entries import entry, slopes
-from triton_ops.ops.pointwise.fusion import convert
-from triton_ops.ops.pointwise.promotion import Types, range_of
+from triton_ops.ops.indexing.masked_select import nonzero
+from triton_ops.ops.pointwise.base.declare import entry, partials
+from triton_ops.ops.pointwise.base.promotion import Types, range_of
+from triton_ops.ops.pointwise.gradient import trace
+from triton_ops.ops.pointwise.gradient.fused import convert
 
 
 def _where_types(condition: Tensor, self: Operand, other: Operand) -> Types:
@@ -49,10 +49,10 @@ def _where_strides(shape: Ints, condition: Tensor, self: Operand, other: Operand
     has_out=True,
     types=_where_types,
     strides=_where_strides,
-    derivatives=slopes(
+    derivatives=partials(
         None,
-        lambda g, condition: formulas.where(condition, g, 0),
-        lambda g, condition: formulas.where(condition, 0, g),
+        lambda g, condition: trace.where(condition, g, 0),
+        lambda g, condition: trace.where(condition, 0, g),
     ),
 )
 @jit
@@ -92,8 +92,8 @@ def _masked_fill_batch(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     follows_strides=False,
     single="value",
     batched_as=_masked_fill_batch,
-    derivatives=slopes(
-        lambda g, mask: formulas.where(mask, 0, g), None, lambda g, mask: formulas.where(mask, g, 0)
+    derivatives=partials(
+        lambda g, mask: trace.where(mask, 0, g), None, lambda g, mask: trace.where(mask, g, 0)
     ),
 )
 @jit

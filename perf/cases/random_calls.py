@@ -1,0 +1,281 @@
+"""Seeded calls of every family, in the gate's format, on shapes and layouts that nobody chose."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from triton_ops import dtypes, iterator
+from triton_ops.iterator import Ints, Layout
+from triton_ops.testing import View
+from triton_ops.testing.layouts import distinct_shape
+from triton_ops.testing.recorded.calls import Call, TensorSpec, specs_in
+from triton_ops.testing.recorded.replay import Replay
+
+Made = tuple[Any, ...]
+"""The op, and its positional arguments."""
+
+_USUAL = (torch.float32, torch.bfloat16) * 3 + (torch.float16,) * 2 + (torch.float64,)
+_ANY = _USUAL * 2 + (*dtypes.INTEGERS, torch.bool)
+# Eager takes seconds for a scan that is longer than this, down columns or with indices.
+_LONGEST_SLOW_SCAN = 1 << 17
+_WIDEST_ROW = 1 << 18
+# Their gradients are views, or they have none.
+_FORWARD_ONLY = frozenset(
+    "add add_ mul_ lt copy_ bitwise_xor sum mean argmax any cat stack constant_pad_nd nonzero".split()
+)
+
+
+class Case(NamedTuple):
+    family: str
+    call: Call
+    backward: bool
+    larger: Call
+    """The same, with one dim ten times as long."""
+
+
+def _prime_from(least: int) -> int:
+    return next(n for n in itertools.count(least) if all(n % k for k in range(2, math.isqrt(n) + 1)))
+
+
+class _Draw:
+    """The random choices of one call. `scale` stretches one dim, and changes no other choice."""
+
+    def __init__(self, seed: int, size: float, scale: int) -> None:
+        self.rng, self._bytes, self._scale = random.Random(seed), size, scale
+        self.pick = self.rng.choice
+
+    def happens(self, chance: float) -> bool:
+        return self.rng.random() < chance
+
+    def _near(self, size: float) -> int:
+        """Aligned, prime, or as it comes."""
+        kind, whole = self.pick(("aligned", "aligned", "prime", "any")), max(2, round(size))
+        unit = 64 if whole > 256 else 8 if whole > 8 else 2
+        return {"aligned": -(-whole // unit) * unit, "prime": _prime_from(whole), "any": whole}[kind]
+
+    def shape(
+        self, dtype: torch.dtype, tensors: float, ranks: Sequence[int] = (1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6)
+    ) -> Ints:
+        """So that this many `tensors` of it make the call's bytes."""
+        count, weights = (
+            self._bytes / tensors / dtype.itemsize,
+            [self.rng.random() for _ in range(self.pick(ranks))],
+        )
+        sizes = [self._near(count ** (weight / sum(weights))) for weight in sorted(weights)[:-1]]
+        sizes.append(self._scale * self._near(count / math.prod(sizes)))
+        return tuple(self.rng.sample(sizes, len(sizes)))
+
+    def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> TensorSpec:
+        """Contiguous in four cases of ten. Otherwise permuted, sliced, stepped or unaligned, or several."""
+        order, dims = iterator.row_major(len(shape)), range(len(shape))
+        order = tuple(self.rng.sample(order, len(order))) if self.happens(0.35) else order
+        sliced, stepped = (
+            self.pick(dims) if dims and self.happens(chance) else None for chance in (0.2, 0.1)
+        )
+        strides, step, margin = [0] * len(shape), 1, self.pick((1, 8, 64))
+        for dim in order:
+            strides[dim] = step * (2 if dim == stepped else 1)
+            step = strides[dim] * (shape[dim] + (min(margin, shape[dim]) if dim == sliced else 0))
+        return TensorSpec(View(tuple(shape), tuple(strides), self.pick((1, 3)) * self.happens(0.12)), dtype)
+
+    def beside(self, shape: Ints, dtype: torch.dtype) -> TensorSpec:
+        """A further operand, which is broadcast in half of the cases."""
+        broadcast = self.happens(0.5)
+        return self.tensor([1 if broadcast and self.happens(0.5) else size for size in shape], dtype)
+
+    def dim(self, shape: Sequence[int]) -> int:
+        return len(shape) - 1 if self.happens(0.4) else self.rng.randrange(len(shape))
+
+    def dims(self, shape: Sequence[int]) -> Ints:
+        several = sorted(self.rng.sample(range(len(shape)), self.rng.randint(1, len(shape))))
+        return tuple(several) if self.happens(0.4) else (self.dim(shape),)
+
+
+def _resized(shape: Sequence[int], dim: int, size: int) -> Ints:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def _pointwise(draw: _Draw) -> Made:
+    kind = draw.pick(("unary", "unary", "binary", "binary", "binary", "in place", "ternary", "copy"))
+    dtype = draw.pick(_USUAL if kind == "unary" else _ANY)
+    shape = draw.shape(dtype, 2.5)
+    x, other = (
+        draw.tensor(shape, dtype),
+        draw.beside(shape, draw.pick(_USUAL) if draw.happens(0.1) else dtype),
+    )
+    if kind == "unary":
+        return f"aten.{draw.pick('exp silu gelu relu tanh sigmoid rsqrt log abs sin'.split())}.default", x
+    if kind == "binary":
+        floats = ["div.Tensor", "maximum.default"] if dtype.is_floating_point else ["bitwise_xor.Tensor"]
+        return f"aten.{draw.pick(['add.Tensor', 'mul.Tensor', 'mul.Tensor', 'lt.Tensor', *floats])}", x, other
+    if kind == "in place":
+        return f"aten.{draw.pick(('add_.Tensor', 'mul_.Tensor'))}", x, other
+    if kind == "copy":
+        return "aten.copy_.default", draw.tensor(shape, draw.pick(_USUAL) if draw.happens(0.3) else dtype), x
+    mask = draw.beside(shape, torch.bool)
+    return draw.pick(
+        [
+            ("aten.where.self", mask, x, other),
+            ("aten.masked_fill.Scalar", x, mask, 1),
+            ("aten.addcmul.default", x, other, draw.beside(shape, dtype)),
+        ]
+    )
+
+
+def _layout(draw: _Draw) -> Made:
+    shape = draw.shape(dtype := draw.pick(_ANY), 3)
+    x, dim, dims = draw.tensor(shape, dtype), draw.dim(shape), draw.dims(shape)[:2]
+    part = draw.tensor(_resized(shape, dim, math.ceil(shape[dim] * draw.rng.random())), dtype)
+    return draw.pick(
+        [
+            ("aten.cat.default", (x, part), dim),
+            ("aten.stack.default", (x, draw.tensor(shape, dtype)), dim + draw.happens(0.2)),
+            ("aten.flip.default", x, dims),
+            ("aten.roll.default", x, tuple(draw.rng.randint(1, 9) for _ in dims), dims),
+            ("aten.constant_pad_nd.default", x, tuple(draw.rng.randint(0, 3) for _ in range(2 * len(dims)))),
+        ]
+    )
+
+
+def _scan(draw: _Draw) -> Made:
+    name = draw.pick(("cumsum", "cumsum", "cumsum", "cumprod", "logcumsumexp", "cummax", "linear_recurrence"))
+    shape = draw.shape(dtype := draw.pick(_ANY if name in ("cumsum", "cummax") else _USUAL), 2.5)
+    x, dim = draw.tensor(shape, dtype), draw.dim(shape)
+    if name == "linear_recurrence":
+        return "triton_ops.linear_recurrence.default", draw.beside(shape, dtype), x, dim
+    return f"aten.{name}.default", x, dim
+
+
+def _reduction(draw: _Draw) -> Made:
+    name = draw.pick("sum sum sum mean amax argmax max any prod logsumexp norm norm norm".split())
+    shape = draw.shape(
+        dtype := draw.pick(_ANY if name in ("sum", "amax", "argmax", "max", "any") else _USUAL), 1
+    )
+    x, dims = draw.tensor(shape, dtype), draw.dims(shape)
+    if name == "norm":
+        return "aten.linalg_vector_norm.default", x, draw.pick((2, 2, 1, 3, 2.3, "inf")), dims
+    overload = {"sum": "dim_IntList", "mean": "dim", "max": "dim", "any": "dims", "prod": "dim_int"}
+    return (
+        f"aten.{name}.{overload.get(name, 'default')}",
+        x,
+        dims[0] if name in ("argmax", "max", "prod") else dims,
+    )
+
+
+def _normalization(draw: _Draw) -> Made:
+    shape = draw.shape(dtype := draw.pick(_USUAL), 2, ranks=(2, 2, 3, 3, 4, 5))
+    x, weight, dim = draw.tensor(shape, dtype), TensorSpec(View(shape[-1:], (1,)), dtype), draw.dim(shape)
+    return draw.pick(
+        [
+            ("aten._softmax.default", x, dim, False),
+            ("aten._log_softmax.default", x, dim, False),
+            ("aten.native_layer_norm.default", x, shape[-1:], weight, weight, 1e-5),
+            ("aten._fused_rms_norm.default", x, shape[-1:], weight, 1e-5),
+        ]
+    )
+
+
+def _windows(draw: _Draw, dtype: torch.dtype) -> Made:
+    taps, dilation, step = draw.pick((2, 3, 3, 5)), draw.pick((1, 1, 1, 2)), draw.pick((1, 1, 2))
+    batch, side = draw.rng.randint(1, 32), draw.rng.randint(14, 230)
+    (count,) = draw.shape(dtype, batch * side**2 * (1 + (taps / step) ** 2), ranks=[1])
+    padding = taps // 2
+    windows = (side + 2 * padding - dilation * (taps - 1) - 1) // step + 1
+    geometry = ((each, each) for each in (taps, dilation, padding, step))
+    if draw.happens(0.5):
+        return "aten.im2col.default", draw.tensor((batch, count, side, side), dtype), *geometry
+    return (
+        "aten.col2im.default",
+        draw.tensor((batch, count * taps**2, windows**2), dtype),
+        (side, side),
+        *geometry,
+    )
+
+
+def _selection(draw: _Draw) -> Made:
+    name = draw.pick(
+        "topk topk masked_select nonzero gather index_select scatter_add index_add windows".split()
+    )
+    dtype = draw.pick(_USUAL if name == "windows" else _ANY)
+    if name == "windows":
+        return _windows(draw, dtype)
+    shape = draw.shape(dtype, 1 if name == "topk" else 4)
+    x, dim, source = draw.tensor(shape, dtype), draw.dim(shape), draw.tensor(shape, dtype)
+    index = draw.tensor(shape if name in ("gather", "scatter_add") else shape[dim : dim + 1], torch.int64)
+    arguments = {
+        "topk": (min(draw.pick((1, 2, 8, 50, 300)), max(1, shape[dim] // 2)), dim),
+        "masked_select": (draw.beside(shape, torch.bool),),
+        "nonzero": (),
+        **dict.fromkeys(("gather", "index_select"), (dim, index)),
+    }
+    return f"aten.{name}.default", x, *arguments.get(name, (dim, index, source))
+
+
+FAMILIES: dict[str, tuple[int, Callable[[_Draw], Made]]] = {
+    "pointwise": (6, _pointwise),
+    "layout": (2, _layout),
+    "scan": (3, _scan),
+    "reduction": (4, _reduction),
+    "normalization": (2, _normalization),
+    "selection": (3, _selection),
+}
+"""With their weights."""
+
+
+def name_of(call: Call) -> str:
+    return call.op.split(".")[1]
+
+
+def layout_bytes(layout: Layout, dtype: torch.dtype) -> int:
+    return math.prod(distinct_shape(*layout)) * dtype.itemsize
+
+
+def _moved_bytes(replay: Replay) -> int:
+    """At most, where the result's size depends on the data."""
+    inputs = (layout_bytes(Layout(*x.view[:2]), x.dtype) for x in specs_in(replay.named))
+    return sum(inputs) + sum(layout_bytes(x.layout, x.dtype) for x in replay.outputs(replay.named))
+
+
+def _eager_finishes(family: str, replay: Replay) -> bool:
+    shape, name = max(specs_in(replay.named), key=lambda x: x.numel).view.shape, name_of(replay.call)
+    dim = replay.named.get("dim", -1)
+    if family == "scan" and name != "linear_recurrence":
+        is_serial = dim < len(shape) - 1 or name == "cummax"
+        return not is_serial or shape[dim] <= _LONGEST_SLOW_SCAN * (64 if len(shape) == 1 else 1)
+    return family != "normalization" or shape[dim] <= _WIDEST_ROW
+
+
+def _is_usable(family: str, call: Call, least: int, most: int) -> bool:
+    try:
+        replay = Replay(call)
+        return (
+            not replay.not_covered
+            and least <= _moved_bytes(replay) <= most
+            and _eager_finishes(family, replay)
+        )
+    except (RuntimeError, TypeError):  # a type that the op refuses
+        return False
+
+
+def cases(seed: int, least: int = 32 << 20, most: int = 2 << 30) -> Iterator[Case]:
+    """Without end. Each moves between `least` and `most` bytes forward."""
+    rng = random.Random(seed)
+    families = [name for name, (weight, _) in FAMILIES.items() for _ in range(weight)]
+    for number, family in enumerate(itertools.cycle(families), 1):
+        while True:
+            own, size = rng.getrandbits(64), least * (most / least) ** rng.random()
+            made = (FAMILIES[family][1](_Draw(own, size, scale)) for scale in (1, 10))
+            call, larger = (
+                Call(op, tuple(args), source=f"{family}/{seed}", line=number) for op, *args in made
+            )
+            if _is_usable(family, call, least, most):
+                break
+        floats = all(x.dtype in (torch.int64, torch.bool, *dtypes.FLOATS) for x in specs_in(call.args))
+        has_gradient = floats and any(x.dtype.is_floating_point for x in specs_in(call.args))
+        yield Case(
+            family, call, has_gradient and name_of(call) not in _FORWARD_ONLY and rng.random() < 0.3, larger
+        )

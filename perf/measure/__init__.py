@@ -1,0 +1,1 @@
+"""Measurements other than the device time of a workload."""

@@ -1,0 +1,35 @@
+"""Shares a flat walk among programs: whole blocks, which need no mask, and then the masked rest.
+
+A mask splits vectors, so each element takes registers of its own, and a kernel's costliest branch limits
+how many of its programs run at once. The rest therefore goes in shorter blocks.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from triton_ops._compat import jit
+from triton_ops.runtime.grid import program_id
+
+LONGEST_MASKED = 2048
+
+
+class Blocks(NamedTuple):
+    """Their lengths, which are known at compile time."""
+
+    whole: Any
+    masked: Any
+
+
+def share(size: int, block: int) -> tuple[int, Blocks]:
+    """The number of programs, and the kernel's argument."""
+    masked = min(block, LONGEST_MASKED)
+    return size // block + triton.cdiv(size % block, masked), Blocks(block, masked)
+
+
+@jit
+def masked_indices(size: tl.tensor, blocks: Blocks, index_type: tl.constexpr) -> tl.tensor:
+    """For a program that comes after those of the whole blocks."""
+    wholes = size.to(index_type) // blocks.whole
+    return wholes * blocks.whole + (program_id() - wholes) * blocks.masked + tl.arange(0, blocks.masked)

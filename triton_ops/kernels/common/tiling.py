@@ -1,0 +1,95 @@
+"""Decides whether a walk in output order would waste memory traffic, and which dims to tile if so."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from triton_ops.iterator import Dims, coalesce, count
+
+BURST_BYTES = 64  # what DRAM delivers at once
+CACHED_BYTES = 16 << 20  # traffic that a line outlasts in the L2 cache of a data-centre GPU
+SHORT_SIDE = 32  # a side of at most this length does not fill a square tile
+
+
+class Tiling(NamedTuple):
+    columns: Dims  # the output's fastest dims
+    rows: Dims
+    batch: Dims
+    transposed: frozenset[int]  # the operands that are fastest along the rows
+    downwards: bool = False  # visit the tiles of one column before the next
+
+
+def choose_tiling(dims: Dims, itemsizes: Sequence[int]) -> Tiling | None:
+    """None where the walk in output order is as good."""
+    crossing = {i: order for i, size in enumerate(itemsizes) if (order := _crossing_dims(dims, i, size))}
+    if not crossing:
+        return _tile_for_reuse(dims, itemsizes)
+
+    def bytes_read(i: int) -> int:
+        return count([dim for dim in dims if dim.strides[i]]) * itemsizes[i]
+
+    order = crossing[max(crossing, key=bytes_read)]
+    columns, rows = list(range(min(order) + 1)), order[:1]
+    # Short dims make short runs, so each side takes in its next dims, the shorter side first.
+    while True:
+        offers = [(columns, len(columns))] + [(rows, dim) for dim in order[len(rows) : len(rows) + 1]]
+        offers = [(side, dim) for side, dim in offers if dim not in (*columns, *rows, len(dims))]
+        if not offers:
+            break
+        side, dim = min(offers, key=lambda offer: count([dims[d] for d in offer[0]]))
+        side.append(dim)
+    transposed = frozenset(i for i, own in crossing.items() if own[0] in rows)
+    return Tiling(*_group(dims, columns, rows), transposed)
+
+
+def move_inward(dims: Dims, operand: int) -> Dims:
+    """For a walk that scatters this operand: its fastest dim comes early, so a cache joins its accesses."""
+    fastest = min(
+        (d for d, dim in enumerate(dims) if dim.strides[operand]),
+        key=lambda d: dims[d].strides[operand],
+        default=0,
+    )
+    place = next((d for d in range(fastest) if count(dims[:d]) >= SHORT_SIDE), fastest)
+    return (*dims[:place], *dims[fastest : fastest + 1], *dims[place:fastest], *dims[fastest + 1 :])
+
+
+def neighbours(lanes: Dims, operand: int, step: int) -> int:
+    """How many lanes lie within one `step` along the line, or at least those of the first dim."""
+    return lanes[0].size * count(
+        list(itertools.takewhile(lambda x: 0 < x.strides[operand] < step, lanes[1:]))
+    )
+
+
+def _group(dims: Dims, columns: Sequence[int], rows: Sequence[int]) -> tuple[Dims, Dims, Dims]:
+    batch = [d for d in range(len(dims)) if d not in (*columns, *rows)]
+    first, second, third = (coalesce([dims[d] for d in group]) for group in (columns, rows, batch))
+    return first, second, third
+
+
+def _crossing_dims(dims: Dims, operand: int, itemsize: int) -> list[int]:
+    """The operand's dims, fastest first, from where it parts with the output's order.
+
+    Empty if it never does, or only after a whole burst, or if no order would use its bursts better.
+    """
+    walked = [d for d, dim in enumerate(dims) if dim.strides[operand]]
+    own = sorted(walked, key=lambda d: abs(dims[d].strides[operand]))
+    for position, (wanted, met) in enumerate(zip(own, walked)):
+        if wanted != met:
+            in_step = count(dims[:met]) * itemsize
+            wastes = in_step < BURST_BYTES and abs(dims[wanted].strides[operand]) * itemsize < BURST_BYTES
+            return own[position:] if wastes else []
+    return []
+
+
+def _tile_for_reuse(dims: Dims, itemsizes: Sequence[int]) -> Tiling | None:
+    """Tile along a dim that an operand is broadcast over, if reading that operand again is costly."""
+    for operand, itemsize in enumerate(itemsizes):
+        strides = [abs(dim.strides[operand]) for dim in dims]
+        if 0 in strides[1:] and strides[0]:
+            repeat = strides.index(0)
+            between_reads = count(dims[:repeat]) * sum(itemsizes)
+            evicted = between_reads > CACHED_BYTES
+            scattered = strides[0] * itemsize >= BURST_BYTES // 2
+            if evicted or scattered:
+                return Tiling(*_group(dims, range(repeat), [repeat]), frozenset(), downwards=evicted)
+    return None

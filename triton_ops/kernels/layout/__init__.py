@@ -1,0 +1,1 @@
+"""Kernels that copy regions: cat, stack, flip, roll and pad."""

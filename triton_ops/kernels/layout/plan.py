@@ -1,0 +1,144 @@
+"""Fills a tensor from regions of others, each a strided copy by the pointwise kernels."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from triton_ops import iterator
+from triton_ops.iterator import Ints, Layout
+from triton_ops.kernels.common.axis import has_vector_strides, index_bits, index_type, make_axis
+from triton_ops.kernels.common.blocks import share
+from triton_ops.kernels.common.tiling import choose_tiling
+from triton_ops.kernels.layout.kernel import Box, interleaved_kernel
+from triton_ops.kernels.pointwise import plan as pointwise_plan
+from triton_ops.kernels.pointwise.expression import copying
+from triton_ops.runtime.launch import (
+    SECTOR_BYTES,
+    TRITON_TYPES,
+    VECTOR_BYTES,
+    WARP,
+    KernelArg,
+    Launch,
+    OperandSpec,
+    Stages,
+    integer,
+    pointer,
+)
+
+REGIONS_PER_LAUNCH = 8
+MOST_INTERLEAVED = 4
+SHORT_RUN_BYTES, LONG_RUN_BYTES = 512, 1 << 16
+
+
+class Region(NamedTuple):
+    """A box of the target, and where it comes from. A number fills all places that no tensor does."""
+
+    corner: Ints
+    shape: Ints
+    source: int
+    strides: Ints  # in the source
+    start: int = 0  # in the source
+    shift: int = 0  # in the target, by which the box may wrap around its rows
+
+
+def offset(corner: Sequence[int], strides: Ints) -> int:
+    return sum(index * stride for index, stride in zip(corner, strides))
+
+
+def plan(target: OperandSpec, sources: Sequence[OperandSpec], regions: Sequence[Region]) -> Stages:
+    """The operands are the target and the sources."""
+    regions = [region for region in regions if 0 not in region.shape]
+    steps = _interleaved(target, sources, regions) or _one_by_one(target, sources, regions)
+    return Stages(tuple(steps), (), " + ".join(sorted({launch.path for launch, _ in steps})))
+
+
+def _ends(
+    target: OperandSpec, sources: Sequence[OperandSpec], region: Region
+) -> tuple[OperandSpec, OperandSpec]:
+    onto = target.layout.strides
+    return (
+        target._replace(layout=Layout(region.shape, onto), start=offset(region.corner, onto) + region.shift),
+        sources[region.source]._replace(layout=Layout(region.shape, region.strides), start=region.start),
+    )
+
+
+def _one_by_one(
+    target: OperandSpec, sources: Sequence[OperandSpec], regions: Sequence[Region]
+) -> list[tuple[Launch, Ints]]:
+    """Like regions share a launch."""
+    alike: dict[tuple[object, ...], list[Region]] = {}
+    for region in regions:
+        alike.setdefault((region.shape, region.strides, sources[region.source].dtype), []).append(region)
+    steps = []
+    for group in alike.values():
+        for first in range(0, len(group), REGIONS_PER_LAUNCH):
+            batch = group[first : first + REGIONS_PER_LAUNCH]
+            targets, inputs = zip(*(_ends(target, sources, region) for region in batch))
+            launch = pointwise_plan.plan(copying(target.dtype, len(batch)), targets + inputs)
+            steps.append((launch, (0,) * len(batch) + tuple(1 + region.source for region in batch)))
+    return steps
+
+
+def _split_runs(place: OperandSpec) -> int:
+    """How many of the box's runs end inside a sector, which must then be read from memory first."""
+    dims = iterator.iterate(place.layout.shape, (place.layout,))
+    if not dims or dims[0].strides != (1,):
+        return iterator.count(dims)
+    splits = any(count * place.dtype.itemsize % SECTOR_BYTES for count in (dims[0].size, place.start or 0))
+    return iterator.count(dims[1:]) if splits else 0
+
+
+def _is_transposed(place: OperandSpec, source: OperandSpec) -> bool:
+    dims = iterator.iterate(place.layout.shape, (place.layout, source.layout))
+    tiling = choose_tiling(dims, (place.dtype.itemsize, source.dtype.itemsize))
+    return tiling is not None and bool(tiling.transposed)
+
+
+def _interleaved(
+    target: OperandSpec, sources: Sequence[OperandSpec], regions: Sequence[Region]
+) -> list[tuple[Launch, Ints]]:
+    """One walk that writes whole sectors but reads single elements. Nothing if that does not pay."""
+    copied = [region for region in regions if not sources[region.source].is_number]
+    if len(regions) < 2 or not 0 < len(copied) <= MOST_INTERLEAVED or any(region.shift for region in regions):
+        return []
+    ends = [_ends(target, sources, region) for region in copied]
+    # With more regions than an element has bytes, the walk is bound by instructions.
+    longest = LONG_RUN_BYTES if len(copied) <= target.dtype.itemsize else SHORT_RUN_BYTES
+    runs, size = (
+        sum(_split_runs(place) for place, _ in ends),
+        math.prod(target.layout.shape) * target.dtype.itemsize,
+    )
+    if runs * longest < size or any(_is_transposed(*pair) for pair in ends):
+        return []
+
+    shape = target.layout.shape
+    cuts = [dim for dim, size in enumerate(shape) if any(region.shape[dim] != size for region in copied)]
+    reads = [
+        tuple(stride * (size > 1) for size, stride in zip(region.shape, region.strides)) for region in copied
+    ]
+    units = [tuple(int(dim == cut) for dim in range(len(shape))) for cut in cuts]
+    dims = iterator.iterate(shape, (target.layout, *(Layout(shape, strides) for strides in reads + units)))
+    vector = VECTOR_BYTES // max(spec.dtype.itemsize for pair in ends for spec in pair)
+    block = WARP * pointwise_plan.FLAT_WARPS * vector
+    reach = max(source.start + source.layout.span for _, source in ends if source.start is not None)
+    bits = index_bits(dims, block) if reach <= iterator.INT32_MAX else 64
+    width = vector if target.aligned and has_vector_strides(dims, 0, vector) else 1
+    boxes = tuple(
+        Box(
+            integer(region.start - offset(region.corner, strides), bits),
+            *(tuple(integer(each[cut], bits) for cut in cuts) for each in (region.corner, region.shape)),
+        )
+        for region, strides in zip(copied, reads)
+    )
+    numbers = list({region.source for region in regions if sources[region.source].is_number})
+    operands = (
+        pointer(target.dtype, width),
+        *(pointer(sources[region.source].dtype) for region in copied),
+        *(KernelArg("i64") for _ in numbers),
+    )
+    word = TRITON_TYPES[sources[numbers[0]].dtype] if numbers else None
+    axis = make_axis(dims, bits, [width] + [1] * len(reads + units), run=width)
+    programs, blocks = share(iterator.count(dims), block)
+    args = (operands, word, index_type(bits), boxes, axis, blocks)
+    launch = Launch(interleaved_kernel, programs, pointwise_plan.FLAT_WARPS, args, f"interleaved, {bits}-bit")
+    return [(launch, (0, *(1 + source for source in [region.source for region in copied] + numbers)))]

@@ -1,0 +1,1 @@
+"""Scalar functions with eager's accuracy or better, and floats with more range."""

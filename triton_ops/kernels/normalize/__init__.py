@@ -1,0 +1,1 @@
+"""The kernel behind softmax and the norm layers, and its normalizers."""

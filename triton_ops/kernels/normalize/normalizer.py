@@ -1,0 +1,80 @@
+"""What an op tells the kernel in `normalize.py`: functions of a tile's inputs and its lanes' states.
+
+- ``summarize(inputs, exists, count, number, roles, form)`` gives each lane's state for one tile.
+- ``merge(states, counts, count)`` joins each row of states, which stand for so many elements, perhaps none.
+- ``emit(inputs, state, count, number, roles, form)`` gives the result and the stats.
+- ``weigh(first, inputs, roles, form)`` gives the terms of any sums over the lanes, in proportion to `first`.
+- ``fits(inputs, state, number, roles)`` says, in a column, which lanes the first try gets right.
+  The `second_try` has a stricter one, and redoes the others.
+
+`inputs` are the streamed ones, the given ones, and then any weight and bias. Terms of a merge are rounded
+before they are summed: a product fused into a shuffle would give each thread a total of its own.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from triton_ops import _compat
+from triton_ops._compat import jit
+from triton_ops.kernels.common import states
+
+
+class Registers(NamedTuple):
+    """Limits for a thread, where the compiler's own choice would let fewer programs run at once."""
+
+    rows: int | None = None
+    columns: int | None = None
+    split: int | None = None
+
+
+class Normalizer(NamedTuple):
+    summarize: Any
+    merge: Any
+    emit: Any
+    parts: int = 0  # of a state on the workspace
+    variant: bool = False
+    padding: float = 0  # what the first streamed input reads as outside the tensor
+    weigh: Any = None
+    registers: Registers = Registers()
+    fits: Any = None
+    second_try: "Normalizer | None" = None
+
+
+@jit
+def _add_fours(
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    d: tl.tensor,
+    e: tl.tensor,
+    f: tl.tensor,
+    g: tl.tensor,
+    h: tl.tensor,
+) -> tl.tuple:
+    return a + e, b + f, c + g, d + h
+
+
+@jit
+def _add_threes(
+    a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, e: tl.tensor, f: tl.tensor
+) -> tl.tuple:
+    return a + d, b + e, c + f
+
+
+@jit
+def row_sums(parts: tl.tuple) -> tl.tuple:
+    """Of up to four tiles. Their shuffles and barriers are shared."""
+    if _compat.INTERPRETING or len(parts) == 1:
+        return [tl.sum(part, 1) for part in parts]
+    elif len(parts) == 2:
+        return _compat.reduce(parts, 1, states.add_pairs)
+    elif len(parts) == 3:
+        return _compat.reduce(parts, 1, _add_threes)
+    else:
+        return _compat.reduce(parts, 1, _add_fours)
+
+
+@jit
+def merge_sums(parts: tl.tuple, counts: tl.tensor, count: tl.tensor) -> tl.tuple:
+    return row_sums(parts)

@@ -1,0 +1,310 @@
+"""Plans a normalization: its tile, its chunks, and the reductions that finish its sums over the lanes."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+
+from triton_ops import _compat, dtypes, iterator
+from triton_ops.iterator import Dim, Dims, Ints, Layout, count
+from triton_ops.kernels.common.axis import index_bits, index_type, make_axis, moves_in_vectors
+from triton_ops.kernels.common.conversion import double_bits
+from triton_ops.kernels.common.tiling import move_inward, neighbours
+from triton_ops.kernels.normalize.kernel import Args, Config, Roles, Rules, Tile, normalize_kernel
+from triton_ops.kernels.normalize.normalizer import Normalizer
+from triton_ops.kernels.reduce import plan as reduce_plan, reducers
+from triton_ops.runtime.launch import (
+    TRITON_TYPES,
+    VECTOR_BYTES,
+    WARP,
+    Launch,
+    OperandSpec,
+    Stages,
+    integer,
+    pointer,
+)
+
+
+class BlockConfig(NamedTuple):
+    """The size of a program."""
+
+    thread_elements: int  # of 32 bits
+    warps: int  # the least, where a program takes whole lines
+    registers: int | None = None  # with sums, the limit tells how many programs run at once
+
+
+# By the number of streamed inputs, with 0 for a kernel with sums.
+WHOLE = {1: BlockConfig(32, 4), 2: BlockConfig(16, 4), 0: BlockConfig(16, 4, 128)}
+SUMMING_COLUMNS = BlockConfig(16, 4, 168)
+# A split line waits for its slowest chunk, so more of it must be in flight.
+SPLIT = {1: BlockConfig(64, 4, 128), 2: BlockConfig(32, 8), 0: BlockConfig(16, 8, 128)}
+PREFETCHED_BYTES = 4 << 20  # what the memory delivers in the time of a load or two
+MOST_WARPS = 16
+REGISTERS_PER_SM = 1 << 16
+LEAST_SEGMENTS = 8  # neighbouring threads then read a cache line at once
+LEAST_STEPS = 4  # of single elements for a thread in a short row, which share its shuffles and its logarithm
+LARGEST_HALVED = 2048  # up to this tile, threads take half as many single elements, which each need a mask
+SHORT_ELEMENTS = 8  # of unaligned rows that a warp could hold
+SHORT_ROW_BYTES = 128  # shorter rows share cache lines with their neighbours in the result
+WALKED_BYTES = 64 << 10  # so much for each running program stays in the L2 cache between two walks
+LEAST_COLUMN_LANES = 16  # of 32 bits
+MOST_CHUNKS = 64
+WALKERS_PER_SM = 2
+LEAST_SUMMED_LANES = 4  # for each chain, so that its sums weigh little beside its inputs
+SPIN_LIMIT = 0 if _compat.INTERPRETING else 256  # the interpreter runs one program after another
+_OVERHANG = 1 << 24
+
+
+@dataclass(frozen=True)
+class Problem:
+    normalizer: Normalizer
+    roles: Roles
+    specs: tuple[OperandSpec, ...]
+    """In the order of the roles. They broadcast to the first streamed input."""
+    dims: Ints
+    wide: torch.dtype
+    number: float
+    num_sms: int
+
+    @property
+    def sums(self) -> range:
+        first = self.roles.result + self.roles.stats
+        return range(first, first + self.roles.weight_sum + self.roles.bias_sum)
+
+    @property
+    def moved(self) -> list[int]:
+        """The operands that make the traffic."""
+        return [*range(self.sums.stop, self.sums.stop + self.roles.streamed), *range(self.roles.result)]
+
+    @property
+    def tiled(self) -> list[int]:
+        return [
+            *self.moved,
+            *range(len(self.specs) - self.roles.weight - self.roles.bias, len(self.specs)),
+        ]
+
+    @functools.cached_property
+    def axes(self) -> tuple[Dims, Dims]:
+        """The line, and the lanes in the order of an operand that is fastest along them."""
+        shape, layouts = self.specs[self.moved[0]].layout.shape, tuple(x.layout for x in self.specs)
+        nothing = (0,) * len(layouts)
+        splits = {lead: iterator.split(shape, layouts, self.dims, lead) for lead in self.moved}
+        # The result comes first: scattered stores cost more than scattered loads.
+        crossing = [i for i in sorted(splits) if _is_column_major(*splits[i], i)]
+        line, lanes = splits[crossing[0] if crossing else self.moved[0]]
+        if len(crossing) > 1:
+            lanes = move_inward(lanes, crossing[-1])
+        elif self.roles.result and count(line) * self.specs[0].dtype.itemsize < SHORT_ROW_BYTES:
+            lanes = move_inward(lanes, 0)
+        return tuple(  # type: ignore[return-value]
+            dims if count(dims) > 1 else (Dim(count(dims), nothing),) for dims in (line, lanes)
+        )
+
+    @functools.cached_property
+    def column_major(self) -> tuple[bool, ...]:
+        return tuple(i in self.moved and _is_column_major(*self.axes, i) for i in range(len(self.specs)))
+
+    @property
+    def has_vectors(self) -> bool:
+        line, lanes = self.axes
+        size = lanes[0].size if any(self.column_major) else count(line)
+        return size % min(triton.next_power_of_2(max(count(line), 2)), VECTOR_BYTES // 2) == 0
+
+    @property
+    def least_width(self) -> int:
+        """Enough lanes for a burst of memory, as far as they are neighbours."""
+        (line, lanes), widths = self.axes, [1]
+        for i in (i for i in self.moved if self.column_major[i]):
+            wanted = LEAST_COLUMN_LANES * (2 if self.specs[i].dtype.itemsize <= 2 else 1)
+            widths.append(min(wanted, triton.next_power_of_2(neighbours(lanes, i, line[0].strides[i]))))
+        return max(widths)
+
+    @functools.cached_property
+    def shape(self) -> tuple[BlockConfig, int, int]:
+        """The program, and the tile's width and length."""
+        line, kind, column_major = (
+            self.axes[0],
+            0 if self.sums else self.roles.streamed,
+            any(self.column_major),
+        )
+        length, width = triton.next_power_of_2(max(count(line), 2)), self.least_width
+
+        def sized(block_config: BlockConfig, warps: int) -> BlockConfig:
+            most = block_config.registers and min(block_config.registers, REGISTERS_PER_SM // (warps * WARP))
+            return BlockConfig(block_config.thread_elements * 4 // self.wide.itemsize, warps, most)
+
+        block_config = SUMMING_COLUMNS if column_major and self.sums else WHOLE[kind]
+        if not (self.has_vectors or self.sums) and width * length <= LARGEST_HALVED:
+            block_config = block_config._replace(
+                thread_elements=SHORT_ELEMENTS if length <= WARP else block_config.thread_elements // 2
+            )
+        limits = self.normalizer.registers
+        if (limit := limits.columns if column_major else limits.rows) and self.has_vectors:
+            block_config = block_config._replace(registers=limit)
+        block_config = sized(
+            block_config,
+            max(block_config.warps, width * length // (WARP * sized(block_config, 1).thread_elements)),
+        )
+        if block_config.warps <= MOST_WARPS:
+            return block_config, block_config.warps * WARP * block_config.thread_elements // length, length
+        stepped = not column_major and any(line[0].strides[i] > 1 for i in self.moved)
+        is_plain = self.has_vectors and self.wide.itemsize == 4 and not stepped
+        block_config = SPLIT[kind] if is_plain or self.sums else BlockConfig(WHOLE[kind].thread_elements, 8)
+        if self.roles.weight and kind == 1 and self.specs[0].dtype.itemsize == 4:
+            block_config = block_config._replace(
+                registers=None
+            )  # with 32-bit weights beside the chunk, it would spill
+        if limits.split and is_plain:
+            block_config = block_config._replace(registers=limits.split)
+        block_config = sized(block_config, block_config.warps)
+        return block_config, width, block_config.warps * WARP * block_config.thread_elements // width
+
+    @property
+    def groups(self) -> int:
+        """Of lanes that share a tile."""
+        return max(1, -(-count(self.axes[1]) // self.shape[1]))
+
+    @functools.cached_property
+    def chunks(self) -> tuple[int, int]:
+        """Their number and length. All those of a line must be able to run at once."""
+        ((_, warps, _), width, length), size = self.shape, count(self.axes[0])
+        most, tiles = (
+            max(1, min(MOST_CHUNKS, warps * WARP // width, self.num_sms)),
+            max(1, -(-size // length)),
+        )
+        read = width * size * sum(self.specs[i].dtype.itemsize for i in self.moved[: self.roles.streamed])
+        fills = self.groups >= WALKERS_PER_SM * self.num_sms
+        if fills and read <= WALKED_BYTES and not (self.has_vectors or self.sums):
+            return 1, tiles * length  # chunks of single elements are too few at a time to cover their waits
+        if tiles <= most:
+            return tiles, length
+        wanted = most if self.sums else min(most, -(-WALKERS_PER_SM * self.num_sms // self.groups))
+        each = -(-tiles // wanted)
+        return -(-tiles // each), each * length
+
+    @property
+    def chains(self) -> int:
+        if not self.sums:
+            return self.groups
+        (_, warps, registers), width, _ = self.shape
+        running = self.num_sms * (REGISTERS_PER_SM // ((registers or 255) * warps * WARP))
+        least_rounds = -(-LEAST_SUMMED_LANES // width)
+        rounds = max(-(-self.groups // max(1, running // self.chunks[0])), min(least_rounds, self.groups))
+        return -(-self.groups // rounds)
+
+    @functools.cached_property
+    def tile(self) -> Tile:
+        (line, lanes), ((elements, warps, _), width, length) = self.axes, self.shape
+        widest = max(self.specs[i].dtype.itemsize for i in self.tiled)
+        vector = min(VECTOR_BYTES // widest, elements)
+        run = min(vector, length) if count(line) % min(vector, length) == 0 else 1
+
+        def vector_of(i: int) -> int:
+            fast, slow, wanted = (
+                (lanes, line, min(vector, width)) if self.column_major[i] else (line, lanes, run)
+            )
+            starts = (count(fast), *(dim.strides[i] for dim in slow))
+            whole = self.specs[i].aligned and all(n % wanted == 0 for n in starts)
+            return wanted if i in self.tiled and whole and moves_in_vectors(fast, i, wanted) else 1
+
+        least = min(LEAST_SEGMENTS, length // run) if run > 1 else min(WARP, length // LEAST_STEPS)
+        segments = max(1, length // elements, least)
+        vectors, (chunks, chunk_length) = tuple(map(vector_of, range(len(self.specs)))), self.chunks
+        slots = warps * WARP // width if chunks > 1 else 0
+        return Tile(
+            width,
+            length,
+            segments * run,
+            run,
+            self.column_major,
+            vectors,
+            chunk_length > length,
+            slots,
+            SPIN_LIMIT,
+        )
+
+
+def _is_column_major(line: Dims, lanes: Dims, operand: int) -> bool:
+    along = line[0].strides[operand] if line else 0
+    return bool(lanes) and 0 < lanes[0].strides[operand] < along
+
+
+def _tries(first: Normalizer, tile: Tile, may_overflow: bool) -> tuple[Rules, Rules]:
+    """Without need of a second try, the first has no check."""
+    second = first.second_try if may_overflow else None
+    rules = Rules(first.summarize, first.merge, first.emit, first.weigh, second and first.fits, None)
+    if second is None:
+        return rules, rules
+    length = max(tile.span, tile.length // 8)
+    small = tile._replace(length=length, walked=tile.walked or length < tile.length)
+    return rules, Rules(second.summarize, second.merge, second.emit, second.weigh, second.fits, small)
+
+
+def _launch(problem: Problem) -> Launch:
+    (line, lanes), tile, (chunks, chunk_length) = problem.axes, problem.tile, problem.chunks
+    bits, roles, normalizer = index_bits((*line, *lanes), _OVERHANG), problem.roles, problem.normalizer
+    inputs = problem.specs[problem.sums.stop :][: roles.streamed + roles.given]
+    weights = problem.specs[problem.sums.stop + len(inputs) :][: roles.weight]
+    half_result = bool(roles.result) and problem.specs[0].dtype in dtypes.HALVES
+    config = Config(
+        TRITON_TYPES[problem.wide],
+        tuple(TRITON_TYPES[x.computed_as] for x in inputs),
+        half_result,
+        normalizer.variant,
+        normalizer.padding,
+        any(dtypes.fills_range(x.computed_as, problem.wide) for x in (*inputs[: roles.streamed], *weights)),
+    )
+    types = [problem.wide if i in problem.sums else spec.dtype for i, spec in enumerate(problem.specs)]
+    line_bytes = count(line) * sum(x.dtype.itemsize for x in inputs[: roles.streamed])
+    args = (
+        tuple(map(pointer, types + [torch.int64] * (chunks > 1))),
+        *_tries(normalizer, tile, config.may_overflow),
+        Args(
+            # No hints on strides: the kernel marks whole vectors itself.
+            make_axis(lanes, bits, [1] * len(types)),
+            make_axis(line, bits, [1] * len(types), tile.run),
+            tile,
+            roles,
+            config,
+            integer(problem.chains, bits),
+            integer(chunks, bits),
+            integer(chunk_length, bits),
+            integer(-(-PREFETCHED_BYTES // max(1, line_bytes)), bits),
+            integer(double_bits(problem.number), 64),
+            index_type(bits),
+        ),
+    )
+    words = (
+        problem.groups * tile.width * chunks * normalizer.parts * problem.wide.itemsize // 4
+        if chunks > 1
+        else 0
+    )
+    path = (
+        "split " * (chunks > 1)
+        + "walked " * tile.walked
+        + ("columns" if any(problem.column_major) else "rows")
+    )
+    _, warps, registers = problem.shape[0]
+    return Launch(
+        normalize_kernel, problem.chains * chunks, warps, args, f"{path}, {bits}-bit", words, registers
+    )
+
+
+def plan(problem: Problem, outputs: Sequence[int], inputs: Sequence[int], operands: int) -> Stages:
+    """`outputs` and `inputs` are the places of the problem's streams among the call's `operands`."""
+    first, size = _launch(problem), count(problem.axes[0])
+    partial = OperandSpec(Layout((problem.chains, size), (size, 1)), problem.wide, problem.wide, aligned=True)
+    picks = [
+        operands + problem.sums.index(i) if i in problem.sums else place for i, place in enumerate(outputs)
+    ]
+    steps: list[tuple[Launch | Stages, Ints]] = [(first, (*picks, *inputs))]
+    for i in problem.sums if size else ():
+        total = problem.specs[i]._replace(layout=Layout((1, size), (size, 1)))
+        reducer = reducers.packed_total(problem.wide)
+        steps.append(
+            (reduce_plan.plan(reducer, [0], [total, partial], problem.num_sms), (outputs[i], picks[i]))
+        )
+    return Stages(tuple(steps), ((problem.chains * size, problem.wide),) * len(problem.sums), first.path)

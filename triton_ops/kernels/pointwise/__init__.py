@@ -1,0 +1,1 @@
+"""Kernels that map each element on its own."""

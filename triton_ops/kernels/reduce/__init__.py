@@ -1,0 +1,1 @@
+"""The reduction kernel, and the reducers that make it one op."""

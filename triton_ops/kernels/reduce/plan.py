@@ -1,0 +1,167 @@
+"""Plans a reduction: one launch, or one that reduces chunks of the line and one that joins their states.
+
+The chunks and their order follow from the layout alone, so results repeat to the bit.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from triton_ops import iterator
+from triton_ops.iterator import Dim, Layout, count
+from triton_ops.kernels.common.axis import index_bits, make_axis
+from triton_ops.kernels.common.conversion import double_bits
+from triton_ops.kernels.common.states import POSITION
+from triton_ops.kernels.common.tiling import move_inward
+from triton_ops.kernels.reduce import tiling as reduce_tiling
+from triton_ops.kernels.reduce.kernel import Config, reduce_kernel
+from triton_ops.kernels.reduce.reducers import Reducer
+from triton_ops.kernels.reduce.tiling import Problem
+from triton_ops.runtime.launch import TRITON_TYPES, WARP, Launch, OperandSpec, Stages, integer, pointer
+
+UNSPLIT_TILES = 8  # up to this many take less time than a second launch
+MOST_TILES = 64  # for one program, which bounds the rounding errors that a running sum collects
+CHAINS_PER_SM = 4  # with this many, one program for each chain keeps the GPU full
+# Short programs share the bandwidth best. Across the lanes they would leave too many states to read.
+ROW_PROGRAMS_PER_SM = 62
+COLUMN_PROGRAMS_PER_SM = 4
+
+
+def plan(
+    reducer: Reducer, dims: Sequence[int], specs: Sequence[OperandSpec], num_sms: int
+) -> Launch | Stages:
+    """`specs` are the outputs, which are not empty and have size 1 along `dims`, and then the input."""
+    problem = problem_of(reducer, dims, specs)
+    full = problem.chains >= CHAINS_PER_SM * num_sms
+    if problem.tiles <= (MOST_TILES if full else UNSPLIT_TILES):
+        return launch(problem)
+    first = to_states(problem)
+    programs = (COLUMN_PROGRAMS_PER_SM if problem.column_major else ROW_PROGRAMS_PER_SM) * num_sms
+    if problem.reads_single_columns:  # each program then has fewer bytes in flight
+        programs *= 2
+    chunks = chunk_count(first, wanted=max(1, programs // first.chains))
+    outputs, parts = range(problem.outputs), range(len(specs), len(specs) + first.outputs)
+    return Stages(
+        (
+            (launch(first, chunks), (*parts, problem.outputs)),
+            (launch(from_states(problem, chunks)), (*outputs, *parts)),
+        ),
+        tuple((chunks * count(problem.lanes), dtype) for dtype in problem.state),
+        f"split {_path(problem)}",
+    )
+
+
+def problem_of(reducer: Reducer, dims: Sequence[int], specs: Sequence[OperandSpec]) -> Problem:
+    *targets, source = specs
+    shape, itemsize = source.layout.shape, source.dtype.itemsize
+    # Positions count in logical order, so the walk is free to follow the memory.
+    reduced = tuple(shape[dim] for dim in dims)
+    positions = [iterator.contiguous_strides(reduced)] * (POSITION in reducer.state)
+    along = map(Dim, reduced, zip([source.layout.strides[dim] for dim in dims], *positions))
+    line = iterator.coalesce(sorted(along, key=lambda dim: (dim.strides[0] == 0, dim.strides)))
+    if not line or 0 in reduced:
+        line = (Dim(int(0 not in reduced), (0,) * (1 + len(positions))),)
+
+    kept = targets[0].layout.shape
+    layouts = (*(target.layout for target in targets), Layout(kept, source.layout.strides))
+    long_rows = line[0].strides[0] == 1 and line[0].size * itemsize >= reduce_tiling.LINE_BYTES
+    writes_most = count(line) <= max(2, sum(target.dtype.itemsize for target in targets) / itemsize)
+    lanes = iterator.split(kept, layouts, (), lead=0 if long_rows or writes_most else len(targets))[1]
+    if not long_rows:
+        lanes = move_inward(lanes, len(targets) if writes_most else 0)
+    whole = (*lanes, *(Dim(dim.size, (0,) * len(targets) + dim.strides[:1]) for dim in line))
+    bits = index_bits(whole, overhang=math.prod(reduce_tiling.FIRST_OF_ROWS) * WARP)
+    return Problem(reducer, tuple(specs), len(targets), lanes, line, bits)
+
+
+def chunk_count(problem: Problem, wanted: int) -> int:
+    """`wanted`, unless they would be too long: then so many that the last ones to run weigh little."""
+    return (
+        min(wanted, problem.tiles)
+        if problem.tiles <= wanted * MOST_TILES
+        else -(-problem.tiles // (MOST_TILES // 4))
+    )
+
+
+def _state_streams(problem: Problem) -> tuple[OperandSpec, ...]:
+    return tuple(OperandSpec(iterator.SCALAR, dtype, dtype, aligned=True) for dtype in problem.state)
+
+
+def _lanes_with_states(problem: Problem) -> list[tuple[Dim, tuple[int, ...]]]:
+    """Each dim of the lanes, and the strides of states that lie in the order of the walk."""
+    strides = itertools.accumulate((dim.size for dim in problem.lanes), operator.mul, initial=1)
+    return [(dim, (stride,) * len(problem.state)) for dim, stride in zip(problem.lanes, strides)]
+
+
+def to_states(problem: Problem) -> Problem:
+    """The first launch of a split reduction."""
+    return replace(
+        problem,
+        reducer=problem.reducer._replace(finish=None),
+        specs=(*_state_streams(problem), problem.specs[-1]),
+        outputs=len(problem.state),
+        lanes=tuple(Dim(dim.size, (*own, dim.strides[-1])) for dim, own in _lanes_with_states(problem)),
+    )
+
+
+def from_states(problem: Problem, chunks: int) -> Problem:
+    """The last launch of a split reduction."""
+    lanes = [
+        Dim(dim.size, (*dim.strides[: problem.outputs], *own)) for dim, own in _lanes_with_states(problem)
+    ]
+    return replace(
+        problem,
+        reducer=problem.reducer._replace(lift=None, reads_as=problem.state[0]),
+        specs=(*problem.specs[: problem.outputs], *_state_streams(problem)),
+        lanes=iterator.coalesce(lanes),
+        line=(Dim(chunks, (count(problem.lanes),) * len(problem.state)),),
+    )
+
+
+def reducer_arguments(problem: Problem) -> tuple[Any, ...]:
+    reducer, last = problem.reducer, torch.iinfo(problem.index_type).max
+    config = Config(
+        problem.outputs,
+        TRITON_TYPES[reducer.reads_as],
+        tuple(TRITON_TYPES[part] for part in problem.state),
+        tuple(last if part is POSITION else part for part in reducer.identity),
+    )
+    word = integer(double_bits(reducer.number), 64)
+    return (
+        reducer.lift,
+        reducer.absorb,
+        reducer.rule,
+        reducer.finish,
+        config,
+        word,
+        TRITON_TYPES[problem.index_type],
+    )
+
+
+def _path(problem: Problem) -> str:
+    return f"{'columns' if problem.column_major else 'rows'}, {problem.bits}-bit"
+
+
+def launch(problem: Problem, chunks: int = 1) -> Launch:
+    tile = problem.tile
+    args = (
+        tuple(pointer(spec.dtype) for spec in problem.specs),
+        *reducer_arguments(problem),
+        # No hints on strides: the kernel marks whole vectors itself.
+        make_axis(
+            problem.lanes, problem.bits, [1] * len(problem.specs), 1, tile.vectors[-1] if tile.run == 1 else 1
+        ),
+        make_axis(problem.line, problem.bits, [1] * len(problem.line[0].strides), tile.run),
+        tile,
+        integer(problem.chains, 32),
+        integer(chunks, 32),
+    )
+    programs = problem.chains * chunks
+    return Launch(
+        reduce_kernel, programs, problem.block_config.warps, args, _path(problem), pdl=problem.reads_states
+    )

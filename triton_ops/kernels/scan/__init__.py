@@ -1,0 +1,1 @@
+"""The scan kernel, and the monoids that make it one op."""

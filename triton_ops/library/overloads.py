@@ -1,0 +1,178 @@
+"""The schemas of an op: one for each form and each choice of operands given as numbers."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from torch import Tensor
+
+from triton_ops.library.op import REQUIRED, Op, Output, Outs, Values, check_size
+
+Form = Literal["new", "in_place", "out"]
+Bound = tuple["Overload", Values, Outs]
+
+
+def _out_overload(op: Op, overload_name: str) -> str:
+    if not op.overloads[overload_name]:
+        return op.out_variant
+    return "out" if overload_name == "default" else f"{overload_name}_out"
+
+
+class Overload:
+    handle: Any  # the registered torch.ops overload
+    functional: "Overload"  # the same overload in the form "new"
+    counts_versions = True  # off below aten's own ops, which decide that for themselves
+
+    def __init__(self, op: Op, form: Form, overload_name: str) -> None:
+        self.op, self.form = op, form
+        self.name = op.in_place.__name__.split(".")[0] if op.in_place and form == "in_place" else op.name
+        self.numbers = op.overloads[overload_name]
+        self.overload_name = overload_name if form != "out" else _out_overload(op, overload_name)
+        self.derivatives = (form == "in_place" and op.derivatives_in_place) or op.derivatives
+        self.defaults = (None,) * len(op.operands) + tuple(param.default for param in op.params)
+        self.positions = {name: position for position, name in enumerate(op.argument_names)}
+        self.types = (
+            *("Scalar" if name in self.numbers else "Tensor" for name in op.operands),
+            *(param.type for param in op.params),
+        )
+
+    @property
+    def full_name(self) -> str:
+        return self.name if self.overload_name == "default" else f"{self.name}.{self.overload_name}"
+
+    @property
+    def schema(self) -> str:
+        positional = [
+            f"{kind}? {name}=None"
+            if name in self.op.optional
+            else f"{kind}{'[]' * self.op.takes_list} {name}"
+            for kind, name in zip(self.types, self.op.operands)
+        ]
+        keywords: list[str] = []
+        for name, kind, default, keyword_only in self.op.params:
+            text = f"{kind} {name}" if default is REQUIRED else f"{kind} {name}={default!r}"
+            (keywords if keyword_only else positional).append(text)
+        if self.op.dim_second:
+            positional.insert(1, positional.pop(len(self.op.operands)))
+        names = self.op.outputs
+        aliases = ("a", "b", *(f"b{position}" for position in range(2, len(names))))
+        types = ["Tensor" if self.form == "new" else f"Tensor({alias}!)" for alias, _ in zip(aliases, names)]
+        named = [f"{kind} {name}" for kind, name in zip(types, names)]
+        if self.form == "in_place":
+            positional[0] = positional[0].replace("Tensor", types[0])
+        elif self.form == "out":
+            keywords += named
+        arguments = ", ".join([*positional, "*", *keywords] if keywords else positional)
+        returns = types[0] if len(names) == 1 else f"({', '.join(named)})"
+        return f"{self.full_name}({arguments}) -> {returns}"
+
+    def bind(self, args: Values, kwargs: dict[str, Any]) -> Bound:
+        """From the dispatcher's arguments to the overload that runs them, its values and its outs."""
+        values = (self.in_order(args) if self.op.dim_second else args) + self.defaults[len(args) :]
+        if kwargs:
+            values = tuple(map(kwargs.get, self.positions, values))
+        if self.form == "out":
+            return self, values, tuple(kwargs[name] for name in self.op.outputs)
+        return self, values, args[:1] if self.form == "in_place" else ()
+
+    def bind_named(self, named: Mapping[str, Any], outs: Outs) -> Bound:
+        """As `bind`, from arguments by name, and the tensors that `out=` names."""
+        values = tuple(map(named.get, self.positions, self.defaults))
+        return self, values, values[:1] if self.form == "in_place" else outs
+
+    def in_order(self, args: Values) -> Values:
+        """The schema's positional arguments, with the operands first."""
+        count = len(self.op.operands)
+        return (args[0], *args[2 : count + 1], args[1], *args[count + 1 :]) if self.op.dim_second else args
+
+    def unbind(self, values: Values, outs: Outs) -> tuple[Values, dict[str, Any]]:
+        operands, params = self.op.split(values)
+        operands, params = self.op.arrange((list(operands),) if self.op.takes_list else operands, params)
+        return operands, params | dict(zip(self.op.outputs, outs)) if self.form == "out" else params
+
+    def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        try:
+            outputs = self.op.meta(values, outs)
+            for output in outputs:
+                check_size(*output.layout)
+            return outputs
+        except (RuntimeError, IndexError, ValueError) as error:
+            error.args = (f"triton_ops.{self.op.name.strip('_')}: {error}",)
+            raise
+
+    def call(self, values: Values, outs: Outs = ()) -> Any:
+        """Through the dispatcher."""
+        operands, params = self.unbind(values, outs)
+        return self.handle(*operands, **params)
+
+    def _for_aten(self, values: Values) -> tuple[Values, dict[str, Any]]:
+        operands, params = self.op.split(values)
+        # Even None selects another aten overload, and sparse tensors lack some of those.
+        return operands, {name: value for name, value in params.items() if value is not None}
+
+    def call_aten(self, values: Values, outs: Outs) -> Any:
+        """As eager would run it."""
+        operands, params = self._for_aten(values)
+        if self.op.in_place and self.form == "in_place":
+            return self.op.in_place(*operands, **params)
+        return self.op.reference(*operands, **params, **({"out": as_result(outs)} if outs else {}))
+
+    def has_formula(self, values: Values, outs: Outs) -> bool:
+        return not self.op.unsupported(values, outs) and self.op.needs_formula(values)
+
+    def call_formula(self, values: Values, outs: Outs) -> Any:
+        """By aten's ops, with the range and accuracy of our kernel. The call has passed our checks."""
+        if not (self.op.formula and self.has_formula(values, outs)):
+            return self.call_aten(values, outs)
+        operands, params = self._for_aten(self.op.values_for(values, outs))
+        if self.op.formula_in_place and self.form == "in_place":
+            return self.op.formula_in_place(*operands, **params)
+        result = self.op.formula(*operands, **params)
+        return as_result(list(map(Tensor.copy_, outs, as_tensors(result)))) if outs else result
+
+
+class ListOverload(Overload):
+    """For each length of its list, such an op is an ordinary one with that many operands."""
+
+    def bind(self, args: Values, kwargs: dict[str, Any]) -> Bound:
+        return Overload.bind(_for_length(self, len(args[0])), self.in_order(args), kwargs)
+
+    def bind_named(self, named: Mapping[str, Any], outs: Outs) -> Bound:
+        _, (tensors, *params), _ = super().bind_named(named, outs)
+        return _for_length(self, len(tensors)), (*tensors, *params), outs
+
+    def in_order(self, args: Values) -> Values:
+        return (*args[0], *args[1:])
+
+
+@functools.lru_cache(maxsize=1024)
+def _for_length(registered: ListOverload, length: int) -> ListOverload:
+    op = dataclasses.replace(
+        registered.op, operands=tuple(f"tensor_{position}" for position in range(length))
+    )
+    overload = ListOverload(op, registered.form, "default")
+    overload.handle = registered.handle
+    overload.functional = overload if overload.form == "new" else _for_length(registered.functional, length)
+    return overload
+
+
+def as_result(tensors: Sequence[Tensor]) -> Any:
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def as_tensors(result: Any) -> Outs:
+    return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
+def overloads_of(op: Op) -> Iterator[Overload]:
+    kind = ListOverload if op.takes_list else Overload
+    for overload_name, numbers in op.overloads.items():
+        forms = [kind(op, "new", overload_name)]
+        if op.in_place and op.operands[0] not in numbers:
+            forms.append(kind(op, "in_place", overload_name))
+        if op.has_out:
+            forms.append(kind(op, "out", overload_name))
+        for overload in forms:
+            overload.functional = forms[0]
+            yield overload

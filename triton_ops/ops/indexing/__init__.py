@@ -1,0 +1,1 @@
+"""Ops that select or scatter elements."""

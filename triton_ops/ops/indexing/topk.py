@@ -1,0 +1,111 @@
+"""topk."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from triton_ops import _compat, dtypes
+from triton_ops.kernels.indexing import topk_plan
+from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library.checks import check_dtype, one_device, wrap_dim
+from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.dtensor.rule import ShardingRule
+from triton_ops.library.op import Plan, contiguous_layout, spec_of
+from triton_ops.library.writes import written
+from triton_ops.ops.indexing.gather_scatter import gather, scatter_distinct, zeros_of
+from triton_ops.runtime.launch import pass_tensor
+
+
+class _Topk(Op):
+    def prefers_aten(self, values: Values) -> str | None:
+        return f"k over {topk_plan.LARGEST_K}" if values[1] > topk_plan.LARGEST_K else None
+
+    def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        x, k, dim, *_ = values
+        device, dim = one_device({each.device for each in (x, *outs)}), wrap_dim(dim, x.ndim)
+        _check_k(x, k, dim)
+        if x.dtype == torch.bool:
+            raise NotImplementedError("not implemented for bool")
+        types = (x.dtype, torch.int64)
+        for name, out, dtype in zip(self.outputs, outs, types):
+            check_dtype(name, out, dtype)
+        layout = contiguous_layout([k if each == dim else size for each, size in enumerate(x.shape)])
+        return tuple(Output(layout, dtype, device) for dtype in types)
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        x, _, dim, largest, sorts = values
+        best, indices, source = (spec_of(each, least_rank=1) for each in (*targets, x))
+        return Plan(
+            topk_plan.plan(best, indices, source, wrap_dim(dim, x.ndim), largest, sorts), [(0, pass_tensor)]
+        )
+
+    def sharding_rule(self, values: Values) -> ShardingRule:
+        return ShardingRule(values[0].shape, [wrap_dim(values[2], values[0].ndim)])
+
+    def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
+        x, k, dim, *rest = values
+        x, rank = x.movedim(batch_dims[0], 0), samples[0].ndim
+        return (x, k, wrap_dim(dim, rank) + 1, *rest) if rank else (x[:, None], 1, 1, *rest)
+
+
+def _check_k(x: Tensor, k: int, dim: int) -> None:
+    size = x.shape[dim] if x.ndim else 1
+    if _compat.known_true(k < 0) or _compat.known_true(k > size):
+        raise RuntimeError(f"selected index k out of range: k is {k}, and dimension {dim} has size {size}")
+
+
+def _by_sorting(
+    self: Tensor, k: int, dim: int, largest: bool, sorted: bool, out: Outs | None = None
+) -> tuple[Tensor, ...]:
+    """aten's topk does not give ties to the lowest index."""
+    _check_k(self, k, wrap_dim(dim, self.ndim))
+    keys = self.detach()
+    if self.dtype in dtypes.FLOATS:  # on CUDA a long sort goes by bits, also those of NaN and -0
+        keys = (keys + 0).nan_to_num_(math.nan, math.inf, -math.inf)
+    order = torch.sort(keys, stable=True, dim=dim, descending=largest).indices
+    indices = (order.narrow(dim, 0, k) if self.ndim else order).clone(memory_format=torch.contiguous_format)
+    results = [self.gather(dim, indices), indices]
+    for name, target, result in zip(("values", "indices"), out or (), results):
+        check_dtype(name, target, result.dtype)
+    return tuple(map(written, results, out) if out else results)
+
+
+_topk = register(
+    _Topk(
+        name="topk",
+        operands=("self",),
+        params=(
+            Param("k", "SymInt", keyword_only=False),
+            Param("dim", "int", -1, keyword_only=False),
+            Param("largest", "bool", True, keyword_only=False),
+            Param("sorted", "bool", True, keyword_only=False),
+        ),
+        outputs=("values", "indices"),
+        has_out=True,
+        out_variant="values",
+        writable_operands=0,
+        reference=_by_sorting,
+        derivatives=PerOperand(
+            [lambda g, indices, shape, dim: scatter_distinct(zeros_of(g, shape), dim, indices, g)],
+            [lambda t, indices, dim: gather(t, dim, indices)],
+        ),
+    )
+)
+
+
+def topk(
+    input: Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    *,
+    out: Sequence[Tensor] | None = None,
+) -> torch.return_types.topk:
+    """The k largest or smallest elements along `dim` and their indices, as `torch.topk`.
+
+    NaN is largest, and ties go to the lowest index.
+    """
+    return torch.return_types.topk(_topk(input, k=k, dim=dim, largest=largest, sorted=sorted, out=out))

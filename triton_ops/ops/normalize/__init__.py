@@ -1,0 +1,1 @@
+"""Ops that rewrite each row from a reduction of it."""

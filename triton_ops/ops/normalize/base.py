@@ -1,0 +1,85 @@
+"""The family of ops that rewrite each row from a reduction of it."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from triton_ops.iterator import Ints
+from triton_ops.kernels.normalize import plan as normalize_plan
+from triton_ops.kernels.normalize.kernel import Roles
+from triton_ops.kernels.normalize.normalizer import Normalizer
+from triton_ops.library import Op, Output, Values
+from triton_ops.library.dtensor.rule import ShardingRule
+from triton_ops.library.op import Plan, spec_of
+from triton_ops.ops.pointwise.base.promotion import floats_only
+from triton_ops.runtime.launch import pass_tensor, sm_count
+
+
+class Work(NamedTuple):
+    normalizer: Normalizer
+    dims: Ints
+    outputs: Mapping[str, Sequence[int]]
+    """For each role, the positions of the outputs that have it."""
+    inputs: Mapping[str, Sequence[int]]
+    """And of the operands. None among these is left out."""
+    reads_as: torch.dtype | None = None
+    number: float = 0
+
+
+@dataclass(eq=False, kw_only=True)
+class NormalizingOp(Op):
+    """Its outputs are contiguous."""
+
+    variant: bool
+    decompose_when_compiled: bool = True
+
+    @abstractmethod
+    def work(self, *operands: Any, **params: Any) -> Work: ...
+
+    def sharding_rule(self, values: Values) -> ShardingRule:
+        operands, params = self.split(values)
+        return ShardingRule(operands[0].shape, self.work(*operands, **params).dims)
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        operands, params = self.split(values)
+        work = self.work(*operands, **params)
+        present = {
+            role: [k for k in places if operands[k] is not None] for role, places in work.inputs.items()
+        }
+        roles = Roles(*(len({**work.outputs, **present}.get(role, ())) for role in Roles._fields))
+        outputs = [k for role in Roles._fields for k in work.outputs.get(role, ())]
+        inputs = [k for role in Roles._fields for k in present.get(role, ())]
+        rank = max(operands[0].ndim, 1)
+        specs = [spec_of(x, rank) for x in (*(targets[k] for k in outputs), *(operands[k] for k in inputs))]
+        if work.reads_as:
+            specs[len(outputs)] = specs[len(outputs)]._replace(computed_as=work.reads_as)
+        wide = torch.float64 if any(x.computed_as == torch.float64 for x in specs) else torch.float32
+        num_sms = sm_count(targets[0].device)
+        job = normalize_plan.Problem(
+            work.normalizer, roles, tuple(specs), work.dims, wide, work.number, num_sms
+        )
+        places = range(len(targets), len(targets) + len(inputs))
+        return Plan(
+            normalize_plan.plan(job, outputs, places, places.stop), [(k, pass_tensor) for k in inputs]
+        )
+
+
+def check_floats(*tensors: Tensor | None) -> None:
+    for x in tensors:
+        if x is not None:
+            floats_only(x)
+
+
+def check_shape(name: str, x: Tensor | None, shape: Sequence[int]) -> None:
+    if x is not None and tuple(x.shape) != tuple(shape):
+        raise RuntimeError(f"Expected {name} to be of shape {list(shape)}, but it is {list(x.shape)}")
+
+
+def widest(*tensors: Tensor | None) -> torch.dtype:
+    """The type to compute in."""
+    return functools.reduce(torch.promote_types, (x.dtype for x in tensors if x is not None), torch.float32)

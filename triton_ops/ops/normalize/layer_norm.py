@@ -1,0 +1,355 @@
+"""layer_norm and rms_norm. The private ops behind them also give each row's statistics, for the gradient."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops import _compat, dtypes
+from triton_ops.iterator import Ints
+from triton_ops.kernels.normalize import layer_norm_rescaled as normalizers
+from triton_ops.library import Output, Outs, Param, Values, register
+from triton_ops.library.checks import one_device
+from triton_ops.library.derivatives import Derivatives, Saved, Tensors
+from triton_ops.library.dtensor.rule import Labels, ShardingRule
+from triton_ops.library.function import OpFunction, listed
+from triton_ops.library.op import NOTHING, contiguous_layout
+from triton_ops.library.register import register_composite
+from triton_ops.ops.decomposition import inverse_unit, on_our_ops, quotient
+from triton_ops.ops.normalize.base import NormalizingOp, Work, check_floats, check_shape, widest
+from triton_ops.ops.pointwise.arithmetic import mul
+from triton_ops.ops.pointwise.base.declare import in_float32
+from triton_ops.ops.pointwise.base.formulas import without_overflow
+from triton_ops.ops.pointwise.gradient.fused import fused
+from triton_ops.ops.pointwise.gradient.trace import where
+from triton_ops.ops.scan.derivatives import is_last_derivative
+
+_RANK = Param("rank", "int")
+"""How many of the last dims are normalized."""
+
+
+def _dims(x: Tensor, rank: int) -> Ints:
+    if not 1 <= rank <= x.ndim:
+        raise RuntimeError(f"cannot normalize {rank} of {x.ndim} dimension(s)")
+    return tuple(range(x.ndim - rank, x.ndim))
+
+
+def _stats_shape(x: Tensor, rank: int) -> Ints:
+    return (*x.shape[: _dims(x, rank)[0]], *[1] * rank)
+
+
+def _device_of(tensors: Sequence[Tensor | None]) -> torch.device:
+    check_floats(*tensors)
+    return one_device({x.device for x in tensors if x is not None})
+
+
+class _Layer(NormalizingOp):
+    def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        (x, *affine), params = self.split(values)
+        device, stats = _device_of([x, *affine]), contiguous_layout(_stats_shape(x, params["rank"]))
+        for name, each in zip(self.operands[1:], affine):
+            check_shape(name, each, x.shape[-params["rank"] :])
+        statistic = Output(stats, params["stats_dtype"] or widest(x, *affine), device)
+        return Output(contiguous_layout(x.shape), x.dtype, device), *[statistic] * (1 + self.variant)
+
+    def work(self, x: Tensor, *_: Any, rank: int, eps: float, **__: Any) -> Work:  # type: ignore[override]
+        outputs = {"result": [0], "stats": range(1, len(self.outputs))}
+        inputs = {"streamed": [0], "weight": [1], "bias": [2] * self.variant}
+        return Work(normalizers.forward(centres=self.variant), _dims(x, rank), outputs, inputs, number=eps)
+
+
+class _Gradients(NormalizingOp):
+    """The operands are the gradient, the input, any mean, the inverse deviation, and the weight."""
+
+    def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        (g, x, *stats, weight), params = self.split(values)
+        device, rank, wanted = _device_of([g, x, *stats, weight]), params["rank"], params["wanted"]
+        for each in stats:
+            check_shape("the statistics", each, _stats_shape(x, rank))
+        check_shape("the gradient", g, x.shape)
+        check_shape("weight", weight, x.shape[-rank:])
+        if len(wanted) != len(self.outputs):
+            raise RuntimeError(f"expected {len(self.outputs)} flags for the gradients, not {len(wanted)}")
+        shapes = x.shape, x.shape[-rank:], x.shape[-rank:]
+        return tuple(
+            Output(contiguous_layout(shape) if flag else NOTHING, dtype, device)
+            for shape, dtype, flag in zip(
+                shapes, _gradient_types(x, weight, params.get("bias_dtype")), wanted
+            )
+        )
+
+    def sharding_rule(self, values: Values) -> ShardingRule:
+        rule, (_, params) = super().sharding_rule(values), self.split(values)
+        labels: list[Labels] = [range(len(rule.shape)), *[[None] * params["rank"]] * 2]
+        return rule._replace(outputs=labels)
+
+    def work(self, g: Tensor, *_: Any, rank: int, wanted: Sequence[bool], **__: Any) -> Work:  # type: ignore[override]
+        roles = zip(("result", "weight_sum", "bias_sum"), wanted)
+        outputs = {role: [k] for k, (role, flag) in enumerate(roles) if flag}
+        inputs = {"streamed": [0, 1], "given": range(2, 3 + self.variant), "weight": [3 + self.variant]}
+        return Work(normalizers.gradient(centres=self.variant), _dims(g, rank), outputs, inputs)
+
+
+def _gradient_types(x: Tensor, weight: Tensor | None, bias: torch.dtype | None) -> tuple[torch.dtype, ...]:
+    return x.dtype, (x if weight is None else weight).dtype, bias or x.dtype
+
+
+def _has_rows(x: Tensor) -> bool:
+    return not _compat.known_true(x.numel() == 0)
+
+
+def _layer(
+    centres: bool,
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    rank: int,
+    eps: float,
+    stats_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, ...]:
+    """Each row is brought near 1 first, so that its squares stay in range."""
+    wide, dims = torch.promote_types(widest(x, weight, bias), stats_dtype or torch.float32), _dims(x, rank)
+    y, scale = x.to(wide), x.new_ones((), dtype=wide.to_real())
+    constant: Tensor | int = 0
+    if _has_rows(x):
+        largest = y.detach().abs().amax(dims, True)
+        if centres:  # a constant row becomes zeros exactly, and keeps all of eps
+            top = y.detach().amax(dims, True)
+            is_constant = top == y.detach().amin(dims, True)
+            constant, largest = torch.where(is_constant, top, 0), torch.where(is_constant, 1, largest)
+            y = y - constant
+        scale = inverse_unit(largest.clamp(min=abs(eps) ** 0.5))
+        y = y * scale
+    stats = []
+    if centres:
+        mean = y.mean(dims, True)
+        y, stats = y - mean, [mean / scale + constant]
+    rstd = ((y * y).mean(dims, True) + scale * eps * scale).rsqrt()
+    y = normal = y * rstd
+    if weight is not None and bias is not None:
+        y = without_overflow(lambda part: normal * (weight.to(wide) * part) + bias.to(wide) * part)
+    elif weight is not None:
+        y = normal * weight
+    elif bias is not None:
+        y = normal + bias
+    return y.to(x.dtype).contiguous(), *(
+        each.to(stats_dtype or wide).contiguous() for each in (*stats, rstd * scale)
+    )
+
+
+def _layer_norm_in_aten(
+    x: Tensor, *affine: Tensor | None, rank: int, eps: float, stats_dtype: torch.dtype | None = None
+) -> tuple[Tensor, ...]:
+    wide = widest(x, *affine)
+    weight, bias = (each if each is None else each.to(wide) for each in affine)
+    y, *stats = torch.native_layer_norm(x.to(wide), x.shape[-rank:], weight, bias, eps)
+    return y.to(x.dtype), *(each.to(stats_dtype or wide) for each in stats)
+
+
+def _root_scale(g: Tensor, weight: Tensor | None, dims: Ints) -> Tensor:
+    """A power of two whose square brings each row of their product near 1."""
+    if not _has_rows(g):
+        return g.new_ones(())
+    root = g.detach().abs().amax(dims, True).clamp(min=torch.finfo(g.dtype).tiny).sqrt()
+    if weight is not None:
+        root = root * weight.detach().abs().amax().clamp(min=torch.finfo(g.dtype).tiny).sqrt()
+    return inverse_unit(root)
+
+
+def _gradients(
+    g: Tensor,
+    x: Tensor,
+    *others: Any,
+    rank: int,
+    wanted: Sequence[bool],
+    bias_dtype: torch.dtype | None = None,
+    lift: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """`x` may be the input times a `lift`."""
+    *stats, weight = others
+    types, wide, dims = _gradient_types(x, weight, bias_dtype), widest(g, x, *others), _dims(x, rank)
+    g, y, *mean, rstd = (each.to(wide) for each in (g, x, *(each.detach() for each in stats)))
+    weight = weight if weight is None else weight.to(wide)
+
+    def change(value: Tensor) -> Tensor:
+        """0, with the derivative of the mean of `value`. It ties the statistics to the input."""
+        return (value - value.detach()).mean(dims, True)
+
+    differentiated = not is_last_derivative(x)
+    if mean:
+        half = torch.where(rstd < 2.0**-64, 0.5, 1).to(wide)  # the difference may overflow
+        y = y * half - mean[0] * half
+        normal = (y - change(y) if differentiated else y) * (rstd / half)
+    else:
+        normal = y * rstd
+    if differentiated:
+        drift = (change(normal * normal) + 1).rsqrt()
+        normal, rstd = normal * drift, rstd * drift
+
+    root = _root_scale(g, weight, dims)
+    scaled = (g * root) * (root if weight is None else weight * root)
+    inner = scaled - normal * (scaled * normal).mean(dims, True)
+    inner = inner - scaled.mean(dims, True) if mean else inner
+    lanes = tuple(range(dims[0] + 1))  # the added dim keeps the list from being empty
+    formulas = (
+        lambda: quotient(inner, rstd, torch.ones_like(root) if lift is None else lift, root, root),
+        lambda: without_overflow(lambda part: (g * part * normal)[None].sum(lanes), 2.0**-64),
+        lambda: without_overflow(lambda part: (g * part)[None].sum(lanes), 2.0**-64),
+    )
+    return tuple(
+        formula().to(dtype).contiguous() if flag else x.new_empty(0, dtype=dtype)
+        for formula, dtype, flag in zip(formulas, types, wanted)
+    )
+
+
+@dataclass
+class _InOneKernel(Derivatives):
+    """The statistics count as constants: the public ops do not return them."""
+
+    backward_op: OpFunction
+    stats: tuple[str, ...]
+
+    def needs(self, operand: int, forward: bool) -> Sequence[str]:
+        return "input", "weight", *["bias"] * (operand == 2), "rank", "eps", *self.stats
+
+    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        if gradients[0] is None:
+            return [None] * len(wanted)
+        bias = {"bias_dtype": saved["bias"].dtype} if "bias" in saved else {}
+        g, x, stats = gradients[0], saved["input"], [saved[name] for name in self.stats]
+        run: Callable[..., Any] = self.backward_op
+        info = torch.finfo(stats[-1].dtype)
+        if abs(saved["eps"]) < info.tiny * info.eps and dtypes.fills_range(x.dtype, stats[-1].dtype):
+            # With no eps, the inverse deviation of a subnormal row overflows.
+            if x.dtype == torch.float64:
+                lift = _lift(stats[-1].detach())
+                x, run = mul(x, lift), functools.partial(on_our_ops(_gradients), lift=lift)
+            layer = _layer_norm if "mean" in self.stats else _rms_norm
+            options = {"rank": saved["rank"], "eps": saved["eps"], "stats_dtype": torch.float64}
+            stats = layer(x.detach(), *(None for _ in stats), **options)[1:]
+        return run(g, x, *stats, saved["weight"], rank=saved["rank"], wanted=list(wanted), **bias)
+
+
+_lift = fused(lambda rstd: where(rstd.isinf(), 2.0**64, 1))
+
+
+def _register(name: str, centres: bool) -> OpFunction:
+    affine, stats = ("weight", "bias")[: 1 + centres], ("mean", "rstd")[not centres :]
+    params = (_RANK, Param("wanted", "bool[]"), Param("bias_dtype", "ScalarType?", None))[: 2 + centres]
+
+    def by_position(formula: Any, count: int, names: Sequence[str]) -> Any:
+        return lambda *values: formula(*values[:count], **dict(zip(names, values[count:])))
+
+    backward = _Gradients(
+        name=f"{name}_backward",
+        variant=centres,
+        operands=("grad_out", "input", *stats, "weight"),
+        optional=("weight",),
+        params=params,
+        outputs=tuple(f"grad_{each}" for each in ("input", *affine)),
+        reference=_gradients,
+        composed=by_position(on_our_ops(_gradients), 3 + len(stats), [x.name for x in params]),
+    )
+    forward = _Layer(
+        name=name,
+        variant=centres,
+        operands=("input", *affine),
+        optional=affine,
+        params=(_RANK, Param("eps", "float"), Param("stats_dtype", "ScalarType?", None)),
+        outputs=("out", *stats),
+        reference=_layer_norm_in_aten if centres else functools.partial(_layer, False),
+        formula=functools.partial(_layer, centres),
+        composed=by_position(
+            on_our_ops(functools.partial(_layer, centres)), 2 + centres, ("rank", "eps", "stats_dtype")
+        ),
+        derivatives=_InOneKernel(register(backward), stats),
+    )
+    return register(forward)
+
+
+_layer_norm, _rms_norm = _register("_layer_norm", True), _register("_rms_norm", False)
+
+
+def rank_of(name: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
+    rank = len(normalized_shape)
+    if not rank:
+        raise RuntimeError(f"triton_ops.{name}: Expected normalized_shape to be at least 1-dimensional")
+    if rank > x.ndim or tuple(x.shape[-rank:]) != tuple(normalized_shape):
+        error = ValueError if name == "rms_norm" and rank > x.ndim else RuntimeError
+        raise error(
+            f"triton_ops.{name}: Given normalized_shape={list(normalized_shape)}, expected input with shape "
+            f"[*, {', '.join(map(str, normalized_shape))}], but got input of size {list(x.shape)}"
+        )
+    return rank
+
+
+def default_eps(x: Tensor) -> float:
+    """Integers get one too, so that the op itself refuses them."""
+    return torch.finfo(dtypes.compute_type(dtypes.floating(x.dtype))).eps
+
+
+def _apply(op: OpFunction, x: Tensor, *affine: Tensor | None, rank: int, eps: float) -> Tensor:
+    """In a row with no more elements than statistics, the gradient's terms cancel but for what eps leaves."""
+    cancels = _compat.known_true(math.prod(x.shape[-rank:]) <= len(affine)) and x.is_floating_point()
+    return op(x, *affine, rank=rank, eps=eps, stats_dtype=torch.float64 if cancels else None)[0]
+
+
+def _public_layer_norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    return _apply(_layer_norm, x, weight, bias, rank=rank_of("layer_norm", x, shape), eps=eps)
+
+
+def _public_rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Any:
+    eps = default_eps(x) if eps is None else eps
+    return _apply(_rms_norm, x, weight, rank=rank_of("rms_norm", x, shape), eps=eps)
+
+
+def _in_float32(function: Any, *args: Any) -> Any:
+    with torch.autocast("cuda", enabled=False):
+        return function(*in_float32(args, "cuda"))
+
+
+def _register_public(name: str, more_arguments: str, function: Any) -> None:
+    schema = (
+        f"{name}(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, {more_arguments}) -> Tensor"
+    )
+    autocasts = _compat.has_kernel(f"aten::{name}", "AutocastCUDA")  # rms_norm does in later versions only
+    kernels = {"AutocastCUDA": functools.partial(_in_float32, function)} if autocasts else {}
+    register_composite(schema, function, **kernels)
+
+
+_register_public("layer_norm", "Tensor? bias=None, float eps=1e-05", _public_layer_norm)
+_register_public("rms_norm", "float? eps=None", _public_rms_norm)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """The last dims brought to mean 0 and variance 1, as `torch.nn.functional.layer_norm`."""
+    return torch.ops.triton_ops.layer_norm.default(input, listed(normalized_shape), weight, bias, eps)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """The last dims over their root mean square, as `torch.nn.functional.rms_norm`."""
+    return torch.ops.triton_ops.rms_norm.default(input, listed(normalized_shape), weight, eps)

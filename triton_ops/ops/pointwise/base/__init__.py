@@ -1,0 +1,1 @@
+"""How a pointwise op is declared, typed, checked and planned."""

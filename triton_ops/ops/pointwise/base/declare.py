@@ -1,0 +1,163 @@
+"""An op is one entry: a scalar Triton function, a dtype rule and a formula for each operand's derivative.
+
+Its overloads and its aten reference follow from its name, and so do its tests and its row in the manual.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from triton_ops import _compat
+from triton_ops.dtypes import Operand
+from triton_ops.library import Values, register
+from triton_ops.library.autocast import converted
+from triton_ops.library.derivatives import Formula, PerOperand, Saved, apply
+from triton_ops.library.function import OpFunction
+from triton_ops.ops.pointwise.base.op import PointwiseOp
+from triton_ops.ops.pointwise.base.promotion import Rule, to_floats
+from triton_ops.ops.pointwise.gradient.fused import fused
+
+Overloads = Mapping[str, tuple[str, ...]]
+
+TENSORS: Overloads = {"default": ()}
+NUMBER_SECOND: Overloads = {"Tensor": (), "Scalar": ("other",)}
+EITHER_NUMBER: Overloads = {**NUMBER_SECOND, "ScalarSelf": ("self",)}
+ANY_NUMBERS: Overloads = {**EITHER_NUMBER, "Scalars": ("self", "other")}
+
+
+def diagonal(*grads: Formula | None) -> PerOperand:
+    """From functions of tensors. The Jacobians are diagonal, so they serve forward mode too."""
+    return PerOperand(grads, grads)
+
+
+class _Slopes(PerOperand):
+    def needs(self, operand: int, forward: bool) -> Sequence[str]:
+        return *super().needs(operand, forward), "shapes"
+
+    def gradient(self, operand: int, formula: Formula, incoming: Tensor, saved: Saved) -> Tensor:
+        """A broadcast operand's terms are yet to be summed, and fp16 lacks the range for them."""
+        if incoming.dtype == torch.float16 and _compat.known_true(
+            math.prod(saved["shapes"][operand]) < incoming.numel()
+        ):
+            return apply(formula, incoming, saved, unrounded=True)
+        return apply(formula, incoming, saved)
+
+
+def partials(*formulas: Callable[..., Any] | None) -> PerOperand:
+    """From formulas, as `formulas.py` describes them. Each runs as one kernel."""
+    grads = [formula and fused(formula) for formula in formulas]
+    return _Slopes(grads, grads) if grads[1:] else diagonal(*grads)
+
+
+def in_float32(values: Values, device: str) -> Values:
+    """What autocast does to the ops whose results may leave a half's range."""
+    return converted(values, device, torch.float32)
+
+
+def always(*_: Any, **__: Any) -> bool:
+    """For `opaque`: Inductor's function is less accurate than eager's, and no formula would be as quick."""
+    return True
+
+
+def entry(
+    name: str = "",
+    operands: tuple[str, ...] = ("self",),
+    family: type[PointwiseOp] = PointwiseOp,
+    **fields: Any,
+) -> Callable[[Any], OpFunction]:
+    """Register the decorated scalar function as an op. `fields` are those of `PointwiseOp`.
+
+    Without a `reference`, the op has the one of its name in torch, with `out=` and any in-place form.
+    """
+
+    def decorate(function: Any) -> OpFunction:
+        own = name or function.__name__.lstrip("_")
+        inherited: dict[str, Any] = {}
+        if "reference" not in fields:
+            inherited = {"reference": getattr(torch, own), "in_place": getattr(Tensor, own + "_", None)}
+            inherited["has_out"] = True
+        return register(family(name=own, operands=operands, function=function, **inherited | fields))
+
+    return decorate
+
+
+class Unary(Protocol):
+    def __call__(self, input: Tensor, *, out: Tensor | None = None) -> Tensor:
+        """As the function of this name in torch."""
+
+
+class UnaryInPlace(Protocol):
+    def __call__(self, input: Tensor) -> Tensor:
+        """As the method of this name in torch."""
+
+
+class Binary(Protocol):
+    def __call__(self, input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+        """As the function of this name in torch."""
+
+
+class BinaryInPlace(Protocol):
+    def __call__(self, input: Tensor, other: Operand) -> Tensor:
+        """As the method of this name in torch."""
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def published(function: Function, name: str, doc: str) -> Function:
+    """Gives a closure its public name. Code of its own also keeps Dynamo from pooling its cache entries."""
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = "triton_ops", doc
+    function.__code__ = function.__code__.replace(co_name=name)
+    return function
+
+
+def _pair(name: str, new: Any, in_place: Any) -> tuple[Any, Any]:
+    return (
+        published(new, name, f"`{name}` element by element, as `torch.{name}`."),
+        published(in_place, f"{name}_", f"`{name}`, written into `input`."),
+    )
+
+
+def unary(
+    name: str, function: Any, types: Rule, derivative: Callable[..., Any] | None = None, **fields: Any
+) -> tuple[Unary, UnaryInPlace]:
+    """Register an op of one tensor, and give its public functions."""
+    fields = {
+        "casts_to_out": types is to_floats,
+        "derivatives": derivative and partials(derivative),
+        **fields,
+    }
+    op = entry(name, types=types, **fields)(function)
+
+    def new(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+        return op(input, out=out)
+
+    def in_place(input: Tensor) -> Tensor:
+        return op.in_place(input)
+
+    return _pair(name, new, in_place)
+
+
+def binary(
+    name: str,
+    function: Any,
+    types: Rule,
+    formulas: Sequence[Callable[..., Any]] = (),
+    overloads: Overloads = TENSORS,
+    **fields: Any,
+) -> tuple[Binary, BinaryInPlace]:
+    """Register an op of `self` and `other`, and give its public functions."""
+    fields = {"casts_to_out": True, "derivatives": partials(*formulas) if formulas else None, **fields}
+    op = entry(name, ("self", "other"), types=types, overloads=overloads, **fields)(function)
+
+    def new(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+        return op(input, other, out=out)
+
+    def in_place(input: Tensor, other: Operand) -> Tensor:
+        return op.in_place(input, other)
+
+    return _pair(name, new, in_place)

@@ -1,0 +1,170 @@
+"""Runs a formula: as one kernel, or op by op where it must itself be differentiated or compiled.
+
+Either way it computes in fp32 or fp64, and rounds once.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops import dtypes
+from triton_ops.iterator import Ints, Layout
+from triton_ops.kernels.pointwise import plan as pointwise_plan
+from triton_ops.kernels.pointwise.expression import Expression
+from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library.checks import common_device
+from triton_ops.library.dtensor.rule import ShardingRule
+from triton_ops.library.function import OpFunction
+from triton_ops.library.op import Plan, spec_of
+from triton_ops.library.register import REGISTERED
+from triton_ops.ops.pointwise.base.arguments import slot_for
+from triton_ops.ops.pointwise.base.formulas import as_tensor
+from triton_ops.ops.pointwise.base.op import PointwiseOp, broadcast, follow_operands
+from triton_ops.ops.pointwise.base.promotion import predicate
+from triton_ops.ops.pointwise.gradient import trace
+from triton_ops.runtime.launch import TRITON_TYPES
+
+_SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
+_ONLY_PICKS = re.compile(r"((neg|where)\(\S+\) ?)+")
+
+
+def _steps(
+    text: str, tensors: int, numbers: int
+) -> Iterator[tuple[OpFunction, PointwiseOp, tuple[int, ...]]]:
+    for name, picks in trace.parse(text, tensors, numbers):
+        op_function = REGISTERED.get(name)
+        if (
+            not op_function
+            or not isinstance(op_function.op, PointwiseOp)
+            or len(op_function.op.operands) != len(picks)
+        ):
+            raise ValueError(f"there is no pointwise op {name!r} of {len(picks)} operand(s)")
+        yield op_function, op_function.op, picks
+
+
+def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else REGISTERED["_to_copy"](x, dtype=dtype)
+
+
+def _op_by_op(tensors: Sequence[Tensor], numbers: Sequence[Any], text: str) -> Tensor:
+    result, device = dtypes.result_type(tensors), common_device(tuple(tensors), ())
+    wide, values = dtypes.compute_type(result), [*tensors, *numbers]
+
+    @functools.cache
+    def widened(pick: int) -> Any:
+        x = values[pick]
+        return convert(x.to(device), wide) if isinstance(x, Tensor) and x.dtype != torch.bool else x
+
+    for op_function, op, picks in _steps(text, len(tensors), len(numbers)):
+        operands = [values[pick] if op.types is predicate else widened(pick) for pick in picks]
+        if not op_function.pick("new", operands) or not any(isinstance(x, Tensor) for x in operands):
+            operands = [as_tensor(x, wide, device) for x in operands]
+        values.append(op_function(*operands))
+    return convert(values[-1], result)
+
+
+class _Fused(Op):
+    def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        tensors = values[:-2]
+        if not tensors or dtypes.is_integral(result := dtypes.result_type(tensors)):
+            raise RuntimeError("expected a floating point tensor")
+        shape = broadcast(tensors)
+        return (Output(Layout(shape, follow_operands(shape, *tensors)), result, common_device(tensors, ())),)
+
+    def sharding_rule(self, values: Values) -> ShardingRule:
+        return ShardingRule(broadcast(values[:-2]))
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        (*tensors, numbers, text), (target,) = values, targets
+        wide = dtypes.compute_type(target.dtype)
+        real, truth = (torch.empty(1, dtype=dtype, device="meta") for dtype in (wide, torch.bool))
+        parsed = list(_steps(text, len(tensors), len(numbers)))
+        # The program's inputs are the defaults of the steps' "Scalar" params, the tensors, and the numbers.
+        defaults = sorted({default for _, op, _ in parsed for default in _scalar_defaults(op)})
+        samples = [*defaults, *tensors, *map(float, numbers)]
+        specs, encoders = zip(*(slot_for(x, wide, target.device) for x in samples))
+
+        steps = []
+        for _, op, picks in parsed:
+            places = [len(defaults) + pick for pick in picks]
+            operands = [samples[place] for place in places]
+            if op.types is not predicate:
+                operands = [truth if dtypes.dtype_of(x) == torch.bool else real for x in operands]
+            params = {param.name: param.default for param in op.params}
+            types = op.types(*operands, **params)
+            places += map(defaults.index, _scalar_defaults(op))
+            steps.append(op.step(places, types, params, target.dtype in dtypes.HALVES))
+            samples.append(truth if types.result == torch.bool else real)
+        expression = Expression(tuple(steps), (len(samples) - 1,), (TRITON_TYPES[target.dtype],))
+
+        encode = iter(encoders)
+        words = [f(default) for default, f in zip(defaults, encode)]
+        slots: list[tuple[int, Callable[..., Any]]] = [(0, lambda _, word=word: word) for word in words]
+        slots += zip(range(len(tensors)), encode)
+        slots += [(len(tensors), lambda numbers, k=k, f=f: f(numbers[k])) for k, f in enumerate(encode)]
+        return Plan(pointwise_plan.plan(expression, [spec_of(target), *specs]), slots)
+
+
+def _scalar_defaults(op: Op) -> list[Any]:
+    return [param.default for param in op.params if param.type == "Scalar"]
+
+
+_derivative = (
+    register(
+        _Fused(
+            name="_derivative",
+            operands=("tensors",),
+            takes_list=True,
+            params=(
+                Param("numbers", "Scalar[]", keyword_only=False),
+                Param("steps", "str", keyword_only=False),
+            ),
+            reference=lambda *tensors, numbers, steps: _op_by_op(tensors, numbers, steps),
+            composed=lambda *values: _op_by_op(values[:-2], *values[-2:]),
+            decompose_when_compiled=True,
+            follows_strides=True,
+        )
+    )
+    .overloads[0]
+    .handle
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def cached_trace(formula: Callable[..., Any], arguments: Values, _: str, first: Ints = ()) -> trace.Trace:
+    """The third argument, their repr, tells -0.0 from 0.0."""
+    return trace.trace(formula, arguments, first)
+
+
+def fused(formula: Callable[..., Any]) -> Callable[..., Tensor]:
+    """A formula as a function of tensors and numbers. The first argument is a tensor.
+
+    With `unrounded`, a result that takes arithmetic stays in the type of the computation.
+    """
+
+    @functools.wraps(formula)
+    def run(*arguments: Any, unrounded: bool = False) -> Tensor:
+        kinds = tuple(trace.TENSOR if isinstance(x, Tensor) else x for x in arguments)
+        symbolic = any(isinstance(x, _SYMBOLIC) for x in kinds)
+        text, positions, numbers, result = (
+            trace.trace(formula, kinds) if symbolic else cached_trace(formula, kinds, repr(kinds))
+        )
+        if not text:
+            return torch.zeros_like(arguments[0]) if result is None else arguments[result]
+        tensors = [arguments[position] for position in positions]
+        if unrounded and not _ONLY_PICKS.fullmatch(
+            text
+        ):  # no step reads this one, but it counts in promotion
+            tensors.append(arguments[0].new_empty(1, dtype=dtypes.compute_type(arguments[0].dtype)))
+        elif " " not in text:  # one op rounds once anyway
+            ((name, picks),) = trace.parse(text, len(tensors), len(numbers))
+            operands = [(*tensors, *numbers)[pick] for pick in picks]
+            if REGISTERED[name].pick("new", operands):
+                return REGISTERED[name](*operands)
+        return (_op_by_op if symbolic else _derivative)(tensors, numbers, text)
+
+    return run

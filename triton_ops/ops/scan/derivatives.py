@@ -1,0 +1,118 @@
+"""First derivatives of scans as ops of two passes, between which nothing is rounded to the range of a float.
+
+These ops have no derivatives. Where higher ones may be asked for, a composition of ops that do stands in.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from triton_ops import _compat, dtypes
+from triton_ops._compat import jit
+from triton_ops.kernels.scan import plan as scan_plan
+from triton_ops.kernels.scan.monoids import Monoid
+from triton_ops.library import Output, Param, Values, register
+from triton_ops.library.function import OpFunction
+from triton_ops.library.op import Plan, common_shape, contiguous_layout
+from triton_ops.ops.pointwise.base.declare import diagonal, entry
+from triton_ops.ops.scan.base import DIM, ScanOp, float_result
+from triton_ops.runtime.launch import OperandSpec, Stages, pass_tensor, sm_count
+
+
+def is_last_derivative(*operands: Tensor) -> bool:
+    """Whether nothing can differentiate what is made of these, so that ops without derivatives will do."""
+    if _compat.transforms_active() or (torch.is_grad_enabled() and _compat.any_requires_grad(*operands)):
+        return False
+    return not (_compat.forward_ad_possible() and any(map(_compat.has_tangent, operands)))
+
+
+@entry(
+    reference=lambda self, stand_in: torch.where(stand_in.new_ones((), dtype=torch.bool), self, stand_in),
+    name="_with_derivatives_of",
+    operands=("self", "stand_in"),
+    derivatives=diagonal(None, lambda g: g),
+    decompose_when_compiled=False,
+)
+@jit
+def with_derivatives_of(x: tl.tensor, stand_in: tl.tensor) -> tl.tensor:
+    """x, for which `stand_in` is the same function, but one that can be differentiated."""
+    return x
+
+
+def differentiable(
+    exact: OpFunction, stand_in: Callable[[], Tensor], *operands: Tensor, **params: Any
+) -> Tensor:
+    """Calls an op that has no derivatives."""
+    if is_last_derivative(*operands):
+        return exact(*operands, **params)
+    return with_derivatives_of(exact(*(x.detach() for x in operands), **params), stand_in())
+
+
+@dataclass(eq=False, kw_only=True)
+class TwoPassOp(ScanOp):
+    """The first pass scans the `primals`, which are the leading operands, into two temporaries.
+
+    The second, `monoid`, reads the first operand, one temporary, the incoming derivative, the other
+    temporary, and any further operands.
+    """
+
+    primals: int = 1
+    first_monoid: Callable[[torch.dtype], Monoid]
+    extended: bool = True
+    """Whether the first pass is exclusive, and stores extended numbers. If not, peaks and totals."""
+    transposed: bool = False
+    """Whether the second pass goes against the first."""
+    exclusive_monoid: Callable[[torch.dtype], Monoid] | None = None
+    """For an exclusive scan's derivative, where an inclusive one's second pass is exclusive already."""
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        operands, params = self.split(values)
+        shape, dtype = common_shape(operands), self.result_type(*operands)
+        wide, reverse, exclusive = (
+            dtypes.compute_type(dtype),
+            params["reverse"],
+            params.get("exclusive", False),
+        )
+        types = (wide, torch.int32) if self.extended else (operands[0].dtype, wide)
+        specs = self.specs(values, targets)
+        inputs, held = range(len(targets), len(specs)), (len(specs), len(specs) + 1)
+        specs += [OperandSpec(contiguous_layout(shape), each, each, True) for each in types]
+
+        def stage(scan: scan_plan.Scan, *picks: int) -> Any:
+            return scan_plan.plan(scan, [specs[i] for i in picks], sm_count(targets[0].device)), picks
+
+        dims = self.scanned_dims(values)
+        first = scan_plan.Scan(self.first_monoid(dtype), dims, reverse, exclusive or self.extended, 2)
+        monoid = (self.exclusive_monoid if exclusive else None) or self.monoid
+        second = scan_plan.Scan(
+            monoid(dtype), dims, reverse != self.transposed, exclusive or self.exclusive, len(targets)
+        )
+        incoming, *further = inputs[self.primals :]
+        steps = (
+            stage(first, *held, *inputs[: self.primals]),
+            stage(second, *range(len(targets)), inputs[0], held[0], incoming, held[1], *further),
+        )
+        stages = Stages(steps, tuple((math.prod(shape), each) for each in types), steps[1][0].path)
+        return Plan(stages, [(position, pass_tensor) for position in range(len(operands))])
+
+
+def two_passes(
+    name: str, formula: Callable[..., Any], options: Sequence[Param], outputs: Sequence[str], **fields: Any
+) -> OpFunction:
+    """Register a `TwoPassOp`. Each output has a param for its dtype."""
+    types = tuple(f"{output}_dtype" for output in outputs)
+    op = TwoPassOp(
+        name=name,
+        reference=formula,
+        params=(DIM, *options, *(Param(each, "ScalarType?", None) for each in types)),
+        outputs=tuple(outputs),
+        output_types=types,
+        result_type=float_result,
+        **fields,
+    )
+    return register(op)

@@ -1,0 +1,207 @@
+"""linear_recurrence, and the form with options from which other scans' derivatives are built."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from triton_ops import _compat, dtypes
+from triton_ops._compat import jit
+from triton_ops.dtypes import Operand
+from triton_ops.kernels.scan.linear_recurrence import Recurrence, recurrence
+from triton_ops.library import Param, register
+from triton_ops.library.derivatives import Derivatives, Saved, Tensors
+from triton_ops.library.function import OpFunction, as_number
+from triton_ops.ops.pointwise.arithmetic import add, mul
+from triton_ops.ops.pointwise.base.declare import diagonal, entry
+from triton_ops.ops.pointwise.copy import to
+from triton_ops.ops.scan import formulas, reference as references
+from triton_ops.ops.scan.base import DIM, OPTIONS, ScanOp, float_result
+from triton_ops.ops.scan.derivatives import (
+    differentiable,
+    is_last_derivative,
+    two_passes,
+    with_derivatives_of,
+)
+
+
+@jit
+def times_absorbing(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """0 where either factor is 0, even if the other has overflowed."""
+    return tl.where((a == 0) | (b == 0), 0, a * b)
+
+
+mul_absorbing = entry(
+    reference=references.times_absorbing,
+    name="_mul_absorbing",
+    operands=("self", "other"),
+    derivatives=diagonal(lambda g, other: mul(g, other), lambda g, self: mul(g, self)),
+)(times_absorbing)
+
+
+def recur(a: Tensor, b: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
+    return _recurrence(a, b, dim=dim, reverse=reverse, exclusive=exclusive)
+
+
+def adjoint(g: Tensor, a: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
+    """The gradient of b. Each element of g reaches back through the gains from its own position on."""
+    g = to(g, dtypes.compute_type(g.dtype))  # a half would lose precision and range between the steps
+    if exclusive:
+        return recur(a, g, dim, not reverse, True)
+    return add(g, recur(a, mul_absorbing(a, g), dim, not reverse, True))
+
+
+def adjoint_op(name: str, *outputs: str) -> OpFunction:
+    """`adjoint` of an inclusive scan, in one pass. `reverse` is the direction of that pass."""
+    types, both = tuple(f"{output}_dtype" for output in outputs), len(outputs) == 2
+    op = ScanOp(
+        name=name,
+        monoid=partial(recurrence, options=Recurrence(adjoint=True, both=both)),
+        reference=partial(references.adjoint, both=both),
+        formula=None if both else formulas.scaled_adjoint,
+        operands=("a", "factor", "g"),
+        params=(DIM, OPTIONS[0], *(Param(each, "ScalarType?", None) for each in types)),
+        outputs=outputs,
+        output_types=types,
+        exclusive=True,
+        result_type=float_result,
+    )
+    return register(op)
+
+
+_scaled_adjoint = adjoint_op("_scaled_adjoint_recurrence", "scaled")
+
+_gradients = two_passes(
+    "_recurrence_gradients",
+    formulas.recurrence_gradients,
+    OPTIONS[:1],
+    ("of_a", "of_b"),
+    operands=("a", "b", "g"),
+    primals=2,
+    first_monoid=partial(recurrence, options=Recurrence(stored=True)),
+    monoid=partial(recurrence, options=Recurrence(adjoint=True, both=True)),
+    transposed=True,
+    exclusive=True,
+)
+
+_tangent = two_passes(
+    "_recurrence_tangent",
+    formulas.recurrence_tangent,
+    OPTIONS[:1],
+    ("out",),
+    operands=("a", "b", "of_a", "of_b"),
+    primals=2,
+    first_monoid=partial(recurrence, options=Recurrence(stored=True)),
+    monoid=partial(recurrence, options=Recurrence(tangent=True), quick=False),
+)
+
+
+def _gradient_type(shape: torch.Size, g: Tensor) -> torch.dtype:
+    """The gradient of a broadcast operand has yet to be summed, and is rounded after that."""
+    is_whole = _compat.known_true(math.prod(shape) == g.numel()) and len(shape) == g.ndim
+    return g.dtype if is_whole else dtypes.compute_type(g.dtype)
+
+
+@dataclass
+class _Derivatives(Derivatives):
+    """Both gradients share the adjoint."""
+
+    options: tuple[str, ...]
+
+    def needs(self, operand: int, forward: bool) -> Sequence[str]:
+        return "a", *["b"] * (operand == 0), "shapes", "dim", *self.options
+
+    def _settings(self, saved: Saved) -> tuple[int | None, bool, bool]:
+        return saved["dim"], saved.get("reverse", False), saved.get("exclusive", False)
+
+    def _states_before(self, saved: Saved) -> Tensor:
+        return recur(saved["a"], saved["b"], *self._settings(saved)[:2], True)
+
+    def _composed(self, g: Tensor, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        of_b = adjoint(g, saved["a"], *self._settings(saved))
+        return mul(of_b, self._states_before(saved)) if wanted[0] else None, of_b
+
+    def _fused(self, g: Tensor, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        g, a, (dim, reverse, _) = g.detach(), saved["a"].detach(), self._settings(saved)
+        a_type, b_type = (_gradient_type(shape, g) for shape in saved["shapes"])
+        if not wanted[0]:
+            return None, _scaled_adjoint(
+                a, g.new_ones(()), g, dim=dim, reverse=not reverse, scaled_dtype=b_type
+            )
+        both: Tensors = _gradients(
+            a, saved["b"].detach(), g, dim=dim, reverse=reverse, of_a_dtype=a_type, of_b_dtype=b_type
+        )
+        return both
+
+    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        (g,) = gradients
+        assert g is not None
+        if saved.get("exclusive"):  # only within higher derivatives
+            return self._composed(g, saved, wanted)
+        if is_last_derivative(g, *(saved[name] for name in ("a", "b") if name in saved)):
+            return self._fused(g, saved, wanted)
+        pairs = zip(self._fused(g, saved, wanted), self._composed(g, saved, wanted))
+        return [None if exact is None else with_derivatives_of(exact, stand_in) for exact, stand_in in pairs]
+
+    def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
+        (of_a, of_b), a, (dim, reverse, exclusive) = tangents, saved["a"], self._settings(saved)
+        if of_a is None:
+            return [None if of_b is None else recur(a, of_b, dim, reverse, exclusive)]
+
+        def composed() -> Tensor:
+            share = recur(a, mul(of_a, self._states_before(saved)), dim, reverse, exclusive)
+            return share if of_b is None else add(share, recur(a, of_b, dim, reverse, exclusive))
+
+        if exclusive:
+            return [composed()]
+        operands = a, saved["b"], of_a, of_a.new_zeros(()) if of_b is None else of_b
+        return [differentiable(_tangent, composed, *operands, dim=dim, reverse=reverse)]
+
+
+_recurrence = register(
+    ScanOp(
+        name="_recurrence",
+        monoid=partial(recurrence, options=Recurrence()),
+        formula=formulas.recurrence,
+        reference=partial(references.recurrence, zero_absorbs=True),
+        operands=("a", "b"),
+        params=(DIM, *OPTIONS),
+        result_type=float_result,
+        derivatives=_Derivatives(("reverse", "exclusive")),
+    )
+)
+
+_linear_recurrence = register(
+    ScanOp(
+        name="linear_recurrence",
+        monoid=partial(recurrence, options=Recurrence(absorbs=False)),
+        formula=formulas.linear_recurrence,
+        reference=references.recurrence,
+        operands=("a", "b"),
+        params=(Param("dim", "int", keyword_only=False),),
+        result_type=float_result,
+        derivatives=_Derivatives(()),
+    )
+)
+
+
+def _beside(name: str, operand: Operand, other: Tensor) -> Tensor:
+    """A number, or a 0-dim tensor on the CPU, as a tensor on the other operand's device."""
+    if isinstance(operand, Tensor):
+        return operand.to(other.device) if operand.is_cpu and not operand.ndim else operand
+    number = as_number("linear_recurrence", name, operand)
+    dtype = dtypes.result_type((other, number))
+    return other.new_full((), number, dtype=dtypes.compute_type(dtype) if other.ndim else dtype)
+
+
+def linear_recurrence(a: Operand, b: Operand, dim: int) -> Tensor:
+    """``h[t] = a[t] * h[t - 1] + b[t]`` along `dim`, from h = 0. Operands may broadcast or be numbers."""
+    if isinstance(b, Tensor):
+        a = _beside("a", a, b)
+    if isinstance(a, Tensor):
+        b = _beside("b", b, a)
+    return _linear_recurrence(a, b, dim=dim)

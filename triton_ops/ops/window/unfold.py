@@ -1,0 +1,168 @@
+"""unfold and fold, each the other's gradient."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from triton_ops import _compat, dtypes
+from triton_ops.kernels.window import unfold as unfold_kernels
+from triton_ops.kernels.window.unfold import Side
+from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.dtensor.rule import ShardingRule
+from triton_ops.library.op import Plan, contiguous_layout, spec_of
+from triton_ops.ops.indexing import formulas
+from triton_ops.runtime.launch import pass_tensor
+
+Pair = int | Sequence[int]
+
+_GEOMETRY = (
+    Param("kernel_size", "int[2]", keyword_only=False),
+    Param("dilation", "int[2]", 1, keyword_only=False),
+    Param("padding", "int[2]", 0, keyword_only=False),
+    Param("stride", "int[2]", 1, keyword_only=False),
+)
+
+
+def _pair(name: str, value: Any) -> Sequence[int]:
+    value = value.tolist() if isinstance(value, (Tensor, np.ndarray)) else value
+    pair = value if isinstance(value, (list, tuple)) else (value, value)
+    if len(pair) != 2:
+        raise RuntimeError(f"It is expected {name} equals to 2, but got size {len(pair)}")
+    return pair
+
+
+def _sides(sizes: Sequence[int], params: dict[str, Any]) -> tuple[Side, Side]:
+    geometry = [_pair(param.name, params[param.name]) for param in _GEOMETRY]
+    for param, pair in zip(_GEOMETRY, geometry):
+        if min(pair) < (least := int(param.name != "padding")):
+            raise RuntimeError(f"{param.name} should be at least {least}, but got {list(pair)}")
+    height, width = (
+        Side(
+            size, taps, dilation, padding, step, (size + 2 * padding - dilation * (taps - 1) - 1) // step + 1
+        )
+        for size, taps, dilation, padding, step in zip(sizes, *geometry)
+    )
+    if any(
+        _compat.known_true(side.windows < 1) or _compat.known_true(side.size < 1) for side in (height, width)
+    ):
+        described = ", ".join(f"{param.name}={list(pair)}" for param, pair in zip(_GEOMETRY, geometry))
+        raise RuntimeError(f"no sliding block fits an image of size {list(sizes)} with {described}")
+    return height, width
+
+
+@dataclass(eq=False, kw_only=True)
+class _Windows(Op):
+    folds: bool
+
+    def _geometry(self, values: Values) -> tuple[Side, Side]:
+        (x,), params = self.split(values)
+        return _sides(_pair("output_size", params["output_size"]) if self.folds else x.shape[-2:], params)
+
+    def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        x, rank = values[0], 2 if self.folds else 3
+        if x.ndim not in (rank, rank + 1) or any(_compat.known_true(size == 0) for size in x.shape[-rank:]):
+            raise RuntimeError(
+                f"Expected a {rank}D or {rank + 1}D (batch mode) tensor with at most an empty batch, "
+                f"but got {list(x.shape)}"
+            )
+        if x.dtype in dtypes.INTEGERS:
+            raise NotImplementedError(f"not implemented for {dtypes.short_name(x.dtype)}")
+        height, width = self._geometry(values)
+        taps, count, channels = height.taps * width.taps, height.windows * width.windows, x.shape[-rank]
+        if not self.folds:
+            return (Output(contiguous_layout((*x.shape[:-3], channels * taps, count)), x.dtype, x.device),)
+        if _compat.known_true(channels % taps != 0):
+            raise RuntimeError(
+                f"Expected the input's {channels} rows to be divisible by the kernel's {taps} elements"
+            )
+        if _compat.known_true(x.shape[-1] != count):
+            raise RuntimeError(
+                f"Expected {count} sliding blocks for this geometry, but the input has {x.shape[-1]}"
+            )
+        shape = (*x.shape[:-2], channels // taps, height.size, width.size)
+        return (Output(contiguous_layout(shape), x.dtype, x.device),)
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        image, columns = (targets[0], values[0]) if self.folds else (values[0], targets[0])
+        specs = spec_of(image, least_rank=4), spec_of(columns, least_rank=3)
+        return Plan(unfold_kernels.plan(*specs, self._geometry(values), folds=self.folds), [(0, pass_tensor)])
+
+    def sharding_rule(self, values: Values) -> ShardingRule:
+        x, rank = values[0], 3 if self.folds else 4
+        if x.ndim != rank:  # there is no batch
+            return ShardingRule()
+        return ShardingRule(x.shape, range(1, rank), [[0, *[None] * (3 if self.folds else 2)]])
+
+    def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
+        x = values[0].movedim(batch_dims[0], 0)
+        return (x.flatten(0, -3 if self.folds else -4), *values[1:])
+
+
+def _unfolded(x: Tensor, kernel_size: Pair, dilation: Pair, padding: Pair, stride: Pair) -> Tensor:
+    return unfold(x, kernel_size, dilation, padding, stride)
+
+
+def _folded(
+    x: Tensor, output_size: Pair, kernel_size: Pair, dilation: Pair, padding: Pair, stride: Pair
+) -> Tensor:
+    return fold(x, output_size, kernel_size, dilation, padding, stride)
+
+
+def _unfold_grad(
+    g: Tensor, shape: torch.Size, kernel_size: Pair, dilation: Pair, padding: Pair, stride: Pair
+) -> Tensor:
+    return fold(g, shape[-2:], kernel_size, dilation, padding, stride)
+
+
+_unfold = register(
+    _Windows(
+        name="unfold",
+        folds=False,
+        operands=("self",),
+        params=_GEOMETRY,
+        reference=torch.nn.functional.unfold,
+        derivatives=PerOperand([_unfold_grad], [_unfolded]),
+    )
+)
+_fold = register(
+    _Windows(
+        name="fold",
+        folds=True,
+        operands=("self",),
+        params=(Param("output_size", "SymInt[2]", keyword_only=False), *_GEOMETRY),
+        reference=torch.nn.functional.fold,
+        formula=formulas.fold,
+        derivatives=PerOperand([_unfolded], [_folded]),
+    )
+)
+
+
+def _pairs(**given: Pair) -> dict[str, Sequence[int]]:
+    return {name: _pair(name, value) for name, value in given.items()}
+
+
+def unfold(
+    input: Tensor, kernel_size: Pair, dilation: Pair = 1, padding: Pair = 0, stride: Pair = 1
+) -> Tensor:
+    """The sliding blocks of images as columns, as `torch.nn.functional.unfold`."""
+    return _unfold(
+        input, **_pairs(kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
+    )
+
+
+def fold(
+    input: Tensor,
+    output_size: Pair,
+    kernel_size: Pair,
+    dilation: Pair = 1,
+    padding: Pair = 0,
+    stride: Pair = 1,
+) -> Tensor:
+    """Sums sliding blocks into images, as `torch.nn.functional.fold`."""
+    geometry = _pairs(kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
+    return _fold(input, **_pairs(output_size=output_size), **geometry)

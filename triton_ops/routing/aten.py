@@ -1,0 +1,100 @@
+"""Which of our ops does the work of each aten overload, and with what arguments."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops import _compat
+from triton_ops.library.function import OpFunction
+from triton_ops.library.op import REQUIRED, Op, Values
+from triton_ops.library.overloads import Bound, Form
+from triton_ops.library.register import REGISTERED
+from triton_ops.routing.adapters import Adapter, Named, adapters, unchanged
+
+_FALSE_FRIENDS = ("unfold",)  # aten's is a view
+
+
+@dataclass(frozen=True, eq=False)
+class AtenMapping:
+    aten: Any
+    op_function: OpFunction
+    form: Form
+    adapt: Adapter
+
+    @property
+    def op(self) -> Op:
+        return self.op_function.op
+
+    def translate(self, args: Values, kwargs: Mapping[str, Any]) -> Bound | str:
+        """Our call for these arguments of aten's, or why there is none."""
+        given, outs = by_name(self.aten, args, kwargs)
+        named = self.adapt(given)
+        if isinstance(named, str):
+            return named
+        operands = list(map(named.get, self.op.operands))
+        overload = self.op_function.pick(self.form, operands)
+        if not overload or not any(isinstance(x, (Tensor, list, tuple)) for x in operands):
+            return "no form with numbers in these places"
+        for name, kind, *_ in self.op.params:
+            if kind == "float" and name in named:
+                named[name] = float(named[name])
+            elif kind.startswith("int[1]") and type(named.get(name)) is int:
+                named[name] = [named[name]]
+        return overload.bind_named(named, outs)
+
+
+def keep_wanted(results: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """aten gives None for a gradient that is not wanted, where we give an empty tensor."""
+    return tuple(x if flag else None for x, flag in zip(results, wanted))
+
+
+@functools.cache
+def _signature(op: Any) -> tuple[tuple[str, ...], Named, tuple[str, ...]]:
+    arguments = _compat.arguments_of(op)
+    defaults = {each.name: each.default for each in arguments if each.default is not REQUIRED}
+    return tuple(each.name for each in arguments), defaults, tuple(x.name for x in arguments if x.is_out)
+
+
+def by_name(op: Any, args: Values, kwargs: Mapping[str, Any]) -> tuple[Named, tuple[Tensor, ...]]:
+    """The arguments of a call of any overload, defaults included, and apart from them its `out=` tensors."""
+    names, defaults, outs = _signature(op)
+    named = {**defaults, **dict(zip(names, args)), **kwargs}
+    return named, tuple(map(named.pop, outs))
+
+
+def _takes_all(op: Op, arguments: tuple[_compat.Argument, ...]) -> bool:
+    names = {each.name for each in arguments if not each.is_out}
+    required = {*op.operands, *(param.name for param in op.params if param.default is REQUIRED)}
+    return required - set(op.optional) <= names <= set(op.argument_names)
+
+
+def _mappings_named(name: str, ours: str, adapt: Adapter) -> Iterator[AtenMapping]:
+    op_functions = [op_function for key, op_function in REGISTERED.items() if key.split(".")[0] == ours]
+    for each in (name, name + "_"):
+        packet, in_place = getattr(torch.ops.aten, each, None), each.endswith("_") and "__" not in each
+        for aten in _compat.dispatched_overloads(packet) if packet else ():
+            arguments = _compat.arguments_of(aten)
+            form: Form = "in_place" if in_place else "out" if any(x.is_out for x in arguments) else "new"
+            if any(x.name == "dim" and "str" in x.type for x in arguments):  # named dims
+                continue
+            for op_function in op_functions:
+                has_form = any(overload.form == form for overload in op_function.overloads)
+                if has_form and (adapt is not unchanged or _takes_all(op_function.op, arguments)):
+                    yield AtenMapping(aten, op_function, form, adapt)
+
+
+@functools.cache
+def aten_mappings() -> Mapping[str, AtenMapping]:
+    """By names such as "aten.mul.Tensor". Those of aten's arguments that we share have our names."""
+    public = (name for name in REGISTERED if name.isidentifier() and not name.startswith("_"))
+    table = {name: (name, unchanged) for name in public if name not in _FALSE_FRIENDS}
+    entries = table | adapters()
+    return {
+        str(mapping.aten): mapping
+        for name, entry in entries.items()
+        for mapping in _mappings_named(name, *entry)
+    }

@@ -1,0 +1,1 @@
+"""`check`, `bench` and `info`."""

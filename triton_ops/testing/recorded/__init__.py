@@ -1,0 +1,1 @@
+"""Recorded calls: their file, and their replay."""

@@ -1,0 +1,95 @@
+"""Records the calls that reach the dispatcher."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from triton_ops import _compat
+from triton_ops.testing import destinations
+from triton_ops.testing.recorded import files
+from triton_ops.testing.recorded.calls import Call, describe, devices_in, map_specs
+
+
+def _on_the_cpu(call: Call) -> Call:
+    args, kwargs = map_specs(lambda spec: replace(spec, device="cpu"), (call.args, call.kwargs))
+    return replace(call, args=args, kwargs=kwargs)
+
+
+class Recorder(_compat.TorchDispatchMode):
+    """Counts distinct calls, in the order of their first appearance."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self._source = source
+        self._first: dict[tuple[str, bool], Call] = {}  # also by whether it ran on the CPU
+        self._counts: dict[tuple[str, bool], int] = {}
+        self.saw_meta = False
+        self._counting = threading.Lock()  # autograd has a thread for each device
+
+    @property
+    def calls(self) -> list[Call]:
+        has_gpu = not all(on_cpu for _, on_cpu in self._first)
+        marked = {key: _on_the_cpu(call) if has_gpu and key[1] else call for key, call in self._first.items()}
+        return [replace(call, count=self._counts[key]) for key, call in marked.items()]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not _compat.is_op(func):
+            return func(*args, **kwargs)
+        if any(kind is not Tensor for kind in types):  # its calls on plain tensors come back here
+            return NotImplemented
+        if _compat.is_composite(func):  # under inference_mode these arrive whole
+            with self:
+                return _compat.call_composite(func, args, kwargs)
+        call = describe(func, args, kwargs)  # first: the op may resize an argument
+        result = func(*args, **kwargs)
+        if "meta" in (devices := devices_in((args, kwargs))):
+            self.saw_meta = True
+            return result
+        key = repr(call), devices <= {"cpu"}  # equality would take 1 for 1.0, and no NaN for another
+        with self._counting:
+            if key not in self._first:
+                phase = "bwd" if _compat.in_backward() else "fwd"
+                self._first[key] = replace(call, source=f"{self._source}/{phase}")
+            self._counts[key] = self._counts.get(key, 0) + 1
+        return result
+
+
+def _why_empty(recorder: Recorder) -> str:
+    if recorder.saw_meta:
+        return "Its calls were on meta tensors, which are left out: give the model real ones."
+    return (
+        "Most likely the model ran in another thread or process: enter the block where the model runs. "
+        "A replay of a CUDA graph makes no calls either."
+    )
+
+
+@contextlib.contextmanager
+def record(path: files.PathLike, *, source: str | None = None) -> Iterator[None]:
+    """Write each distinct call in the block, to aten or to us, as a line of JSON with its count.
+
+    Backward passes are included, and no tensor data. The file is replaced when the block ends without an
+    exception. If the block made no call, the file stays, and that is a RuntimeError. `source` names the model
+    in each line; the default is the file's name.
+    """
+    destinations.check_writable(path)
+    path = Path(path).absolute()  # the block may change directory
+    with Recorder(path.stem if source is None else str(source)) as recorder:
+        yield
+    if not (lines := [call.to_json() + "\n" for call in recorder.calls]):
+        raise RuntimeError(f"record saw no call, and left {path} as it was. {_why_empty(recorder)}")
+    destinations.write(path, text := "".join(lines))
+    if len(lines) > files.MOST_CALLS or len(text) > files.MOST_BYTES:
+        warnings.warn(
+            f"{path} has {len(lines):,} calls in {len(text) >> 20} MB, more than `check` reads at once. "
+            "Split it, or record fewer steps.",
+            stacklevel=3,
+        )
