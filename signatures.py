@@ -40,7 +40,14 @@ def stub() -> str:
         textwrap.fill(", ".join(f'"{name}"' for name in triton_ops.__all__), 100), "    "
     )
     public = f"__all__ = [\n{listed},\n]\n"
-    return "\n".join([_HEAD + "".join(sorted(imports)), public, *map(_definition, made, made.values())])
+    return "\n".join(
+        [
+            _HEAD + "".join(sorted(imports)),
+            "__version__: str\n",
+            public,
+            *map(_definition, made, made.values()),
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ from torch import Tensor
 
 import triton_ops
 from perf.cases import random_calls
-from triton_ops import _compat, kernels
+from triton_ops import kernels
+from triton_ops._compat.dispatcher import tree_map_only
 from triton_ops.iterator import Layout
 from triton_ops.runtime import launch
 from triton_ops.testing.compare import tensors_in
@@ -39,7 +40,7 @@ def _without_margins(x: Tensor) -> Tensor:
 
 def _random(case: random_calls.Case) -> object:
     replay = Replay(case.call)
-    args = _compat.tree_map_only(Tensor, _without_margins, replay.made(replay.named, 0, "plain")[0])
+    args = tree_map_only(Tensor, _without_margins, replay.made(replay.named, 0, "plain")[0])
     return _both_passes(replay.functions[0], *args, backward=case.backward)
 
 

@@ -20,8 +20,8 @@ from torch import Tensor
 from perf import device, render
 from perf.cases import random_calls
 from perf.cases.random_calls import Case, layout_bytes, name_of
-from triton_ops import _compat
 from triton_ops.library.op import layout_of
+from triton_ops.runtime import launch
 from triton_ops.testing.compare import tensors_in
 from triton_ops.testing.gate import Trial
 from triton_ops.testing.layouts import DEVICE, GUARD
@@ -79,7 +79,7 @@ def _is_scaled(case: Case) -> bool:
 
 def _fill_caches(case: Case) -> None:
     """In a process of its own, which builds kernels but launches none: the tensors hold no valid indices."""
-    _compat.launcher = lambda *_: lambda *_: None
+    launch.launcher = lambda *_: lambda *_: None
     for call in (case.call, case.larger)[: 1 + _is_scaled(case)]:
         with contextlib.suppress(
             Exception

@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
 import triton_ops
-from triton_ops import _compat
+from triton_ops._compat import autograd, language
 
 settings.register_profile(
     "seeded",
@@ -26,13 +26,13 @@ gc.set_threshold(100_000)  # the interpreter makes millions of short-lived objec
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if _compat.INTERPRETING and (item.get_closest_marker("gpu") or item.get_closest_marker("big")):
+        if language.INTERPRETING and (item.get_closest_marker("gpu") or item.get_closest_marker("big")):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
 @pytest.fixture(autouse=True)
 def only_our_kernels(monkeypatch):
-    monkeypatch.setattr(_compat.autograd, "_traced_forward_ad", False)
+    monkeypatch.setattr(autograd, "_traced_forward_ad", False)
     torch.manual_seed(0)
     triton_ops.report(reset=True)
     with triton_ops.flags.override(
@@ -45,7 +45,7 @@ def only_our_kernels(monkeypatch):
 def free_memory():
     """The workers share one GPU."""
     yield
-    if not _compat.INTERPRETING and torch.cuda.memory_reserved() > 1 << 28:
+    if not language.INTERPRETING and torch.cuda.memory_reserved() > 1 << 28:
         torch.cuda.empty_cache()
 
 

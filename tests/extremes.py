@@ -13,7 +13,8 @@ import torch
 from helpers import DEVICE
 
 import triton_ops
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat import language
 from triton_ops.library import execute
 
 WHOLE = DEVICE == "cuda"
@@ -73,7 +74,7 @@ def pairs(*tables):
 @contextlib.contextmanager
 def _on_the_cpu():
     with pytest.MonkeyPatch.context() as patch, triton_ops.flags.override(allow_fallback=True):
-        patch.setattr(_compat, "INTERPRETING", False)
+        patch.setattr(language, "INTERPRETING", False)
         patch.setattr(execute, "_routines", {})
         yield
 

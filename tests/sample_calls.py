@@ -4,7 +4,8 @@ import re
 
 import torch
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.dispatcher import arguments_of
 from triton_ops.library.op import REQUIRED
 from triton_ops.library.register import OVERLOADS
 from triton_ops.routing.aten import aten_mappings
@@ -101,7 +102,7 @@ def _attempt(name, rng):
             chosen = rng.choice(BY_TYPE[kind])
         return tuple(chosen) if isinstance(chosen, list) else chosen
 
-    arguments = _compat.arguments_of(HANDLES[name])
+    arguments = arguments_of(HANDLES[name])
     args = tuple(value(each) for each in arguments if not each.keyword_only)
     keywords = [each for each in arguments if each.keyword_only and not each.is_out]
     kwargs = {each.name: value(each) for each in keywords if each.default is REQUIRED or rng.random() < 0.5}

@@ -3,7 +3,7 @@
 import torch
 from helpers import DEVICE, rand
 
-from triton_ops import _compat
+from triton_ops._compat.device import stall_device
 
 
 def assert_repeatable_under_stress(calls, rounds):
@@ -24,7 +24,7 @@ def assert_repeatable_under_stress(calls, rounds):
         for stream, job in zip(streams, jobs):
             with torch.cuda.stream(stream):
                 if turn % 50 == 0:  # lets work pile up, so that the streams really overlap
-                    _compat.stall_device(100_000_000)
+                    stall_device(100_000_000)
                 job()
     torch.cuda.synchronize()
     assert not wrong.any()

@@ -10,7 +10,8 @@ from helpers import ROOT, assert_same, run_python
 from launches import bf16, f32, launch_of, launches_of, meta
 
 import triton_ops
-from triton_ops import _compat
+from triton_ops._compat import language
+from triton_ops._compat.launching import SHUFFLES_BYTES_WRONGLY
 from triton_ops.library import execute
 from triton_ops.runtime import grid
 
@@ -154,7 +155,7 @@ def test_huge_grids_stay_within_hips_limit():
         assert programs <= columns * rows < 2**31 and dims == ["x", "y"]
 
 
-@pytest.mark.skipif(not _compat.INTERPRETING, reason="NVIDIA's kernels have a flat grid")
+@pytest.mark.skipif(not language.INTERPRETING, reason="NVIDIA's kernels have a flat grid")
 def test_a_grid_in_rows_does_each_programs_work_once(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(grid, "ROW_THREADS", 512)
@@ -277,4 +278,4 @@ launch_of("cummin", meta(2, 80000, 8, dtype=u8), dim=1).compile(GPUTarget("cuda"
 def test_a_kernel_that_triton_would_miscompile_is_refused():
     """With 3.6 this one stores element 1 of each segment in the place of element 2."""
     done = run_python("-c", ONE_WARP, TRITON_INTERPRET=None)
-    assert "may miscompile" in done.stderr if _compat.SHUFFLES_BYTES_WRONGLY else done.returncode == 0
+    assert "may miscompile" in done.stderr if SHUFFLES_BYTES_WRONGLY else done.returncode == 0

@@ -30,7 +30,7 @@ def test_a_wheel_built_from_the_sdist_runs_outside_the_checkout(tmp_path):
     shutil.copytree(
         ROOT / "triton_ops", tmp_path / "source/triton_ops", ignore=shutil.ignore_patterns("__pycache__")
     )
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path / "source")
     python("-m", "build", "--no-isolation", "--outdir", "dist", "source")
     shutil.unpack_archive(next(tmp_path.glob("dist/*.whl")), site := tmp_path / "site", "zip")
@@ -89,7 +89,7 @@ def test_an_editor_shows_the_signature_and_the_docstring(name, tmp_path_factory,
     assert shown.docstring(raw=True) == inspect.getdoc(function)
 
 
-LAYERS = "__main__ _public testing routing ops library kernels runtime overlap iterator reporting tables dtypes flags _compat".split()
+LAYERS = "__main__ testing routing ops library kernels runtime overlap iterator reporting tables dtypes flags _compat".split()
 
 
 def test_imports_point_down():

@@ -9,7 +9,8 @@ import torch
 from helpers import DEVICE, assert_same, rand, run_python
 
 import triton_ops
-from triton_ops import _compat, iterator
+from triton_ops import iterator
+from triton_ops._compat.device import stall_device
 from triton_ops.library import execute
 
 
@@ -73,7 +74,7 @@ def test_side_stream():
     triton_ops.add(x, 1)
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
-        _compat.stall_device(100_000_000)  # a launch on any other stream would overtake the fill
+        stall_device(100_000_000)  # a launch on any other stream would overtake the fill
         result = triton_ops.add(x.fill_(2), 1)
     side.synchronize()
     assert (result == 3).all()

@@ -3,21 +3,47 @@
 The public surface is `__all__` and the ops of the same names under `torch.ops.triton_ops`.
 """
 
-import gc as _gc
 from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
 
-from triton_ops import flags as flags
+from triton_ops import flags
+from triton_ops.ops.indexing.gather_scatter import *
+from triton_ops.ops.indexing.masked_select import *
+from triton_ops.ops.indexing.topk import *
+from triton_ops.ops.layout.cat import *
+from triton_ops.ops.layout.flip import *
+from triton_ops.ops.normalize.layer_norm import *
+from triton_ops.ops.normalize.softmax import *
+from triton_ops.ops.pointwise.activation import *
+from triton_ops.ops.pointwise.arithmetic import *
+from triton_ops.ops.pointwise.bitwise import *
+from triton_ops.ops.pointwise.clamp import *
+from triton_ops.ops.pointwise.comparison import *
+from triton_ops.ops.pointwise.copy import *
+from triton_ops.ops.pointwise.custom.api import pointwise
+from triton_ops.ops.pointwise.division import *
+from triton_ops.ops.pointwise.powers import *
+from triton_ops.ops.pointwise.prelu import *
+from triton_ops.ops.pointwise.rounding import *
+from triton_ops.ops.pointwise.trigonometry import *
+from triton_ops.ops.pointwise.where import *
+from triton_ops.ops.reduce.any_all import *
+from triton_ops.ops.reduce.logsumexp import *
+from triton_ops.ops.reduce.minmax import *
+from triton_ops.ops.reduce.prod import *
+from triton_ops.ops.reduce.sum import *
+from triton_ops.ops.reduce.total_norm import *
+from triton_ops.ops.reduce.vector_norm import *
+from triton_ops.ops.scan import retired as _retired
+from triton_ops.ops.scan.cummax import *
+from triton_ops.ops.scan.cumsum import *
+from triton_ops.ops.scan.linear_recurrence import *
+from triton_ops.ops.window.unfold import *
+from triton_ops.reporting import FallbackError, report
+from triton_ops.routing.api import disable, enable, enabled
+from triton_ops.routing.enable_for import enable_for
 
-# Registering makes no garbage, but enough objects for a collection over all of torch's: a fifth of our time.
-_was_collecting = _gc.isenabled()
-_gc.disable()
-try:
-    from triton_ops import _public
-    from triton_ops._public import *  # noqa: F403
-    from triton_ops.ops.scan import retired as _retired  # noqa: F401
-finally:
-    if _was_collecting:
-        _gc.enable()
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> object:
@@ -26,4 +52,5 @@ def __getattr__(name: str) -> object:
     return _import_module("triton_ops.testing")
 
 
-__all__ = sorted(["flags", "testing", *(name for name in vars(_public) if not name.startswith("_"))])
+_functions = [name for name, x in globals().items() if name[0] != "_" and not isinstance(x, _ModuleType)]
+__all__ = sorted(["flags", "testing", *_functions])

@@ -96,6 +96,8 @@ from triton_ops.routing.api import enable as enable
 from triton_ops.routing.api import enabled as enabled
 from triton_ops.routing.enable_for import enable_for as enable_for
 
+__version__: str
+
 __all__ = [
     "FallbackError", "abs", "abs_", "acos", "acos_", "acosh", "acosh_", "add", "add_", "addcdiv",
     "addcdiv_", "addcmul", "addcmul_", "all", "amax", "amin", "any", "argmax", "argmin", "asin",

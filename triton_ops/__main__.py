@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from triton_ops import _compat
+from triton_ops._compat import language
 from triton_ops.tables import table
 from triton_ops.testing import destinations
 from triton_ops.testing.commands import bench, check, outcomes
@@ -60,14 +60,14 @@ def _check_size(replays: Sequence[Replay], most: int | None) -> None:
 
 
 def _check(options: argparse.Namespace) -> int:
-    if not _compat.INTERPRETING and not torch.cuda.is_available():
+    if not language.INTERPRETING and not torch.cuda.is_available():
         print("No GPU found.", flush=True)
         # Triton reads this variable when it is imported, which has already happened here.
         command = [sys.executable, "-m", "triton_ops", *options.given]
         os.execve(sys.executable, command, os.environ | {"TRITON_INTERPRET": "1"})
     replays, views = _without_views(_replays(options, (options.json, options.junit)))
     _check_size(replays, options.max_elements)
-    if _compat.INTERPRETING:
+    if language.INTERPRETING:
         print("Running the kernels in Triton's interpreter, on shrunk shapes with the same layout patterns.")
         print("That checks their logic, but not what a GPU computes, nor speed.\n")
     else:
@@ -92,7 +92,7 @@ def _check(options: argparse.Namespace) -> int:
 
 def _bench(options: argparse.Namespace) -> int:
     replays, views = _without_views(_replays(options, (options.json,)))
-    if _compat.INTERPRETING or not torch.cuda.is_available():
+    if language.INTERPRETING or not torch.cuda.is_available():
         raise _Unusable("bench needs a GPU, and TRITON_INTERPRET unset. `check` runs without one.")
     print(f"Wall time of each call on {torch.cuda.get_device_name()}, host time included.\n")
     rows = bench.run_bench(replays)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from triton_ops._compat.private import _C, _torch
+from triton_ops._compat import _C, _torch
 
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 increment_version: Callable[[Sequence[Tensor]], None] = _C._increment_version

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from triton_ops._compat import _C, _torch
 from triton_ops._compat.distributed import is_dtensor_type
-from triton_ops._compat.private import _C, _torch
 
 
 def hide_from_dynamo(function: Any) -> Any:
@@ -29,8 +29,9 @@ def size_hint(size: Any) -> int | None:
 def compile_with_inductor(graph: Any, inputs: Any, settings: dict[str, Any], rewrite: Any, key: str) -> Any:
     """`rewrite` gets each graph of aten's ops, forward and backward. `key` stands for it in the caches."""
     from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.custom_graph_pass import CustomGraphPass
 
-    compile_fx = _torch._inductor.compile_fx.compile_fx
     earlier = settings.get("post_grad_custom_post_pass", config.post_grad_custom_post_pass)
 
     def run(_: Any, graph: Any) -> None:
@@ -42,11 +43,7 @@ def compile_with_inductor(graph: Any, inputs: Any, settings: dict[str, Any], rew
         theirs = getattr(earlier, "uuid", lambda: None)() if earlier else ""
         return None if theirs is None else (key, theirs)  # None turns the caches off
 
-    both = type(
-        "TritonOpsPass",
-        (_torch._inductor.custom_graph_pass.CustomGraphPass,),
-        {"__call__": run, "uuid": uuid},
-    )()
+    both = type("TritonOpsPass", (CustomGraphPass,), {"__call__": run, "uuid": uuid})()
     return compile_fx(graph, inputs, config_patches=settings | {"post_grad_custom_post_pass": both})
 
 

@@ -1,22 +1,15 @@
-"""Shortcuts to CUDA. Where one is missing, as in builds for the CPU, a slower public call stands in."""
+"""Shortcuts to CUDA. A build for the CPU lacks the first two, and never calls them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from triton_ops._compat.private import _C, _torch
+from triton_ops._compat import _C, _torch
 
-
-def _empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
-
-
-current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
-current_stream: Callable[[int], int] = getattr(
-    _C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
-)
-empty_on_current_device: Callable[..., Tensor] = getattr(_C._dynamo.guards, "_empty_strided_cuda", _empty)
+current_device: Any = getattr(_C, "_cuda_getDevice", None)
+current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+empty_on_current_device: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cuda
 """(shape, strides, dtype) -> tensor, at a third of the host time of `torch.empty_strided`."""
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops._compat.private import _C, _torch
+from triton_ops._compat import _C, _torch
 
 KeySet: Any = _C.DispatchKeySet
 OpOverload: Any = _torch._ops.OpOverload
@@ -109,12 +109,6 @@ PLAIN_KEYSETS = frozenset(_plain_keysets())
 def call_below_autograd(op: Any, keyset: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with _C._AutoDispatchBelowAutograd():
         return op.redispatch(keyset & _C._after_autograd_keyset, *args, **kwargs)
-
-
-def register_fake(op: Any, kernel: Callable[..., Any], library: torch.library.Library) -> None:
-    """`torch.library.register_fake` looks up its caller's source, at a fifth of our import time."""
-    entry = _torch._library.simple_registry.singleton.find(op.name())
-    library._registration_handles.append(entry.fake_impl.register(kernel, "triton_ops", lib=library))
 
 
 class AtenOverrides:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from triton_ops._compat.private import _C, _torch
+from triton_ops._compat import _C, _torch
 
 
 def is_dtensor_type(kind: type) -> bool:

@@ -11,7 +11,6 @@ import triton
 from triton.compiler import ASTSource
 
 from triton_ops._compat.device import current_stream
-from triton_ops._compat.private import MissingAPI
 
 _launch_hooks = triton.knobs.runtime
 _VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
@@ -68,8 +67,6 @@ def load_kernel(compiled: Any, types: Sequence[str]) -> None:
 
     A launcher for the nested signature would unpack every tuple and constant on each call.
     """
-    if not hasattr(compiled, "_init_handles"):
-        raise MissingAPI("triton.compiler.CompiledKernel._init_handles")
     compiled.src = SimpleNamespace(signature=dict(enumerate(types)), constants={})
     compiled._init_handles()
 

@@ -8,7 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat
+from triton_ops._compat.autograd import (
+    SingleLevelFunction,
+    any_requires_grad,
+    apply_single_level,
+    autograd_modes,
+    forward_ad_possible,
+    has_tangent,
+    increment_version,
+    primal,
+    set_autograd_modes,
+    shares_storage,
+    transforms_active,
+    why_autograd_forbids_writing,
+)
+from triton_ops._compat.compiler import hide_from_dynamo
+from triton_ops._compat.dispatcher import PLAIN_KEYSETS, call_below_autograd
+from triton_ops._compat.distributed import is_dtensor_type
 from triton_ops.library import writes
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.execute import execute, fall_back
@@ -17,11 +33,11 @@ from triton_ops.library.overloads import Overload, as_tensors
 
 
 def autograd_kernel(registered: Overload) -> Callable[..., Any]:
-    @_compat.hide_from_dynamo
+    @hide_from_dynamo
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         overload, values, outs = registered.bind(args, kwargs)
-        forward = _compat.forward_ad_possible() and any(map(_compat.has_tangent, values + outs))
-        if forward or (torch.is_grad_enabled() and _compat.any_requires_grad(*args, *outs)):
+        forward = forward_ad_possible() and any(map(has_tangent, values + outs))
+        if forward or (torch.is_grad_enabled() and any_requires_grad(*args, *outs)):
             return _record(overload, keyset, forward, values, outs)
         return _run(overload, keyset, values, outs)
 
@@ -29,33 +45,31 @@ def autograd_kernel(registered: Overload) -> Callable[..., Any]:
 
 
 def _run(overload: Overload, keyset: Any, values: Values, outs: Outs) -> Any:
-    if keyset.raw_repr() in _compat.PLAIN_KEYSETS:  # saves a second trip through the dispatcher
+    if keyset.raw_repr() in PLAIN_KEYSETS:  # saves a second trip through the dispatcher
         return execute(overload, values, outs)
     if not all(map(is_strided, values + outs)):  # some of aten's sparse kernels fail below autograd
         return fall_back(overload, NOT_STRIDED, values, outs)
-    result = _compat.call_below_autograd(overload.handle, keyset, *overload.unbind(values, outs))
-    _compat.increment_version(outs)  # a wrapper has a version apart from that of the tensor inside it
+    result = call_below_autograd(overload.handle, keyset, *overload.unbind(values, outs))
+    increment_version(outs)  # a wrapper has a version apart from that of the tensor inside it
     return result
 
 
 def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs: Outs) -> Any:
     op, name, derivatives = overload.op, overload.name, overload.derivatives
-    is_sharded = keyset.raw_repr() not in _compat.PLAIN_KEYSETS and any(
-        _compat.is_dtensor_type(type(x)) for x in values
-    )
+    is_sharded = keyset.raw_repr() not in PLAIN_KEYSETS and any(is_dtensor_type(type(x)) for x in values)
     if is_sharded:
         from triton_ops.library.dtensor import run as dtensor
     if why := op.unsupported(values, outs):  # aten's derivatives also cover what only aten covers
         if is_sharded and not outs:
             return dtensor.record_on_shards(overload, values)
         return fall_back(overload, why, values, outs)
-    is_reverse_only = not (forward or _compat.transforms_active())
+    is_reverse_only = not (forward or transforms_active())
     if op.recorded_as and is_reverse_only and not outs:
         if (result := op.recorded_as(*values)) is not None:
             return result
     if op.composed and not (is_reverse_only and derivatives):
         return op.composed(*values)
-    if not derivatives and not any(out.requires_grad or _compat.has_tangent(out) for out in outs):
+    if not derivatives and not any(out.requires_grad or has_tangent(out) for out in outs):
         return _run(overload, keyset, values, outs)
     if overload.form == "out":
         raise (NotImplementedError if forward else RuntimeError)(
@@ -63,7 +77,7 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
             "differentiation, but one of the arguments requires grad."
         )
     for out in outs:
-        if torch.is_grad_enabled() and (what := _compat.why_autograd_forbids_writing(out)):
+        if torch.is_grad_enabled() and (what := why_autograd_forbids_writing(out)):
             raise RuntimeError(f"triton_ops.{name}: {what} is being used in an in-place operation.")
         if not (is_reverse_only and derivatives):
             # Tangents and wrapped tensors have in-place rules of their own, which aten's copy knows.
@@ -71,7 +85,7 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
             return out.copy_(overload.functional.call(tuple(_shielded(value, outs) for value in values)))
 
     assert derivatives
-    modes = _compat.autograd_modes() if _compat.transforms_active() else None
+    modes = autograd_modes() if transforms_active() else None
     call = _Call(overload, keyset, modes, forward, {}, {}, set())
     if is_sharded:
         call.sharding = dtensor.plan(overload, values, outs)[0]
@@ -79,13 +93,13 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
         if isinstance(operand, Tensor) and (forward or operand.requires_grad):
             for need in derivatives.needs(position, forward):
                 call.keep(need, values, outs)
-    return _compat.apply_single_level(_function_for(name), *values, call)
+    return apply_single_level(_function_for(name), *values, call)
 
 
 def _shielded(value: Any, outs: Outs) -> Any:
     """A copy, if an in-place write could destroy what a derivative needs of `value`."""
     if outs and isinstance(value, Tensor):
-        if _compat.transforms_active() or _compat.shares_storage(value, outs[0]):
+        if transforms_active() or shares_storage(value, outs[0]):
             return value.clone()
     return value
 
@@ -120,7 +134,7 @@ def _forward(ctx: Any, *arguments: Any) -> Any:
     overload: Overload = call.overload
     outs = values[:1] if overload.form == "in_place" else ()
     if call.outer_modes:  # Function has turned recording off for the outer levels too
-        with _compat.set_autograd_modes(*call.outer_modes):
+        with set_autograd_modes(*call.outer_modes):
             result = _run(overload, call.keyset, values, outs)
     else:
         result = _run(overload, call.keyset, values, outs)
@@ -180,7 +194,7 @@ def _sum_to(gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     added = gradient.ndim - len(shape)
     kept = (1,) * added + shape
     dims = [dim for dim, size in enumerate(gradient.shape) if _is_one(kept[dim]) and not _is_one(size)]
-    if added > 0 and _compat.is_dtensor_type(type(gradient)):  # even a dim of size 1 may be sharded
+    if added > 0 and is_dtensor_type(type(gradient)):  # even a dim of size 1 may be sharded
         dims = sorted({*dims, *range(added)})
     if dims:
         wider = torch.promote_types(gradient.dtype, dtype)
@@ -202,9 +216,9 @@ def _jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
     derivatives: Derivatives = ctx.overload.derivatives
     widest = functools.reduce(torch.promote_types, floats)
     # Without this, an outer jvp would take the tangent for a constant.
-    with _compat.set_autograd_modes(torch.is_grad_enabled(), True):
+    with set_autograd_modes(torch.is_grad_enabled(), True):
         given = [t if t is None else t.to(widest) for t in tangents[: len(ctx.shapes)]]
-        found = derivatives.jvp(given, _saved(ctx, tuple(map(_compat.primal, ctx.saved_tensors))))
+        found = derivatives.jvp(given, _saved(ctx, tuple(map(primal, ctx.saved_tensors))))
         for position, (tangent, (shape, dtype, device)) in enumerate(zip(found, ctx.results)):
             if not dtype.is_floating_point:
                 continue
@@ -224,4 +238,4 @@ def _function_for(op: str) -> Any:
         "backward": staticmethod(_backward),
         "jvp": staticmethod(_jvp),
     }
-    return type("TritonOps" + op.strip("_").title().replace("_", ""), (_compat.SingleLevelFunction,), methods)
+    return type("TritonOps" + op.strip("_").title().replace("_", ""), (SingleLevelFunction,), methods)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from triton_ops import _compat
+from triton_ops._compat import language
 from triton_ops.library.op import Outs, Values
 
 
@@ -43,4 +43,4 @@ def check_cast(dtype: torch.dtype, out: Tensor) -> None:
 
 def is_on_host(x: Tensor) -> bool:
     """Whether its elements can be looked at without making a GPU's queue run dry."""
-    return x.is_cpu or _compat.INTERPRETING
+    return x.is_cpu or language.INTERPRETING

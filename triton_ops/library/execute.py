@@ -11,7 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, flags, iterator, reporting
+from triton_ops import flags, iterator, reporting
+from triton_ops._compat import language
+from triton_ops._compat.autograd import increment_version
+from triton_ops._compat.device import current_device
+from triton_ops._compat.dispatcher import deterministic
 from triton_ops.library import writes
 from triton_ops.library.op import (
     ON_THE_CPU,
@@ -29,14 +33,14 @@ from triton_ops.runtime.launch import VECTOR_BYTES, allocator, pass_tensor
 
 Routine = Callable[[Values, Outs], Any]
 
-_WHERE = "interpreter" if _compat.INTERPRETING else "triton"
+_WHERE = "interpreter" if language.INTERPRETING else "triton"
 _routines: dict[tuple[Any, ...], Routine] = {}
 _inserting = threading.Lock()
 
 
 def execute(overload: Overload, values: Values, outs: Outs) -> Any:
     key = [overload, flags.use_stride_compute_kernel, flags.force_int64_index, torch.get_default_dtype()]
-    key += (_compat.deterministic(), launching.poisoned)
+    key += (deterministic(), launching.poisoned)
     for kind, x in zip(overload.types, values):
         if kind == "Tensor" and x is not None:
             key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
@@ -67,7 +71,7 @@ def prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
     outputs = overload.meta(values, outs)
     if any(writes.needs_resize(overload.name, values, *pair) for pair in zip(outs, outputs)):
         return _resizing(overload, outputs)
-    on_cpu = outputs[0].device.type == "cpu" and not _compat.INTERPRETING
+    on_cpu = outputs[0].device.type == "cpu" and not language.INTERPRETING
     if reason := ON_THE_CPU if on_cpu else overload.op.prefers_aten(values):
         return _in_aten(overload, reason, values, outs, outputs)
     if not flags.use_stride_compute_kernel:
@@ -179,7 +183,7 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
     allocate, single = allocators[0], len(targets) == 1
 
     def routine(values: Values, outs: Outs) -> Any:
-        if index is not None and _compat.current_device() != index:
+        if index is not None and current_device() != index:
             with torch.cuda.device(index):
                 return routine(values, outs)
         for position, check_value in checks:
@@ -188,7 +192,7 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
         if outs:
             check(values, outs)
             if counts_versions:
-                _compat.increment_version(outs)
+                increment_version(outs)
         else:
             outs = (allocate(),) if single else tuple(each() for each in allocators)
         run(*map(pass_tensor, outs), *inputs)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.dispatcher import autocast_devices
 from triton_ops.iterator import SCALAR, Layout
 from triton_ops.library.derivatives import Derivatives
 from triton_ops.library.dtensor.rule import ShardingRule
@@ -161,7 +162,7 @@ class Op(ABC):
 
     @functools.cached_property
     def autocast_devices(self) -> tuple[str, ...]:
-        return _compat.autocast_devices(self.autocast_as or self.name) if self.autocast else ()
+        return autocast_devices(self.autocast_as or self.name) if self.autocast else ()
 
     @property
     def argument_names(self) -> tuple[str, ...]:

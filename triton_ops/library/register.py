@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from triton_ops import _compat
+from triton_ops._compat.compiler import hide_from_dynamo
+from triton_ops._compat.dispatcher import FunctionalTensorMode
+from triton_ops._compat.distributed import register_dtensor_rule
 from triton_ops.library import tracing
 from triton_ops.library.autograd import autograd_kernel
 from triton_ops.library.execute import execute, fall_back
@@ -56,11 +58,11 @@ def register_composite(schema: str, function: Callable[..., Any], **kernels: Cal
 
 
 def _implement(registered: Overload, library: torch.library.Library) -> None:
-    @_compat.hide_from_dynamo
+    @hide_from_dynamo
     def on_cpu_or_cuda(*args: Any, **kwargs: Any) -> Any:
         return execute(*registered.bind(args, kwargs))
 
-    @_compat.hide_from_dynamo
+    @hide_from_dynamo
     def elsewhere(*args: Any, **kwargs: Any) -> Any:
         overload, values, outs = registered.bind(args, kwargs)
         if not overload.op.operands:  # an empty list, which the op refuses
@@ -74,11 +76,11 @@ def _implement(registered: Overload, library: torch.library.Library) -> None:
     for key in ("CompositeExplicitAutograd", "NestedTensorCPU", "NestedTensorCUDA"):
         library.impl(name, elsewhere, key)
     library.impl(name, autograd_kernel(registered), "Autograd", with_keyset=True)
-    _compat.register_fake(handle, partial(tracing.fake, registered), library)
-    _compat.register_dtensor_rule(handle, partial(tracing.on_dtensors, registered))
+    torch.library.register_fake(handle, partial(tracing.fake, registered), lib=library)
+    register_dtensor_rule(handle, partial(tracing.on_dtensors, registered))
     if op.decompose_when_compiled or form != "new":
         rule = partial(tracing.decompose, registered)
-        torch.library.register_torch_dispatch(handle, _compat.FunctionalTensorMode, rule, lib=library)
+        torch.library.register_torch_dispatch(handle, FunctionalTensorMode, rule, lib=library)
     for device in op.autocast_devices if form == "new" else ():
         library.impl(name, partial(tracing.autocast, registered, device), f"Autocast{device.upper()}")
     if form != "new":

@@ -9,7 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, flags, reporting
+from triton_ops import flags, reporting
+from triton_ops._compat.compiler import (
+    has_data_dependent_size,
+    hide_from_dynamo,
+    key_trace_on,
+    known_true,
+    specialise_trace_on,
+)
+from triton_ops._compat.distributed import is_dtensor_type
 from triton_ops.library import writes
 from triton_ops.library.execute import has_atens_strides, restride
 from triton_ops.library.op import DynamicShapeOp, Output, Outs, Values
@@ -26,18 +34,18 @@ def _meta(overload: Overload, values: Values, outs: Outs) -> Sequence[Output]:
     """Nothing where only aten can say: it has the kernel, or the means to order unknown strides."""
     op = overload.op
     # A cached graph holds our decompositions and derivatives, and must not outlive the code that made them.
-    _compat.key_trace_on("triton_ops", source_digest)
+    key_trace_on("triton_ops", source_digest)
     if op.fingerprint:
-        _compat.key_trace_on(overload.handle.name(), op.fingerprint)
+        key_trace_on(overload.handle.name(), op.fingerprint)
     if not op.takes_symbolic_floats:
         # Guards now. Left to the compiler in 2.11, a hit in its cache would go on with an earlier value.
         _ = [float(value) for value in values if isinstance(value, torch.SymFloat)]
     if op.unsupported(values, outs):
         return ()
     if op.follows_strides:
-        _compat.specialise_trace_on(flags, "use_stride_compute_kernel")
+        specialise_trace_on(flags, "use_stride_compute_kernel")
     if op.decompose_when_compiled or op.follows_strides:
-        if any(_compat.has_data_dependent_size(x) for x in values + outs if isinstance(x, Tensor)):
+        if any(has_data_dependent_size(x) for x in values + outs if isinstance(x, Tensor)):
             return op.meta_unbacked(values)
     outputs = overload.meta(values, outs)
     op.check_numbers(values)
@@ -57,7 +65,7 @@ def _write_through(compute: Callable[[Values], Any], overload: Overload, values:
     return as_result([out.copy_(result) for out, result in zip(outs, results)])
 
 
-@_compat.hide_from_dynamo
+@hide_from_dynamo
 def fake(registered: Overload, *args: Any, **kwargs: Any) -> Any:
     overload, values, outs = registered.bind(args, kwargs)
     outputs = _meta(overload, values, outs)
@@ -65,17 +73,17 @@ def fake(registered: Overload, *args: Any, **kwargs: Any) -> Any:
         return _in_aten(overload, values, outs, outputs)
     if isinstance(overload.op, DynamicShapeOp):
         most = outputs[0].layout.shape[0]
-        count = 0 if _compat.known_true(most == 0) else torch.library.get_ctx().new_dynamic_size()
+        count = 0 if known_true(most == 0) else torch.library.get_ctx().new_dynamic_size()
         return overload.op.output(values, count).allocate()
     return as_result(outs or [output.allocate() for output in outputs])
 
 
-@_compat.hide_from_dynamo
+@hide_from_dynamo
 def decompose(
     registered: Overload, mode: Any, op: Any, types: Any, args: Values, kwargs: dict[str, Any]
 ) -> Any:
     """Under torch.compile a write becomes a new tensor and a copy, and an op that fuses becomes aten's."""
-    if any(map(_compat.is_dtensor_type, types)):  # we are called again for the shards
+    if any(map(is_dtensor_type, types)):  # we are called again for the shards
         return NotImplemented
     overload, values, outs = registered.bind(tuple(args), kwargs)
     decomposes = overload.op.decomposes(values) and not overload.op.checks_elements(values)
@@ -93,7 +101,7 @@ def decompose(
         )
 
 
-@_compat.hide_from_dynamo
+@hide_from_dynamo
 def on_dtensors(
     registered: Overload, _kind: Any, _op: Any, _types: Any, args: Values, kwargs: dict[str, Any]
 ) -> Any:
@@ -102,14 +110,14 @@ def on_dtensors(
     return dtensor.run(*registered.bind(tuple(args), kwargs))
 
 
-@_compat.hide_from_dynamo
+@hide_from_dynamo
 def functionalize(registered: Overload, *args: Any, **kwargs: Any) -> Any:
     overload, values, outs = registered.bind(args, kwargs)
     _meta(overload, values, outs)
     return _write_through(overload.functional.call, overload, values, outs)
 
 
-@_compat.hide_from_dynamo
+@hide_from_dynamo
 def autocast(registered: Overload, device: str, *args: Any, **kwargs: Any) -> Any:
     overload, values, _ = registered.bind(args, kwargs)
     assert overload.op.autocast
@@ -117,13 +125,13 @@ def autocast(registered: Overload, device: str, *args: Any, **kwargs: Any) -> An
         return overload.call(overload.op.autocast(values, device))
 
 
-@_compat.hide_from_dynamo
+@hide_from_dynamo
 def compose(registered: Overload, *args: Any, **kwargs: Any) -> Any:
     assert registered.op.composed
     return registered.op.composed(*registered.bind(args, kwargs)[1])
 
 
-@_compat.hide_from_dynamo
+@hide_from_dynamo
 def vmap(registered: Overload, info: Any, dims: tuple[int | None, ...], *args: Any, **kwargs: Any) -> Any:
     overload, values, outs = registered.bind(args, kwargs)
     op = overload.op

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.math import exponents as in_kernels
 from triton_ops.library.register import REGISTERED
 from triton_ops.ops import exponents

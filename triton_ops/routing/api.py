@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from triton_ops import _compat
+from triton_ops._compat import language
+from triton_ops._compat.dispatcher import AtenOverrides, has_kernel, is_composite
 from triton_ops.routing import heuristics
 from triton_ops.routing.aten import AtenMapping, aten_mappings
 from triton_ops.routing.kernel import Kernel, routed_kernel
@@ -36,7 +37,7 @@ class Policy(NamedTuple):
 
 
 _stack: list[Policy] = []
-_installed: tuple[Policy, _compat.AtenOverrides] | None = None
+_installed: tuple[Policy, AtenOverrides] | None = None
 _changing = threading.RLock()
 
 
@@ -47,7 +48,7 @@ def _short(name: str) -> str:
 
 def _only_forwards(mapping: AtenMapping) -> bool:
     name = _short(str(mapping.aten))
-    if _compat.has_kernel(mapping.aten.name(), "CUDA"):
+    if has_kernel(mapping.aten.name(), "CUDA"):
         return name in _FORWARD_TO
     whole = str(mapping.aten) in ("aten.sum.default", "aten.mean.default", "aten.logcumsumexp.default")
     with_number = "Scalar" in str(mapping.aten) and name != "masked_fill"
@@ -59,7 +60,7 @@ def _routable() -> Mapping[AtenMapping, frozenset[str]]:
     """With the names that choose each. A backward op also goes by the name of its forward op."""
     found = {}
     for mapping in aten_mappings().values():
-        if mapping.form != "out" and not _compat.is_composite(mapping.aten) and not _only_forwards(mapping):
+        if mapping.form != "out" and not is_composite(mapping.aten) and not _only_forwards(mapping):
             names = {_short(str(mapping.aten)), _short(mapping.op.name)} - {"derivative"}
             found[mapping] = frozenset(names | {re.sub("_backward.*", "", name) for name in names})
     return found
@@ -104,7 +105,7 @@ def _install() -> None:
         _installed = None
     if not wanted.mappings:
         return
-    _installed = wanted, _compat.AtenOverrides()
+    _installed = wanted, AtenOverrides()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for mapping in wanted.mappings:
@@ -115,11 +116,11 @@ def _install() -> None:
 
 def _devices(everything: bool) -> list[str]:
     """The interpreter is never faster."""
-    return ["CPU"] * everything if _compat.INTERPRETING else ["CUDA"]
+    return ["CPU"] * everything if language.INTERPRETING else ["CUDA"]
 
 
 def _has_own_kernel(mapping: AtenMapping, key: str) -> bool:
-    return any(_compat.has_kernel(mapping.aten.name(), each) for each in (key, "CompositeExplicitAutograd"))
+    return any(has_kernel(mapping.aten.name(), each) for each in (key, "CompositeExplicitAutograd"))
 
 
 def in_force() -> Policy:

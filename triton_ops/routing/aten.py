@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat
+from triton_ops._compat.dispatcher import Argument, arguments_of, dispatched_overloads
 from triton_ops.library.function import OpFunction
 from triton_ops.library.op import REQUIRED, Op, Values
 from triton_ops.library.overloads import Bound, Form
@@ -54,7 +54,7 @@ def keep_wanted(results: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tens
 
 @functools.cache
 def _signature(op: Any) -> tuple[tuple[str, ...], Named, tuple[str, ...]]:
-    arguments = _compat.arguments_of(op)
+    arguments = arguments_of(op)
     defaults = {each.name: each.default for each in arguments if each.default is not REQUIRED}
     return tuple(each.name for each in arguments), defaults, tuple(x.name for x in arguments if x.is_out)
 
@@ -66,7 +66,7 @@ def by_name(op: Any, args: Values, kwargs: Mapping[str, Any]) -> tuple[Named, tu
     return named, tuple(map(named.pop, outs))
 
 
-def _takes_all(op: Op, arguments: tuple[_compat.Argument, ...]) -> bool:
+def _takes_all(op: Op, arguments: tuple[Argument, ...]) -> bool:
     names = {each.name for each in arguments if not each.is_out}
     required = {*op.operands, *(param.name for param in op.params if param.default is REQUIRED)}
     return required - set(op.optional) <= names <= set(op.argument_names)
@@ -76,8 +76,8 @@ def _mappings_named(name: str, ours: str, adapt: Adapter) -> Iterator[AtenMappin
     op_functions = [op_function for key, op_function in REGISTERED.items() if key.split(".")[0] == ours]
     for each in (name, name + "_"):
         packet, in_place = getattr(torch.ops.aten, each, None), each.endswith("_") and "__" not in each
-        for aten in _compat.dispatched_overloads(packet) if packet else ():
-            arguments = _compat.arguments_of(aten)
+        for aten in dispatched_overloads(packet) if packet else ():
+            arguments = arguments_of(aten)
             form: Form = "in_place" if in_place else "out" if any(x.is_out for x in arguments) else "new"
             if any(x.name == "dim" and "str" in x.type for x in arguments):  # named dims
                 continue

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triton_ops import _compat
+from triton_ops._compat.compiler import hide_from_dynamo
 from triton_ops.routing import api as routing
 from triton_ops.routing.aten import AtenMapping
 from triton_ops.routing.kernel import Kernel, label, why_not_ours
@@ -77,7 +77,7 @@ def _observe(
         return kernel(*args, **kwargs)
 
     watching = routing.policy()._replace(
-        wrap=functools.partial(functools.partial, _compat.hide_from_dynamo(observed))
+        wrap=functools.partial(functools.partial, hide_from_dynamo(observed))
     )
     with routing.applied(watching):
         step()

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.compiler import size_hint
 from triton_ops.iterator import Layout
 from triton_ops.library.checks import wrap_dim
 from triton_ops.library.op import Op, Values, layout_of
@@ -106,7 +107,7 @@ def beats_inductor(bound: Bound) -> bool:
     """On fake tensors, by the sizes that are being traced."""
     overload, values, _ = bound
     op, (x, *_), params = overload.op, *overload.op.split(values)
-    hints = [_compat.size_hint(each) for each in (*x.shape, *x.stride())]
+    hints = [size_hint(each) for each in (*x.shape, *x.stride())]
     if None in hints or not x.ndim:
         return False
     shape, strides = Layout(tuple(hints[: x.ndim]), tuple(hints[x.ndim :]))  # type: ignore[arg-type]

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from triton_ops import _compat, flags, reporting
+from triton_ops import flags, reporting
+from triton_ops._compat import language
+from triton_ops._compat.compiler import compile_with_inductor, inductor_settings, reset_cuda_graphs, size_hint
 from triton_ops.library.tracing import source_digest
 from triton_ops.routing import heuristics
 from triton_ops.routing.aten import aten_mappings
@@ -26,8 +28,8 @@ def _replace(graph: fx.Graph, node: fx.Node) -> None:
     if isinstance(bound, str) or not isinstance(x := args[0], Tensor):
         return
     overload, values, _ = bound
-    runs_here = x.is_cpu if _compat.INTERPRETING else x.is_cuda
-    hinted = tuple(_compat.size_hint(each) if isinstance(each, torch.SymInt) else each for each in values)
+    runs_here = x.is_cpu if language.INTERPRETING else x.is_cuda
+    hinted = tuple(size_hint(each) if isinstance(each, torch.SymInt) else each for each in values)
     if not runs_here or overload.op.unsupported(values, ()) or not heuristics.beats_inductor(bound):
         return
     if any(old is not new and new is None for old, new in zip(values, hinted)) or overload.op.prefers_aten(
@@ -62,10 +64,8 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Takes Inductor's modes and options."""
-    key = f"{source_digest()} {flags.use_stride_compute_kernel} {_compat.INTERPRETING}"
-    return _compat.compile_with_inductor(
-        graph, inputs, _compat.inductor_settings(mode, options), _rewrite, key
-    )
+    key = f"{source_digest()} {flags.use_stride_compute_kernel} {language.INTERPRETING}"
+    return compile_with_inductor(graph, inputs, inductor_settings(mode, options), _rewrite, key)
 
 
-backend.reset = _compat.reset_cuda_graphs  # type: ignore[attr-defined]  # torch.compiler.reset calls it
+backend.reset = reset_cuda_graphs  # type: ignore[attr-defined]  # torch.compiler.reset calls it

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, flags, reporting
+from triton_ops import flags, reporting
+from triton_ops._compat import language
+from triton_ops._compat.compiler import hide_from_dynamo
+from triton_ops._compat.dispatcher import arguments_of, deterministic, has_hidden_meaning, keys_of
 from triton_ops.iterator import CACHED_PLANS
 from triton_ops.library.execute import prepare
 from triton_ops.library.op import Values
@@ -68,7 +71,7 @@ def _signature(values: Iterable[Any], floats_vary: bool) -> list[Any]:
                 x.dtype,
                 x.get_device(),
                 x.data_ptr() % VECTOR_BYTES,
-                _compat.keys_of(x),
+                keys_of(x),
             )
         elif type(x) is list:
             key.append(tuple(_signature(x, False)))
@@ -119,12 +122,12 @@ def _deciding(mapping: AtenMapping, everything: bool, in_aten: Kernel) -> Kernel
     floats_vary = mapping.adapt is unchanged and isinstance(mapping.op, PointwiseOp)
 
     def find_way(args: Values, kwargs: dict[str, Any]) -> Way | reporting.Counter:
-        hidden = any(_compat.has_hidden_meaning(x) for x in _flat(args, kwargs) if isinstance(x, Tensor))
+        hidden = any(has_hidden_meaning(x) for x in _flat(args, kwargs) if isinstance(x, Tensor))
         why = "a lazy or named tensor" if hidden else why_not_ours(mapping, everything, args, kwargs)
         return reporting.counter(name, "aten", why) if why else _to_ours(mapping, args, kwargs)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if _compat.INTERPRETING and getattr(_compat.in_interpreter, "now", False):
+        if language.INTERPRETING and getattr(language.in_interpreter, "now", False):
             return in_aten(*args, **kwargs)
         way: Any = switched_off
         if flags.use_stride_compute_kernel:
@@ -136,7 +139,7 @@ def _deciding(mapping: AtenMapping, everything: bool, in_aten: Kernel) -> Kernel
                     *key,
                     flags.force_int64_index,
                     torch.get_default_dtype(),
-                    _compat.deterministic(),
+                    deterministic(),
                 )
                 if (way := ways.get(signature)) is None:
                     if len(ways) >= CACHED_PLANS:
@@ -153,7 +156,7 @@ def _deciding(mapping: AtenMapping, everything: bool, in_aten: Kernel) -> Kernel
         way.calls += 1
         return in_aten(*args, **kwargs)
 
-    return _compat.hide_from_dynamo(kernel)
+    return hide_from_dynamo(kernel)
 
 
 def routed_kernel(mapping: AtenMapping, key: str, everything: bool) -> Kernel:
@@ -164,7 +167,7 @@ def routed_kernel(mapping: AtenMapping, key: str, everything: bool) -> Kernel:
         return decide
     plain, least = getattr(in_aten, "plain", in_aten), heuristics.least_operand(mapping.op)
     small = reporting.counter(label(mapping), "aten", heuristics.TOO_SMALL)
-    kinds = [each.type for each in _compat.arguments_of(mapping.aten)]
+    kinds = [each.type for each in arguments_of(mapping.aten)]
 
     def of_one(x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if x.numel() < least:
@@ -192,5 +195,5 @@ def routed_kernel(mapping: AtenMapping, key: str, everything: bool) -> Kernel:
     count = sum("Tensor" in kind for kind in kinds)
     chosen = of_one if count == 1 and kinds[0] == "Tensor" else of_any
     for each in (of_one, of_two, of_any):
-        _compat.hide_from_dynamo(each)
+        hide_from_dynamo(each)
     return of_two if count == 2 and kinds[:2] == ["Tensor"] * 2 else chosen

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.dispatcher import arguments_of, kernel_of
 from triton_ops.routing.aten import AtenMapping
 
 _NUMBERS = (bool, int, float, complex)
@@ -83,8 +84,8 @@ def _call_with_numbers(
 
 def aten_kernel(mapping: AtenMapping, key: str) -> Callable[..., Any]:
     """aten's own, to be taken before ours is registered. It takes numbers where tensors are declared."""
-    kernel = _compat.kernel_of(mapping.aten, key)
-    places = [place for place, each in enumerate(_compat.arguments_of(mapping.aten)) if each.type == "Tensor"]
+    kernel = kernel_of(mapping.aten, key)
+    places = [place for place, each in enumerate(arguments_of(mapping.aten)) if each.type == "Tensor"]
     if len(places) < 2 and key != "CPU":  # a number alone counts as a CPU tensor
         return kernel
 

@@ -5,15 +5,15 @@ HIP allows fewer than 2**32 threads along a dim, so there a longer grid is launc
 
 import triton.language as tl
 
-from triton_ops import _compat
-from triton_ops._compat import jit
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 
 ROW_THREADS = 2**31
 
 
 @jit
 def program_id() -> tl.tensor:
-    if not _compat.INTERPRETING and _compat.compiling_ptx():
+    if not language.INTERPRETING and language.compiling_ptx():
         return tl.program_id(0)
     else:
         return tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)

@@ -17,7 +17,9 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_ops import _compat
+from triton_ops._compat import language
+from triton_ops._compat.device import empty_on_current_device
+from triton_ops._compat.launching import compile_kernel, current_target, launcher, load_kernel
 from triton_ops.iterator import Layout
 from triton_ops.runtime import grid
 
@@ -90,7 +92,7 @@ def _leaves(tree: Any) -> list[Any]:
     return [leaf for item in tree for leaf in _leaves(item)] if isinstance(tree, tuple) else [tree]
 
 
-pass_tensor: Callable[[torch.Tensor], Any] = (lambda t: t) if _compat.INTERPRETING else torch.Tensor.data_ptr
+pass_tensor: Callable[[torch.Tensor], Any] = (lambda t: t) if language.INTERPRETING else torch.Tensor.data_ptr
 """A tensor as a kernel operand. Given an address, the launcher skips asking the driver about it."""
 
 Runner = Callable[..., None]
@@ -124,7 +126,7 @@ def allocator(layout: Layout, dtype: torch.dtype, device: torch.device) -> Calla
     if poisoned:
         return lambda: torch.empty_strided(*layout, dtype=dtype, device=device).fill_(POISON)
     if device.type == "cuda":
-        return functools.partial(_compat.empty_on_current_device, *layout, dtype)
+        return functools.partial(empty_on_current_device, *layout, dtype)
     return functools.partial(torch.empty_strided, *layout, dtype=dtype, device=device)
 
 
@@ -183,18 +185,18 @@ class Launch:
             return leaf.type
 
         signature = _map_leaves(declare, self.args)
-        target = target or _compat.current_target()
+        target = target or current_target()
         # Plans count on their number of threads, also where a warp has 64.
         warps = max(1, self.warps * WARP // target.warp_size)
         options = {**_OPTIONS, "num_warps": warps, "maxnreg": self.registers, "debug": self.asserts}
-        if self.pdl and _compat.overlaps_launches(target):
+        if self.pdl and language.overlaps_launches(target):
             options["launch_pdl"] = True
-        return _compat.compile_kernel(self.kernel, signature, constants, multiples, target, options)
+        return compile_kernel(self.kernel, signature, constants, multiples, target, options)
 
     def runner(self, device: torch.device) -> Runner:
         """A function of the operands, to be called with `device` current."""
         launch = self.in_rows() if torch.version.hip else self
-        run = launch._interpreted() if _compat.INTERPRETING else launch._compiled(device.index)
+        run = launch._interpreted() if language.INTERPRETING else launch._compiled(device.index)
 
         def with_scratch(*operands: Any) -> None:
             # New for each call, so that streams and graph replays cannot meet in it.
@@ -209,10 +211,10 @@ class Launch:
         if key not in _loaded:
             with _loading, torch.cuda.device(device):
                 if key not in _loaded:
-                    _compat.load_kernel(compiled := self.compile(), [each.type for each in arguments])
+                    load_kernel(compiled := self.compile(), [each.type for each in arguments])
                     _loaded[key] = compiled
         fixed = tuple(each.value for each in arguments if each.value is not None)
-        return _compat.launcher(_loaded[key], device, self.programs, self.rows, fixed)
+        return launcher(_loaded[key], device, self.programs, self.rows, fixed)
 
     def _interpreted(self) -> Runner:
         def value(leaf: Any, path: tuple[int, ...]) -> Any:
@@ -224,7 +226,7 @@ class Launch:
         fixed = _map_leaves(value, self.args[1:])
 
         def run(*operands: Any) -> None:
-            with _compat.interpreting(), np.errstate(all="ignore"):  # NumPy computes masked lanes too
+            with language.interpreting(), np.errstate(all="ignore"):  # NumPy computes masked lanes too
                 self.kernel[self.programs, self.rows](operands, *fixed)
 
         return run

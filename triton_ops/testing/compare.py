@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.dispatcher import tree_leaves, tree_map_only
 from triton_ops.testing.conditioning import Nudge, explained_errors
 
 MARGIN_ULPS = 2
@@ -45,11 +46,11 @@ ELEMENT, SCAN, REDUCTION = Rule(), Rule("scan"), Rule("reduction")
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [x for x in _compat.tree_leaves(value) if isinstance(x, Tensor)]
+    return [x for x in tree_leaves(value) if isinstance(x, Tensor)]
 
 
 def on_floats(change: Callable[[Tensor], Tensor], arguments: Any) -> Any:
-    return _compat.tree_map_only(Tensor, lambda x: change(x) if x.is_floating_point() else x, arguments)
+    return tree_map_only(Tensor, lambda x: change(x) if x.is_floating_point() else x, arguments)
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:
@@ -60,7 +61,7 @@ def in_float64(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
     kwargs = dict(kwargs)
     if isinstance(dtype := kwargs.get("dtype"), torch.dtype) and dtype.is_floating_point and args:
         args = (args[0].to(dtype), *args[1:])  # it applies to the first
-    args, kwargs = _compat.tree_map_only(torch.dtype, _widened, (tuple(args), kwargs))
+    args, kwargs = tree_map_only(torch.dtype, _widened, (tuple(args), kwargs))
     args, kwargs = on_floats(Tensor.double, (tuple(args), kwargs))
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)  # for integers that become floats

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes, flags, reporting
+from triton_ops import dtypes, flags, reporting
+from triton_ops._compat.autograd import shares_storage, version_of
+from triton_ops._compat.dispatcher import tree_map_only
 from triton_ops.ops.normalize.base import NormalizingOp
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 from triton_ops.routing import api as routing
@@ -63,9 +65,9 @@ class Trial:
 
     def _find_writes(self) -> None:
         copies = [Guarded.copy_of(x).tensor for x in self._inputs]
-        before = list(map(_compat.version_of, copies))
+        before = list(map(version_of, copies))
         _call(self._subject.eager, self._arguments, copies)
-        self._written = {k for k, x in enumerate(copies) if _compat.version_of(x) != before[k]}
+        self._written = {k for k, x in enumerate(copies) if version_of(x) != before[k]}
 
     def _safely(
         self, function: Callable[..., Any], guards: list[Guarded] | None = None
@@ -120,7 +122,7 @@ class Trial:
         return result
 
     def _is_an_input(self, result: Tensor) -> bool:
-        return any(_compat.shares_storage(result, x) for x in self._inputs)
+        return any(shares_storage(result, x) for x in self._inputs)
 
     def _strides_mismatch(self, position: int, ours: Tensor) -> str | None:
         op = self._subject.op
@@ -252,7 +254,7 @@ def _ones_like(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _call(function: Callable[..., Any], arguments: Any, tensors: Sequence[Tensor]) -> Any:
     """With `tensors` in the places of those among the arguments."""
     given = iter(tensors)
-    args, kwargs = _compat.tree_map_only(Tensor, lambda _: next(given), arguments)
+    args, kwargs = tree_map_only(Tensor, lambda _: next(given), arguments)
     return function(*args, **kwargs)
 
 
@@ -314,7 +316,7 @@ def assert_matches_eager(
         subject = subject_of(op, args, kwargs, reference)
         if atol is not None:
             subject = replace(subject, rule=subject.rule._replace(noisy=False, atol=atol))
-        args, kwargs = _compat.tree_map_only(Tensor, _as_normal, (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, _as_normal, (args, kwargs))
         trial = Trial(subject, args, kwargs)
         for setting in SETTINGS:
             trial.check_values(setting, strides=check_strides, needs_kernel=not reference or bool(subject.op))

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops import _compat
+from triton_ops._compat import language
 from triton_ops.iterator import Ints, Layout
 from triton_ops.runtime.launch import POISON
 
-DEVICE = "cpu" if _compat.INTERPRETING else "cuda"
+DEVICE = "cpu" if language.INTERPRETING else "cuda"
 """Where our kernels run in this process."""
 
 GUARD = 64

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import triton_ops
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.dispatcher import is_op, pick_overload
 from triton_ops.library.op import Op
 from triton_ops.library.overloads import Bound, Overload
 from triton_ops.library.register import OVERLOADS, REGISTERED
@@ -50,7 +51,7 @@ class _InAten(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = str(_compat.pick_overload(func, args, kwargs)) if _compat.is_op(func) else ""
+        name = str(pick_overload(func, args, kwargs)) if is_op(func) else ""
         if name not in OVERLOADS:
             return _COMPOSITES.get(name, func)(*args, **kwargs)
         overload, values, outs = bind_call(OVERLOADS[name], args, kwargs)
@@ -97,7 +98,7 @@ class Subject:
 
 def _op_behind(function: Any) -> Op | None:
     """Of a public function, or of what is under torch.ops."""
-    if _compat.is_op(function):
+    if is_op(function):
         found = aten_mappings().get(str(function)) or OVERLOADS.get(str(function))
         return found.op if found else None
     name = getattr(function, "__name__", "")
@@ -153,9 +154,9 @@ def subject_of(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], reference: Callable[..., Any] | None = None
 ) -> Subject:
     """`function` is an aten op that we have a mapping of, or anything that calls our ops."""
-    function = _compat.pick_overload(function, args, dict(kwargs))
+    function = pick_overload(function, args, dict(kwargs))
     mapping, op = (
-        aten_mappings().get(str(function)) if _compat.is_op(function) else None,
+        aten_mappings().get(str(function)) if is_op(function) else None,
         _op_behind(function),
     )
     if op and op.name in ("max", "min") and isinstance(args[1] if args[1:] else kwargs.get("other"), Tensor):

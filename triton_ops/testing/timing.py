@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from triton_ops import _compat
+from triton_ops._compat.device import stall_device
 
 _FLUSH_BYTES = 128 << 20
 _CYCLES_PER_SECOND = 2e9
@@ -31,7 +31,7 @@ def _timed(call: Callable[[], object], repeats: int, head_start: int) -> list[fl
     events = [
         (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)
     ]
-    _compat.stall_device(head_start * (repeats + 1))
+    stall_device(head_start * (repeats + 1))
     for start, end in events:
         flush.zero_()
         start.record()

@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 
 from triton_ops import flags, iterator
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.iterator import Dims
 from triton_ops.runtime.launch import TRITON_TYPES, integer
 

@@ -7,8 +7,8 @@ import struct
 
 import triton.language as tl
 
-from triton_ops import _compat
-from triton_ops._compat import jit
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 
 _pack_double = struct.Struct("d").pack
 _unpack_word = struct.Struct("q").unpack
@@ -30,14 +30,14 @@ def from_bits(word: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`Tensor.to(dtype)`."""
     if x.dtype != dtype:
-        if _compat.INTERPRETING and x.dtype == tl.bfloat16:
+        if language.INTERPRETING and x.dtype == tl.bfloat16:
             x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
         elif x.dtype.is_floating() and x.dtype.primitive_bitwidth == 16:
             x = x.to(tl.float32)
 
         if dtype == tl.int1:
             x = x != 0
-        elif _compat.INTERPRETING and dtype == tl.bfloat16:
+        elif language.INTERPRETING and dtype == tl.bfloat16:
             x = x.to(tl.float32)
             bits = x.to(tl.uint32, bitcast=True)
             nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -56,7 +56,7 @@ def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @jit
 def count_bits(x: tl.tensor) -> tl.tensor:
     """Of a uint32, as an int32."""
-    if not _compat.INTERPRETING and _compat.compiling_ptx():
+    if not language.INTERPRETING and language.compiling_ptx():
         return tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [x], tl.int32, True, 1)
     else:
         x -= x >> 1 & 0x55555555

@@ -16,8 +16,8 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_ops import _compat
-from triton_ops._compat import jit
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common import states
 
 
@@ -65,7 +65,7 @@ def from_words(words: tl.tuple, like: tl.tuple) -> tl.tuple:
 @jit
 def load_word(at: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """From past the caches that only some programs share. A word that is not wanted reads as ready."""
-    if _compat.INTERPRETING or _compat.compiling_ptx():
+    if language.INTERPRETING or language.compiling_ptx():
         return tl.load(at, wanted, other=1 << 32, volatile=True)
     else:  # for AMD, Triton drops `volatile`
         return tl.load(at, wanted, other=1 << 32, cache_modifier=".cv")
@@ -74,7 +74,7 @@ def load_word(at: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 @jit
 def store_word(at: tl.tensor, word: tl.tensor, wanted: tl.tensor) -> None:
     """To where `load_word` sees it. On AMD, each die has an L2 cache of its own."""
-    if _compat.INTERPRETING or _compat.compiling_ptx():
+    if language.INTERPRETING or language.compiling_ptx():
         tl.store(at, word, wanted, cache_modifier=".cg")
     else:
         tl.store(at, word, wanted, cache_modifier=".wt")

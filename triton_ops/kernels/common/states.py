@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from triton_ops import _compat
-from triton_ops._compat import jit
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 
 POSITION: Any = "position"
 """In place of a dtype: as wide as the kernel's indices."""
@@ -88,7 +88,7 @@ def scan(state: tl.tuple, combine: tl.constexpr, length: tl.constexpr, stride: t
     size: tl.constexpr = state[0].shape[0]
     if length == 1:
         return state
-    elif _compat.INTERPRETING:  # its own scan calls Python for each element
+    elif language.INTERPRETING:  # its own scan calls Python for each element
         index = tl.arange(0, size)
         reach = 1
         while reach < length:
@@ -98,12 +98,14 @@ def scan(state: tl.tuple, combine: tl.constexpr, length: tl.constexpr, stride: t
             reach *= 2
         return state
     elif stride == 1:
-        rows = _compat.associative_scan(
+        rows = language.associative_scan(
             [tl.reshape(part, (size // length, length)) for part in state], 1, combine
         )
         return [tl.reshape(part, (size,)) for part in rows]
     else:
-        columns = _compat.associative_scan([tl.reshape(part, (length, stride)) for part in state], 0, combine)
+        columns = language.associative_scan(
+            [tl.reshape(part, (length, stride)) for part in state], 0, combine
+        )
         return [tl.reshape(part, (size,)) for part in columns]
 
 
@@ -122,10 +124,10 @@ def halve(state: tl.tuple, combine: tl.constexpr) -> tl.tuple:
 @jit
 def fold(state: tl.tuple, combine: tl.constexpr, local: tl.constexpr) -> tl.tuple:
     """One state for each row. `combine` must be commutative. With `local`, one thread holds a row."""
-    if local or _compat.INTERPRETING:  # Triton would go element by element: less accurate, or slow
+    if local or language.INTERPRETING:  # Triton would go element by element: less accurate, or slow
         for _ in tl.static_range(10):
             if state[0].shape[1] > 1:
                 state = halve(state, combine)
         return [tl.reshape(part, (part.shape[0],)) for part in state]
     else:
-        return _compat.reduce(state, 1, combine)
+        return language.reduce(state, 1, combine)

@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 
 from triton_ops import iterator
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.iterator import Dims, Ints, Layout
 from triton_ops.kernels.common.axis import Axis, index_bits, index_type, make_axis, moves_in_vectors, offsets
 from triton_ops.kernels.common.conversion import convert, count_bits

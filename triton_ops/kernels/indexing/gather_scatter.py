@@ -10,8 +10,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 import triton.language as tl
 
-from triton_ops import _compat, iterator
-from triton_ops._compat import jit
+from triton_ops import iterator
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 from triton_ops.iterator import Layout
 from triton_ops.kernels.common.axis import (
     Axis,
@@ -116,7 +117,7 @@ def _block(
             inside,
             config,
         )
-    if not _compat.INTERPRETING:  # there the host has looked. Last, because it holds a barrier
+    if not language.INTERPRETING:  # there the host has looked. Last, because it holds a barrier
         tl.device_assert(valid, "triton_ops: index out of bounds")
 
 

@@ -12,8 +12,8 @@ The *workspace* is uninitialised memory: a mark for each kind, two counters, and
 
 import triton.language as tl
 
-from triton_ops import _compat
-from triton_ops._compat import jit
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common.axis import Axis, offsets
 from triton_ops.kernels.common.conversion import convert, from_bits
 from triton_ops.kernels.math import in_range
@@ -100,7 +100,7 @@ def rescaled_kernel(
     block: tl.constexpr,
 ) -> None:
     """`operands` are the source, the table, the index, any scale, and the workspace."""
-    _compat.wait_for_previous_launch()
+    language.wait_for_previous_launch()
     workspace = operands[len(operands) - 1]
     if tl.load(workspace) == _mark():
         ticket = tl.atomic_add(workspace + 2, 1).to(tl.int32)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from triton_ops import _compat
-from triton_ops._compat import jit
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common.axis import in_vectors
 
 
@@ -79,13 +79,13 @@ def _float_key_in_ptx(x: tl.tensor) -> tl.tensor:
 def _key(x: tl.tensor, line: Line) -> tl.tensor:
     """In at least 32 bits. NaN is largest, and the zeros are equal."""
     wide: tl.constexpr = tl.int64 if line.key_type == tl.int64 else tl.int32
-    if not _compat.INTERPRETING and x.dtype.primitive_bitwidth == 32 and not _compat.compiling_ptx():
+    if not language.INTERPRETING and x.dtype.primitive_bitwidth == 32 and not language.compiling_ptx():
         # Triton 3.8's LLVM aborts on AMD if it pairs up elements of different loads, so it must not see them.
         x = tl.inline_asm_elementwise("", "=v,0", [x], x.dtype, True, 1)
     capability: tl.constexpr = 80 if x.dtype == tl.bfloat16 else 0
     if not x.dtype.is_floating():
         key = x.to(wide)
-    elif not _compat.INTERPRETING and x.dtype != tl.float64 and _compat.compiling_ptx(capability):
+    elif not language.INTERPRETING and x.dtype != tl.float64 and language.compiling_ptx(capability):
         key = _float_key_in_ptx(x).to(wide)
     else:
         bits = x.to(line.key_type, bitcast=True).to(wide)

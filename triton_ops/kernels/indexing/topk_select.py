@@ -2,8 +2,8 @@
 
 import triton.language as tl
 
-from triton_ops import _compat
-from triton_ops._compat import jit
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common import states
 from triton_ops.kernels.common.axis import Axis, offsets
 from triton_ops.kernels.common.conversion import count_bits
@@ -22,8 +22,8 @@ from triton_ops.runtime.grid import program_id
 @jit
 def chunk_kernel(operands: tl.tuple, index_type: tl.constexpr, chunks: Axis, line: Line, tile: Tile) -> None:
     """The best key of each chunk. `chunks` gives its row in the source, its place and its number."""
-    _compat.wait_for_previous_launch()
-    _compat.let_next_launch_start()
+    language.wait_for_previous_launch()
+    language.let_next_launch_start()
     first = program_id().to(index_type) * tile.height
     which, within = places(tile)
     which = first + which
@@ -82,8 +82,8 @@ def select_kernel(
     `operands` are those, the source and, with `chunk`, the k chunks of each row that alone compete.
     A row's candidates are cut into `words`, which are the rows of `tile`: a thread holds each.
     """
-    _compat.wait_for_previous_launch()
-    _compat.let_next_launch_start()
+    language.wait_for_previous_launch()
+    language.let_next_launch_start()
     height: tl.constexpr = tile.height // words
     first = program_id().to(index_type) * height
     candidates = k * chunk if chunk else line.size
@@ -147,7 +147,7 @@ def sort_kernel(
     sorts: tl.constexpr,
 ) -> None:
     """Writes the results. `operands` end with what `select_kernel` wrote. `width` is a power of two."""
-    _compat.wait_for_previous_launch()
+    language.wait_for_previous_launch()
     slot = tl.arange(0, block)
     row, rank = program_id().to(index_type) * (block // width) + slot // width, slot & (width - 1)
     exists = (row < rows.size) & (rank < k)

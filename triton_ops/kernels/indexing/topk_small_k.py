@@ -6,7 +6,7 @@ An *entry* is a key, above low bits that fall as the position rises. No two of a
 import triton
 import triton.language as tl
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common.axis import Axis, offsets
 from triton_ops.kernels.indexing.topk_keys import (
     Line,

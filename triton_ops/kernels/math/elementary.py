@@ -6,7 +6,7 @@ A pair is a value and its rounding error. fp64 goes to libdevice.
 
 import triton.language as tl
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.math import intrinsics
 from triton_ops.kernels.math.intrinsics import fma, polynomial, product
 

@@ -6,7 +6,7 @@ do not, which is safe for the 32 steps that a segment has at most. A zero has th
 
 import triton.language as tl
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.math import exponents
 
 

@@ -13,8 +13,8 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from triton_ops import _compat
-from triton_ops._compat import jit
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 
 _IN_NUMPY: dict[str, Any] = {
     "erf": np.vectorize(math.erf, otypes=[float]),
@@ -30,7 +30,7 @@ _IN_NUMPY: dict[str, Any] = {
 
 def _in_numpy(name: Any, *arguments: tl.tensor) -> tl.tensor:
     name = getattr(name, "value", name)
-    return _compat.apply_in_float64(_IN_NUMPY.get(name) or getattr(np, name), *arguments)
+    return language.apply_in_float64(_IN_NUMPY.get(name) or getattr(np, name), *arguments)
 
 
 @jit
@@ -43,8 +43,8 @@ def _binary(a: tl.tensor, b: tl.tensor, name: tl.constexpr) -> tl.tensor:
     return getattr(libdevice, name)(a, b)
 
 
-unary = (lambda x, name: _in_numpy(name, x)) if _compat.INTERPRETING else _unary
-binary = (lambda a, b, name: _in_numpy(name, a, b)) if _compat.INTERPRETING else _binary
+unary = (lambda x, name: _in_numpy(name, x)) if language.INTERPRETING else _unary
+binary = (lambda a, b, name: _in_numpy(name, a, b)) if language.INTERPRETING else _binary
 
 
 @jit
@@ -66,7 +66,7 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     return tl.fma(a, b, c)
 
 
-fma = functools.partial(_in_numpy, "fma") if _compat.INTERPRETING else _fma
+fma = functools.partial(_in_numpy, "fma") if language.INTERPRETING else _fma
 
 
 @jit
@@ -115,7 +115,7 @@ def sqrt(x: tl.tensor) -> tl.tensor:
     """Correctly rounded, which `tl.sqrt` is not for fp32."""
     if x.dtype != tl.float32:
         return tl.sqrt(x)
-    elif _compat.INTERPRETING or _compat.compiling_ptx():
+    elif language.INTERPRETING or language.compiling_ptx():
         return tl.sqrt_rn(x)
     else:  # for AMD, Triton 3.6 makes NaN of a subnormal
         small = tl.abs(x) < 2.0**-96
@@ -125,7 +125,7 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 @jit
 def quick_log2(x: tl.tensor, subnormals: tl.constexpr = False) -> tl.tensor:
     """In fp32 on NVIDIA, off by up to 2**-22 between 0.5 and 2. Without `subnormals`, they count as 0."""
-    if not _compat.INTERPRETING and x.dtype == tl.float32 and _compat.compiling_ptx():
+    if not language.INTERPRETING and x.dtype == tl.float32 and language.compiling_ptx():
         code: tl.constexpr = "lg2.approx.f32 $0, $1;" if subnormals else "lg2.approx.ftz.f32 $0, $1;"
         return tl.inline_asm_elementwise(code, "=r,r", [x], tl.float32, True, 1)
     else:
@@ -135,7 +135,7 @@ def quick_log2(x: tl.tensor, subnormals: tl.constexpr = False) -> tl.tensor:
 @jit
 def quick_exp2(x: tl.tensor) -> tl.tensor:
     """In fp32 on NVIDIA, off by up to 2 units in the last place, and 0 in place of a subnormal."""
-    if not _compat.INTERPRETING and x.dtype == tl.float32 and _compat.compiling_ptx():
+    if not language.INTERPRETING and x.dtype == tl.float32 and language.compiling_ptx():
         return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:
         return tl.exp2(x)
@@ -144,11 +144,11 @@ def quick_exp2(x: tl.tensor) -> tl.tensor:
 @jit
 def quick_reciprocal(x: tl.tensor) -> tl.tensor:
     """To about a unit in the last place, for a normal number with a normal inverse."""
-    if not _compat.INTERPRETING and x.dtype == tl.float64 and _compat.compiling_ptx():
+    if not language.INTERPRETING and x.dtype == tl.float64 and language.compiling_ptx():
         guess = tl.inline_asm_elementwise("rcp.approx.ftz.f64 $0, $1;", "=d,d", [x], tl.float64, True, 1)
         error = 1 - x * guess
         return guess + guess * (error + error * error)
-    elif not _compat.INTERPRETING and _compat.compiling_ptx():
+    elif not language.INTERPRETING and language.compiling_ptx():
         return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:
         return 1 / x
@@ -157,7 +157,7 @@ def quick_reciprocal(x: tl.tensor) -> tl.tensor:
 @jit
 def quick_rsqrt(x: tl.tensor) -> tl.tensor:
     """Of a normal fp32, to about 2 units in the last place."""
-    if not _compat.INTERPRETING and _compat.compiling_ptx():
+    if not language.INTERPRETING and language.compiling_ptx():
         return tl.inline_asm_elementwise("rsqrt.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:
         return unary(x, "rsqrt")

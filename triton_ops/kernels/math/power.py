@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.math import intrinsics
 from triton_ops.kernels.math.intrinsics import fma, polynomial, product
 

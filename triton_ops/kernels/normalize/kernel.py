@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from triton_ops import _compat
-from triton_ops._compat import jit
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common import lookback
 from triton_ops.kernels.common.axis import Axis, in_vectors, offsets
 from triton_ops.kernels.common.conversion import convert, from_bits
@@ -419,7 +419,7 @@ def _hold(operands: tl.tuple, rules: Rules, chain: tl.tensor, chunk: tl.tensor, 
     """One tile, which stays in registers."""
     first_lane, start = chain * args.tile.width, chunk * args.chunk_length
     block = _block(operands, first_lane, start, args)
-    if not _compat.INTERPRETING and args.tile.slots and args.tile.width == 1 and _compat.compiling_ptx():
+    if not language.INTERPRETING and args.tile.slots and args.tile.width == 1 and language.compiling_ptx():
         first: tl.constexpr = args.roles.result + args.roles.stats
         for i in tl.static_range(first, first + args.roles.streamed):
             _prefetch(operands[i], i, first_lane, start, args)

@@ -5,7 +5,7 @@ These are right while their sums stay clear of both ends of the range. `layer_no
 
 import triton.language as tl
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.math import intrinsics
 from triton_ops.kernels.normalize.kernel import Config, Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer, merge_sums, row_sums

@@ -5,7 +5,7 @@ They work in a *unit*, a power of two that brings the row near 1. It is the last
 
 import triton.language as tl
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.math import exponents, in_range, intrinsics
 from triton_ops.kernels.normalize import layer_norm
 from triton_ops.kernels.normalize.kernel import Config, Roles

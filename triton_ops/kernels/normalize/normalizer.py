@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from triton_ops import _compat
-from triton_ops._compat import jit
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common import states
 
 
@@ -65,14 +65,14 @@ def _add_threes(
 @jit
 def row_sums(parts: tl.tuple) -> tl.tuple:
     """Of up to four tiles. Their shuffles and barriers are shared."""
-    if _compat.INTERPRETING or len(parts) == 1:
+    if language.INTERPRETING or len(parts) == 1:
         return [tl.sum(part, 1) for part in parts]
     elif len(parts) == 2:
-        return _compat.reduce(parts, 1, states.add_pairs)
+        return language.reduce(parts, 1, states.add_pairs)
     elif len(parts) == 3:
-        return _compat.reduce(parts, 1, _add_threes)
+        return language.reduce(parts, 1, _add_threes)
     else:
-        return _compat.reduce(parts, 1, _add_fours)
+        return language.reduce(parts, 1, _add_fours)
 
 
 @jit

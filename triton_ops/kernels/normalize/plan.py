@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 import triton
 
-from triton_ops import _compat, dtypes, iterator
+from triton_ops import dtypes, iterator
+from triton_ops._compat import language
 from triton_ops.iterator import Dim, Dims, Ints, Layout, count
 from triton_ops.kernels.common.axis import index_bits, index_type, make_axis, moves_in_vectors
 from triton_ops.kernels.common.conversion import double_bits
@@ -54,7 +55,7 @@ LEAST_COLUMN_LANES = 16  # of 32 bits
 MOST_CHUNKS = 64
 WALKERS_PER_SM = 2
 LEAST_SUMMED_LANES = 4  # for each chain, so that its sums weigh little beside its inputs
-SPIN_LIMIT = 0 if _compat.INTERPRETING else 256  # the interpreter runs one program after another
+SPIN_LIMIT = 0 if language.INTERPRETING else 256  # the interpreter runs one program after another
 _OVERHANG = 1 << 24
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common.axis import Axis, offsets
 from triton_ops.kernels.common.blocks import Blocks, masked_indices
 from triton_ops.kernels.common.conversion import convert, from_bits

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from triton_ops import _compat
-from triton_ops._compat import jit
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common import states
 from triton_ops.kernels.common.axis import Axis, in_vectors, offsets
 from triton_ops.kernels.common.conversion import convert, from_bits
@@ -157,9 +157,9 @@ def reduce_chunk(
     Without `lift` the inputs are states, and without `finish` the outputs are.
     """
     if finish is None:
-        _compat.let_next_launch_start()
+        language.let_next_launch_start()
     if lift is None:
-        _compat.wait_for_previous_launch()
+        language.wait_for_previous_launch()
     length: tl.constexpr = tile.steps * tile.segments * tile.run
     number = from_bits(word, tl.float64)
     state = states.filled(tile.width * tile.segments, config.identity, config.state)

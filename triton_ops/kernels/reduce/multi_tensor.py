@@ -14,7 +14,7 @@ import torch
 import triton.language as tl
 
 from triton_ops import iterator
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.iterator import Layout
 from triton_ops.kernels.common.axis import Axis, make_axis
 from triton_ops.kernels.reduce import plan as reduce_plan

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from triton_ops import _compat, dtypes
-from triton_ops._compat import jit
+from triton_ops import dtypes
+from triton_ops._compat import language
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common import conversion, states
 from triton_ops.kernels.common.states import POSITION, accumulator
 from triton_ops.kernels.math import exponents, in_range, intrinsics
@@ -277,7 +278,7 @@ def first_extremum(dtype: torch.dtype, *, largest: bool, with_value: bool) -> Re
 @jit
 def _share(log2_ratio: tl.tensor) -> tl.tensor:
     """Two equal infinities give NaN, which the GPU's minimum drops."""
-    if _compat.INTERPRETING:
+    if language.INTERPRETING:
         return intrinsics.quick_exp2(tl.where(log2_ratio < 0, log2_ratio, 0))
     else:
         return intrinsics.quick_exp2(tl.minimum(log2_ratio, 0.0))

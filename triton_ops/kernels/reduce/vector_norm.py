@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 
 from triton_ops import dtypes
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common import states
 from triton_ops.kernels.math import exponents, intrinsics, ratio_power
 from triton_ops.kernels.reduce import reducers

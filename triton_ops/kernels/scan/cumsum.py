@@ -7,7 +7,7 @@ and counts only where the plain one is not finite. Nothing branches, so infiniti
 import torch
 import triton.language as tl
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common import lookback
 from triton_ops.kernels.common.conversion import convert
 from triton_ops.kernels.common.states import POSITION, accumulator

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common import states
 from triton_ops.kernels.common.axis import Axis, in_vectors, offsets
 from triton_ops.kernels.common.conversion import convert

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common.conversion import convert
 from triton_ops.kernels.common.states import accumulator
 from triton_ops.kernels.math import extended

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from triton_ops import iterator
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.iterator import Dim
 from triton_ops.kernels.common.axis import Axis, index_bits, index_type, make_axis, offsets
 from triton_ops.kernels.common.conversion import convert

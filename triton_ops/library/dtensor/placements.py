@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from triton_ops import _compat
+from triton_ops._compat.compiler import known_true
+from triton_ops._compat.distributed import implicit_replication, replicates_implicitly
 from triton_ops.library.derivatives import Saved, Tensors
 from triton_ops.library.dtensor.rule import Labels, ShardingRule
 from triton_ops.library.op import Outs, Values
@@ -39,7 +40,7 @@ def _common_mesh(name: str, values: Values, outs: Outs) -> DeviceMesh:
     if any(other != mesh for other in others):
         raise RuntimeError(f"triton_ops.{name}: expected all DTensors to be on one device mesh")
     plain = [x for x in values if isinstance(x, Tensor) and not isinstance(x, DTensor) and x.ndim]
-    if (plain and not _compat.replicates_implicitly()) or not all(isinstance(x, DTensor) for x in outs):
+    if (plain and not replicates_implicitly()) or not all(isinstance(x, DTensor) for x in outs):
         raise RuntimeError(
             f"triton_ops.{name}: got mixed torch.Tensor and DTensor. Convert all tensors to DTensor first."
         )
@@ -57,7 +58,7 @@ class Sharding:
         self.given: dict[int, Placements] = {
             k: x.placements for k, x in tensors.items() if isinstance(x, DTensor)
         }
-        is_empty = list(tensors) == [0] and any(_compat.known_true(size == 0) for size in tensors[0].shape)
+        is_empty = list(tensors) == [0] and any(known_true(size == 0) for size in tensors[0].shape)
         self._empty_shape, self._arguments = tensors[0].shape if is_empty else None, len(values)
         self._splits = list(map(self._split_on, range(self.mesh.ndim)))
         self.exchanging = [m for m, split in enumerate(self._splits) if not split and self._exchanges_on(m)]
@@ -125,7 +126,7 @@ class Sharding:
             if isinstance(x := saved.get(name), DTensor)
             and x.placements != (placements := self.of_operand(k))
         }
-        with _compat.implicit_replication():  # for the constants that they make
+        with implicit_replication():  # for the constants that they make
             results = formulas([self._incoming(k, g) for k, g in enumerate(gradients)], {**saved, **operands})
         return [self._outgoing(k, g) for k, g in enumerate(results)]
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from triton_ops import _compat, iterator
+from triton_ops import iterator
+from triton_ops._compat.compiler import guard_global_shapes, key_trace_on
 from triton_ops.iterator import Layout
 from triton_ops.library.dtensor.placements import Placements, Sharding, moved
 from triton_ops.library.op import DynamicShapeOp, Output, Outs, Values, contiguous_layout, layout_of
@@ -123,8 +124,8 @@ def run(overload: Overload, values: Values, outs: tuple[Any, ...]) -> Any:
     _check_shapes(overload.name, outs, [output.layout.shape for output in outputs])
     place = sharding.mesh.get_coordinate()
     # A graph holds its rank's place and shard sizes, and ranks share the caches on disk.
-    _compat.key_trace_on("triton_ops.rank", lambda: str(torch.distributed.get_rank()))
-    _compat.guard_global_shapes()
+    key_trace_on("triton_ops.rank", lambda: str(torch.distributed.get_rank()))
+    guard_global_shapes()
     if place is None:
         if not outputs:
             raise NotImplementedError(

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes, reporting
+from triton_ops import dtypes, reporting
+from triton_ops._compat.compiler import known_true
+from triton_ops._compat.device import assert_on_device
 from triton_ops.iterator import Layout
 from triton_ops.kernels.common.conversion import double_bits
 from triton_ops.kernels.indexing import gather_scatter, scatter_plan
@@ -28,6 +30,8 @@ from triton_ops.ops.pointwise.base.checks import number_check
 from triton_ops.ops.pointwise.base.promotion import range_of
 from triton_ops.runtime.launch import pass_tensor, sm_count, wrap
 
+__all__ = ["gather", "index_add", "index_add_", "index_select", "scatter_add", "scatter_add_"]
+
 _DIM = Param("dim", "int", keyword_only=False)
 
 
@@ -44,7 +48,7 @@ def _check_within(index: Tensor, name: str, other: Tensor, but: int | None) -> N
     if len(_sizes(index)) != len(_sizes(other)):
         raise RuntimeError(f"Index tensor must have the same number of dimensions as {name} tensor")
     for each, (size, limit) in enumerate(zip(_sizes(index), _sizes(other))):
-        if each != but and _compat.known_true(size > limit):
+        if each != but and known_true(size > limit):
             raise RuntimeError(
                 f"Size does not match at dimension {each}: expected index {list(index.shape)} "
                 f"to be no larger than {name} {list(other.shape)}"
@@ -79,7 +83,7 @@ class _Indexing(Op):
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         (table, index, *source), params = self.split(values)
         device = one_device({x.device for x in (table, index, *source, *outs)})
-        dim, used = wrap_dim(params["dim"], table.ndim), not _compat.known_true(index.numel() == 0)
+        dim, used = wrap_dim(params["dim"], table.ndim), not known_true(index.numel() == 0)
         if index.dtype not in (torch.int32, torch.int64) and (used or self.by_slices):
             raise RuntimeError(f"Expected dtype int32 or int64 for index, but got {index.dtype}")
         for name, x in (*zip(["the source"], source), *zip(["out"], outs)):
@@ -92,7 +96,7 @@ class _Indexing(Op):
             shape = _with(table.shape, dim, index.numel())
             if not table.ndim and index.numel() != 1:
                 raise RuntimeError(f"Index to scalar can have only 1 value, got {index.numel()} value(s)")
-            if source and (source[0].ndim != table.ndim or _compat.known_true(source[0].shape != shape)):
+            if source and (source[0].ndim != table.ndim or known_true(source[0].shape != shape)):
                 raise RuntimeError(
                     f"expected the source to have shape {list(shape)}, not {list(source[0].shape)}"
                 )
@@ -100,18 +104,18 @@ class _Indexing(Op):
             _check_within(index, "input", table, but=dim)
             for x in source:
                 _check_within(index, "source", x, but=None)
-        if used and _compat.known_true(_sizes(table)[dim] == 0):
+        if used and known_true(_sizes(table)[dim] == 0):
             raise self._error_for(table)(f"every index is out of bounds for dimension {dim} with size 0")
         return (Output(contiguous_layout(table.shape if source else shape), table.dtype, device),)
 
     def _error_for(self, table: Tensor) -> type[Exception]:
-        if not self.by_slices or (table.ndim > 1 and _compat.known_true(table.numel() == 0)):
+        if not self.by_slices or (table.ndim > 1 and known_true(table.numel() == 0)):
             return RuntimeError
         return _OutOfBounds if table.ndim > 1 else IndexError
 
     def checks_elements(self, values: Values) -> bool:
         """No kernel runs on slices that are empty."""
-        return self.strict and self.by_slices and _compat.known_true(values[0].numel() == 0)
+        return self.strict and self.by_slices and known_true(values[0].numel() == 0)
 
     def checks(self, values: Values) -> Checks:
         (table, index, *_), params = self.split(values)
@@ -121,7 +125,7 @@ class _Indexing(Op):
         def check_index(index: Tensor) -> None:
             outside = (index < 0) | (index > min(size - 1, torch.iinfo(index.dtype).max))
             if not is_on_host(index):
-                _compat.assert_on_device(~outside.any(), "triton_ops: index out of bounds")
+                assert_on_device(~outside.any(), "triton_ops: index out of bounds")
             elif outside.any():
                 raise error(
                     f"triton_ops.{self.name}: index {index[outside][0].item()} is out of bounds "
@@ -129,7 +133,7 @@ class _Indexing(Op):
                 )
 
         checks: list[tuple[int, Callable[[Any], None]]] = []
-        if not _compat.known_true(index.numel() == 0) and (is_on_host(index) or self.checks_elements(values)):
+        if not known_true(index.numel() == 0) and (is_on_host(index) or self.checks_elements(values)):
             checks.append((1, check_index))
         if "alpha" in params:
             checks.append((4, number_check("index_add: alpha", table.dtype, range_of(table.dtype))))
@@ -228,9 +232,9 @@ def _selected(x: Tensor, index: Tensor, dim: int) -> Tensor:
 
 def _padded_to(part: Tensor, shape: torch.Size) -> Tensor:
     """A source may be larger than the index, and the rest of it has no effect."""
-    if part.ndim == len(shape) and all(_compat.known_true(a == b) for a, b in zip(part.shape, shape)):
+    if part.ndim == len(shape) and all(known_true(a == b) for a, b in zip(part.shape, shape)):
         return part
-    if _compat.known_true(part.numel() == 0):
+    if known_true(part.numel() == 0):
         return part.new_zeros(shape)
     if not (part.ndim and shape):
         part = part.reshape([1] * len(shape))

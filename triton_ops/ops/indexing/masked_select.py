@@ -16,6 +16,8 @@ from triton_ops.library.op import DynamicShapeOp, Plan, common_shape, contiguous
 from triton_ops.ops.pointwise.copy import copy_
 from triton_ops.runtime.launch import Stages, allocator, pass_tensor, sm_count
 
+__all__ = ["masked_select", "nonzero"]
+
 
 class _Packing(DynamicShapeOp):
     """The last operand is the mask."""

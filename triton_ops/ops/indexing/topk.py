@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.compiler import known_true
 from triton_ops.kernels.indexing import topk_plan
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.checks import check_dtype, one_device, wrap_dim
@@ -16,6 +17,8 @@ from triton_ops.library.op import Plan, contiguous_layout, spec_of
 from triton_ops.library.writes import written
 from triton_ops.ops.indexing.gather_scatter import gather, scatter_distinct, zeros_of
 from triton_ops.runtime.launch import pass_tensor
+
+__all__ = ["topk"]
 
 
 class _Topk(Op):
@@ -52,7 +55,7 @@ class _Topk(Op):
 
 def _check_k(x: Tensor, k: int, dim: int) -> None:
     size = x.shape[dim] if x.ndim else 1
-    if _compat.known_true(k < 0) or _compat.known_true(k > size):
+    if known_true(k < 0) or known_true(k > size):
         raise RuntimeError(f"selected index k out of range: k is {k}, and dimension {dim} has size {size}")
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, flags, iterator
+from triton_ops import flags, iterator
+from triton_ops._compat.compiler import known_true
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels.layout import plan as layout_plan
 from triton_ops.library import Op, Output, Outs, Param, Values, register
@@ -21,10 +22,12 @@ from triton_ops.library.op import Plan, layout_of, spec_of
 from triton_ops.library.vmap import batch_first_in_all
 from triton_ops.runtime.launch import pass_tensor
 
+__all__ = ["cat", "stack"]
+
 
 def _is_void(shape: Sequence[Any]) -> bool:
     """`cat` takes such a tensor beside those of any shape."""
-    return len(shape) == 1 and _compat.known_true(shape[0] == 0)
+    return len(shape) == 1 and known_true(shape[0] == 0)
 
 
 def _inserted(values: Ints, dim: int, value: int) -> Ints:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes, flags, iterator
+from triton_ops import dtypes, flags, iterator
+from triton_ops._compat.dispatcher import autocast_devices
 from triton_ops.dtypes import Number
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels.layout import plan as layout_plan
@@ -24,6 +25,8 @@ from triton_ops.ops.pointwise.base.arguments import slot_for
 from triton_ops.ops.pointwise.base.checks import number_check
 from triton_ops.ops.pointwise.base.promotion import range_of
 from triton_ops.runtime.launch import pass_tensor
+
+__all__ = ["flip", "pad", "roll"]
 
 
 def _copied(x: Tensor, target: Output, parts: Sequence[Region]) -> Plan:
@@ -254,7 +257,7 @@ def _autocast_pad(values: Values, device: str) -> Values:
     """torch lists each mode and number of padded dims apart."""
     _, pad, mode, _ = values
     kind = {"reflect": "reflection", "replicate": "replication"}.get(mode)
-    listed = kind and device in _compat.autocast_devices(f"{kind}_pad{len(pad) // 2}d")
+    listed = kind and device in autocast_devices(f"{kind}_pad{len(pad) // 2}d")
     return converted(values, device, torch.float32) if listed else values
 
 

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.compiler import known_true
+from triton_ops._compat.dispatcher import has_kernel
 from triton_ops.iterator import Ints
 from triton_ops.kernels.normalize import layer_norm_rescaled as normalizers
 from triton_ops.library import Output, Outs, Param, Values, register
@@ -27,6 +29,8 @@ from triton_ops.ops.pointwise.base.formulas import without_overflow
 from triton_ops.ops.pointwise.gradient.fused import fused
 from triton_ops.ops.pointwise.gradient.trace import where
 from triton_ops.ops.scan.derivatives import is_last_derivative
+
+__all__ = ["layer_norm", "rms_norm"]
 
 _RANK = Param("rank", "int")
 """How many of the last dims are normalized."""
@@ -99,7 +103,7 @@ def _gradient_types(x: Tensor, weight: Tensor | None, bias: torch.dtype | None) 
 
 
 def _has_rows(x: Tensor) -> bool:
-    return not _compat.known_true(x.numel() == 0)
+    return not known_true(x.numel() == 0)
 
 
 def _layer(
@@ -295,7 +299,7 @@ def default_eps(x: Tensor) -> float:
 
 def _apply(op: OpFunction, x: Tensor, *affine: Tensor | None, rank: int, eps: float) -> Tensor:
     """In a row with no more elements than statistics, the gradient's terms cancel but for what eps leaves."""
-    cancels = _compat.known_true(math.prod(x.shape[-rank:]) <= len(affine)) and x.is_floating_point()
+    cancels = known_true(math.prod(x.shape[-rank:]) <= len(affine)) and x.is_floating_point()
     return op(x, *affine, rank=rank, eps=eps, stats_dtype=torch.float64 if cancels else None)[0]
 
 
@@ -325,7 +329,7 @@ def _register_public(name: str, more_arguments: str, function: Any) -> None:
     schema = (
         f"{name}(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, {more_arguments}) -> Tensor"
     )
-    autocasts = _compat.has_kernel(f"aten::{name}", "AutocastCUDA")  # rms_norm does in later versions only
+    autocasts = has_kernel(f"aten::{name}", "AutocastCUDA")  # rms_norm does in later versions only
     kernels = {"AutocastCUDA": functools.partial(_in_float32, function)} if autocasts else {}
     register_composite(schema, function, **kernels)
 

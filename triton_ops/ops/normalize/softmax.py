@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.compiler import known_true
 from triton_ops.kernels.normalize import softmax as normalizers
 from triton_ops.library import Output, Outs, Param, Values, autocast, register
 from triton_ops.library.checks import one_device, wrap_dim
@@ -17,6 +18,8 @@ from triton_ops.ops.decomposition import exp, on_our_ops
 from triton_ops.ops.normalize.base import NormalizingOp, Work, check_floats, check_shape, widest
 from triton_ops.ops.pointwise.base.formulas import without_overflow
 from triton_ops.ops.scan.derivatives import is_last_derivative
+
+__all__ = ["log_softmax", "softmax"]
 
 _DIM = Param("dim", "int", keyword_only=False)
 _DTYPE = Param("dtype", "ScalarType?", None, keyword_only=False)
@@ -88,7 +91,7 @@ def _with_stats(logs: bool, x: Tensor, dim: int, dtype: torch.dtype | None = Non
     x = x.to(result := dtype or x.dtype)
     check_floats(x)
     x = x.to(widest(x))
-    peak = x.detach().sum(dim, True) if _compat.known_true(x.numel() == 0) else x.detach().amax(dim, True)
+    peak = x.detach().sum(dim, True) if known_true(x.numel() == 0) else x.detach().amax(dim, True)
     total = (terms := exp(x - peak)).sum(dim, True)
     return (
         (x - peak - total.log() if logs else terms / total).to(result).contiguous(),

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.dtypes import Number
 from triton_ops.kernels.math import elementary, erf as erf_kernels, in_range, intrinsics
 from triton_ops.kernels.math.intrinsics import larger, smaller
@@ -32,6 +32,12 @@ from triton_ops.ops.pointwise.gradient.in_range import (
     times_sigmoid_derivative,
 )
 from triton_ops.ops.pointwise.gradient.trace import Term, where
+
+__all__ = [
+    "elu", "elu_", "gelu", "gelu_", "hardsigmoid", "hardsigmoid_", "hardswish", "hardswish_", "hardtanh",
+    "hardtanh_", "leaky_relu", "leaky_relu_", "mish", "mish_", "relu", "relu_", "sigmoid", "sigmoid_", "silu",
+    "silu_", "softplus",
+]  # fmt: skip
 
 aten = torch.ops.aten
 

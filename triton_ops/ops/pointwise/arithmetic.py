@@ -6,8 +6,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
-from triton_ops._compat import jit
+from triton_ops import dtypes
+from triton_ops._compat.dispatcher import BOOL_ARITHMETIC_ERROR
+from triton_ops._compat.language import jit
 from triton_ops.dtypes import Number, Operand
 from triton_ops.kernels.math import exponents, in_range, intrinsics
 from triton_ops.library import Param
@@ -26,6 +27,11 @@ from triton_ops.ops.pointwise.base.promotion import (
 from triton_ops.ops.pointwise.gradient.in_range import product, quotient
 from triton_ops.ops.pointwise.gradient.trace import Term, where
 
+__all__ = [
+    "add", "add_", "addcdiv", "addcdiv_", "addcmul", "addcmul_", "lerp", "lerp_", "mul", "mul_", "neg",
+    "neg_", "sub", "sub_",
+]  # fmt: skip
+
 
 def _add_types(self: Operand, other: Operand, alpha: Number) -> Types:
     result = dtypes.result_type((self, other))
@@ -40,7 +46,7 @@ def _add_types(self: Operand, other: Operand, alpha: Number) -> Types:
 
 def _sub_types(self: Operand, other: Operand, alpha: Number) -> Types:
     if torch.bool in (dtypes.dtype_of(self), dtypes.dtype_of(other)):
-        raise _compat.BOOL_ARITHMETIC_ERROR(
+        raise BOOL_ARITHMETIC_ERROR(
             "Subtraction with a bool operand is not supported. Use `^` or `~` on masks."
         )
     types = _add_types(self, other, alpha)
@@ -156,9 +162,7 @@ mul, mul_ = binary(
 
 def _neg_types(self: Tensor) -> Types:
     if self.dtype == torch.bool:
-        raise _compat.BOOL_ARITHMETIC_ERROR(
-            "Negation of a bool tensor is not supported. Use `~` to invert a mask."
-        )
+        raise BOOL_ARITHMETIC_ERROR("Negation of a bool tensor is not supported. Use `~` to invert a mask.")
     return common_type(self)
 
 

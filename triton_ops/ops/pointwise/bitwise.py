@@ -3,9 +3,14 @@
 import triton.language as tl
 
 from triton_ops import dtypes
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.ops.pointwise.base.declare import EITHER_NUMBER, binary, unary
 from triton_ops.ops.pointwise.base.promotion import exactly, only
+
+__all__ = [
+    "bitwise_and", "bitwise_and_", "bitwise_left_shift", "bitwise_left_shift_", "bitwise_not", "bitwise_not_",
+    "bitwise_or", "bitwise_or_", "bitwise_right_shift", "bitwise_right_shift_", "bitwise_xor", "bitwise_xor_",
+]  # fmt: skip
 
 _BITS = only(dtypes.is_integral, lambda *operands: exactly(dtypes.result_type(operands), len(operands)))
 _INTEGERS = only(lambda dtype: dtype in dtypes.INTEGERS)

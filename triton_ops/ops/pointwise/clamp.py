@@ -10,8 +10,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
-from triton_ops._compat import jit
+from triton_ops import dtypes
+from triton_ops._compat.autograd import CLAMP_IS_FLAT_AT_A_NUMBER, CLAMP_SPLITS_TIES, FMAX_SPLITS_TIES
+from triton_ops._compat.language import jit
 from triton_ops.dtypes import Number, Operand
 from triton_ops.kernels.math.intrinsics import larger, smaller
 from triton_ops.library import Param
@@ -20,6 +21,8 @@ from triton_ops.ops.pointwise.base.declare import binary, entry, partials
 from triton_ops.ops.pointwise.base.op import follow_operands
 from triton_ops.ops.pointwise.base.promotion import Types, common_type, promoted, range_of, refuse
 from triton_ops.ops.pointwise.gradient.trace import Term, where
+
+__all__ = ["clamp", "clamp_", "fmax", "fmin", "maximum", "minimum", "nan_to_num", "nan_to_num_"]
 
 
 def _unless(g: Term, loses: Term, ties: Term) -> Term:
@@ -56,7 +59,7 @@ def _first_if(wins: Callable[[Term, Term], Term]) -> tuple[Callable[..., Term], 
     def share(g: Term, self: Term, other: Term, first: bool) -> Term:
         chosen = wins(self, other) | other.isnan()
         whole = where(chosen, g, 0) if first else where(chosen, 0, g)
-        return where(self == other, g * 0.5, whole) if _compat.FMAX_SPLITS_TIES else whole
+        return where(self == other, g * 0.5, whole) if FMAX_SPLITS_TIES else whole
 
     return lambda g, self, other: share(g, self, other, True), lambda g, self, other: share(
         g, self, other, False
@@ -85,11 +88,11 @@ def _clamp_types(self: Tensor, min: Operand | None, max: Operand | None) -> Type
 
 
 def _clamp_by_self(g: Term, self: Term, min: Any, max: Any) -> Term:
-    if _compat.CLAMP_SPLITS_TIES and (isinstance(min, Term) or isinstance(max, Term)):
+    if CLAMP_SPLITS_TIES and (isinstance(min, Term) or isinstance(max, Term)):
         if min is None or max is None:
             return _unless(g, self > max, self == max) if min is None else _unless(g, self < min, self == min)
         return _unless(g, (self < min) | (self > max), ((self == min) | (self == max)) & (min < max))
-    is_strict = _compat.CLAMP_IS_FLAT_AT_A_NUMBER and not isinstance(min, Term) and not isinstance(max, Term)
+    is_strict = CLAMP_IS_FLAT_AT_A_NUMBER and not isinstance(min, Term) and not isinstance(max, Term)
     below = operator.lt if is_strict else operator.le
     sides = [
         below(low, high) for low, high in ((min, self), (self, max)) if low is not None and high is not None
@@ -98,7 +101,7 @@ def _clamp_by_self(g: Term, self: Term, min: Any, max: Any) -> Term:
 
 
 def _clamp_by_min(g: Term, self: Term, min: Term, max: Term | None) -> Term:
-    if not _compat.CLAMP_SPLITS_TIES:
+    if not CLAMP_SPLITS_TIES:
         return where(self < min if max is None else (self < min) & (min < max), g, 0)
     if max is None:
         return _unless(g, self > min, self == min)
@@ -107,9 +110,9 @@ def _clamp_by_min(g: Term, self: Term, min: Term, max: Term | None) -> Term:
 
 def _clamp_by_max(g: Term, self: Term, min: Term | None, max: Term) -> Term:
     if min is None:
-        return _unless(g, self < max, self == max) if _compat.CLAMP_SPLITS_TIES else where(self > max, g, 0)
+        return _unless(g, self < max, self == max) if CLAMP_SPLITS_TIES else where(self > max, g, 0)
     whole = where((self > max) | (max < min), g, 0)
-    return where((self == max) & (min < max), g * 0.5, whole) if _compat.CLAMP_SPLITS_TIES else whole
+    return where((self == max) & (min < max), g * 0.5, whole) if CLAMP_SPLITS_TIES else whole
 
 
 @entry(

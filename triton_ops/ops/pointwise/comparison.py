@@ -5,9 +5,15 @@ from typing import Any
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.ops.pointwise.base.declare import NUMBER_SECOND, binary, entry, unary
 from triton_ops.ops.pointwise.base.promotion import predicate
+
+__all__ = [
+    "eq", "eq_", "ge", "ge_", "gt", "gt_", "isfinite", "isinf", "isnan", "le", "le_", "logical_and",
+    "logical_and_", "logical_not", "logical_not_", "logical_or", "logical_or_", "logical_xor", "logical_xor_",
+    "lt", "lt_", "ne", "ne_",
+]  # fmt: skip
 
 
 @jit

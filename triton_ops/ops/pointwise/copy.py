@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_ops import flags, iterator
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints
 from triton_ops.library import Outs, Param, Values
@@ -16,6 +16,8 @@ from triton_ops.library.register import register_composite
 from triton_ops.ops.pointwise.base.declare import entry, partials
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 from triton_ops.ops.pointwise.base.promotion import exactly, range_of
+
+__all__ = ["clone", "copy_", "fill_", "to"]
 
 aten = torch.ops.aten
 

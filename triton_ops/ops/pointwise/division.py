@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.kernels.math import intrinsics
 from triton_ops.library import Param
@@ -26,6 +26,11 @@ from triton_ops.ops.pointwise.base.declare import (
 from triton_ops.ops.pointwise.base.promotion import Types, not_bool, promoted, rounding_first, to_floats
 from triton_ops.ops.pointwise.gradient.in_range import quotient
 from triton_ops.ops.pointwise.gradient.trace import Term, as_term, where
+
+__all__ = [
+    "div", "div_", "floor_divide", "floor_divide_", "fmod", "fmod_", "reciprocal", "reciprocal_", "remainder",
+    "remainder_",
+]  # fmt: skip
 
 
 @jit

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints, contiguous_strides
 from triton_ops.kernels.math import elementary, erf as erf_kernels, intrinsics, power
@@ -36,6 +36,12 @@ from triton_ops.ops.pointwise.base.promotion import (
 )
 from triton_ops.ops.pointwise.gradient.in_range import product, quotient, radius, split_exp, times_sigmoid
 from triton_ops.ops.pointwise.gradient.trace import Term, as_term, where
+
+__all__ = [
+    "erf", "erf_", "exp", "exp2", "exp2_", "exp_", "expm1", "expm1_", "hypot", "hypot_", "log", "log1p",
+    "log1p_", "log2", "log2_", "log10", "log10_", "log_", "logaddexp", "pow", "pow_", "rsqrt", "rsqrt_",
+    "sqrt", "sqrt_", "square", "square_",
+]  # fmt: skip
 
 _LN2, _ERF_SLOPE_AT_ZERO = math.log(2), 2 / math.sqrt(math.pi)
 

@@ -6,13 +6,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.library import Param
 from triton_ops.library.autocast import converted
 from triton_ops.library.register import register_composite
 from triton_ops.ops.pointwise.base.declare import diagonal, entry, partials
 from triton_ops.ops.pointwise.base.promotion import floats_only
 from triton_ops.ops.pointwise.gradient.trace import where
+
+__all__ = ["prelu"]
 
 
 # Exported programs may name this op, though `_prelu` has formulas for its derivatives.

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.math import intrinsics
 from triton_ops.library import Param
 from triton_ops.ops.pointwise.base import formulas
@@ -20,6 +20,11 @@ from triton_ops.ops.pointwise.base.promotion import (
     to_floats,
 )
 from triton_ops.ops.pointwise.gradient.trace import Term, where
+
+__all__ = [
+    "abs", "abs_", "ceil", "ceil_", "copysign", "copysign_", "floor", "floor_", "heaviside", "heaviside_",
+    "round", "round_", "sign", "sign_", "trunc", "trunc_",
+]  # fmt: skip
 
 
 def _flat(g: Term) -> int:

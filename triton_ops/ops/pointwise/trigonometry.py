@@ -13,6 +13,12 @@ from triton_ops.ops.pointwise.base.promotion import to_floats
 from triton_ops.ops.pointwise.gradient.in_range import product, quotient, radius, times_sigmoid_derivative
 from triton_ops.ops.pointwise.gradient.trace import Term, where
 
+__all__ = [
+    "acos", "acos_", "acosh", "acosh_", "asin", "asin_", "asinh", "asinh_", "atan", "atan2", "atan2_",
+    "atan_", "atanh", "atanh_", "cos", "cos_", "cosh", "cosh_", "sin", "sin_", "sinh", "sinh_", "tan", "tan_",
+    "tanh", "tanh_",
+]  # fmt: skip
+
 
 def _one_minus_square(x: Term) -> Term:
     """As a product, which does not cancel near 1."""

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes, flags, iterator
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints, Layout
 from triton_ops.library.op import layout_of
@@ -17,6 +17,8 @@ from triton_ops.ops.pointwise.base.declare import entry, partials
 from triton_ops.ops.pointwise.base.promotion import Types, range_of
 from triton_ops.ops.pointwise.gradient import trace
 from triton_ops.ops.pointwise.gradient.fused import convert
+
+__all__ = ["masked_fill", "masked_fill_", "where"]
 
 
 def _where_types(condition: Tensor, self: Operand, other: Operand) -> Types:

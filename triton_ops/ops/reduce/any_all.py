@@ -9,6 +9,8 @@ from torch import Tensor
 from triton_ops.kernels.reduce import reducers
 from triton_ops.ops.reduce.base import Dims, reduction
 
+__all__ = ["all", "any"]
+
 
 def _logical(name: str, *, any_suffices: bool) -> Callable[..., Tensor]:
     def reference(self: Tensor, dim: Dims = None, **rest: Any) -> Tensor:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.compiler import known_true
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels.reduce import plan as reduce_plan
 from triton_ops.kernels.reduce.reducers import Reducer
@@ -58,7 +59,7 @@ def as_rows(x: Tensor, dim: Dims) -> Tensor:
 def empty_dims(self: Tensor, dim: Dims) -> list[int]:
     """Those among the reduced dims."""
     sizes = {each: self.shape[each] for each in reduced_dims(dim, self.ndim)}
-    return [each for each, size in sizes.items() if _compat.known_true(size == 0)]
+    return [each for each, size in sizes.items() if known_true(size == 0)]
 
 
 @dataclass(eq=False, kw_only=True)

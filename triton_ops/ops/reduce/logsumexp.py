@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.math import in_range
 from triton_ops.kernels.reduce import reducers
 from triton_ops.library.writes import written
@@ -21,6 +21,8 @@ from triton_ops.ops.reduce.base import WITH_STATS, Dims, empty_dims, reduced_dim
 from triton_ops.ops.reduce.minmax import amax
 from triton_ops.ops.reduce.sum import IN_FLOAT32, PARAMS, mean_type, sum_shares
 from triton_ops.ops.scan.derivatives import is_last_derivative
+
+__all__ = ["logsumexp"]
 
 
 def _weighted_in_aten(self: Tensor, total: Tensor, weight: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
-from triton_ops._compat import jit
+from triton_ops import dtypes
+from triton_ops._compat.dispatcher import REDUCTION_DTYPE_ERROR
+from triton_ops._compat.language import jit
 from triton_ops.kernels.reduce import reducers
 from triton_ops.library import Param
 from triton_ops.library.writes import written
@@ -23,6 +24,8 @@ from triton_ops.ops.pointwise.where import where
 from triton_ops.ops.reduce import sum as sums
 from triton_ops.ops.reduce.base import KEEPDIM, Dims, empty_dims, reduction, with_dims_kept
 from triton_ops.ops.reduce.sum import sum_shares
+
+__all__ = ["amax", "amin", "argmax", "argmin", "max", "min"]
 
 
 def _aten_matches(self: Tensor, other: Tensor, nan_matches: bool, by_magnitude: bool) -> Tensor:
@@ -98,7 +101,7 @@ def _same_type(
 
 def _index_type(self: Tensor, dim: int | None, **_: Any) -> torch.dtype:
     if _same_type(self, dim, IndexError) == torch.bool:
-        raise _compat.REDUCTION_DTYPE_ERROR("does not support bool input")
+        raise REDUCTION_DTYPE_ERROR("does not support bool input")
     return torch.int64
 
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.math import exponents, intrinsics
 from triton_ops.kernels.reduce import reducers
 from triton_ops.library.writes import written
@@ -21,6 +21,8 @@ from triton_ops.ops.scan import formulas
 from triton_ops.ops.scan.cumsum import cumprod, cumprod_jvp
 from triton_ops.ops.scan.derivatives import is_last_derivative, with_derivatives_of
 from triton_ops.ops.scan.linear_recurrence import mul_absorbing, times_absorbing
+
+__all__ = ["prod"]
 
 
 def _aten_prod(

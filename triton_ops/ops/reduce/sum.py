@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.dispatcher import REDUCTION_DTYPE_ERROR
 from triton_ops.kernels.reduce import reducers
 from triton_ops.library.autocast import in_float32
 from triton_ops.library.dtensor.rule import ShardGroup
 from triton_ops.ops.pointwise.copy import to
 from triton_ops.ops.pointwise.division import div
 from triton_ops.ops.reduce.base import DIMS, DTYPE, KEEPDIM, Dims, reduced_count, reduction, with_dims_kept
+
+__all__ = ["mean", "sum"]
 
 PARAMS = (DIMS, KEEPDIM, DTYPE)
 IN_FLOAT32 = in_float32(dtype_position=3)
@@ -93,7 +96,7 @@ _sum = reduction(
 
 def mean_type(self: Tensor, dtype: torch.dtype | None, **_: Any) -> torch.dtype:
     if dtypes.is_integral(result := dtype or self.dtype):
-        raise _compat.REDUCTION_DTYPE_ERROR(f"the result must be a floating point type, but it is {result}")
+        raise REDUCTION_DTYPE_ERROR(f"the result must be a floating point type, but it is {result}")
     return result
 
 

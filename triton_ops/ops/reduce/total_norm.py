@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes, iterator
+from triton_ops import dtypes, iterator
+from triton_ops._compat import language
+from triton_ops._compat.dispatcher import REDUCTION_DTYPE_ERROR
 from triton_ops.kernels.reduce import multi_tensor, vector_norm as norm_reducers
 from triton_ops.library import Op, Output, Outs, Param, Values, register
 from triton_ops.library.autocast import smallest_in_float32
@@ -34,6 +36,8 @@ from triton_ops.ops.reduce.vector_norm import (
 )
 from triton_ops.runtime.launch import OperandSpec, pass_tensor, sm_count
 
+__all__ = ["total_norm"]
+
 
 def _common_type(tensors: Sequence[Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, {x.dtype for x in tensors})
@@ -53,7 +57,9 @@ def _over_shards(group: ShardGroup, *shards: Tensor, p: float) -> Tensor:
 
 class _TotalNorm(Op):
     def unsupported(self, values: Values, outs: Outs) -> str | None:
-        if _compat.INTERPRETING and any(x.is_cuda for x in values[:-1]):  # their addresses are not the host's
+        if language.INTERPRETING and any(
+            x.is_cuda for x in values[:-1]
+        ):  # their addresses are not the host's
             return "CUDA tensors in the interpreter"
         return super().unsupported(values, outs)
 
@@ -63,7 +69,7 @@ class _TotalNorm(Op):
             raise RuntimeError("expected at least one tensor")
         for position, x in enumerate(tensors):
             if dtypes.is_integral(x.dtype):
-                raise _compat.REDUCTION_DTYPE_ERROR(
+                raise REDUCTION_DTYPE_ERROR(
                     f"expected floating point types, but tensor {position} has {x.dtype}"
                 )
         if not has_identity(p) and not _with_elements(tensors):

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.dispatcher import REDUCTION_DTYPE_ERROR
 from triton_ops.kernels.reduce import vector_norm as norm_reducers
 from triton_ops.library import Param
 from triton_ops.library.autocast import in_float32
@@ -40,6 +41,8 @@ from triton_ops.ops.reduce.vector_norm_gradient import (
 )
 from triton_ops.ops.scan.derivatives import is_last_derivative
 
+__all__ = ["vector_norm"]
+
 
 def as_order(op: str, name: str, value: Any) -> Any:
     if isinstance(number := as_number(op, name, value), complex):
@@ -55,9 +58,7 @@ def has_identity(p: float) -> bool:
 def _norm_type(self: Tensor, ord: float, dim: Dims, dtype: torch.dtype | None, **_: Any) -> torch.dtype:
     result = dtype or self.dtype
     if dtypes.is_integral(self.dtype) or dtypes.is_integral(result):
-        raise _compat.REDUCTION_DTYPE_ERROR(
-            f"Expected floating point types, but got {self.dtype} and dtype={dtype}"
-        )
+        raise REDUCTION_DTYPE_ERROR(f"Expected floating point types, but got {self.dtype} and dtype={dtype}")
     if torch.promote_types(self.dtype, result) != result:
         raise RuntimeError(f"the input's {self.dtype} should be convertible without narrowing to {result}")
     if not has_identity(ord) and (empty := empty_dims(self, dim)):

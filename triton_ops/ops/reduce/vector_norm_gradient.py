@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.common import conversion
 from triton_ops.kernels.math import exponents, in_range, intrinsics, ratio_power
 from triton_ops.library import Param

@@ -12,6 +12,8 @@ from triton_ops.ops.scan import formulas, reference as references
 from triton_ops.ops.scan.base import DIM, scan
 from triton_ops.ops.scan.cumsum import flattened
 
+__all__ = ["cummax", "cummin"]
+
 # Equal indices are neighbours, so the derivatives are scans too: no gather, and no atomic scatter.
 
 

@@ -24,6 +24,8 @@ from triton_ops.ops.scan.base import DIM, OPTIONS, float_result, scan
 from triton_ops.ops.scan.derivatives import differentiable, two_passes
 from triton_ops.ops.scan.linear_recurrence import adjoint, mul_absorbing, recur
 
+__all__ = ["cumprod", "cumprod_", "cumsum", "cumsum_", "logcumsumexp"]
+
 
 def flattened(x: Tensor, dim: int | None) -> Tensor:
     """An operand in the shape of the result."""

@@ -12,8 +12,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
-from triton_ops._compat import jit
+from triton_ops import dtypes
+from triton_ops._compat.autograd import any_requires_grad, forward_ad_possible, has_tangent, transforms_active
+from triton_ops._compat.language import jit
 from triton_ops.kernels.scan import plan as scan_plan
 from triton_ops.kernels.scan.monoids import Monoid
 from triton_ops.library import Output, Param, Values, register
@@ -26,9 +27,9 @@ from triton_ops.runtime.launch import OperandSpec, Stages, pass_tensor, sm_count
 
 def is_last_derivative(*operands: Tensor) -> bool:
     """Whether nothing can differentiate what is made of these, so that ops without derivatives will do."""
-    if _compat.transforms_active() or (torch.is_grad_enabled() and _compat.any_requires_grad(*operands)):
+    if transforms_active() or (torch.is_grad_enabled() and any_requires_grad(*operands)):
         return False
-    return not (_compat.forward_ad_possible() and any(map(_compat.has_tangent, operands)))
+    return not (forward_ad_possible() and any(map(has_tangent, operands)))
 
 
 @entry(

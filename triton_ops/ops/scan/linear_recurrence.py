@@ -9,8 +9,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
-from triton_ops._compat import jit
+from triton_ops import dtypes
+from triton_ops._compat.compiler import known_true
+from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.kernels.scan.linear_recurrence import Recurrence, recurrence
 from triton_ops.library import Param, register
@@ -27,6 +28,8 @@ from triton_ops.ops.scan.derivatives import (
     two_passes,
     with_derivatives_of,
 )
+
+__all__ = ["linear_recurrence"]
 
 
 @jit
@@ -102,7 +105,7 @@ _tangent = two_passes(
 
 def _gradient_type(shape: torch.Size, g: Tensor) -> torch.dtype:
     """The gradient of a broadcast operand has yet to be summed, and is rounded after that."""
-    is_whole = _compat.known_true(math.prod(shape) == g.numel()) and len(shape) == g.ndim
+    is_whole = known_true(math.prod(shape) == g.numel()) and len(shape) == g.ndim
     return g.dtype if is_whole else dtypes.compute_type(g.dtype)
 
 

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 
 from triton_ops import dtypes
-from triton_ops._compat import jit
+from triton_ops._compat.language import jit
 from triton_ops.kernels.scan import monoids
 from triton_ops.library import register
 from triton_ops.ops.pointwise.base.declare import diagonal, entry

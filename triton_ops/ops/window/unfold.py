@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.compiler import known_true
 from triton_ops.kernels.window import unfold as unfold_kernels
 from triton_ops.kernels.window.unfold import Side
 from triton_ops.library import Op, Output, Outs, Param, Values, register
@@ -17,6 +18,8 @@ from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.op import Plan, contiguous_layout, spec_of
 from triton_ops.ops.indexing import formulas
 from triton_ops.runtime.launch import pass_tensor
+
+__all__ = ["fold", "unfold"]
 
 Pair = int | Sequence[int]
 
@@ -47,9 +50,7 @@ def _sides(sizes: Sequence[int], params: dict[str, Any]) -> tuple[Side, Side]:
         )
         for size, taps, dilation, padding, step in zip(sizes, *geometry)
     )
-    if any(
-        _compat.known_true(side.windows < 1) or _compat.known_true(side.size < 1) for side in (height, width)
-    ):
+    if any(known_true(side.windows < 1) or known_true(side.size < 1) for side in (height, width)):
         described = ", ".join(f"{param.name}={list(pair)}" for param, pair in zip(_GEOMETRY, geometry))
         raise RuntimeError(f"no sliding block fits an image of size {list(sizes)} with {described}")
     return height, width
@@ -65,7 +66,7 @@ class _Windows(Op):
 
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         x, rank = values[0], 2 if self.folds else 3
-        if x.ndim not in (rank, rank + 1) or any(_compat.known_true(size == 0) for size in x.shape[-rank:]):
+        if x.ndim not in (rank, rank + 1) or any(known_true(size == 0) for size in x.shape[-rank:]):
             raise RuntimeError(
                 f"Expected a {rank}D or {rank + 1}D (batch mode) tensor with at most an empty batch, "
                 f"but got {list(x.shape)}"
@@ -76,11 +77,11 @@ class _Windows(Op):
         taps, count, channels = height.taps * width.taps, height.windows * width.windows, x.shape[-rank]
         if not self.folds:
             return (Output(contiguous_layout((*x.shape[:-3], channels * taps, count)), x.dtype, x.device),)
-        if _compat.known_true(channels % taps != 0):
+        if known_true(channels % taps != 0):
             raise RuntimeError(
                 f"Expected the input's {channels} rows to be divisible by the kernel's {taps} elements"
             )
-        if _compat.known_true(x.shape[-1] != count):
+        if known_true(x.shape[-1] != count):
             raise RuntimeError(
                 f"Expected {count} sliding blocks for this geometry, but the input has {x.shape[-1]}"
             )

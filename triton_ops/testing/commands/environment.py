@@ -1,6 +1,5 @@
 """Versions, device and flags: what a bug report needs."""
 
-import importlib.metadata
 import os
 import platform
 from typing import Any
@@ -9,14 +8,9 @@ import numpy as np
 import torch
 import triton
 
-from triton_ops import _compat, flags
-
-
-def _own_version() -> str:
-    try:
-        return importlib.metadata.version("triton_ops")
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed, run from its source"
+import triton_ops
+from triton_ops import flags
+from triton_ops._compat import language
 
 
 def _gpus() -> str:
@@ -34,7 +28,7 @@ def _gpus() -> str:
 def environment() -> dict[str, Any]:
     on_gpu = "compiled for the GPU" if torch.cuda.is_available() else "none: calls fall back to aten"
     return {
-        "triton_ops": _own_version(),
+        "triton_ops": triton_ops.__version__,
         "torch": torch.__version__,
         "triton": triton.__version__,
         "numpy": np.__version__,
@@ -42,7 +36,7 @@ def environment() -> dict[str, Any]:
         "platform": platform.platform(),
         "toolkit": f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}",
         "device": _gpus(),
-        "kernels": "interpreted" if _compat.INTERPRETING else on_gpu,
+        "kernels": "interpreted" if language.INTERPRETING else on_gpu,
         **{name: getattr(flags, name) for name in flags.__all__ if name != "override"},
         "TRITON_INTERPRET": os.environ.get("TRITON_INTERPRET", "unset"),
     }

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes, iterator
+from triton_ops import dtypes, iterator
+from triton_ops._compat.dispatcher import arguments_of, tree_leaves, tree_map_only
 from triton_ops.library.op import REQUIRED, is_strided
 from triton_ops.testing.layouts import View
 
@@ -99,22 +100,22 @@ def _shown(value: Any) -> str:
 
 
 def map_specs(change: Callable[[TensorSpec], Any], value: Any) -> Any:
-    return _compat.tree_map_only(TensorSpec, change, value)
+    return tree_map_only(TensorSpec, change, value)
 
 
 def specs_in(value: Any) -> list[TensorSpec]:
-    return [x for x in _compat.tree_leaves(value) if isinstance(x, TensorSpec)]
+    return [x for x in tree_leaves(value) if isinstance(x, TensorSpec)]
 
 
 def opaque_in(value: Any) -> Opaque | None:
-    return next((x for x in _compat.tree_leaves(value) if isinstance(x, Opaque)), None)
+    return next((x for x in tree_leaves(value) if isinstance(x, Opaque)), None)
 
 
 # --- From a call that is being made
 
 
 def devices_in(arguments: Any) -> set[str]:
-    leaves = _compat.tree_leaves(arguments)
+    leaves = tree_leaves(arguments)
     return {x.device.type for x in leaves if isinstance(x, Tensor)} | {
         x.type for x in leaves if isinstance(x, torch.device)
     }
@@ -298,7 +299,7 @@ def _typed(kind: str, value: Any) -> Any:
 
 def typed_arguments(call: Call, op: Any) -> dict[str, Any]:
     """The arguments that the call gives, by name, checked against the overload's schema."""
-    arguments = {each.name: each for each in _compat.arguments_of(op)}
+    arguments = {each.name: each for each in arguments_of(op)}
     positional = [name for name, each in arguments.items() if not each.keyword_only]
     if len(call.args) > len(positional):
         raise ValueError(f"{op} takes {len(positional)} positional arguments, not {len(call.args)}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from triton_ops import _compat
+from triton_ops._compat.dispatcher import dispatched_names, is_composite
 from triton_ops.testing.recorded.calls import Call, printable, typed_arguments
 
 # Importing torch and us defines all of these. Other namespaces grow as a program imports its modules.
@@ -23,7 +23,7 @@ _LONGEST_NAME = 200
 def _overloads() -> dict[str, list[str]]:
     """Their full names, by "namespace.name"."""
     found: dict[str, list[str]] = {}
-    for qualified in sorted(_compat.dispatched_names()):
+    for qualified in sorted(dispatched_names()):
         packet, _, overload = qualified.partition(".")
         if packet.partition("::")[0] in _COMPLETE:
             packet = packet.replace("::", ".")
@@ -39,7 +39,7 @@ def _find(name: str) -> Any:
 
 def is_view(name: str) -> bool:
     """Whether it never moves data. Those such as `reshape`, which may, are composite."""
-    if (op := _find(name)) is None or _compat.is_composite(op):
+    if (op := _find(name)) is None or is_composite(op):
         return False
     in_place = torch.Tag.inplace_view in op.tags and "resize" not in name
     return op.is_view or in_place or name in _UNDECLARED_VIEWS

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from triton_ops import _compat
+from triton_ops._compat.autograd import in_backward
+from triton_ops._compat.dispatcher import TorchDispatchMode, call_composite, is_composite, is_op
 from triton_ops.testing import destinations
 from triton_ops.testing.recorded import files
 from triton_ops.testing.recorded.calls import Call, describe, devices_in, map_specs
@@ -21,7 +22,7 @@ def _on_the_cpu(call: Call) -> Call:
     return replace(call, args=args, kwargs=kwargs)
 
 
-class Recorder(_compat.TorchDispatchMode):
+class Recorder(TorchDispatchMode):
     """Counts distinct calls, in the order of their first appearance."""
 
     supports_higher_order_operators = True
@@ -42,13 +43,13 @@ class Recorder(_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not _compat.is_op(func):
+        if not is_op(func):
             return func(*args, **kwargs)
         if any(kind is not Tensor for kind in types):  # its calls on plain tensors come back here
             return NotImplemented
-        if _compat.is_composite(func):  # under inference_mode these arrive whole
+        if is_composite(func):  # under inference_mode these arrive whole
             with self:
-                return _compat.call_composite(func, args, kwargs)
+                return call_composite(func, args, kwargs)
         call = describe(func, args, kwargs)  # first: the op may resize an argument
         result = func(*args, **kwargs)
         if "meta" in (devices := devices_in((args, kwargs))):
@@ -57,7 +58,7 @@ class Recorder(_compat.TorchDispatchMode):
         key = repr(call), devices <= {"cpu"}  # equality would take 1 for 1.0, and no NaN for another
         with self._counting:
             if key not in self._first:
-                phase = "bwd" if _compat.in_backward() else "fwd"
+                phase = "bwd" if in_backward() else "fwd"
                 self._first[key] = replace(call, source=f"{self._source}/{phase}")
             self._counts[key] = self._counts.get(key, 0) + 1
         return result

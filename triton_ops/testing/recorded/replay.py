@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes, overlap
+from triton_ops import dtypes, overlap
+from triton_ops._compat.dispatcher import arguments_of
 from triton_ops.iterator import Layout
 from triton_ops.library.op import TRANSFER, Op, Output, Values, layout_of
 from triton_ops.library.overloads import Bound
@@ -114,7 +115,7 @@ class Replay:
 
     @property
     def _outs(self) -> list[str]:
-        return [each.name for each in _compat.arguments_of(self._handle) if each.is_out]
+        return [each.name for each in arguments_of(self._handle) if each.is_out]
 
     def shown(self, named: Named) -> str:
         """The call with these arguments."""
@@ -123,7 +124,7 @@ class Replay:
     def arranged(self, named: Mapping[str, Any], device: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         rest = dict(named) | ({"device": torch.device(device)} if named.get("device") else {})
         args = []
-        for argument in _compat.arguments_of(self._handle):
+        for argument in arguments_of(self._handle):
             if argument.keyword_only or argument.name not in rest:
                 break
             args.append(rest.pop(argument.name))

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat.compiler import require
+from triton_ops._compat.device import assert_on_device
 from triton_ops.library.checks import is_on_host
 from triton_ops.ops.pointwise.base.promotion import Range
 
@@ -50,7 +52,7 @@ def single_check(label: str, dtype: torch.dtype, bounds: Range) -> Callable[[Ten
         fits = wide.clamp(float(low), float(bounds.high)) == wide
         if dtype.is_floating_point:
             fits |= ~wide.isfinite()
-        _compat.assert_on_device(fits, f"triton_ops.{label} {bounds.complaint}")
+        assert_on_device(fits, f"triton_ops.{label} {bounds.complaint}")
 
     return check
 
@@ -65,6 +67,6 @@ def divisor_check(name: str, dtype: torch.dtype, quotients: int) -> Callable[[An
         else:
             usable = (divisor % modulus if isinstance(divisor, int) else divisor) != 0
         if usable is not True:
-            _compat.require(usable | (quotients == 0), message)
+            require(usable | (quotients == 0), message)
 
     return check

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from triton_ops import _compat
+from triton_ops._compat.compiler import known_true
 from triton_ops.dtypes import Operand
 from triton_ops.library import Values, register
 from triton_ops.library.autocast import converted
@@ -39,7 +39,7 @@ class _Slopes(PerOperand):
 
     def gradient(self, operand: int, formula: Formula, incoming: Tensor, saved: Saved) -> Tensor:
         """A broadcast operand's terms are yet to be summed, and fp16 lacks the range for them."""
-        if incoming.dtype == torch.float16 and _compat.known_true(
+        if incoming.dtype == torch.float16 and known_true(
             math.prod(saved["shapes"][operand]) < incoming.numel()
         ):
             return apply(formula, incoming, saved, unrounded=True)

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from triton_ops import _compat, dtypes
+from triton_ops import dtypes
+from triton_ops._compat import language
 from triton_ops.library import Param, register
 from triton_ops.library.derivatives import Derivatives, Tensors
 from triton_ops.library.function import OpFunction, as_number
@@ -49,7 +50,7 @@ def pointwise(
     def decorate(function: Any) -> Callable[..., Any]:
         definition = read(function)
         output_types, params = _output_types(definition, outputs), definition.as_params()
-        for each in (short, f"{short}_backward")[: 1 + _compat.is_jit(derivative)]:
+        for each in (short, f"{short}_backward")[: 1 + language.is_jit(derivative)]:
             if hasattr(getattr(torch.ops, namespace), each):
                 raise mistake(f"the op {namespace}::{each} exists already: choose another name", ValueError)
         op = CustomOp(
@@ -105,7 +106,7 @@ def _derivatives(namespace: str, name: str, primal: Definition, outputs: int, de
     if derivative is None:
         return Missing(f"triton_ops.pointwise: {name} was defined without a `derivative`")
     count = len(primal.inputs)
-    if not _compat.is_jit(derivative):
+    if not language.is_jit(derivative):
 
         def on_tensors(gradients: Tensors, inputs: Tensors, constants: Mapping[str, Any], _: Any) -> Tensors:
             results = derivative(*gradients, *inputs, **constants)

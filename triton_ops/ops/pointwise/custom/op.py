@@ -9,7 +9,9 @@ import torch
 import triton
 from torch import Tensor
 
-from triton_ops import _compat, dtypes, flags
+from triton_ops import dtypes, flags
+from triton_ops._compat import language
+from triton_ops._compat.autograd import transforms_active
 from triton_ops.kernels.pointwise.expression import Expression, triton_types
 from triton_ops.library import Output, Outs, Values
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors, total
@@ -80,7 +82,7 @@ class CustomOp(PointwiseOp):
 
     def unsupported(self, values: Values, outs: Outs) -> str | None:
         """On the CPU, too, the reference then gives the derivatives."""
-        if not _compat.INTERPRETING and all(x.is_cpu for x in values[: len(self.operands)] + outs):
+        if not language.INTERPRETING and all(x.is_cpu for x in values[: len(self.operands)] + outs):
             return ON_THE_CPU
         return super().unsupported(values, outs)
 
@@ -173,7 +175,7 @@ class Given(Derivatives):
     def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
         like = next(g for g in gradients if g is not None)
         given = [like.new_zeros(()).expand(like.shape) if g is None else g for g in gradients]
-        if _compat.transforms_active():  # vmap takes all outputs to have one shape
+        if transforms_active():  # vmap takes all outputs to have one shape
             wanted = [True] * len(wanted)
         return self.function(given, saved["operands"], {name: saved[name] for name in self.constants}, wanted)
 

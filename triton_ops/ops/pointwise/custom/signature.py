@@ -9,7 +9,7 @@ import re
 import textwrap
 from typing import Any, NamedTuple
 
-from triton_ops import _compat
+from triton_ops._compat import language
 from triton_ops.library import Param
 
 _RESERVED = re.compile(r"out\d*|grad_out\d*|wanted|numbers|operands|shapes?|input_dtype")
@@ -57,7 +57,7 @@ def mistake(message: str, kind: type[Exception] = TypeError) -> Exception:
 
 
 def read(function: Any) -> Definition:
-    if not _compat.is_jit(function):
+    if not language.is_jit(function):
         raise mistake(
             f"expected a @triton.jit function, but got {function!r}. Put @triton.jit right above the def."
         )
