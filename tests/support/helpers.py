@@ -14,7 +14,7 @@ from triton_ops.testing.gate import Trial
 from triton_ops.testing.layouts import DEVICE, random_values
 from triton_ops.testing.subjects import subject_of
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 QUICKLY = {"fast_mode": True, "check_undefined_grad": False}  # for gradgradcheck: gradcheck covers the latter
 
 
@@ -82,7 +82,7 @@ def run_python(*args, **environment):
     """A variable set to None is removed."""
     merged = {**os.environ, **environment}
     merged["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [str(ROOT), str(ROOT / "tests"), merged.get("PYTHONPATH")])
+        filter(None, [str(ROOT), str(ROOT / "tests/support"), merged.get("PYTHONPATH")])
     )
     env = {name: value for name, value in merged.items() if value is not None}
     return subprocess.run(

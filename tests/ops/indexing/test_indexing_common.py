@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from helpers import DEVICE, QUICKLY, assert_same, values_of
-from selection_calls import example
+from indexing_calls import example
 from test_opinfo import opinfo_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import gradcheck, gradgradcheck

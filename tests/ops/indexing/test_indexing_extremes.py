@@ -8,7 +8,7 @@ import pytest
 import torch
 from extremes import WHOLE, Exact, assert_within_bound, each_float, run, wide
 from helpers import DEVICE
-from selection_calls import deterministic
+from indexing_calls import deterministic
 
 import triton_ops
 from triton_ops import dtypes

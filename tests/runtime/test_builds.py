@@ -30,7 +30,7 @@ def compiled(*args, **environment):
 
 
 def built_for(target, names="", **environment):
-    return compiled("tests/launches.py", json.dumps(TARGETS[target]), names, **environment)
+    return compiled("tests/support/launches.py", json.dumps(TARGETS[target]), names, **environment)
 
 
 @pytest.mark.parametrize("target", ["sm80", "sm90", "gfx942"])

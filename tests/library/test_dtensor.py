@@ -1,4 +1,4 @@
-"""DTensors on several ranks. The checks are in on_ranks.py."""
+"""DTensors on several ranks. The checks are in dtensor_checks.py."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, run_python
 
-ALL = re.findall(r"^def check_(\w+)", (ROOT / "tests/on_ranks.py").read_text(), re.MULTILINE)
+ALL = re.findall(r"^def check_(\w+)", (ROOT / "tests/support/dtensor_checks.py").read_text(), re.MULTILINE)
 EXCHANGES = [name for name in ALL if re.search("exchange|norm", name)]
 CHECKS = {
     1: ["families", "norms_keep_precision_and_range", "your_own_ops", "writes", "inductor"],
@@ -28,7 +28,9 @@ def outcomes(ranks):
     device, interpret = ("cuda", None) if ranks == 1 else ("cpu", "1")
     environment = {"TRITON_INTERPRET": interpret, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
-        done = run_python("tests/on_ranks.py", device, str(ranks), folder, *CHECKS[ranks], **environment)
+        done = run_python(
+            "tests/support/dtensor_checks.py", device, str(ranks), folder, *CHECKS[ranks], **environment
+        )
         assert done.returncode == 0, done.stderr
         return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(ranks)]
 

@@ -8,9 +8,9 @@ import torch
 from extremes import _on_the_cpu as on_the_cpu, run
 from helpers import DEVICE, QUICKLY, assert_same, paths_taken, rand, run_python, tensor
 from hypothesis import given, settings, strategies as st
+from indexing_calls import deterministic, indices
 from launches import launch_of, meta
 from layouts import GUARD, shapes, views
-from selection_calls import deterministic, indices
 from torch.autograd import gradcheck, gradgradcheck
 
 import triton_ops

@@ -15,7 +15,7 @@ from helpers import (
     tensor,
     values_of,
 )
-from selection_calls import example
+from indexing_calls import example
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
