@@ -2,21 +2,12 @@
 
 import functools
 import json
-import re
 import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, run_python
-
-ALL = re.findall(r"^def check_(\w+)", (ROOT / "tests/support/dtensor_checks.py").read_text(), re.MULTILINE)
-EXCHANGES = [name for name in ALL if re.search("exchange|norm", name)]
-CHECKS = {
-    1: ["families", "norms_keep_precision_and_range", "your_own_ops", "writes", "inductor"],
-    2: [*EXCHANGES, "inductor"],
-    3: [name for name in ALL if name not in ("inductor", "two_mesh_dims")],
-    4: ["two_mesh_dims"],
-}
+from dtensor_checks import CHECKS
+from helpers import run_python
 
 
 @functools.cache
@@ -35,16 +26,16 @@ def outcomes(ranks):
         return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(ranks)]
 
 
-@pytest.mark.parametrize(
-    ("ranks", "check"),
-    [
-        pytest.param(
-            ranks, check, marks=[pytest.mark.xdist_group(f"{ranks} ranks"), *[pytest.mark.gpu] * (ranks == 1)]
-        )
-        for ranks, checks in CHECKS.items()
-        for check in checks
-    ],
-)
+def cases():
+    for ranks, checks in CHECKS.items():
+        marks = [pytest.mark.xdist_group(f"{ranks} ranks")]
+        if ranks == 1:
+            marks.append(pytest.mark.gpu)
+        for check in checks:
+            yield pytest.param(ranks, check, marks=marks)
+
+
+@pytest.mark.parametrize(("ranks", "check"), list(cases()))
 def test_on_ranks(ranks, check):
     for outcome in (each[check] for each in outcomes(ranks)):
         assert isinstance(outcome, int), outcome

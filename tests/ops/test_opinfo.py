@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import DEVICE, assert_matches
+from helpers import DEVICE, assert_matches, opinfo_of
 
 import registry
 import triton_ops
@@ -23,12 +23,6 @@ def sampled(entry):
         dtype for dtype in (torch.bool, torch.int32, torch.bfloat16, torch.float32) if dtype in entry.dtypes
     ]
     return chosen if DEVICE == "cuda" or entry in registry.OPS else chosen[-1:]
-
-
-def opinfo_of(entry):
-    from torch.testing._internal.common_methods_invocations import op_db  # slow, and freezes torch.backends
-
-    return next(info for info in op_db if (info.name, info.variant_test_name) == entry.opinfo)
 
 
 def call_of(entry, sample):

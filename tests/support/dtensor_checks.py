@@ -27,6 +27,18 @@ import triton_ops as ours
 
 SHAPE = (4, 5, 3)  # on 3 ranks: an empty shard, a short one, and even ones
 
+CHECKS = {1: {}, 2: {}, 3: {}, 4: {}}
+"""By the number of ranks, then by name."""
+
+
+def on_ranks(*counts):
+    def register(check):
+        for count in counts:
+            CHECKS[count][check.__name__.removeprefix("check_")] = check
+        return check
+
+    return register
+
 
 class Eager:
     vector_norm, linear_recurrence = map(staticmethod, (torch.linalg.vector_norm, registry.SCANS[-1].eager))
@@ -94,9 +106,8 @@ def calls():
     yield (), lambda ns, a, b: ns.stack([a, b], 1), x(), x()
     yield (1,), lambda ns, a, b: ns.cat([a, b], 1), x(), x(4, 2, 3)
     yield (1,), lambda ns, a, b: ns.linear_recurrence(a, b, 1), x(), x()
-    for (
-        name
-    ) in "cumsum cumprod logcumsumexp cummax sum mean prod logsumexp amax argmin max any softmax".split():
+    names = "cumsum cumprod logcumsumexp cummax sum mean prod logsumexp amax argmin max any softmax"
+    for name in names.split():
         yield (1,), lambda ns, a, name=name: getattr(ns, name)(a, 1), x()
     yield (0, 2), lambda ns, a: ns.vector_norm(a, 2.3, (0, 2), True), x()
     yield everything, lambda ns, a: (ns.prod(a), ns.min(a), ns.argmax(a), ns.roll(a, 7)), x()
@@ -121,6 +132,7 @@ def calls():
     )
 
 
+@on_ranks(1, 3)
 def check_families():
     for dim in range(MESH.size()):
         for number, (along, call, *inputs) in enumerate(calls()):
@@ -131,6 +143,7 @@ def check_families():
                 raise AssertionError(f"call {number}, sharded along {dim}") from error
 
 
+@on_ranks(3)
 def check_replicated_weights():
     inputs = rand(), rand(3), rand(3)
     for call in (lambda ns, x, w, b: ns.layer_norm(x, [3], w, b), lambda ns, x, w, b: ns.addcmul(b, x, w)):
@@ -139,6 +152,7 @@ def check_replicated_weights():
         assert not forward and all(size == 3 for _, size in backward)
 
 
+@on_ranks(3)
 def check_mixed_placements():
     def in_parts(x):
         return DTensor.from_local(x / MESH.size(), MESH, [Partial()])
@@ -148,6 +162,7 @@ def check_mixed_placements():
         compare(lambda ns, a, b: ns.sum(ns.mul(ns.exp(a), b), 0), [a, b], sharded)
 
 
+@on_ranks(1, 3)
 def check_your_own_ops():
     def call(ns, gate, up):
         return (custom_ops.swiglu if ns is ours else custom_ops.swiglu_in_torch)(gate, up)
@@ -157,6 +172,7 @@ def check_your_own_ops():
         assert compare(call, inputs, [spread(x, Shard(0)) for x in inputs]) == ([], [])
 
 
+@on_ranks(2, 3)
 def check_sums_exchange_partial_results():
     x = rand(4, 50)
     for name in ("sum", "mean"):
@@ -169,6 +185,7 @@ def check_sums_exchange_partial_results():
         compare(lambda ns, x, dtype=dtype: ns.sum(x, 0, dtype=dtype), [counts], [spread(counts, Shard(0))])
 
 
+@on_ranks(2, 3)
 def check_norms_exchange_partial_results():
     x = rand(4, 6)
     x[0, 0] = x[1, 0] = x[3, 0] = 9  # ties, unevenly spread
@@ -178,6 +195,7 @@ def check_norms_exchange_partial_results():
     assert ours.vector_norm(spread(x, Shard(0)), 0).full_tensor() == 24
 
 
+@on_ranks(2, 3)
 def check_gradients_of_norms_that_overflow():
     for dtype in (torch.float16, torch.float32, torch.float64):
         for p in (2, 3):
@@ -186,6 +204,7 @@ def check_gradients_of_norms_that_overflow():
             torch.testing.assert_close(found.full_tensor().tolist(), [2.0 ** (1 - p)] * 2**p)
 
 
+@on_ranks(1, 2, 3)
 def check_norms_keep_precision_and_range():
     x = rand(7)
     for p in (math.pi, 3.0):  # in fp32, p would cost 8 digits
@@ -201,6 +220,7 @@ def check_norms_keep_precision_and_range():
         )
 
 
+@on_ranks(2, 3)
 def check_total_norm():
     inputs = [rand(4, 3), rand(5), rand(1, 7), rand(2)]
     for p in (2, 2.3, -1, math.inf):
@@ -216,6 +236,7 @@ def check_total_norm():
         assert compare(call, inputs, sharded)[0] == [("all_gather", 1)]
 
 
+@on_ranks(2, 3)
 def check_cumsum_exchanges_totals():
     for size, reverse, exclusive in ((4, False, False), (50, True, False), (7, False, True)):
 
@@ -231,6 +252,7 @@ def check_cumsum_exchanges_totals():
         )
 
 
+@on_ranks(1, 3)
 def check_writes():
     a, b = rand(), rand()
     parts = DTensor.from_local(a / MESH.size(), MESH, [Partial()])
@@ -250,6 +272,7 @@ def check_writes():
         ours.sum(ours.add_(saved, 1)).backward()
 
 
+@on_ranks(3)
 def check_errors_on_all_ranks():
     x = spread(rand(), Shard(0))
     for call, words in (
@@ -262,6 +285,7 @@ def check_errors_on_all_ranks():
             call()
 
 
+@on_ranks(3)
 def check_inference_mode_and_a_smaller_mesh():
     x, mesh = rand(), DeviceMesh(DEVICE, [0])
     with torch.inference_mode():
@@ -272,6 +296,7 @@ def check_inference_mode_and_a_smaller_mesh():
     torch.testing.assert_close(found.to_local(), x.new_empty(0) if dist.get_rank() else x.sum(0))
 
 
+@on_ranks(3)
 def check_empty_tensors_and_plain_operands():
     x = rand(0, 4)
     compare(lambda ns, x: ours.cumsum(x) if ns is ours else x.flatten().cumsum(0), [x], [spread(x, Shard(0))])
@@ -284,6 +309,7 @@ def check_empty_tensors_and_plain_operands():
     )
 
 
+@on_ranks(3)
 def check_fallbacks_with_gradients():
     def call(ns, x, w):
         return ns.pad(ns.mul(x, w), [1, 1], "reflect"), ns.abs(ns.cumsum(ns.mul(ns.mul(x, 1j), w), 0))
@@ -293,6 +319,7 @@ def check_fallbacks_with_gradients():
         compare(call, inputs, [spread(inputs[0], Shard(0)), spread(inputs[1], Replicate())])
 
 
+@on_ranks(3)
 def check_a_new_global_size_with_the_same_shard():
     torch.compiler.reset()
     compiled = torch.compile(lambda x: ours.mean(ours.cumsum(x, 0), 0), backend="aot_eager", dynamic=False)
@@ -300,6 +327,7 @@ def check_a_new_global_size_with_the_same_shard():
         torch.testing.assert_close(compiled(spread(x, Shard(0))).full_tensor(), x.cumsum(0).mean(0))
 
 
+@on_ranks(3)
 def check_second_order():
     def call(ns, x):
         return torch.autograd.grad(ns.vector_norm(ns.cumsum(ns.silu(x), 0), 3), x, create_graph=True)
@@ -308,6 +336,7 @@ def check_second_order():
     compare(call, [x], [spread(x, Shard(0))])
 
 
+@on_ranks(4)
 def check_two_mesh_dims():
     mesh, x = init_device_mesh(DEVICE, (2, dist.get_world_size() // 2)), rand(8, 5)
     for placements in (
@@ -339,6 +368,7 @@ def _compiled(backend, call, inputs):
     compare(call, inputs, sharded, functools.partial(torch.compile, backend=backend, fullgraph=True))
 
 
+@on_ranks(3)
 def check_compiled():
     def call(ns, x, w):
         y = ns.cumsum(ns.mul(ns.silu(x), w), 0)
@@ -347,6 +377,7 @@ def check_compiled():
     _compiled("aot_eager", call, [rand(4, 3), rand(3)])
 
 
+@on_ranks(1, 2)
 def check_inductor():
     """The second time from the cache on disk, which ranks with equal shards must not share."""
     for _ in range(2):
@@ -366,7 +397,7 @@ def _rank(rank, device, ranks, folder, checks):
     for name in checks:
         torch.manual_seed(0)
         try:
-            globals()[f"check_{name}"]()
+            CHECKS[ranks][name]()
             outcomes[name] = ours.report(reset=True).kernel_calls
         except BaseException:
             outcomes[name] = traceback.format_exc()

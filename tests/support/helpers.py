@@ -40,6 +40,12 @@ def each_reduction(keep=lambda entry: True):
     return each_op(lambda entry: entry.family == "reduction" and keep(entry))
 
 
+def opinfo_of(entry):
+    from torch.testing._internal.common_methods_invocations import op_db  # slow, and freezes torch.backends
+
+    return next(info for info in op_db if (info.name, info.variant_test_name) == entry.opinfo)
+
+
 def values_of(result):
     return result[0] if isinstance(result, tuple) else result
 

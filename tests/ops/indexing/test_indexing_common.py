@@ -4,9 +4,8 @@ import io
 
 import pytest
 import torch
-from helpers import DEVICE, QUICKLY, assert_same, values_of
+from helpers import DEVICE, QUICKLY, assert_same, opinfo_of, values_of
 from indexing_calls import example
-from test_opinfo import opinfo_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close

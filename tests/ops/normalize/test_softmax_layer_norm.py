@@ -4,10 +4,9 @@ import math
 
 import pytest
 import torch
-from helpers import DEVICE, QUICKLY, assert_same, paths_taken, rand, tensor
+from helpers import DEVICE, QUICKLY, assert_same, opinfo_of, paths_taken, rand, tensor
 from hypothesis import given, settings, strategies as st
 from layouts import shapes, views
-from test_opinfo import opinfo_of
 from torch.nn import functional
 
 import registry
