@@ -45,14 +45,15 @@ def markdown(results: render.Results) -> str:
         for row in results["errors"]
     )
     parts = [
-        render.heading(results) + f" Importing triton_ops takes {results['import_s']:.2f} s.",
-        "### Each op on 256 MB: share of the floor, and speed-up over eager",
+        render.heading(results, "Pointwise and layout ops", "perf.family", "pointwise-and-layout-ops")
+        + f" Importing triton_ops takes {results['import_s']:.2f} s.",
+        "## Each op on 256 MB: share of copy bandwidth, and speed-up over eager",
         _by_op(rows, ("dense", "transposed")),
-        "### Backward passes: share of the floor, and speed-up over eager",
+        "## Backward passes: share of copy bandwidth, and speed-up over eager",
         _by_op(results["backward"], ("backward",)),
-        "### A user's own op, and calls recorded in models, in µs",
+        "## A user's own op, and calls recorded in models, in µs",
         render.against_eager([row for row in rows if row["family"] in ("custom", "recorded")]),
-        "### Worst error in units in the last place, ours / eager's",
+        "## Worst error in units in the last place, ours / eager's",
         "In brackets: for how many samples a NaN or an infinity is wrong or missing.",
         render.table(["op", *kinds], errors),
     ]

@@ -71,13 +71,14 @@ def markdown(results: render.Results) -> str:
     for row in results["workloads"]:
         cells.setdefault((row["name"], row["dtype"]), []).append(render.share_and_speed_up(row))
     table = render.table(["pass", "dtype", *map(str, _WIDTHS)], ([*key, *row] for key, row in cells.items()))
-    title = "### Rows of each width in 256 MB: share of the floor, and speed-up over eager"
-    return "\n\n".join([render.heading(results), title, table]) + "\n"
+    title = "## Rows of each width in 256 MB: share of copy bandwidth, and speed-up over eager"
+    heading = render.heading(results, "Softmax and norm layers", "perf.normalise", "softmax-and-norm-layers")
+    return "\n\n".join([heading, title, table]) + "\n"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m perf.normalise", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("perf/out"), help="for normalise.json and .md")
+    parser.add_argument("--out", type=Path, default=Path("perf/out"), help="for normalize.json and .md")
     out = parser.parse_args().out
     device.get_ready(out)
     with ProcessPoolExecutor(
@@ -88,7 +89,7 @@ def main() -> int:
     results = device.setting(bandwidth) | {
         "workloads": [row for case in CASES for row in _measure(case, bandwidth)]
     }
-    render.publish(results, markdown, out, "normalise")
+    render.publish(results, markdown, out, "normalize")
     return device.complain(results["workloads"])
 
 

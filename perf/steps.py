@@ -140,12 +140,13 @@ def markdown(results: render.Results) -> str:
         [x["name"], f"{x['inductor']:.2f}", beside(x["inductor"], x["ours"])] for x in results["compiled"]
     )
     parts = [
-        f"{render.heading(results)} transformers {architectures.transformers.__version__}.",
-        "### Wall time of a step in ms",
+        render.heading(results, "Model steps", "perf.steps", "model-steps")
+        + f" transformers {architectures.transformers.__version__}.",
+        "## Wall time of a step in ms",
         render.table(["step", "eager", "`enable()`", "`enable_for(step)`"], routed),
-        "### Wall time of a step in a CUDA graph, in ms",
+        "## Wall time of a step in a CUDA graph, in ms",
         render.table(["step", "eager", "`enable()`"], graphed),
-        "### Wall time of a compiled function in ms",
+        "## Wall time of a compiled function in ms",
         render.table(["function", "Inductor", '`backend="triton_ops"`'], compiled),
     ]
     return "\n\n".join(parts) + "\n"

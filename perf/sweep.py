@@ -96,7 +96,7 @@ def _microseconds(call: Callable[[], object]) -> float:
 
 
 def _documented_scratch(call: Call, read: int, written: int) -> float:
-    """As in docs/ops.md."""
+    """As in docs/reference/ops.md."""
     name, (x, *_) = name_of(call), specs_in(call.args)
     if name in ("scatter_add", "index_add"):
         return 4 * x.numel * (x.dtype.itemsize < 4)
@@ -172,9 +172,16 @@ def markdown(results: render.Results) -> str:
     wrong = sum(bool(row["ours"].get("failed") or row["ours"]["wrong"]) for row in everything)
     scaled = [row["tenfold"] for row in rows if "tenfold" in row]
     excess = sum(bool(row["excess_bytes"]) for row in rows if not row["backward"])
-    header = ["calls", "count", "our share of the floor", "eager's", "within 5% of eager, or faster", "worst"]
+    header = [
+        "calls",
+        "count",
+        "our share of copy bandwidth",
+        "eager's",
+        "within 5% of eager, or faster",
+        "worst",
+    ]
     parts = [
-        f"{render.heading(results)} Seed {results['seed']}.",
+        render.heading(results, "Random calls", "perf.sweep", "random-calls") + f" Seed {results['seed']}.",
         f"{wrong} of {len(everything)} calls failed or were wrong. {excess} forward calls took more memory "
         f"than documented. Ten times the size took over 11 times as long in {sum(x > 11 for x in scaled)} of "
         f"{len(scaled)} calls, and at worst {max(scaled, default=0):.1f} times.",
@@ -182,12 +189,12 @@ def markdown(results: render.Results) -> str:
             header, ([name, *_summary(its)] for name, its in (groups | {"all": rows}).items() if its)
         ),
     ]
-    for title, key in (("share of the floor", _share), ("speed-up over eager", _ratio)):
+    for title, key in (("share of copy bandwidth", _share), ("speed-up over eager", _ratio)):
         worst = (
             [x["line"], f"`{x['name']}`", f"{_share(x):.0%}", f"{_ratio(x):.2f}x"]
             for x in sorted(rows, key=key)[:_LISTED]
         )
-        parts += [f"### The worst by {title}", render.table(["line", "call", "floor", "eager"], worst)]
+        parts += [f"## The worst by {title}", render.table(["line", "call", "share", "speed-up"], worst)]
     return "\n\n".join(parts) + "\n"
 
 
