@@ -1,8 +1,9 @@
-"""The op catalogue that the tests and the table in docs/ops.md iterate over. Run it to print the table."""
+"""The op catalogue that the tests and the manual's table iterate over. Run it to rewrite that table."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from triton_ops import dtypes
 from triton_ops.library.register import REGISTERED
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 
+Family = Literal["pointwise", "layout", "scan", "reduce", "normalize", "indexing", "window"]
+FAMILIES = get_args(Family)
 NOT_BOOL = (*dtypes.INTEGERS, *dtypes.FLOATS)
 FLOATS_AND_BOOL = (torch.bool, *dtypes.FLOATS)
 
@@ -30,16 +33,21 @@ class Entry:
     has_out: bool = True
     mask: int | None = None  # the operand that is bool
     single: int | None = None  # the operand that is 0-dim
-    family: Literal["pointwise", "scan", "reduction", "selection", "layout", "normalization"] = "pointwise"
+    family: Family = "pointwise"
     differentiable: bool = True
     mirrors: bool = False  # the entry before it, whose derivatives and tracing it shares
     form: str = ""  # tells entries of one name apart
-    deviations: str = ""
     precise: Callable[..., Any] | None = None  # in place of an `eager` that is off even in float64
 
     @property
     def id(self) -> str:
         return "-".join(filter(None, [self.name, self.form]))
+
+    @property
+    def differences(self) -> str:
+        """From eager, as the op declares them."""
+        ops = (each.op for each in REGISTERED.values() if each.op.public_name == self.name)
+        return next((op.differences for op in ops if op.differences), "")
 
     @property
     def ours(self) -> Callable[..., Any]:
@@ -53,36 +61,6 @@ class Entry:
         """`make(position, dtype)` gives each."""
         made = [make(i, torch.bool if i == self.mask else dtype) for i in range(self.operands)]
         return [x[(0,) * x.ndim] if i == self.single else x for i, x in enumerate(made)]
-
-
-_DEVIATIONS = {
-    "div": "Divides by a number, where eager multiplies by its inverse.",
-    "div-trunc": "Halves round the fp32 quotient.",
-    "div-floor": "Halves round the fp32 quotient.",
-    **dict.fromkeys(
-        ("bitwise_left_shift", "bitwise_right_shift"),
-        "Shifts in the promoted type, as on the CPU. On CUDA, eager takes the type of `out`.",
-    ),
-    "floor_divide": 'As `div` with `rounding_mode="floor"`. Has a derivative, of 0.',
-    "clamp": "A single bound of NaN gives NaN, also on torch 2.11.",
-    "gelu": "Keeps its digits for negative inputs.",
-    "gelu-tanh": "Halves keep their digits for negative inputs.",
-    **dict.fromkeys(("hardsigmoid", "hardswish"), "In fp64, eager's 1/6 has the precision of fp32."),
-    "heaviside": "Has a derivative.",
-    "round-2": "Halves are scaled in fp32.",
-    "pow": "A number is not first rounded to a half.",
-}
-_FORMS: dict[str, tuple[dict[str, Any], ...]] = {
-    "div": ({}, {"rounding_mode": "trunc"}, {"rounding_mode": "floor"}),
-    "gelu": ({}, {"approximate": "tanh"}),
-    "round": ({}, {"decimals": 2}),
-}
-_OPINFO_VARIANTS = {
-    "div": "no_rounding_mode",
-    "div-trunc": "trunc_rounding",
-    "div-floor": "floor_rounding",
-    "round-2": "decimals_3",
-}
 
 
 def _precise_gelu(x: Tensor, approximate: str = "none") -> Tensor:
@@ -101,14 +79,8 @@ def _precise_addcdiv(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(overflows, torch.where(x.isinf(), x, (x / 2 + a / 2 / b) * 2), x + a / b)
 
 
-_PRECISE: dict[str, Callable[..., Tensor]] = {
-    "gelu": _precise_gelu,
-    "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
-    "hardswish": lambda x: x * ((x + 3).clamp(0, 6) / 6),
-    "addcdiv": _precise_addcdiv,
-    "lerp": _precise_lerp,
-    "round": lambda x, decimals=0: torch.where(x.abs() > 2.0**53, x, x.round(decimals=decimals)),
-}
+def _precise_round(x: Tensor, decimals: int = 0) -> Tensor:
+    return torch.where(x.abs() > 2.0**53, x, x.round(decimals=decimals))
 
 
 def _activation(name: str) -> Callable[..., Tensor]:
@@ -118,15 +90,18 @@ def _activation(name: str) -> Callable[..., Tensor]:
     )
 
 
-def _pointwise(op: PointwiseOp, kwargs: dict[str, Any]) -> Entry:
-    """All but the differences from eager follows from the op's own entry."""
-    name, label = op.name, "-".join(map(str, (op.name, *kwargs.values())))
+def _pointwise(
+    name: str, opinfo: str = "", precise: Callable[..., Tensor] | None = None, **kwargs: Any
+) -> Entry:
+    """The rest follows from the op's declaration. `opinfo` is the variant in torch's database."""
+    op = REGISTERED[name].op
+    assert isinstance(op, PointwiseOp)
     is_activation = hasattr(functional, name) and name not in ("sigmoid", "tanh")
     entry = Entry(
         name,
         _activation(name) if is_activation else getattr(torch, name),
         len(op.operands),
-        ("nn.functional." * is_activation + name, _OPINFO_VARIANTS.get(label, "")),
+        (f"nn.functional.{name}" if is_activation else name, opinfo),
         kwargs=kwargs,
         form="-".join(map(str, kwargs.values())),
         numbers=tuple(tuple(map(op.operands.index, names)) for names in op.overloads.values() if names),
@@ -135,8 +110,7 @@ def _pointwise(op: PointwiseOp, kwargs: dict[str, Any]) -> Entry:
         mask=next((op.operands.index(each) for each in ("condition", "mask") if each in op.operands), None),
         single=op.operands.index(op.single) if op.single else None,
         differentiable=bool(op.derivatives),
-        deviations=_DEVIATIONS.get(label, ""),
-        precise=_PRECISE.get(name),
+        precise=precise,
     )
 
     def accepts(dtype: torch.dtype) -> bool:
@@ -150,13 +124,27 @@ def _pointwise(op: PointwiseOp, kwargs: dict[str, Any]) -> Entry:
     return replace(entry, dtypes=tuple(filter(accepts, dtypes.SUPPORTED)))
 
 
+_WITH_ROWS = (
+    _pointwise("addcdiv", precise=_precise_addcdiv),
+    _pointwise("div", "no_rounding_mode"),
+    _pointwise("div", "trunc_rounding", rounding_mode="trunc"),
+    _pointwise("div", "floor_rounding", rounding_mode="floor"),
+    _pointwise("gelu", precise=_precise_gelu),
+    _pointwise("gelu", precise=_precise_gelu, approximate="tanh"),
+    _pointwise("hardsigmoid", precise=lambda x: (x + 3).clamp(0, 6) / 6),
+    _pointwise("hardswish", precise=lambda x: x * ((x + 3).clamp(0, 6) / 6)),
+    _pointwise("lerp", precise=_precise_lerp),
+    _pointwise("round", precise=_precise_round),
+    _pointwise("round", "decimals_3", _precise_round, decimals=2),
+)
+_WITHOUT_ROWS = tuple(
+    _pointwise(name)
+    for name, each in REGISTERED.items()
+    if isinstance(each.op, PointwiseOp) and name[0] != "_" and all(row.name != name for row in _WITH_ROWS)
+)
+
 POINTWISE = (
-    *(
-        _pointwise(caller.op, kwargs)
-        for name, caller in sorted(REGISTERED.items())
-        if isinstance(caller.op, PointwiseOp) and not name.startswith("_")
-        for kwargs in _FORMS.get(name, ({},))
-    ),
+    *sorted(_WITH_ROWS + _WITHOUT_ROWS, key=lambda entry: entry.name),
     Entry(
         "to",
         Tensor.to,
@@ -165,7 +153,6 @@ POINTWISE = (
         kwargs={"dtype": torch.float32, "copy": True},
         has_in_place=False,
         has_out=False,
-        deviations="Takes a dtype, not a device. A `memory_format` is always honoured.",
     ),
 )
 
@@ -177,8 +164,8 @@ ENGINE_SAMPLE = tuple(
 """One pointwise op of each shape, for the tests of what all of them share: layouts, sizes and tracing."""
 
 WRITES = tuple(
-    Entry(name, getattr(Tensor, name), 2, None, has_in_place=False, has_out=False, deviations=deviations)
-    for name, deviations in (("copy_", "Transfers fall back."), ("fill_", ""))
+    Entry(name, getattr(Tensor, name), 2, None, has_in_place=False, has_out=False)
+    for name in ("copy_", "fill_")
 )
 """Apart from the others, because they have no form that returns a new tensor."""
 
@@ -193,12 +180,7 @@ LAYOUTS = (
     _layout("stack", has_out=True),
     _layout("flip"),
     _layout("roll"),
-    _layout(
-        "pad",
-        eager=functional.pad,
-        opinfo=("nn.functional.pad", "constant"),
-        deviations='Modes other than `"constant"` fall back.',
-    ),
+    _layout("pad", eager=functional.pad, opinfo=("nn.functional.pad", "constant")),
 )
 
 
@@ -217,15 +199,11 @@ def _scan(name: str, **fields: Any) -> Entry:
 
 
 SCANS = (
-    _scan(
-        "cumsum",
-        deviations="Halves accumulate in fp32. Right wherever the result fits. "
-        "Has `reverse`, `exclusive` and `dim=None`.",
-    ),
-    _scan("cumprod", deviations="As `cumsum`."),
-    _scan("logcumsumexp", dtypes=dtypes.FLOATS, has_in_place=False, deviations="As `cumsum`."),
-    _scan("cummax", has_in_place=False, deviations="Has `dim=None`."),
-    _scan("cummin", mirrors=True, has_in_place=False, deviations="Has `dim=None`."),
+    _scan("cumsum"),
+    _scan("cumprod"),
+    _scan("logcumsumexp", dtypes=dtypes.FLOATS, has_in_place=False),
+    _scan("cummax", has_in_place=False),
+    _scan("cummin", mirrors=True, has_in_place=False),
     Entry(
         "linear_recurrence",
         _recurrence_by_steps,
@@ -236,7 +214,6 @@ SCANS = (
         family="scan",
         has_in_place=False,
         has_out=False,
-        deviations="Not in torch.",
     ),
 )
 
@@ -247,7 +224,7 @@ def _reduction(name: str, variant: str = "", **fields: Any) -> Entry:
         "opinfo": (name, variant),
         "kwargs": {"dim": -1},
     }
-    return Entry(name, operands=1, family="reduction", has_in_place=False, **(defaults | fields))
+    return Entry(name, operands=1, family="reduce", has_in_place=False, **(defaults | fields))
 
 
 def _both_ways(name: str, variant: str = "", **fields: Any) -> tuple[Entry, Entry]:
@@ -257,14 +234,18 @@ def _both_ways(name: str, variant: str = "", **fields: Any) -> tuple[Entry, Entr
 
 REDUCTIONS = (
     _reduction("sum"),
-    _reduction("mean", dtypes=dtypes.FLOATS, deviations="Refuses an integer `out`."),
-    _reduction("prod", deviations="Takes several dims. Right whenever the product fits."),
-    _reduction("logsumexp", deviations="Has `dtype` and `dim=None`."),
+    _reduction("mean", dtypes=dtypes.FLOATS),
+    _reduction("prod"),
+    _reduction("logsumexp"),
+    *(
+        _reduction(
+            name, dtypes=dtypes.FLOATS, has_out="mean" not in name, mirrors=name in ("std", "var_mean")
+        )
+        for name in ("var", "std", "std_mean", "var_mean")
+    ),
     *_both_ways("amax"),
     *_both_ways("argmax", dtypes=NOT_BOOL, differentiable=False),
-    *_both_ways(
-        "max", "reduction_no_dim", kwargs={}, deviations="With two tensors they run `maximum` and `minimum`."
-    ),
+    *_both_ways("max", "reduction_no_dim", kwargs={}),
     *_both_ways("max", "reduction_with_dim", form="dim"),
     _reduction("any", differentiable=False),
     _reduction("all", differentiable=False, mirrors=True),
@@ -274,7 +255,6 @@ REDUCTIONS = (
         opinfo=("linalg.vector_norm", ""),
         dtypes=dtypes.FLOATS,
         kwargs={"ord": 2.3, "dim": -1},
-        deviations="Right whenever the norm fits.",
     ),
 )
 
@@ -284,10 +264,9 @@ TOTAL_NORM = Entry(
     1,
     None,
     dtypes.FLOATS,
-    family="reduction",
+    family="reduce",
     has_in_place=False,
     has_out=False,
-    deviations="As `vector_norm`. Differentiable. With `p=0` it counts elements, not tensors.",
 )
 """Apart from the others, because it takes a list."""
 
@@ -295,52 +274,48 @@ OPS = (*ENGINE_SAMPLE, *SCANS, *REDUCTIONS)
 """For the tests across families. Their operands may all have one shape."""
 
 
-def _selection(name: str, *, writes: int, **fields: Any) -> Entry:
+def _selection(name: str, *, writes: int, family: Family = "indexing", **fields: Any) -> Entry:
     """`writes` counts the forms that write: none, `out=`, or also in place."""
-    in_functional = name in ("unfold", "fold", "prelu")
+    in_functional = family != "indexing"
+    defaults: dict[str, Any] = {"opinfo": (f"nn.functional.{name}" if in_functional else name, "")}
     return Entry(
         name,
         getattr(functional if in_functional else torch, name),
         0,
-        None if name == "fold" else ("nn.functional." * in_functional + name, ""),
-        family="selection",
+        family=family,
         has_out=writes > 0,
         has_in_place=writes > 1,
-        **fields,
+        **defaults | fields,
     )
 
 
-_NOT_DETERMINISTIC = "Floats fall back under `torch.use_deterministic_algorithms`."
 SELECTIONS = (
-    _selection(
-        "topk", writes=1, dtypes=NOT_BOOL, deviations="Ties go to the lowest index. k over 1,024 falls back."
-    ),
-    _selection("masked_select", writes=1, deviations="`out=` costs a copy of the result."),
-    _selection("nonzero", writes=1, differentiable=False, deviations="As `masked_select`."),
-    _selection("gather", writes=1, deviations="`sparse_grad` falls back."),
+    _selection("topk", writes=1, dtypes=NOT_BOOL),
+    _selection("masked_select", writes=1),
+    _selection("nonzero", writes=1, differentiable=False),
+    _selection("gather", writes=1),
     _selection("index_select", writes=1),
-    _selection("scatter_add", writes=2, deviations=_NOT_DETERMINISTIC),
-    _selection("index_add", writes=2, deviations=_NOT_DETERMINISTIC),
-    _selection("unfold", writes=0, dtypes=FLOATS_AND_BOOL),
-    _selection("fold", writes=0, dtypes=FLOATS_AND_BOOL),
-    _selection("prelu", writes=0, dtypes=dtypes.FLOATS),
+    _selection("scatter_add", writes=2),
+    _selection("index_add", writes=2),
+    _selection("unfold", writes=0, family="window", dtypes=FLOATS_AND_BOOL),
+    _selection("fold", writes=0, family="window", opinfo=None, dtypes=FLOATS_AND_BOOL),
+    _selection("prelu", writes=0, family="pointwise", dtypes=dtypes.FLOATS),
 )
 """Each takes its own kind of arguments, which tests/selection_calls.py makes."""
 
 
-def _normalization(name: str, opinfo: str, deviations: str = "") -> Entry:
-    fields: dict[str, Any] = {"has_in_place": False, "has_out": False, "deviations": deviations}
+def _normalization(name: str, opinfo: str) -> Entry:
+    fields: dict[str, Any] = {"has_in_place": False, "has_out": False}
     return Entry(
-        name, getattr(functional, name), 0, (opinfo, ""), dtypes.FLOATS, family="normalization", **fields
+        name, getattr(functional, name), 0, (opinfo, ""), dtypes.FLOATS, family="normalize", **fields
     )
 
 
-_ANY_TYPES = "The weights may have any float type."
 NORMALIZATIONS = (
     _normalization("softmax", "softmax"),
     _normalization("log_softmax", "log_softmax"),
-    _normalization("layer_norm", "nn.functional.layer_norm", _ANY_TYPES),
-    _normalization("rms_norm", "nn.functional.rms_norm", _ANY_TYPES),
+    _normalization("layer_norm", "nn.functional.layer_norm"),
+    _normalization("rms_norm", "nn.functional.rms_norm"),
 )
 
 CATALOGUE = (*POINTWISE, *WRITES, *LAYOUTS, *SCANS, *REDUCTIONS, TOTAL_NORM, *NORMALIZATIONS, *SELECTIONS)
@@ -356,16 +331,21 @@ def table() -> str:
     }
     kinds |= {FLOATS_AND_BOOL: "floats and bool", (torch.bool, *dtypes.INTEGERS): "integers and bool"}
     rows: dict[tuple[str, ...], list[str]] = {}
-    for entry in CATALOGUE:
+    for entry in sorted(CATALOGUE, key=lambda entry: FAMILIES.index(entry.family)):
+        forms = ", ".join(
+            form for form, has in (("in place", entry.has_in_place), ("`out=`", entry.has_out)) if has
+        )
+        row = rows.setdefault((entry.family, forms, kinds[entry.dtypes], entry.differences), [])
         title = f"`{entry.name}`"
-        if entry.form:
-            given = ", ".join(f"{key}={value!r}" for key, value in entry.kwargs.items()).replace("'", '"')
-            title += f" with `{given if entry.family == 'pointwise' else entry.form}`"
-        forms = ", ".join(["in place"] * entry.has_in_place + ["`out=`"] * entry.has_out)
-        rows.setdefault((entry.family, forms, kinds[entry.dtypes], entry.deviations), []).append(title)
+        if entry.form and title not in row:  # it takes other dtypes
+            title += f" with {', '.join(f'`{key}`' for key in entry.kwargs)}"
+        if title not in row:
+            row.append(title)
     lines = ["| ops | family | other forms | dtypes | differences from eager |", "|---|---|---|---|---|"]
     return "\n".join(lines + [f"| {', '.join(titles)} | {' | '.join(row)} |" for row, titles in rows.items()])
 
 
 if __name__ == "__main__":
-    print(table())
+    page = Path(__file__).with_name("docs") / "reference/ops.md"
+    before, start, rest = page.read_text().partition("<!-- table: python registry.py -->\n")
+    page.write_text(f"{before}{start}{table()}\n{rest[rest.index('<!-- end of table -->') :]}")

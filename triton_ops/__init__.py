@@ -12,6 +12,8 @@ from triton_ops.ops.indexing.masked_select import *
 from triton_ops.ops.indexing.topk import *
 from triton_ops.ops.layout.cat import *
 from triton_ops.ops.layout.flip import *
+from triton_ops.ops.layout.pad import *
+from triton_ops.ops.layout.roll import *
 from triton_ops.ops.normalize.layer_norm import *
 from triton_ops.ops.normalize.softmax import *
 from triton_ops.ops.pointwise.activation import *
@@ -33,11 +35,14 @@ from triton_ops.ops.reduce.minmax import *
 from triton_ops.ops.reduce.prod import *
 from triton_ops.ops.reduce.sum import *
 from triton_ops.ops.reduce.total_norm import *
+from triton_ops.ops.reduce.var import *
 from triton_ops.ops.reduce.vector_norm import *
 from triton_ops.ops.scan import retired as _retired
 from triton_ops.ops.scan.cummax import *
+from triton_ops.ops.scan.cumprod import *
 from triton_ops.ops.scan.cumsum import *
 from triton_ops.ops.scan.linear_recurrence import *
+from triton_ops.ops.scan.logcumsumexp import *
 from triton_ops.ops.window.unfold import *
 from triton_ops.reporting import FallbackError, report
 from triton_ops.routing.api import disable, enable, enabled

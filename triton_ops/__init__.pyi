@@ -16,8 +16,8 @@ from triton_ops.ops.indexing.topk import topk as topk
 from triton_ops.ops.layout.cat import cat as cat
 from triton_ops.ops.layout.cat import stack as stack
 from triton_ops.ops.layout.flip import flip as flip
-from triton_ops.ops.layout.flip import pad as pad
-from triton_ops.ops.layout.flip import roll as roll
+from triton_ops.ops.layout.pad import pad as pad
+from triton_ops.ops.layout.roll import roll as roll
 from triton_ops.ops.normalize.layer_norm import layer_norm as layer_norm
 from triton_ops.ops.normalize.layer_norm import rms_norm as rms_norm
 from triton_ops.ops.normalize.softmax import log_softmax as log_softmax
@@ -78,15 +78,19 @@ from triton_ops.ops.reduce.prod import prod as prod
 from triton_ops.ops.reduce.sum import mean as mean
 from triton_ops.ops.reduce.sum import sum as sum
 from triton_ops.ops.reduce.total_norm import total_norm as total_norm
+from triton_ops.ops.reduce.var import std as std
+from triton_ops.ops.reduce.var import std_mean as std_mean
+from triton_ops.ops.reduce.var import var as var
+from triton_ops.ops.reduce.var import var_mean as var_mean
 from triton_ops.ops.reduce.vector_norm import vector_norm as vector_norm
 from triton_ops.ops.scan.cummax import cummax as cummax
 from triton_ops.ops.scan.cummax import cummin as cummin
-from triton_ops.ops.scan.cumsum import cumprod as cumprod
-from triton_ops.ops.scan.cumsum import cumprod_ as cumprod_
+from triton_ops.ops.scan.cumprod import cumprod as cumprod
+from triton_ops.ops.scan.cumprod import cumprod_ as cumprod_
 from triton_ops.ops.scan.cumsum import cumsum as cumsum
 from triton_ops.ops.scan.cumsum import cumsum_ as cumsum_
-from triton_ops.ops.scan.cumsum import logcumsumexp as logcumsumexp
 from triton_ops.ops.scan.linear_recurrence import linear_recurrence as linear_recurrence
+from triton_ops.ops.scan.logcumsumexp import logcumsumexp as logcumsumexp
 from triton_ops.ops.window.unfold import fold as fold
 from triton_ops.ops.window.unfold import unfold as unfold
 from triton_ops.reporting import FallbackError as FallbackError
@@ -121,8 +125,9 @@ __all__ = [
     "relu", "relu_", "remainder", "remainder_", "report", "rms_norm", "roll", "round", "round_",
     "rsqrt", "rsqrt_", "scatter_add", "scatter_add_", "sigmoid", "sigmoid_", "sign", "sign_", "silu",
     "silu_", "sin", "sin_", "sinh", "sinh_", "softmax", "softplus", "sqrt", "sqrt_", "square",
-    "square_", "stack", "sub", "sub_", "sum", "tan", "tan_", "tanh", "tanh_", "testing", "to", "topk",
-    "total_norm", "trunc", "trunc_", "unfold", "vector_norm", "where",
+    "square_", "stack", "std", "std_mean", "sub", "sub_", "sum", "tan", "tan_", "tanh", "tanh_",
+    "testing", "to", "topk", "total_norm", "trunc", "trunc_", "unfold", "var", "var_mean",
+    "vector_norm", "where",
 ]
 
 def abs(input: Tensor, *, out: Tensor | None = None) -> Tensor:

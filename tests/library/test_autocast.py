@@ -28,7 +28,7 @@ def autocasting(device, dtype):
 def calls_of(entry, a, b, c):
     """Arguments, from three matrices of 4 by 4. Each operand that may be 0-dim is so in some call."""
     index, mask = torch.zeros_like(a, dtype=torch.int64), torch.zeros_like(a, dtype=torch.bool)
-    if entry.family == "pointwise" and entry not in registry.WRITES:
+    if entry in registry.POINTWISE:
         operands = [mask if k == entry.mask else (a, b, c)[k] for k in range(entry.operands)]
         singles = [entry.single] if entry.single or entry.operands == 1 else [None, *range(entry.operands)]
         return [[x.new_empty(()) if k == single else x for k, x in enumerate(operands)] for single in singles]

@@ -37,7 +37,7 @@ def each_scan(keep=lambda entry: True):
 
 
 def each_reduction(keep=lambda entry: True):
-    return each_op(lambda entry: entry.family == "reduction" and keep(entry))
+    return each_op(lambda entry: entry.family == "reduce" and keep(entry))
 
 
 def opinfo_of(entry):

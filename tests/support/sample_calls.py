@@ -6,8 +6,8 @@ import torch
 
 from triton_ops import dtypes
 from triton_ops._compat.dispatcher import arguments_of
-from triton_ops.library.op import REQUIRED
 from triton_ops.library.register import OVERLOADS
+from triton_ops.library.schema import REQUIRED
 from triton_ops.routing.aten import aten_mappings
 from triton_ops.testing import View, random_view
 from triton_ops.testing.recorded.calls import Call, TensorSpec

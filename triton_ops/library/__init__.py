@@ -1,6 +1,8 @@
-"""Turns the description of an op into registered overloads that run, differentiate and trace."""
+"""Turns the declaration of an op into registered overloads that run, differentiate and trace."""
 
-from triton_ops.library.op import Op, Output, Outs, Param, Values
+from triton_ops.library.aten import Aten
+from triton_ops.library.gate import Gate
+from triton_ops.library.op import Op, Output, Outs, Values
 from triton_ops.library.register import register
 
-__all__ = ["Op", "Output", "Outs", "Param", "Values", "register"]
+__all__ = ["Aten", "Gate", "Op", "Output", "Outs", "Values", "register"]

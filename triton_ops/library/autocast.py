@@ -21,6 +21,15 @@ def converted(values: Values, device: str, dtype: torch.dtype) -> Values:
     )
 
 
+def to_float32(values: Values, device: str) -> Values:
+    """For the ops whose results may leave the range of fp16."""
+    return converted(values, device, torch.float32)
+
+
+def to_lower_precision(values: Values, device: str) -> Values:
+    return converted(values, device, torch.get_autocast_dtype(device))
+
+
 def in_float32(dtype_position: int) -> Callable[[Values, str], Values]:
     """Fills in the `dtype` argument, so that no copy of the input is made."""
 

@@ -67,9 +67,9 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
     if op.recorded_as and is_reverse_only and not outs:
         if (result := op.recorded_as(*values)) is not None:
             return result
-    if op.composed and not (is_reverse_only and derivatives):
-        return op.composed(*values)
-    if not derivatives and not any(out.requires_grad or has_tangent(out) for out in outs):
+    if op.composite and not (is_reverse_only and derivatives) and not outs:
+        return op.decompose(values)
+    if not (derivatives or op.composite) and not any(out.requires_grad or has_tangent(out) for out in outs):
         return _run(overload, keyset, values, outs)
     if overload.form == "out":
         raise (NotImplementedError if forward else RuntimeError)(

@@ -31,7 +31,7 @@ class Derivatives(ABC):
     def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
         """From the operands' tangents to those of the leading outputs. None stands for zeros.
 
-        An op that is `composed` needs none.
+        An op that is `composite` needs none.
         """
         raise NotImplementedError
 

@@ -34,6 +34,7 @@ from triton_ops.runtime.launch import VECTOR_BYTES, allocator, pass_tensor
 Routine = Callable[[Values, Outs], Any]
 
 _WHERE = "interpreter" if language.INTERPRETING else "triton"
+_VARIABLE = frozenset(["Scalar", "Scalar?", "Generator", "Generator?"])
 _routines: dict[tuple[Any, ...], Routine] = {}
 _inserting = threading.Lock()
 
@@ -47,7 +48,7 @@ def execute(overload: Overload, values: Values, outs: Outs) -> Any:
         elif type(x) is list:
             key.append(tuple(map(type, x) if kind == "Scalar[]" else x))
         else:
-            key.append(type(x) if kind in ("Scalar", "Scalar?") else repr(x) if kind == "float" else x)
+            key.append(type(x) if kind in _VARIABLE else repr(x) if kind == "float" else x)
     for x in outs:
         key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
     routine = _routines.get(signature := tuple(key))
@@ -83,7 +84,16 @@ def prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
 
 
 def _guard(overload: Overload, values: Values, outs: Outs) -> Callable[[Values, Outs], None]:
-    return writes.guard(overload.name, values, outs, overload.op.writable_operands)
+    check_outs = writes.guard(overload.name, values, outs, overload.op.writable_operands)
+    if not overload.op.written:
+        return check_outs
+    check_written = writes.guard_written(overload.name, values, overload.op.written)
+
+    def check(values: Values, outs: Outs) -> None:
+        check_written(values)
+        check_outs(values, outs)
+
+    return check
 
 
 def _in_aten(overload: Overload, why: str, values: Values, outs: Outs, outputs: Sequence[Output]) -> Routine:
@@ -145,6 +155,9 @@ def _staging(overload: Overload, values: Values, outs: Outs) -> Routine:
         else:
             buffers = tuple(out if out.is_contiguous() else out.new_empty(out.shape) for out in outs)
         result = execute(overload, staged, buffers)
+        for at in overload.op.written:
+            if staged[at] is not values[at]:
+                values[at].copy_(staged[at])
         return as_result(list(map(Tensor.copy_, outs, buffers))) if outs else result
 
     return routine
@@ -168,10 +181,10 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
     targets = [
         Output(layout_of(out), out.dtype, out.device, is_aligned(out), in_place) for out in outs
     ] or outputs
-    device = targets[0].device
+    device, written = targets[0].device, [at for at in overload.op.written if values[at] is not None]
 
     slots: Slots
-    if all(0 in target.layout.shape for target in targets):
+    if not written and all(0 in target.layout.shape for target in targets):
         slots, run, path = (), lambda *_: None, "empty"
     else:
         launch, slots = overload.op.plan(values, targets)
@@ -189,11 +202,11 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
         for position, check_value in checks:
             check_value(values[position])
         inputs = [encode(values[position]) for position, encode in slots]
-        if outs:
+        if outs or written:
             check(values, outs)
             if counts_versions:
-                increment_version(outs)
-        else:
+                increment_version((*outs, *(values[at] for at in written)) if written else outs)
+        if not outs:
             outs = (allocate(),) if single else tuple(each() for each in allocators)
         run(*map(pass_tensor, outs), *inputs)
         counter.calls += 1

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from triton_ops.library.op import Op, Values
 from triton_ops.library.overloads import Form, Overload
+from triton_ops.library.schema import Argument
 
 _NUMBERS = (bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat)
 
@@ -21,8 +22,12 @@ class OpFunction:
         self.op = op
         self.overloads = overloads
         self._by_kinds: dict[tuple[Any, ...], Overload] = {}
+        self._optional = {each.name for each in op.tensors if each.type == "Tensor?"}
         for each in overloads:
-            kinds = [[name not in each.numbers] + [None] * (name in op.optional) for name in op.operands]
+            kinds = [
+                (name not in each.numbers, None) if name in self._optional else (name not in each.numbers,)
+                for name in op.operands
+            ]
             for are_tensors in itertools.product(*kinds):
                 self._by_kinds.setdefault((each.form, *are_tensors), each)
 
@@ -45,29 +50,28 @@ class OpFunction:
     def _call(self, form: Form, operands: Values, params: dict[str, Any]) -> Any:
         are_tensors: list[bool | None] = [isinstance(operand, Tensor) for operand in operands]
         if False in are_tensors or self.op.takes_list:
-            operands = tuple(self._operand(name, value) for name, value in zip(self.op.operands, operands))
+            operands = tuple(map(self._operand, self.op.tensors, operands))
             are_tensors = [None if x is None else isinstance(x, (Tensor, list)) for x in operands]
         overload = self._by_kinds.get((form, *are_tensors))
         if overload is None:
             given = ", ".join(type(operand).__name__ for operand in operands)
             raise TypeError(f"triton_ops.{self.op.name.strip('_')}: expected a Tensor, but got ({given})")
-        if self.op.dim_second:
-            operands, params = self.op.arrange(operands, params)
+        operands, params = overload.arrange(operands, params)
         return overload.handle(*operands, **params)
 
-    def _operand(self, name: str, value: Any) -> Any:
-        if self.op.takes_list:
-            return as_list(self.op.name, value)
-        if isinstance(value, Tensor) or (value is None and name in self.op.optional):
+    def _operand(self, argument: Argument, value: Any) -> Any:
+        if argument.type.endswith("[]"):
+            return as_list(self.op.name, value, allows_none="?" in argument.type)
+        if isinstance(value, Tensor) or (value is None and argument.name in self._optional):
             return value
-        return as_number(self.op.name.strip("_"), name, value)
+        return as_number(self.op.name.strip("_"), argument.name, value)
 
 
-def as_list(op: str, tensors: Any) -> list[Tensor]:
+def as_list(op: str, tensors: Any, allows_none: bool = False) -> list[Tensor]:
     if not isinstance(tensors, (list, tuple)):
         raise TypeError(f"triton_ops.{op}: expected a list of tensors, but got a {type(tensors).__name__}")
     for position, x in enumerate(tensors):
-        if not isinstance(x, Tensor):
+        if not (isinstance(x, Tensor) or (allows_none and x is None)):
             raise TypeError(f"triton_ops.{op}: element {position} is a {type(x).__name__}, not a Tensor")
     return list(tensors)
 

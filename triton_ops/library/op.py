@@ -1,7 +1,8 @@
 """What a family of ops tells the library."""
 
+import copy
 import functools
-import inspect
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -14,32 +15,29 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops._compat.dispatcher import autocast_devices
 from triton_ops.iterator import SCALAR, Layout
+from triton_ops.library import schema as schemas
+from triton_ops.library.aten import Aten
+from triton_ops.library.decomposition import on_our_ops
 from triton_ops.library.derivatives import Derivatives
 from triton_ops.library.dtensor.rule import ShardingRule
+from triton_ops.library.gate import Gate
 from triton_ops.runtime.launch import VECTOR_BYTES, Launch, OperandSpec, Stages
 
 Values = tuple[Any, ...]
-"""The arguments of a call in schema order, defaults filled in, without those to be written."""
+"""A call's *operands*, which are its tensors, and then its *params*, with defaults and without `out`.
+
+The elements of a list of tensors count as so many operands.
+"""
 
 Outs = tuple[Tensor, ...]
 """The tensors that a call writes: none, or one for each output."""
 
-REQUIRED: Any = inspect.Parameter.empty
 NOT_STRIDED = "not a strided tensor"
 TRANSFER = "a transfer between devices"
 ON_THE_CPU = "CPU tensors without TRITON_INTERPRET=1"
 NOTHING = Layout((0,), (1,))
 """Of an output that is not wanted."""
 _SUPPORTED = frozenset(dtypes.SUPPORTED)
-
-
-class Param(NamedTuple):
-    """An argument that follows the operands. A "Scalar" may change from call to call under one plan."""
-
-    name: str
-    type: str
-    default: Any = REQUIRED
-    keyword_only: bool = True
 
 
 class Output(NamedTuple):
@@ -107,58 +105,97 @@ def is_aligned(tensor: Tensor) -> bool:
 
 @dataclass(eq=False, kw_only=True)
 class Op(ABC):
-    name: str
-    operands: tuple[str, ...]
-    """The leading arguments, which are tensors."""
-    overloads: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: {"default": ()})
-    """Overload name -> the operands that it takes as Python numbers."""
-    optional: tuple[str, ...] = ()
-    """The operands that may be None."""
-    takes_list: bool = False
-    """Whether the one operand is a list. Methods and `reference` get its elements as so many operands."""
-    params: tuple[Param, ...] = ()
-    dim_second: bool = False
-    """Whether the schema has the first param right after the first operand, as aten's indexing ops do."""
-    outputs: tuple[str, ...] = ("out",)
-    reference: Callable[..., Any]
-    """The same op in aten. It gets operands by position, and params and `out` by keyword."""
-    formula: Callable[..., Any] | None = None
-    """For floats, where `reference` has less range or accuracy than our kernel: aten's ops that have it.
+    """Every fact about an op. Those without a default must be stated, as must the abstract methods."""
 
-    Fallbacks and torch.compile run it. It gets the arguments of `reference`, but never `out`.
-    """
+    schema: str
+    """Of the overload that takes tensors and returns new ones."""
+    aten: Sequence[Aten | str]
+    """What it stands in for, under routing and in the gate."""
+    autocast: Callable[[Values, str], Values] | None
+    """What autocast does to the arguments, on each type of device whose list in torch has the op."""
+    gate: Gate
+
+    # The same op in torch's ops. Both get the operands by position, and the params by keyword.
+    formula: Callable[..., Any] | None = None
+    """With the range and accuracy of our kernel. Fallbacks of floats and torch.compile run it."""
+    reference: Callable[..., Any] | None = None
+    """aten's own op, where that is not `formula`: for the types that we lack, and as the gate's judge."""
     formula_in_place: Callable[..., Tensor] | None = None
     """For an op that changes only a part of its first operand."""
+    composite: bool = False
+    """Whether the formula, run on our ops, serves forward mode, torch.func and missing derivatives."""
+    differences: str = ""
+    """From eager, for the manual."""
+
+    # Further overloads.
+    numbers: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Overload name -> the operands that it takes as Python numbers."""
     in_place: Callable[..., Tensor] | None = None
     """aten's in-place form, if it has one. Ours takes its name."""
     has_out: bool = False
-    out_variant: str = "out"
+    out_overload: str = "out"
     """The name of the overload that takes tensors and `out`."""
     writable_operands: int | None = None
     """How many leading operands an output may be, element for element. None: all."""
+    public_name: str = ""
+    """Of a private op: the public function that it does the work of. Others are steps of derivatives."""
+
     derivatives: Derivatives | None = None
     derivatives_in_place: Derivatives | None = None
     """If the result tells enough, so that the in-place form need not copy its input for them."""
     recorded_as: Callable[..., Tensor | None] | None = None
     """For reverse mode: the result from an op that also saves statistics. None leaves it to `derivatives`."""
-    composed: Callable[..., Tensor] | None = None
-    """The result from our other ops: for forward mode and torch.func, and in place of missing derivatives."""
+    batched_as: Callable[..., Any] | None = None
+    """For an op that cannot be told to leave a dim alone: what vmap calls with the result of `vmap_rule`."""
+
     decompose_when_compiled: bool = False
-    """Whether torch.compile should get aten's ops instead, to fuse them."""
+    """Whether torch.compile should get torch's ops instead, to fuse them."""
     takes_symbolic_floats: bool = False
     """Whether Inductor can keep a float argument of aten's op variable. Otherwise each value is traced."""
     fingerprint: Callable[[], str] | None = None
     """Of code outside this package that a cached graph holds."""
     follows_strides: bool = False
     """Whether new outputs follow the operands' strides, so that they depend on the flag."""
-    batched_as: Callable[..., Any] | None = None
-    """For an op that cannot be told to leave a dim alone: what vmap calls with the result of `batch`."""
     strict: bool = True
     """Whether to refuse elements that aten takes on CUDA, such as divisors of 0. Routed calls do not."""
-    autocast: Callable[[Values, str], Values] | None = None
-    """What autocast does to the arguments, on each type of device whose list in torch has the op."""
     autocast_as: str = ""
-    """The name to look for in those lists, if it is not ours."""
+    """The name to look for in torch's lists, if it is not ours."""
+
+    def __post_init__(self) -> None:
+        self.name, overload_name, self.arguments, self.outputs = schemas.parse(self.schema)
+        self.tensors = tuple(each for each in self.arguments if each.is_operand)
+        self.params = tuple(each for each in self.arguments if not each.is_operand)
+        self.overloads: Mapping[str, tuple[str, ...]] = {overload_name: (), **self.numbers}
+        self.takes_list = any(each.type.endswith("[]") for each in self.tensors)
+        self._set_operands((None,) * len(self.tensors))
+        if not self.name.startswith("_"):
+            self.public_name = self.name
+        if not (self.formula or self.reference):
+            raise TypeError(f"{self.name} needs a `formula` or a `reference`")
+        if not self.composite and type(self).vmap_rule is Op.vmap_rule:
+            raise TypeError(f"{self.name} needs a `vmap_rule`, unless it is `composite`")
+
+    def _set_operands(self, lengths: tuple[int | None, ...]) -> None:
+        named = [
+            (each.name if length is None else f"{each.name}_{k}", each.is_written)
+            for each, length in zip(self.tensors, lengths)
+            for k in range(1 if length is None else length)
+        ]
+        self.lengths, self.operands = lengths, tuple(name for name, _ in named)
+        self.written = tuple(position for position, (_, is_written) in enumerate(named) if is_written)
+
+    def with_lengths(self, lengths: tuple[int | None, ...]) -> "Op":
+        """The ordinary op for lists of these lengths. None stands for a single tensor."""
+        op = copy.copy(self)
+        op._set_operands(lengths)
+        return op
+
+    def grouped(self, operands: Values) -> Values:
+        """With the lists as lists again."""
+        if not self.takes_list:
+            return operands
+        rest = iter(operands)
+        return tuple(next(rest) if n is None else list(itertools.islice(rest, n)) for n in self.lengths)
 
     @functools.cached_property
     def autocast_devices(self) -> tuple[str, ...]:
@@ -173,11 +210,11 @@ class Op(ABC):
         count = len(self.operands)
         return values[:count], {param.name: value for param, value in zip(self.params, values[count:])}
 
-    def arrange(self, operands: Values, params: dict[str, Any]) -> tuple[Values, dict[str, Any]]:
-        """As the schema takes them."""
-        if not self.dim_second:
-            return operands, params
-        return operands[:1], dict(zip(self.operands[1:], operands[1:])) | params
+    def decompose(self, values: Values) -> Any:
+        """The result of a `composite` op, from our other ops."""
+        operands, params = self.split(values)
+        assert self.formula
+        return on_our_ops(self.formula)(*self.grouped(operands), **params)
 
     def output_mask(self, values: Values) -> Sequence[bool] | None:
         """The param of that name, if the op has one: a flag for each output. The others are left empty."""
@@ -244,13 +281,13 @@ class Op(ABC):
     def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         """vmap: arguments for one call that does the whole batch, along the outputs' first dim.
 
-        `samples` are the arguments as the mapped function sees them. An op that is `composed` needs none.
+        `samples` are the arguments as the mapped function sees them. An op that is `composite` needs none.
         """
-        raise NotImplementedError(f"vmap: triton_ops.{self.name} has no batching rule")
+        raise NotImplementedError
 
+    @abstractmethod
     def sharding_rule(self, values: Values) -> ShardingRule:
         """DTensor: the dims by which a call may be split among ranks."""
-        return ShardingRule()
 
 
 class DynamicShapeOp(Op):

@@ -1,13 +1,14 @@
 """The schemas of an op: one for each form and each choice of operands given as numbers."""
 
-import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from torch import Tensor
 
-from triton_ops.library.op import REQUIRED, Op, Output, Outs, Values, check_size
+from triton_ops.library.op import Op, Output, Outs, Values, check_size
+from triton_ops.library.writes import written
 
 Form = Literal["new", "in_place", "out"]
 Bound = tuple["Overload", Values, Outs]
@@ -15,7 +16,7 @@ Bound = tuple["Overload", Values, Outs]
 
 def _out_overload(op: Op, overload_name: str) -> str:
     if not op.overloads[overload_name]:
-        return op.out_variant
+        return op.out_overload
     return "out" if overload_name == "default" else f"{overload_name}_out"
 
 
@@ -36,6 +37,10 @@ class Overload:
             *("Scalar" if name in self.numbers else "Tensor" for name in op.operands),
             *(param.type for param in op.params),
         )
+        # For each argument of the schema, its place once the tensors stand first.
+        self._places = [(*op.tensors, *op.params).index(each) for each in op.arguments]
+        self._is_in_order = self._places == sorted(self._places)
+        self._leading = len(list(itertools.takewhile(lambda each: each.is_operand, op.arguments)))
 
     @property
     def full_name(self) -> str:
@@ -43,18 +48,11 @@ class Overload:
 
     @property
     def schema(self) -> str:
-        positional = [
-            f"{kind}? {name}=None"
-            if name in self.op.optional
-            else f"{kind}{'[]' * self.op.takes_list} {name}"
-            for kind, name in zip(self.types, self.op.operands)
-        ]
+        positional: list[str] = []
         keywords: list[str] = []
-        for name, kind, default, keyword_only in self.op.params:
-            text = f"{kind} {name}" if default is REQUIRED else f"{kind} {name}={default!r}"
-            (keywords if keyword_only else positional).append(text)
-        if self.op.dim_second:
-            positional.insert(1, positional.pop(len(self.op.operands)))
+        for each in self.op.arguments:
+            text = each.text.replace("Tensor", "Scalar", 1) if each.name in self.numbers else each.text
+            (keywords if each.keyword_only else positional).append(text)
         names = self.op.outputs
         aliases = ("a", "b", *(f"b{position}" for position in range(2, len(names))))
         types = ["Tensor" if self.form == "new" else f"Tensor({alias}!)" for alias, _ in zip(aliases, names)]
@@ -69,7 +67,7 @@ class Overload:
 
     def bind(self, args: Values, kwargs: dict[str, Any]) -> Bound:
         """From the dispatcher's arguments to the overload that runs them, its values and its outs."""
-        values = (self.in_order(args) if self.op.dim_second else args) + self.defaults[len(args) :]
+        values = args + self.defaults[len(args) :] if self._is_in_order else self._reordered(args)
         if kwargs:
             values = tuple(map(kwargs.get, self.positions, values))
         if self.form == "out":
@@ -81,14 +79,26 @@ class Overload:
         values = tuple(map(named.get, self.positions, self.defaults))
         return self, values, values[:1] if self.form == "in_place" else outs
 
-    def in_order(self, args: Values) -> Values:
-        """The schema's positional arguments, with the operands first."""
-        count = len(self.op.operands)
-        return (args[0], *args[2 : count + 1], args[1], *args[count + 1 :]) if self.op.dim_second else args
+    def _reordered(self, args: Values) -> Values:
+        values = list(self.defaults)
+        for place, value in zip(self._places, args):
+            values[place] = value
+        return tuple(values)
+
+    def operands_in(self, args: Values) -> Values:
+        """Of the schema's positional arguments."""
+        return self._reordered(args)[: len(self.op.operands)]
+
+    def arrange(self, tensors: Values, params: dict[str, Any]) -> tuple[Values, dict[str, Any]]:
+        """As the schema takes them: tensors that follow a param go by name."""
+        if self._leading == len(tensors):
+            return tensors, params
+        named = {each.name: x for each, x in zip(self.op.tensors, tensors)}
+        return tensors[: self._leading], dict(list(named.items())[self._leading :]) | params
 
     def unbind(self, values: Values, outs: Outs) -> tuple[Values, dict[str, Any]]:
         operands, params = self.op.split(values)
-        operands, params = self.op.arrange((list(operands),) if self.op.takes_list else operands, params)
+        operands, params = self.arrange(self.op.grouped(operands), params)
         return operands, params | dict(zip(self.op.outputs, outs)) if self.form == "out" else params
 
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
@@ -109,14 +119,17 @@ class Overload:
     def _for_aten(self, values: Values) -> tuple[Values, dict[str, Any]]:
         operands, params = self.op.split(values)
         # Even None selects another aten overload, and sparse tensors lack some of those.
-        return operands, {name: value for name, value in params.items() if value is not None}
+        return self.op.grouped(operands), {name: value for name, value in params.items() if value is not None}
 
     def call_aten(self, values: Values, outs: Outs) -> Any:
         """As eager would run it."""
         operands, params = self._for_aten(values)
         if self.op.in_place and self.form == "in_place":
             return self.op.in_place(*operands, **params)
-        return self.op.reference(*operands, **params, **({"out": as_result(outs)} if outs else {}))
+        if self.op.reference:
+            return self.op.reference(*operands, **params, **({"out": as_result(outs)} if outs else {}))
+        assert self.op.formula
+        return written(self.op.formula(*operands, **params), as_result(outs) if outs else None)
 
     def has_formula(self, values: Values, outs: Outs) -> bool:
         return not self.op.unsupported(values, outs) and self.op.needs_formula(values)
@@ -133,27 +146,34 @@ class Overload:
 
 
 class ListOverload(Overload):
-    """For each length of its list, such an op is an ordinary one with that many operands."""
+    """For each length of its lists, such an op is an ordinary one with that many operands."""
 
     def bind(self, args: Values, kwargs: dict[str, Any]) -> Bound:
-        return Overload.bind(_for_length(self, len(args[0])), self.in_order(args), kwargs)
+        return self._flattened(*super().bind(args, kwargs)[1:])
 
     def bind_named(self, named: Mapping[str, Any], outs: Outs) -> Bound:
-        _, (tensors, *params), _ = super().bind_named(named, outs)
-        return _for_length(self, len(tensors)), (*tensors, *params), outs
+        return self._flattened(*super().bind_named(named, outs)[1:])
 
-    def in_order(self, args: Values) -> Values:
-        return (*args[0], *args[1:])
+    def operands_in(self, args: Values) -> Values:
+        return _flat(super().operands_in(args))
+
+    def _flattened(self, values: Values, outs: Outs) -> Bound:
+        tensors, params = values[: len(self.op.tensors)], values[len(self.op.tensors) :]
+        lengths = tuple(len(x) if isinstance(x, (list, tuple)) else None for x in tensors)
+        return _for_lengths(self, lengths), _flat(tensors) + params, outs
+
+
+def _flat(tensors: Values) -> Values:
+    return tuple(itertools.chain.from_iterable(x if isinstance(x, (list, tuple)) else (x,) for x in tensors))
 
 
 @functools.lru_cache(maxsize=1024)
-def _for_length(registered: ListOverload, length: int) -> ListOverload:
-    op = dataclasses.replace(
-        registered.op, operands=tuple(f"tensor_{position}" for position in range(length))
+def _for_lengths(registered: Overload, lengths: tuple[int | None, ...]) -> Overload:
+    overload = Overload(
+        registered.op.with_lengths(lengths), registered.form, next(iter(registered.op.overloads))
     )
-    overload = ListOverload(op, registered.form, "default")
     overload.handle = registered.handle
-    overload.functional = overload if overload.form == "new" else _for_length(registered.functional, length)
+    overload.functional = overload if overload.form == "new" else _for_lengths(registered.functional, lengths)
     return overload
 
 

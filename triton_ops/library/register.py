@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from triton_ops._compat.compiler import hide_from_dynamo
-from triton_ops._compat.dispatcher import FunctionalTensorMode
+from triton_ops._compat.dispatcher import FunctionalTensorMode, autocast_devices
 from triton_ops._compat.distributed import register_dtensor_rule
 from triton_ops.library import tracing
 from triton_ops.library.autograd import autograd_kernel
 from triton_ops.library.execute import execute, fall_back
 from triton_ops.library.function import OpFunction
-from triton_ops.library.op import Op
+from triton_ops.library.op import Op, Values
 from triton_ops.library.overloads import Overload, overloads_of
 
 NAMESPACE = "triton_ops"
@@ -48,13 +48,22 @@ def register(op: Op, namespace: str = NAMESPACE) -> OpFunction:
     return op_function
 
 
-def register_composite(schema: str, function: Callable[..., Any], **kernels: Callable[..., Any]) -> None:
-    """An op that only calls others of ours. `kernels` are for further dispatch keys."""
+def register_composite(
+    schema: str, function: Callable[..., Any], *, autocast: Callable[[Values, str], Values] | None
+) -> None:
+    """An op that only calls others of ours, in the place of aten's composite of that name."""
     library, name = _library(NAMESPACE), schema.partition("(")[0]
     library.define(schema)
-    kernels = {"CompositeImplicitAutograd": function, "FuncTorchBatchedDecomposition": function, **kernels}
-    for key, kernel in kernels.items():
-        library.impl(name, kernel, key)
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+        library.impl(name, function, key)
+
+    def cast_first(device: str, *args: Any) -> Any:
+        assert autocast
+        with torch.autocast(device, enabled=False):
+            return function(*autocast(args, device))
+
+    for device in autocast_devices(name) if autocast else ():
+        library.impl(name, partial(cast_first, device), f"Autocast{device.upper()}")
 
 
 def _implement(registered: Overload, library: torch.library.Library) -> None:
@@ -85,7 +94,7 @@ def _implement(registered: Overload, library: torch.library.Library) -> None:
         library.impl(name, partial(tracing.autocast, registered, device), f"Autocast{device.upper()}")
     if form != "new":
         library.impl(name, partial(tracing.functionalize, registered), "Functionalize")
-    if op.composed:
+    if op.composite and form == "new":
         for key in ("FuncTorchBatched", "Batched"):  # the latter is behind `is_grads_batched`
             library.impl(name, partial(tracing.compose, registered), key)
     elif form != "out":

@@ -127,15 +127,15 @@ def autocast(registered: Overload, device: str, *args: Any, **kwargs: Any) -> An
 
 @hide_from_dynamo
 def compose(registered: Overload, *args: Any, **kwargs: Any) -> Any:
-    assert registered.op.composed
-    return registered.op.composed(*registered.bind(args, kwargs)[1])
+    overload, values, _ = registered.bind(args, kwargs)
+    return overload.op.decompose(values)
 
 
 @hide_from_dynamo
 def vmap(registered: Overload, info: Any, dims: tuple[int | None, ...], *args: Any, **kwargs: Any) -> Any:
     overload, values, outs = registered.bind(args, kwargs)
     op = overload.op
-    dims = (*overload.in_order(dims)[: len(op.operands)], *[None] * len(values))[: len(values)]
+    dims = (*registered.operands_in(dims), *[None] * len(op.params))
     if outs and dims[0] is None:
         raise RuntimeError(f"vmap: triton_ops.{overload.name} cannot write a batch into an unbatched tensor")
     for device in filter(torch.is_autocast_enabled, () if outs else op.autocast_devices):

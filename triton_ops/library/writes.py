@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,12 +43,14 @@ def fit(name: str, values: Values, outs: Outs, outputs: Sequence[Output]) -> Non
         _resize(name, out, output.layout)
 
 
-def written(result: Tensor, out: Tensor | None) -> Tensor:
-    """For a reference whose aten ops cannot write `out` themselves."""
+def written(result: Any, out: Any) -> Any:
+    """For a reference whose aten ops cannot write `out` themselves. Both are a tensor, or several."""
     if out is None:
         return result
+    if not isinstance(out, Tensor):
+        return tuple(map(written, result, out))
     check_cast(result.dtype, out)
-    return out.resize_(result.shape).copy_(result)
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
 def guard(name: str, values: Values, outs: Outs, writable: int | None) -> Callable[[Values, Outs], None]:
@@ -61,6 +64,18 @@ def guard(name: str, values: Values, outs: Outs, writable: int | None) -> Callab
     def check(values: Values, outs: Outs) -> None:
         for check_one, out in zip(checks, outs):
             check_one(values + outs, out)
+
+    return check
+
+
+def guard_written(name: str, values: Values, written: Sequence[int]) -> Callable[[Values], None]:
+    """For the operands that a call writes on the side, which may share memory with no other."""
+    present = [at for at in written if values[at] is not None]
+    checks = [_guard_one(name, values[:at] + values[at + 1 :], 0, values[at]) for at in present]
+
+    def check(values: Values) -> None:
+        for check_one, at in zip(checks, present):
+            check_one(values[:at] + values[at + 1 :], values[at])
 
     return check
 

@@ -1,5 +1,6 @@
 """enable(), disable() and enabled(): which of aten's kernels are replaced, and by what."""
 
+import collections
 import contextlib
 import difflib
 import functools
@@ -18,17 +19,6 @@ from triton_ops.routing.kernel import Kernel, routed_kernel
 Route = Literal["auto", "all"]
 Names = str | Iterable[Any] | None
 
-# aten's kernels for these only call another op that we route. Routing both would double the cost.
-_FORWARD_TO = {
-    "clone": "copy",
-    "to_copy": "copy",
-    "to": "copy",
-    "contiguous": "copy",
-    "stack": "cat",
-    "rsub": "sub",
-    "zero": "fill",
-}
-
 
 class Policy(NamedTuple):
     mappings: frozenset[AtenMapping]
@@ -46,23 +36,25 @@ def _short(name: str) -> str:
     return re.sub(r"^((torch|ops|aten|triton_ops)(\.|::))*", "", name).split(".")[0].strip("_")
 
 
-def _only_forwards(mapping: AtenMapping) -> bool:
-    name = _short(str(mapping.aten))
-    if has_kernel(mapping.aten.name(), "CUDA"):
-        return name in _FORWARD_TO
-    whole = str(mapping.aten) in ("aten.sum.default", "aten.mean.default", "aten.logcumsumexp.default")
-    with_number = "Scalar" in str(mapping.aten) and name != "masked_fill"
-    return name in _FORWARD_TO or whole or with_number
+def _is_wrapper(mapping: AtenMapping) -> bool:
+    """Whether aten's kernel only calls another that we route. Routing both would double the cost."""
+    declared, overload_name = mapping.declared, str(mapping.aten).rpartition(".")[2]
+    is_listed = overload_name in declared.wrappers or (declared.wraps_numbers and "Scalar" in overload_name)
+    return bool(declared.calls) or (is_listed and not has_kernel(mapping.aten.name(), "CUDA"))
 
 
 @functools.cache
 def _routable() -> Mapping[AtenMapping, frozenset[str]]:
     """With the names that choose each. A backward op also goes by the name of its forward op."""
+    others: dict[str, set[str]] = collections.defaultdict(set)
+    for declared in (mapping.declared for mapping in aten_mappings().values()):
+        others[declared.calls] |= {_short(declared.name), *declared.aliases}
     found = {}
     for mapping in aten_mappings().values():
-        if mapping.form != "out" and not is_composite(mapping.aten) and not _only_forwards(mapping):
-            names = {_short(str(mapping.aten)), _short(mapping.op.name)} - {"derivative"}
-            found[mapping] = frozenset(names | {re.sub("_backward.*", "", name) for name in names})
+        if mapping.form != "out" and not is_composite(mapping.aten) and not _is_wrapper(mapping):
+            names = {_short(str(mapping.aten)), _short(mapping.owner.name)}
+            names |= {re.sub("_backward.*", "", name) for name in names}
+            found[mapping] = frozenset(names.union(*(others[name] for name in names)))
     return found
 
 
@@ -70,10 +62,9 @@ def _chosen(names: Names, argument: str) -> set[AtenMapping]:
     chosen: set[AtenMapping] = set()
     for given in [names] if isinstance(names, str) or callable(names) else names or ():
         name = _short(given if isinstance(given, str) else getattr(given, "__name__", repr(given)))
-        wanted = {_FORWARD_TO.get(name, name), *["threshold_backward"] * (name == "relu")}
-        matches = {mapping for mapping, its in _routable().items() if its & wanted}
+        matches = {mapping for mapping, its in _routable().items() if name in its}
         if not matches:
-            known = {*_FORWARD_TO, *(each for its in _routable().values() for each in its)}
+            known = {each for its in _routable().values() for each in its}
             hint = "".join(
                 f"; did you mean {each!r}?" for each in difflib.get_close_matches(name, known, n=1)
             )
@@ -116,7 +107,9 @@ def _install() -> None:
 
 def _devices(everything: bool) -> list[str]:
     """The interpreter is never faster."""
-    return ["CPU"] * everything if language.INTERPRETING else ["CUDA"]
+    if language.INTERPRETING:
+        return ["CPU"] if everything else []
+    return ["CUDA"]
 
 
 def _has_own_kernel(mapping: AtenMapping, key: str) -> bool:

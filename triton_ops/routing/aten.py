@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from triton_ops._compat.dispatcher import Argument, arguments_of, dispatched_overloads
+from triton_ops.library.aten import Aten, Named, unchanged
 from triton_ops.library.function import OpFunction
-from triton_ops.library.op import REQUIRED, Op, Values
+from triton_ops.library.op import Op, Values
 from triton_ops.library.overloads import Bound, Form
 from triton_ops.library.register import REGISTERED
-from triton_ops.routing.adapters import Adapter, Named, adapters, unchanged
-
-_FALSE_FRIENDS = ("unfold",)  # aten's is a view
+from triton_ops.library.schema import REQUIRED
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +22,9 @@ class AtenMapping:
     aten: Any
     op_function: OpFunction
     form: Form
-    adapt: Adapter
+    declared: Aten
+    owner: Op
+    """The op that declares it, which for a backward op is not the one that runs."""
 
     @property
     def op(self) -> Op:
@@ -32,7 +33,7 @@ class AtenMapping:
     def translate(self, args: Values, kwargs: Mapping[str, Any]) -> Bound | str:
         """Our call for these arguments of aten's, or why there is none."""
         given, outs = by_name(self.aten, args, kwargs)
-        named = self.adapt(given)
+        named = self.declared.adapt(given)
         if isinstance(named, str):
             return named
         operands = list(map(named.get, self.op.operands))
@@ -68,33 +69,30 @@ def by_name(op: Any, args: Values, kwargs: Mapping[str, Any]) -> tuple[Named, tu
 
 def _takes_all(op: Op, arguments: tuple[Argument, ...]) -> bool:
     names = {each.name for each in arguments if not each.is_out}
-    required = {*op.operands, *(param.name for param in op.params if param.default is REQUIRED)}
-    return required - set(op.optional) <= names <= set(op.argument_names)
+    required = {each.name for each in op.arguments if each.default is REQUIRED}
+    return required <= names <= set(op.argument_names)
 
 
-def _mappings_named(name: str, ours: str, adapt: Adapter) -> Iterator[AtenMapping]:
-    op_functions = [op_function for key, op_function in REGISTERED.items() if key.split(".")[0] == ours]
-    for each in (name, name + "_"):
-        packet, in_place = getattr(torch.ops.aten, each, None), each.endswith("_") and "__" not in each
+def _mappings_of(declared: Aten, owner: OpFunction) -> Iterator[AtenMapping]:
+    runs = REGISTERED[declared.runs] if declared.runs else owner
+    for name in (declared.name, declared.name + "_"):
+        packet, in_place = getattr(torch.ops.aten, name, None), name.endswith("_") and "__" not in name
         for aten in dispatched_overloads(packet) if packet else ():
             arguments = arguments_of(aten)
             form: Form = "in_place" if in_place else "out" if any(x.is_out for x in arguments) else "new"
             if any(x.name == "dim" and "str" in x.type for x in arguments):  # named dims
                 continue
-            for op_function in op_functions:
-                has_form = any(overload.form == form for overload in op_function.overloads)
-                if has_form and (adapt is not unchanged or _takes_all(op_function.op, arguments)):
-                    yield AtenMapping(aten, op_function, form, adapt)
+            has_form = any(overload.form == form for overload in runs.overloads)
+            if has_form and (declared.adapt is not unchanged or _takes_all(runs.op, arguments)):
+                yield AtenMapping(aten, runs, form, declared, owner.op)
 
 
 @functools.cache
 def aten_mappings() -> Mapping[str, AtenMapping]:
-    """By names such as "aten.mul.Tensor". Those of aten's arguments that we share have our names."""
-    public = (name for name in REGISTERED if name.isidentifier() and not name.startswith("_"))
-    table = {name: (name, unchanged) for name in public if name not in _FALSE_FRIENDS}
-    entries = table | adapters()
+    """By names such as "aten.mul.Tensor", from what the ops declare."""
     return {
         str(mapping.aten): mapping
-        for name, entry in entries.items()
-        for mapping in _mappings_named(name, *entry)
+        for owner in REGISTERED.values()
+        for declared in owner.op.aten
+        for mapping in _mappings_of(Aten(declared) if isinstance(declared, str) else declared, owner)
     }

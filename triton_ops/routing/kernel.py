@@ -15,12 +15,12 @@ from triton_ops._compat import language
 from triton_ops._compat.compiler import hide_from_dynamo
 from triton_ops._compat.dispatcher import arguments_of, deterministic, has_hidden_meaning, keys_of
 from triton_ops.iterator import CACHED_PLANS
+from triton_ops.library.aten import unchanged
 from triton_ops.library.execute import prepare
 from triton_ops.library.op import Values
 from triton_ops.library.overloads import Overload
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 from triton_ops.routing import heuristics
-from triton_ops.routing.adapters import left_to_aten, unchanged
 from triton_ops.routing.aten import AtenMapping, keep_wanted
 from triton_ops.routing.wrapped_numbers import aten_kernel
 from triton_ops.runtime.launch import VECTOR_BYTES
@@ -51,7 +51,8 @@ def why_not_ours(mapping: AtenMapping, everything: bool, args: Values, kwargs: d
         if isinstance(bound := mapping.translate(args, kwargs), str):
             return bound
         overload, values, outs = bound
-        if why := overload.op.unsupported(values, outs) or left_to_aten(overload.op.name, values):
+        left_to_aten = mapping.declared.left_to_aten
+        if why := overload.op.unsupported(values, outs) or (left_to_aten and left_to_aten(*values)):
             return why
         overload.meta(values, outs)
         return overload.op.prefers_aten(values) or (
@@ -119,7 +120,7 @@ def _to_ours(mapping: AtenMapping, args: Values, kwargs: dict[str, Any]) -> Way:
 def _deciding(mapping: AtenMapping, everything: bool, in_aten: Kernel) -> Kernel:
     name, ways = label(mapping), _ways[mapping, everything]
     switched_off = reporting.counter(name, "aten", "use_stride_compute_kernel is off")
-    floats_vary = mapping.adapt is unchanged and isinstance(mapping.op, PointwiseOp)
+    floats_vary = mapping.declared.adapt is unchanged and isinstance(mapping.op, PointwiseOp)
 
     def find_way(args: Values, kwargs: dict[str, Any]) -> Way | reporting.Counter:
         hidden = any(has_hidden_meaning(x) for x in _flat(args, kwargs) if isinstance(x, Tensor))

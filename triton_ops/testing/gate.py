@@ -13,15 +13,17 @@ from torch import Tensor
 from triton_ops import dtypes, flags, reporting
 from triton_ops._compat.autograd import shares_storage, version_of
 from triton_ops._compat.dispatcher import tree_map_only
+from triton_ops.library.gate import EXACT
 from triton_ops.ops.normalize.base import NormalizingOp
 from triton_ops.ops.pointwise.base.op import PointwiseOp
+from triton_ops.ops.pointwise.gradient.fused import FusedOp
 from triton_ops.routing import api as routing
 from triton_ops.runtime.launch import poisoning
 from triton_ops.testing import compare
 from triton_ops.testing.compare import Expected, Rule, tensors_in
 from triton_ops.testing.conditioning import Nudge
 from triton_ops.testing.layouts import Guarded, View, distinct_part, random_values
-from triton_ops.testing.subjects import Subject, is_step_of_derivative, subject_of
+from triton_ops.testing.subjects import Subject, subject_of
 
 Setting = Mapping[str, bool]
 
@@ -47,7 +49,7 @@ class Trial:
         self._arguments = (tuple(args), dict(kwargs))
         self._inputs = tensors_in(self._arguments)
         self._written: set[int] = set()  # positions among the inputs
-        plain = type(subject.op) is PointwiseOp or subject.name == "_derivative"
+        plain = type(subject.op) in (PointwiseOp, FusedOp)
         with _blaming_eager():
             self._find_writes()
             self._expected = Expected(
@@ -143,13 +145,7 @@ class Trial:
             return eager
         if self._subject.rule.kind != "element" or isinstance(op, NormalizingOp):
             return [x.contiguous() for x in eager]
-        if not isinstance(op, PointwiseOp) or op.name in (
-            "where",
-            "masked_fill",
-            "_to_copy",
-            "_copy",
-            "_fill",
-        ):
+        if not isinstance(op, PointwiseOp) or op.gate.tolerance == EXACT:
             return eager
         # On the CPU eager casts mixed operands first, and follows the strides of those copies.
         common = dtypes.result_type(self._inputs) if eager[0].dtype == torch.bool else eager[0].dtype
@@ -160,9 +156,8 @@ class Trial:
         return [x.to(like.dtype) for x, like in zip(results, eager)]
 
     @property
-    def _has_statistics(self) -> bool:
-        """Whether any outputs after the first are those."""
-        return isinstance(op := self._subject.op, NormalizingOp) and not is_step_of_derivative(op)
+    def _gives_statistics(self) -> bool:
+        return self._subject.op is not None and self._subject.op.gate.gives_statistics
 
     def _gradients(
         self, function: Callable[..., Any], cast: Callable[[Tensor], Tensor] = Tensor.detach, draw: int = 0
@@ -172,7 +167,7 @@ class Trial:
         with torch.enable_grad():
             outputs = tensors_in(_call(function, self._arguments, [leaves[id(x)] for x in self._inputs]))
         pairs = [pair for pair in zip(outputs, self._expected.eager) if pair[0].requires_grad]
-        if self._has_statistics:
+        if self._gives_statistics:
             pairs = pairs[:1]  # the statistics count as constants
         if not pairs:
             return []
@@ -185,7 +180,7 @@ class Trial:
     @functools.cached_property
     def _eager_gradients(self) -> list[Tensor]:
         op, positional = self._subject.op, len(tensors_in(self._arguments[0]))
-        if op and (not (op.derivatives or op.composed) or any(k >= positional for k in self._written)):
+        if op and (not (op.derivatives or op.composite) or any(k >= positional for k in self._written)):
             return []  # eager has no derivative either, nor any for `out=`
         try:
             return self._gradients(self._safely(self._subject.eager))
@@ -211,7 +206,7 @@ class Trial:
 
     def _nudged_gradient(self, position: int, nudge: Nudge) -> Tensor:
         """What the backward pass reads is nudged: inputs and statistics, each by itself."""
-        stored = {x.shape: x.dtype for x in self._expected.eager[1:]} if self._has_statistics else {}
+        stored = {x.shape: x.dtype for x in self._expected.eager[1:]} if self._gives_statistics else {}
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: nudge(x, stored.get(x.shape, torch.float64)).to(x.dtype), lambda x: x
         ):

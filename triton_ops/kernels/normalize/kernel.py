@@ -44,7 +44,7 @@ class Config(NamedTuple):
     wide: Any  # the type of the arithmetic
     reads_as: Any  # for each streamed input, a type that applies to it first
     half_result: Any  # the result is a half
-    variant: Any  # the normalizer's own switch
+    options: Any  # the normalizer's own
     padding: Any  # what the first streamed input reads as outside the tensor. The others read as 0
     may_overflow: Any  # an input may reach so far that its sums or squares leave the range of `wide`
 

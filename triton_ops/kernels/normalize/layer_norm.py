@@ -1,7 +1,9 @@
-"""The normalizers of rms_norm and its gradient. Their variant is layer_norm.
+"""The normalizers of layer_norm, rms_norm and their gradients.
 
 These are right while their sums stay clear of both ends of the range. `layer_norm_rescaled` has the others.
 """
+
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -9,6 +11,10 @@ from triton_ops._compat.language import jit
 from triton_ops.kernels.math import intrinsics
 from triton_ops.kernels.normalize.kernel import Config, Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer, merge_sums, row_sums
+
+
+class Options(NamedTuple):
+    centered: Any  # whether the mean is subtracted, as in layer_norm
 
 
 @jit
@@ -45,7 +51,7 @@ def mean_and_spread(
     inputs: tl.tuple, exists: tl.tensor, count: tl.tensor, eps: tl.tensor, roles: Roles, config: Config
 ) -> tl.tuple:
     """The *spread* is a sum of squares. rms_norm has no mean."""
-    if config.variant:
+    if config.options.centered:
         return _moments(inputs[0], exists, count)
     else:
         return (tl.sum(inputs[0] * inputs[0], 1),)
@@ -65,7 +71,7 @@ def normalized(
     inputs: tl.tuple, state: tl.tuple, count: tl.tensor, eps: tl.tensor, roles: Roles, config: Config
 ) -> tl.tuple:
     rstd = intrinsics.unary(state[len(state) - 1] * _inverse(count) + eps, "rsqrt")
-    result = (inputs[0] - state[0][:, None] if config.variant else inputs[0]) * rstd[:, None]
+    result = (inputs[0] - state[0][:, None] if config.options.centered else inputs[0]) * rstd[:, None]
     if roles.weight and roles.bias:
         result = intrinsics.fma(
             result, tl.broadcast_to(inputs[1], result.shape), tl.broadcast_to(inputs[2], result.shape)
@@ -74,7 +80,7 @@ def normalized(
         result *= inputs[1]
     elif roles.bias:
         result += inputs[1]
-    return result, (state[0], rstd) if config.variant else (rstd,)
+    return result, (state[0], rstd) if config.options.centered else (rstd,)
 
 
 @jit
@@ -83,9 +89,9 @@ def _spread_fits(inputs: tl.tuple, state: tl.tuple, eps: tl.tensor, roles: Roles
     return (size > 2.0 ** (50 - size.dtype.exponent_bias)) & (size < float("inf"))
 
 
-def forward(*, centres: bool) -> Normalizer:
-    parts = 2 if centres else 1
-    return Normalizer(mean_and_spread, merge_spreads, normalized, parts, centres, fits=_spread_fits)
+def forward(*, centered: bool) -> Normalizer:
+    parts = 2 if centered else 1
+    return Normalizer(mean_and_spread, merge_spreads, normalized, parts, Options(centered), fits=_spread_fits)
 
 
 # The gradient's inputs are the incoming gradient, the input, any mean, the inverse deviation, and any weight.
@@ -94,7 +100,7 @@ def forward(*, centres: bool) -> Normalizer:
 @jit
 def _normal(inputs: tl.tuple, roles: Roles, config: Config) -> tl.tensor:
     """The input as the layer normalized it."""
-    return (inputs[1] - inputs[2] if config.variant else inputs[1]) * inputs[1 + roles.given]
+    return (inputs[1] - inputs[2] if config.options.centered else inputs[1]) * inputs[1 + roles.given]
 
 
 @jit
@@ -106,7 +112,7 @@ def _lifted(inputs: tl.tuple, roles: Roles, config: Config) -> tl.tensor:
 
 @jit
 def project(scaled: tl.tensor, normal: tl.tensor, config: Config) -> tl.tuple:
-    return row_sums((scaled * normal, scaled) if config.variant else (scaled * normal,))
+    return row_sums((scaled * normal, scaled) if config.options.centered else (scaled * normal,))
 
 
 @jit
@@ -114,7 +120,7 @@ def without_projections(
     scaled: tl.tensor, normal: tl.tensor, state: tl.tuple, count: tl.tensor, config: Config
 ) -> tl.tensor:
     inverse = _inverse(count)
-    if config.variant:
+    if config.options.centered:
         scaled -= (state[1] * inverse)[:, None]
     return scaled - normal * (state[0] * inverse)[:, None]
 
@@ -171,8 +177,14 @@ def _projections_fit(inputs: tl.tuple, state: tl.tuple, number: tl.tensor, roles
     return fits
 
 
-def gradient(*, centres: bool) -> Normalizer:
-    parts = 2 if centres else 1
+def gradient(*, centered: bool) -> Normalizer:
+    parts = 2 if centered else 1
     return Normalizer(
-        _projections, merge_sums, _input_gradient, parts, centres, weigh=_weigh, fits=_projections_fit
+        _projections,
+        merge_sums,
+        _input_gradient,
+        parts,
+        Options(centered),
+        weigh=_weigh,
+        fits=_projections_fit,
     )

@@ -67,7 +67,7 @@ def _normalized(
         scaled, (state[0], spread), count, eps * eps_scale * eps_scale, roles, config
     )
     rstd = stats[len(stats) - 1] * eps_scale
-    return result, (state[0] * unit, rstd) if config.variant else (rstd,)
+    return result, (state[0] * unit, rstd) if config.options.centered else (rstd,)
 
 
 @jit
@@ -77,15 +77,17 @@ def _is_ordinary(inputs: tl.tuple, state: tl.tuple, eps: tl.tensor, roles: Roles
     return (unit < 2.0 ** (bias // 3)) & (spread * unit * unit + tl.abs(eps) > 2.0 ** (51 - bias))
 
 
-def forward(*, centres: bool) -> Normalizer:
+def forward(*, centered: bool) -> Normalizer:
     rescaled = Normalizer(_mean_and_spread, _merge_spreads, _normalized, fits=_is_ordinary)
-    return layer_norm.forward(centres=centres)._replace(second_try=rescaled, registers=Registers(columns=128))
+    return layer_norm.forward(centered=centered)._replace(
+        second_try=rescaled, registers=Registers(columns=128)
+    )
 
 
 @jit
 def _normal(inputs: tl.tuple, roles: Roles, config: Config) -> tl.tensor:
     rstd = inputs[1 + roles.given]
-    if config.variant:  # the difference may overflow
+    if config.options.centered:  # the difference may overflow
         halves = rstd < 2.0**-64
         half = tl.where(halves, 0.5, 1.0).to(config.wide)
         return (inputs[1] * half - inputs[2] * half) * tl.where(halves, 2 * rstd, rstd)
@@ -152,8 +154,8 @@ def _has_ordinary_gradient(inputs: tl.tuple, state: tl.tuple, number: tl.tensor,
     return layer_norm.stats_fit(inputs, roles) & (largest < 2.0 ** (largest.dtype.exponent_bias // 6))
 
 
-def gradient(*, centres: bool) -> Normalizer:
+def gradient(*, centered: bool) -> Normalizer:
     rescaled = Normalizer(
         _projections, _merge_projections, _input_gradient, weigh=_weigh, fits=_has_ordinary_gradient
     )
-    return layer_norm.gradient(centres=centres)._replace(second_try=rescaled)
+    return layer_norm.gradient(centered=centered)._replace(second_try=rescaled)

@@ -33,7 +33,7 @@ class Normalizer(NamedTuple):
     merge: Any
     emit: Any
     parts: int = 0  # of a state on the workspace
-    variant: bool = False
+    options: Any = None  # a named tuple of constants
     padding: float = 0  # what the first streamed input reads as outside the tensor
     weigh: Any = None
     registers: Registers = Registers()

@@ -254,7 +254,7 @@ def _launch(problem: Problem) -> Launch:
         TRITON_TYPES[problem.wide],
         tuple(TRITON_TYPES[x.computed_as] for x in inputs),
         half_result,
-        normalizer.variant,
+        normalizer.options,
         normalizer.padding,
         any(dtypes.fills_range(x.computed_as, problem.wide) for x in (*inputs[: roles.streamed], *weights)),
     )

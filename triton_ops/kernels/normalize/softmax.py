@@ -1,6 +1,7 @@
-"""The normalizers of softmax and its gradients. Their variant is log_softmax."""
+"""The normalizers of softmax, log_softmax and their gradients."""
 
 import math
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -8,6 +9,10 @@ from triton_ops._compat.language import jit
 from triton_ops.kernels.math import in_range, intrinsics
 from triton_ops.kernels.normalize.kernel import Config, Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer, Registers, merge_sums, row_sums
+
+
+class Options(NamedTuple):
+    log: Any
 
 
 @jit
@@ -44,7 +49,7 @@ def _softmax(
 ) -> tl.tuple:
     shifted = inputs[0] - _shift(state[0])
     stats = state[0], intrinsics.reciprocal(state[1], config.half_result)
-    if config.variant:
+    if config.options.log:
         return shifted - intrinsics.unary(state[1], "log")[:, None], stats
     else:
         return _term(shifted, config.half_result) * (
@@ -52,31 +57,31 @@ def _softmax(
         )[:, None], stats
 
 
-def softmax(*, logs: bool) -> Normalizer:
+def softmax(*, log: bool) -> Normalizer:
     """Its stats are the peak, and its probability."""
-    return Normalizer(_peak_and_total, _merge_totals, _softmax, 2, logs, padding=-math.inf)
+    return Normalizer(_peak_and_total, _merge_totals, _softmax, 2, Options(log), padding=-math.inf)
 
 
 @jit
 def _incoming(
     inputs: tl.tuple, exists: tl.tensor, count: tl.tensor, number: tl.tensor, roles: Roles, config: Config
 ) -> tl.tuple:
-    return (tl.sum(inputs[0] if config.variant else inputs[0] * inputs[1], 1),)
+    return (tl.sum(inputs[0] if config.options.log else inputs[0] * inputs[1], 1),)
 
 
 @jit
 def _from_output(
     inputs: tl.tuple, state: tl.tuple, count: tl.tensor, number: tl.tensor, roles: Roles, config: Config
 ) -> tl.tuple:
-    if config.variant:
+    if config.options.log:
         return inputs[0] - intrinsics.exp(inputs[1], config.half_result) * state[0][:, None], ()
     else:  # in eager's order, which decides what an infinity gives
         return inputs[0] * inputs[1] - inputs[1] * state[0][:, None], ()
 
 
-def gradient_from_output(*, logs: bool) -> Normalizer:
+def gradient_from_output(*, log: bool) -> Normalizer:
     """Of the gradient and the output, which is all that aten's derivative keeps."""
-    return Normalizer(_incoming, merge_sums, _from_output, 1, logs)
+    return Normalizer(_incoming, merge_sums, _from_output, 1, Options(log))
 
 
 # The *top* is an element with most of the probability. Its gradient is a sum over the others, since
@@ -99,7 +104,7 @@ def _sums_beside_top(
     lift: tl.constexpr = 2.0 ** (config.wide.exponent_bias // 2)
     top, others = tl.where(is_top, inputs[1], 0), tl.where(is_top, 0, inputs[1])
     lifted = tl.where(is_top, 0, e * lift) * (rest * lift)
-    if config.variant:
+    if config.options.log:
         return row_sums((top, lifted, others, in_range.shrunk(others)))
     else:  # half of a weighted mean cannot overflow
         return row_sums((top, lifted, others * rest * (e * (0.5 * inputs[3]))))
@@ -113,7 +118,7 @@ def _from_input(
     g, top_share, top, others = inputs[1], inputs[3], state[0][:, None], state[2][:, None]
     lowered = tl.full(top.shape, 2.0 ** -(config.wide.exponent_bias // 2 * 2), config.wide)
     passed = in_range.product(top * top_share, state[1][:, None], lowered, lowered * float("inf"))
-    if config.variant:
+    if config.options.log:
         small = state[3][:, None]
         of_top = in_range.either_sum(passed - others * top_share, in_range.shrunk(passed) - small * top_share)
         fits = in_range.is_finite(top + others)
@@ -125,15 +130,15 @@ def _from_input(
     return tl.where(is_top, of_top, of_others), ()
 
 
-def gradient_from_input(*, logs: bool) -> Normalizer:
+def gradient_from_input(*, log: bool) -> Normalizer:
     """Of the input and the gradient, given the stats."""
-    parts = 4 if logs else 3
+    parts = 4 if log else 3
     return Normalizer(
         _sums_beside_top,
         merge_sums,
         _from_input,
         parts,
-        logs,
+        log,
         -math.inf,
         registers=Registers(rows=80, split=128),
     )

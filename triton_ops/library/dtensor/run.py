@@ -122,6 +122,12 @@ def _check_shapes(name: str, outs: Outs, shapes: Sequence[Sequence[int]]) -> Non
 def run(overload: Overload, values: Values, outs: tuple[Any, ...]) -> Any:
     sharding, outputs = plan(overload, values, outs)
     _check_shapes(overload.name, outs, [output.layout.shape for output in outputs])
+    for at in overload.op.written:
+        if isinstance(values[at], DTensor) and values[at].placements != tuple(sharding.of_operand(at)):
+            raise NotImplementedError(
+                f"triton_ops.{overload.name}: {overload.op.operands[at]} is written, "
+                f"and so must have the placements {sharding.of_operand(at)}"
+            )
     place = sharding.mesh.get_coordinate()
     # A graph holds its rank's place and shard sizes, and ranks share the caches on disk.
     key_trace_on("triton_ops.rank", lambda: str(torch.distributed.get_rank()))

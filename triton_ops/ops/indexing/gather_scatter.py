@@ -14,25 +14,26 @@ from triton_ops._compat.device import assert_on_device
 from triton_ops.iterator import Layout
 from triton_ops.kernels.common.conversion import double_bits
 from triton_ops.kernels.indexing import gather_scatter, scatter_plan
-from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library import Aten, Gate, Op, Output, Outs, Values, register
 from triton_ops.library.autocast import promote
 from triton_ops.library.checks import check_dtype, is_on_host, one_device, wrap_dim
 from triton_ops.library.derivatives import Derivatives, PerOperand, Saved, Tensors
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import OpFunction, as_number
+from triton_ops.library.gate import EXACT, INDICES, NOISY
 from triton_ops.library.op import Checks, Plan, contiguous_layout, spec_of
 from triton_ops.library.register import REGISTERED
+from triton_ops.library.schema import parse
 from triton_ops.library.vmap import batch_first_in_all
 from triton_ops.ops.indexing import formulas
-from triton_ops.ops.layout.flip import pad
+from triton_ops.ops.layout.pad import pad
 from triton_ops.ops.pointwise.arithmetic import mul
 from triton_ops.ops.pointwise.base.checks import number_check
+from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP
 from triton_ops.ops.pointwise.base.promotion import range_of
 from triton_ops.runtime.launch import pass_tensor, sm_count, wrap
 
 __all__ = ["gather", "index_add", "index_add_", "index_select", "scatter_add", "scatter_add_"]
-
-_DIM = Param("dim", "int", keyword_only=False)
 
 
 def _sizes(x: Tensor) -> tuple[int, ...]:
@@ -73,7 +74,6 @@ class _Indexing(Op):
     by_slices: bool
     """Whether the index is a vector that names whole slices."""
     action: gather_scatter.Action
-    dim_second: bool = True
     has_out: bool = True
 
     def prefers_aten(self, values: Values) -> str | None:
@@ -163,12 +163,12 @@ class _Indexing(Op):
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         (table, *others), params = self.split(values)
-        aligned = others[self.by_slices :]
+        aligned = others[1:] if self.by_slices else others
         if any(x.ndim != table.ndim for x in aligned):
             return ShardingRule()
         unequal = [k for k, size in enumerate(table.shape) if any(x.shape[k] != size for x in aligned)]
         return ShardingRule(
-            table.shape, [wrap_dim(params["dim"], table.ndim), *unequal], apart=[1] * self.by_slices
+            table.shape, [wrap_dim(params["dim"], table.ndim), *unequal], apart=[1] if self.by_slices else []
         )
 
     def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
@@ -193,9 +193,10 @@ def _in_atens_order(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _register(
-    name: str, action: gather_scatter.Action, derivatives: Derivatives, **fields: Any
+    schema: str, action: gather_scatter.Action, derivatives: Derivatives, **fields: Any
 ) -> OpFunction:
-    defaults: dict[str, Any] = {"params": (_DIM,), "operands": ("self", "index"), "by_slices": False}
+    """Without a `reference`, it is torch's op of that name."""
+    name, defaults = parse(schema).name, dict[str, Any](by_slices=False, autocast=None)
     if "reference" not in fields:
         defaults["reference"] = _in_atens_order(getattr(torch, name.strip("_")))
         defaults["in_place"] = _in_atens_order(getattr(Tensor, f"{name}_")) if action == "add" else None
@@ -204,7 +205,11 @@ def _register(
     writable = 0 if action == "gather" else 1
     return register(
         _Indexing(
-            name=name, action=action, derivatives=derivatives, writable_operands=writable, **defaults | fields
+            schema=schema,
+            action=action,
+            derivatives=derivatives,
+            writable_operands=writable,
+            **defaults | fields,
         )
     )
 
@@ -281,40 +286,54 @@ class _OfScatter(Derivatives):
         return [REGISTERED[self.name](table, saved["index"], source, **params)]
 
 
-_ALPHA = Param("alpha", "Scalar", 1)
+_READS = Gate(EXACT, {"index": INDICES})
+_ADDS = Gate(NOISY, {"index": INDICES}, accumulates=True)
+_UNREPEATABLE = "Floats fall back under `torch.use_deterministic_algorithms`."
 
-_gather = _register("gather", "gather", PerOperand((_gather_grad, None), (_gathered, None)))
+_gather = _register(
+    "gather(Tensor self, int dim, Tensor index) -> Tensor",
+    "gather",
+    PerOperand((_gather_grad, None), (_gathered, None)),
+    aten=[Aten("gather", lambda named: "a sparse gradient" if named["sparse_grad"] else named)],
+    gate=_READS,
+    differences="`sparse_grad` falls back.",
+)
 _index_select = _register(
-    "index_select",
+    "index_select(Tensor self, int dim, Tensor index) -> Tensor",
     "gather",
     PerOperand((_index_select_grad, None), (_selected, None)),
+    aten=["index_select"],
+    gate=_READS,
     by_slices=True,
     batched_as=_gathered,
 )
 _scatter_add = _register(
-    "scatter_add",
+    "scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
     "add",
     _OfScatter("scatter_add"),
-    operands=("self", "index", "src"),
-    formula_in_place=formulas.scatter_add_,
+    aten=["scatter_add"],
     autocast=promote,
+    gate=_ADDS,
+    differences=_UNREPEATABLE,
+    formula_in_place=formulas.scatter_add_,
 )
 _scaled_scatter_add = _register(
-    "_scaled_scatter_add",
+    "_scaled_scatter_add(Tensor self, int dim, Tensor index, Tensor src, *, Scalar alpha=1) -> Tensor",
     "add",
     _OfScatter("_scaled_scatter_add"),
-    operands=("self", "index", "src"),
-    params=(_DIM, _ALPHA),
+    aten=(),
+    gate=_ADDS,
     has_out=False,
     reference=lambda self, index, src, dim, alpha: self.scatter_add(dim, index, (src * alpha).to(src.dtype)),
     formula_in_place=formulas.scatter_add_,
 )
 _index_add = _register(
-    "index_add",
+    "index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor",
     "add",
     _OfScatter("index_add"),
-    operands=("self", "index", "source"),
-    params=(_DIM, _ALPHA),
+    aten=["index_add"],
+    gate=_ADDS,
+    differences=_UNREPEATABLE,
     by_slices=True,
     formula_in_place=formulas.index_add_,
     batched_as=lambda self, index, src, dim, alpha: _scaled_scatter_add(
@@ -322,7 +341,12 @@ _index_add = _register(
     ),
 )
 _scatter = _register(
-    "_scatter", "store", _OfScatter("_scatter"), operands=("self", "index", "src"), has_out=False
+    "_scatter(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
+    "store",
+    _OfScatter("_scatter"),
+    aten=(),
+    gate=FED_BY_AN_OP,
+    has_out=False,
 )
 
 

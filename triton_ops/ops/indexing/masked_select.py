@@ -9,10 +9,13 @@ from torch import Tensor
 
 from triton_ops.iterator import Layout
 from triton_ops.kernels.indexing import compaction
-from triton_ops.library import Op, Output, Outs, Values, register, writes
+from triton_ops.library import Gate, Op, Output, Outs, Values, register, writes
 from triton_ops.library.checks import check_dtype, one_device
 from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.dtensor.rule import ShardingRule
+from triton_ops.library.gate import EXACT, ROUNDED_ONCE, Domain, Sampler
 from triton_ops.library.op import DynamicShapeOp, Plan, common_shape, contiguous_layout, layout_of, spec_of
+from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP
 from triton_ops.ops.pointwise.copy import copy_
 from triton_ops.runtime.launch import Stages, allocator, pass_tensor, sm_count
 
@@ -43,7 +46,7 @@ class _Packing(DynamicShapeOp):
             counts, marks = (allocate() for allocate in allocators)
             mark(*map(pass_tensor, (counts, marks, operands[-1])))
             scratch = pass_tensor(marks), pass_tensor(counts)
-            source = list(map(pass_tensor, operands[:selects]))
+            source = [pass_tensor(operands[0])] if selects else []
             count = int(counts[-1].item())  # from here the device idles, so every microsecond shows
             layout, dtype, *_ = self.output(operands, count)
             out = allocator(layout, dtype, device)()
@@ -52,6 +55,10 @@ class _Packing(DynamicShapeOp):
             return out
 
         return run, plan.move.path
+
+    def sharding_rule(self, values: Values) -> ShardingRule:
+        """An element's place depends on all before it, so the input is gathered."""
+        return ShardingRule()
 
     def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         if batch_dims[len(values) - 1] is not None:
@@ -93,6 +100,10 @@ class _Unpacking(Op):
         stages = Stages(steps, ((plan.tiles, torch.int64), (plan.marks, torch.int64)), plan.move.path)
         return Plan(stages, [(0, pass_tensor), (1, pass_tensor), (0, lambda packed: packed.stride(0))])
 
+    def sharding_rule(self, values: Values) -> ShardingRule:
+        """An element's place depends on all before it, so the input is gathered."""
+        return ShardingRule()
+
     def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         packed, mask = values[0].movedim(batch_dims[0], 0), values[1]
         return packed.flatten(), mask.expand(len(packed), *mask.shape)
@@ -110,19 +121,39 @@ def _select_grad(g: Tensor, mask: Tensor, shape: torch.Size) -> Tensor:
     return _unpack(g, mask.expand(torch.broadcast_shapes(shape, mask.shape)))
 
 
+def _half_zeros(x: Tensor, sampler: Sampler) -> Tensor:
+    return x * (sampler.uniform(x) < 0.5)
+
+
+_OUT_COSTS_A_COPY = "`out=` costs a copy of the result."
+
 _masked_select = register(
     _MaskedSelect(
-        name="masked_select",
-        operands=("self", "mask"),
+        schema="masked_select(Tensor self, Tensor mask) -> Tensor",
+        aten=["masked_select"],
+        autocast=None,
+        gate=Gate(EXACT),
+        differences=_OUT_COSTS_A_COPY,
         reference=torch.masked_select,
         derivatives=PerOperand([_select_grad, None], [_packed, None]),
     )
 )
-_nonzero = register(_Nonzero(name="nonzero", operands=("self",), reference=torch.nonzero))
+_nonzero = register(
+    _Nonzero(
+        schema="nonzero(Tensor self) -> Tensor",
+        aten=["nonzero"],
+        autocast=None,
+        gate=Gate(ROUNDED_ONCE, Domain(_half_zeros, near_zero=False), gives_positions=True),
+        differences=_OUT_COSTS_A_COPY,
+        reference=torch.nonzero,
+    )
+)
 _unpack = register(
     _Unpacking(
-        name="_unpack",
-        operands=("self", "mask"),
+        schema="_unpack(Tensor self, Tensor mask) -> Tensor",
+        aten=(),
+        autocast=None,
+        gate=FED_BY_AN_OP,
         reference=lambda self, mask: self.new_zeros(mask.shape).masked_scatter(mask, self),
         derivatives=PerOperand([_packed, None], [_unpacked, None]),
     )

@@ -1,7 +1,8 @@
 """topk."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,10 +10,11 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops._compat.compiler import known_true
 from triton_ops.kernels.indexing import topk_plan
-from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library import Gate, Op, Output, Outs, Values, register
 from triton_ops.library.checks import check_dtype, one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
+from triton_ops.library.gate import EXACT, WITH_TIES
 from triton_ops.library.op import Plan, contiguous_layout, spec_of
 from triton_ops.library.writes import written
 from triton_ops.ops.indexing.gather_scatter import gather, scatter_distinct, zeros_of
@@ -72,22 +74,30 @@ def _by_sorting(
     results = [self.gather(dim, indices), indices]
     for name, target, result in zip(("values", "indices"), out or (), results):
         check_dtype(name, target, result.dtype)
-    return tuple(map(written, results, out) if out else results)
+    return written(tuple(results), out)
+
+
+def _in_index_order(topk: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    values, indices = topk(*args, **kwargs)
+    named = dict(zip(("self", "k", "dim", "largest", "sorted"), args)) | kwargs
+    if named.get("sorted", True) or not values.ndim:
+        return values, indices
+    ordered, order = indices.sort(named.get("dim", -1))
+    results = values.gather(named.get("dim", -1), order), ordered
+    has_outs = "values" in kwargs or kwargs.get("out") is not None
+    return (values.copy_(results[0]), indices.copy_(results[1])) if has_outs else results
 
 
 _topk = register(
     _Topk(
-        name="topk",
-        operands=("self",),
-        params=(
-            Param("k", "SymInt", keyword_only=False),
-            Param("dim", "int", -1, keyword_only=False),
-            Param("largest", "bool", True, keyword_only=False),
-            Param("sorted", "bool", True, keyword_only=False),
-        ),
-        outputs=("values", "indices"),
+        schema="topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True)"
+        " -> (Tensor values, Tensor indices)",
+        aten=["topk"],
+        autocast=None,
+        gate=Gate(EXACT, WITH_TIES, around_both=_in_index_order, eager=torch.topk, sizes=("k",)),
+        differences="Ties go to the lowest index. k over 1,024 falls back.",
         has_out=True,
-        out_variant="values",
+        out_overload="values",
         writable_operands=0,
         reference=_by_sorting,
         derivatives=PerOperand(

@@ -13,11 +13,12 @@ from triton_ops import flags, iterator
 from triton_ops._compat.compiler import known_true
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels.layout import plan as layout_plan
-from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library import Aten, Gate, Op, Output, Outs, Values, register
 from triton_ops.library.checks import one_device, wrap_dim
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import OpFunction
+from triton_ops.library.gate import EXACT
 from triton_ops.library.op import Plan, layout_of, spec_of
 from triton_ops.library.vmap import batch_first_in_all
 from triton_ops.runtime.launch import pass_tensor
@@ -148,16 +149,15 @@ class _Slices(Derivatives):
         return [(stack if self.adds_dim else cat)(parts, saved["dim"])]
 
 
-def _joining(name: str, adds_dim: bool) -> OpFunction:
-    function = getattr(torch, name)
+def _joining(name: str, aten: Aten, adds_dim: bool) -> OpFunction:
     return register(
         _Join(
-            name=name,
+            schema=f"{name}(Tensor[] tensors, int dim=0) -> Tensor",
+            aten=[aten],
+            autocast=None,
+            gate=Gate(EXACT),
             adds_dim=adds_dim,
-            operands=("tensors",),
-            takes_list=True,
-            params=(Param("dim", "int", 0, keyword_only=False),),
-            reference=lambda *tensors, **params: function(tensors, **params),
+            reference=getattr(torch, name),
             has_out=True,
             writable_operands=0,
             derivatives=_Slices(adds_dim),
@@ -167,7 +167,8 @@ def _joining(name: str, adds_dim: bool) -> OpFunction:
     )
 
 
-_cat, _stack = _joining("cat", adds_dim=False), _joining("stack", adds_dim=True)
+_cat = _joining("cat", Aten("cat"), adds_dim=False)
+_stack = _joining("stack", Aten("stack", calls="cat"), adds_dim=True)
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:

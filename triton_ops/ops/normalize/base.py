@@ -1,6 +1,7 @@
 """The family of ops that rewrite each row from a reduction of it."""
 
 import functools
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,15 +14,18 @@ from triton_ops.iterator import Ints
 from triton_ops.kernels.normalize import plan as normalize_plan
 from triton_ops.kernels.normalize.kernel import Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer
-from triton_ops.library import Op, Output, Values
+from triton_ops.library import Gate, Op, Output, Values
 from triton_ops.library.dtensor.rule import ShardingRule
+from triton_ops.library.gate import NOISY
 from triton_ops.library.op import Plan, spec_of
 from triton_ops.ops.pointwise.base.promotion import floats_only
 from triton_ops.runtime.launch import pass_tensor, sm_count
 
+NAN_OR_INFINITE = Gate(NOISY, accumulates=True, non_finite=(math.nan,))
+"""Eager's kernels disagree among themselves on which of the two an infinite input gives."""
+
 
 class Work(NamedTuple):
-    normalizer: Normalizer
     dims: Ints
     outputs: Mapping[str, Sequence[int]]
     """For each role, the positions of the outputs that have it."""
@@ -35,7 +39,8 @@ class Work(NamedTuple):
 class NormalizingOp(Op):
     """Its outputs are contiguous."""
 
-    variant: bool
+    normalizer: Normalizer
+    composite: bool = True
     decompose_when_compiled: bool = True
 
     @abstractmethod
@@ -60,12 +65,12 @@ class NormalizingOp(Op):
             specs[len(outputs)] = specs[len(outputs)]._replace(computed_as=work.reads_as)
         wide = torch.float64 if any(x.computed_as == torch.float64 for x in specs) else torch.float32
         num_sms = sm_count(targets[0].device)
-        job = normalize_plan.Problem(
-            work.normalizer, roles, tuple(specs), work.dims, wide, work.number, num_sms
+        problem = normalize_plan.Problem(
+            self.normalizer, roles, tuple(specs), work.dims, wide, work.number, num_sms
         )
         places = range(len(targets), len(targets) + len(inputs))
         return Plan(
-            normalize_plan.plan(job, outputs, places, places.stop), [(k, pass_tensor) for k in inputs]
+            normalize_plan.plan(problem, outputs, places, places.stop), [(k, pass_tensor) for k in inputs]
         )
 
 

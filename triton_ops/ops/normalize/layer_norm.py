@@ -1,9 +1,12 @@
-"""layer_norm and rms_norm. The private ops behind them also give each row's statistics, for the gradient."""
+"""layer_norm and rms_norm. The private ops behind them also give each row's statistics, for the gradient.
+
+Their `rank` says how many of the last dims are normalized.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,29 +14,35 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops._compat.compiler import known_true
-from triton_ops._compat.dispatcher import has_kernel
 from triton_ops.iterator import Ints
 from triton_ops.kernels.normalize import layer_norm_rescaled as normalizers
-from triton_ops.library import Output, Outs, Param, Values, register
+from triton_ops.library import Aten, Output, Outs, Values, register
+from triton_ops.library.aten import MIXED_TYPES, Named
+from triton_ops.library.autocast import to_float32
 from triton_ops.library.checks import one_device
+from triton_ops.library.decomposition import on_our_ops
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.dtensor.rule import Labels, ShardingRule
 from triton_ops.library.function import OpFunction, listed
+from triton_ops.library.gate import CONDITIONED
 from triton_ops.library.op import NOTHING, contiguous_layout
 from triton_ops.library.register import register_composite
-from triton_ops.ops.decomposition import inverse_unit, on_our_ops, quotient
-from triton_ops.ops.normalize.base import NormalizingOp, Work, check_floats, check_shape, widest
+from triton_ops.ops.formula_steps import inverse_unit, quotient
+from triton_ops.ops.normalize.base import (
+    NAN_OR_INFINITE,
+    NormalizingOp,
+    Work,
+    check_floats,
+    check_shape,
+    widest,
+)
 from triton_ops.ops.pointwise.arithmetic import mul
-from triton_ops.ops.pointwise.base.declare import in_float32
 from triton_ops.ops.pointwise.base.formulas import without_overflow
 from triton_ops.ops.pointwise.gradient.fused import fused
 from triton_ops.ops.pointwise.gradient.trace import where
 from triton_ops.ops.scan.derivatives import is_last_derivative
 
 __all__ = ["layer_norm", "rms_norm"]
-
-_RANK = Param("rank", "int")
-"""How many of the last dims are normalized."""
 
 
 def _dims(x: Tensor, rank: int) -> Ints:
@@ -58,12 +67,12 @@ class _Layer(NormalizingOp):
         for name, each in zip(self.operands[1:], affine):
             check_shape(name, each, x.shape[-params["rank"] :])
         statistic = Output(stats, params["stats_dtype"] or widest(x, *affine), device)
-        return Output(contiguous_layout(x.shape), x.dtype, device), *[statistic] * (1 + self.variant)
+        return Output(contiguous_layout(x.shape), x.dtype, device), *(statistic for _ in self.outputs[1:])
 
     def work(self, x: Tensor, *_: Any, rank: int, eps: float, **__: Any) -> Work:  # type: ignore[override]
         outputs = {"result": [0], "stats": range(1, len(self.outputs))}
-        inputs = {"streamed": [0], "weight": [1], "bias": [2] * self.variant}
-        return Work(normalizers.forward(centres=self.variant), _dims(x, rank), outputs, inputs, number=eps)
+        inputs = {"streamed": [0], "weight": [1], "bias": range(2, len(self.operands))}
+        return Work(_dims(x, rank), outputs, inputs, number=eps)
 
 
 class _Gradients(NormalizingOp):
@@ -94,8 +103,10 @@ class _Gradients(NormalizingOp):
     def work(self, g: Tensor, *_: Any, rank: int, wanted: Sequence[bool], **__: Any) -> Work:  # type: ignore[override]
         roles = zip(("result", "weight_sum", "bias_sum"), wanted)
         outputs = {role: [k] for k, (role, flag) in enumerate(roles) if flag}
-        inputs = {"streamed": [0, 1], "given": range(2, 3 + self.variant), "weight": [3 + self.variant]}
-        return Work(normalizers.gradient(centres=self.variant), _dims(g, rank), outputs, inputs)
+        weight = len(self.operands) - 1
+        return Work(
+            _dims(g, rank), outputs, {"streamed": [0, 1], "given": range(2, weight), "weight": [weight]}
+        )
 
 
 def _gradient_types(x: Tensor, weight: Tensor | None, bias: torch.dtype | None) -> tuple[torch.dtype, ...]:
@@ -107,7 +118,7 @@ def _has_rows(x: Tensor) -> bool:
 
 
 def _layer(
-    centres: bool,
+    centered: bool,
     x: Tensor,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
@@ -122,7 +133,7 @@ def _layer(
     constant: Tensor | int = 0
     if _has_rows(x):
         largest = y.detach().abs().amax(dims, True)
-        if centres:  # a constant row becomes zeros exactly, and keeps all of eps
+        if centered:  # a constant row becomes zeros exactly, and keeps all of eps
             top = y.detach().amax(dims, True)
             is_constant = top == y.detach().amin(dims, True)
             constant, largest = torch.where(is_constant, top, 0), torch.where(is_constant, 1, largest)
@@ -130,7 +141,7 @@ def _layer(
         scale = inverse_unit(largest.clamp(min=abs(eps) ** 0.5))
         y = y * scale
     stats = []
-    if centres:
+    if centered:
         mean = y.mean(dims, True)
         y, stats = y - mean, [mean / scale + constant]
     rstd = ((y * y).mean(dims, True) + scale * eps * scale).rsqrt()
@@ -219,7 +230,8 @@ class _InOneKernel(Derivatives):
     stats: tuple[str, ...]
 
     def needs(self, operand: int, forward: bool) -> Sequence[str]:
-        return "input", "weight", *["bias"] * (operand == 2), "rank", "eps", *self.stats
+        affine = ("weight", "bias") if operand == 2 else ("weight",)
+        return "input", *affine, "rank", "eps", *self.stats
 
     def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
         if gradients[0] is None:
@@ -232,7 +244,7 @@ class _InOneKernel(Derivatives):
             # With no eps, the inverse deviation of a subnormal row overflows.
             if x.dtype == torch.float64:
                 lift = _lift(stats[-1].detach())
-                x, run = mul(x, lift), functools.partial(on_our_ops(_gradients), lift=lift)
+                x, run = mul(x, lift), on_our_ops(functools.partial(_gradients, lift=lift))
             layer = _layer_norm if "mean" in self.stats else _rms_norm
             options = {"rank": saved["rank"], "eps": saved["eps"], "stats_dtype": torch.float64}
             stats = layer(x.detach(), *(None for _ in stats), **options)[1:]
@@ -242,41 +254,82 @@ class _InOneKernel(Derivatives):
 _lift = fused(lambda rstd: where(rstd.isinf(), 2.0**64, 1))
 
 
-def _register(name: str, centres: bool) -> OpFunction:
-    affine, stats = ("weight", "bias")[: 1 + centres], ("mean", "rstd")[not centres :]
-    params = (_RANK, Param("wanted", "bool[]"), Param("bias_dtype", "ScalarType?", None))[: 2 + centres]
+def _from_aten(named: Named) -> Named | str:
+    """Forward or backward."""
+    x, shape = named["input"], tuple(named["normalized_shape"])
+    if not shape or tuple(x.shape[-len(shape) :]) != shape or not x.numel():
+        return "no elements, or not the normalized shape"
+    if named.get("bias") is not None and tuple(named["bias"].shape) != shape:  # our backward op never sees it
+        return "a bias of another shape"
+    if any(
+        each is not None and each.dtype != x.dtype for each in map(named.get, ("weight", "bias", "grad_out"))
+    ):
+        return MIXED_TYPES
+    wanted = list(named.get("output_mask", ()))
+    if any(flag and named.get(name) is None for name, flag in zip(("weight", "bias"), wanted[1:])):
+        return "the gradient of nothing"
+    eps = default_eps(x) if named.get("eps") is None else named["eps"]
+    stats_dtype = x.dtype if x.is_cpu and "bias" in named else None
+    return named | {"rank": len(shape), "eps": eps, "stats_dtype": stats_dtype, "wanted": wanted}
 
-    def by_position(formula: Any, count: int, names: Sequence[str]) -> Any:
-        return lambda *values: formula(*values[:count], **dict(zip(names, values[count:])))
 
-    backward = _Gradients(
-        name=f"{name}_backward",
-        variant=centres,
-        operands=("grad_out", "input", *stats, "weight"),
-        optional=("weight",),
-        params=params,
-        outputs=tuple(f"grad_{each}" for each in ("input", *affine)),
-        reference=_gradients,
-        composed=by_position(on_our_ops(_gradients), 3 + len(stats), [x.name for x in params]),
+_FORWARD_PARAMS = "*, int rank, float eps, ScalarType? stats_dtype=None"
+_GATE = replace(NAN_OR_INFINITE, tolerance=CONDITIONED, sizes=("normalized_shape",))
+_LAYER_GATE = replace(_GATE, gives_statistics=True)
+_ANY_TYPES = "The weights may have any float type."
+
+_layer_norm_backward = register(
+    _Gradients(
+        schema="_layer_norm_backward(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, "
+        "Tensor? weight=None, *, int rank, bool[] wanted, ScalarType? bias_dtype=None)"
+        " -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)",
+        aten=[Aten("native_layer_norm_backward", _from_aten)],
+        autocast=None,
+        gate=_GATE,
+        normalizer=normalizers.gradient(centered=True),
+        formula=_gradients,
     )
-    forward = _Layer(
-        name=name,
-        variant=centres,
-        operands=("input", *affine),
-        optional=affine,
-        params=(_RANK, Param("eps", "float"), Param("stats_dtype", "ScalarType?", None)),
-        outputs=("out", *stats),
-        reference=_layer_norm_in_aten if centres else functools.partial(_layer, False),
-        formula=functools.partial(_layer, centres),
-        composed=by_position(
-            on_our_ops(functools.partial(_layer, centres)), 2 + centres, ("rank", "eps", "stats_dtype")
-        ),
-        derivatives=_InOneKernel(register(backward), stats),
+)
+_layer_norm = register(
+    _Layer(
+        schema=f"_layer_norm(Tensor input, Tensor? weight=None, Tensor? bias=None, {_FORWARD_PARAMS})"
+        " -> (Tensor out, Tensor mean, Tensor rstd)",
+        public_name="layer_norm",
+        aten=[Aten("native_layer_norm", _from_aten)],
+        autocast=None,
+        gate=_LAYER_GATE,
+        differences=_ANY_TYPES,
+        normalizer=normalizers.forward(centered=True),
+        reference=_layer_norm_in_aten,
+        formula=functools.partial(_layer, True),
+        derivatives=_InOneKernel(_layer_norm_backward, ("mean", "rstd")),
     )
-    return register(forward)
-
-
-_layer_norm, _rms_norm = _register("_layer_norm", True), _register("_rms_norm", False)
+)
+_rms_norm_backward = register(
+    _Gradients(
+        schema="_rms_norm_backward(Tensor grad_out, Tensor input, Tensor rstd, Tensor? weight=None, "
+        "*, int rank, bool[] wanted) -> (Tensor grad_input, Tensor grad_weight)",
+        aten=[Aten("_fused_rms_norm_backward", _from_aten)],
+        autocast=None,
+        gate=_GATE,
+        normalizer=normalizers.gradient(centered=False),
+        formula=_gradients,
+    )
+)
+_rms_norm = register(
+    _Layer(
+        schema=f"_rms_norm(Tensor input, Tensor? weight=None, {_FORWARD_PARAMS})"
+        " -> (Tensor out, Tensor rstd)",
+        public_name="rms_norm",
+        aten=[Aten("_fused_rms_norm", _from_aten)],
+        autocast=None,
+        gate=replace(_LAYER_GATE, non_finite=(-math.inf, math.inf, math.nan)),
+        differences=_ANY_TYPES,
+        normalizer=normalizers.forward(centered=False),
+        formula=functools.partial(_layer, False),
+        derivatives=_InOneKernel(_rms_norm_backward, ("rstd",)),
+    )
+)
 
 
 def rank_of(name: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
@@ -320,22 +373,15 @@ def _public_rms_norm(
     return _apply(_rms_norm, x, weight, rank=rank_of("rms_norm", x, shape), eps=eps)
 
 
-def _in_float32(function: Any, *args: Any) -> Any:
-    with torch.autocast("cuda", enabled=False):
-        return function(*in_float32(args, "cuda"))
-
-
-def _register_public(name: str, more_arguments: str, function: Any) -> None:
-    schema = (
-        f"{name}(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, {more_arguments}) -> Tensor"
-    )
-    autocasts = has_kernel(f"aten::{name}", "AutocastCUDA")  # rms_norm does in later versions only
-    kernels = {"AutocastCUDA": functools.partial(_in_float32, function)} if autocasts else {}
-    register_composite(schema, function, **kernels)
-
-
-_register_public("layer_norm", "Tensor? bias=None, float eps=1e-05", _public_layer_norm)
-_register_public("rms_norm", "float? eps=None", _public_rms_norm)
+_ARGUMENTS = "Tensor input, SymInt[] normalized_shape, Tensor? weight=None"
+register_composite(
+    f"layer_norm({_ARGUMENTS}, Tensor? bias=None, float eps=1e-05) -> Tensor",
+    _public_layer_norm,
+    autocast=to_float32,
+)
+register_composite(
+    f"rms_norm({_ARGUMENTS}, float? eps=None) -> Tensor", _public_rms_norm, autocast=to_float32
+)
 
 
 def layer_norm(

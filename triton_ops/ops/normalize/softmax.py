@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,20 +11,25 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops._compat.compiler import known_true
 from triton_ops.kernels.normalize import softmax as normalizers
-from triton_ops.library import Output, Outs, Param, Values, autocast, register
+from triton_ops.library import Aten, Gate, Output, Outs, Values, autocast, register
+from triton_ops.library.aten import MIXED_TYPES, Named
 from triton_ops.library.checks import one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.gate import EXPONENTS, NOISY
 from triton_ops.library.op import contiguous_layout
-from triton_ops.ops.decomposition import exp, on_our_ops
-from triton_ops.ops.normalize.base import NormalizingOp, Work, check_floats, check_shape, widest
+from triton_ops.ops.formula_steps import exp
+from triton_ops.ops.normalize.base import (
+    NAN_OR_INFINITE,
+    NormalizingOp,
+    Work,
+    check_floats,
+    check_shape,
+    widest,
+)
 from triton_ops.ops.pointwise.base.formulas import without_overflow
 from triton_ops.ops.scan.derivatives import is_last_derivative
 
 __all__ = ["log_softmax", "softmax"]
-
-_DIM = Param("dim", "int", keyword_only=False)
-_DTYPE = Param("dtype", "ScalarType?", None, keyword_only=False)
-_STATS = ("peak", "top_share")
 
 
 def _stats_shape(x: Tensor, dim: int) -> list[int]:
@@ -43,13 +49,7 @@ class _Softmax(NormalizingOp):
 
     def work(self, x: Tensor, *, dim: int, dtype: torch.dtype | None) -> Work:  # type: ignore[override]
         outputs = {"result": [0], "stats": range(1, len(self.outputs))}
-        return Work(
-            normalizers.softmax(logs=self.variant),
-            (wrap_dim(dim, x.ndim),),
-            outputs,
-            {"streamed": [0]},
-            dtype,
-        )
+        return Work((wrap_dim(dim, x.ndim),), outputs, {"streamed": [0]}, dtype)
 
 
 class _FromOutput(NormalizingOp):
@@ -61,8 +61,7 @@ class _FromOutput(NormalizingOp):
         return (Output(contiguous_layout(g.shape), dtype, one_device({g.device, out.device})),)
 
     def work(self, g: Tensor, out: Tensor, *, dim: int, input_dtype: torch.dtype) -> Work:  # type: ignore[override]
-        normalizer = normalizers.gradient_from_output(logs=self.variant)
-        return Work(normalizer, (wrap_dim(dim, g.ndim),), {"result": [0]}, {"streamed": [0, 1]})
+        return Work((wrap_dim(dim, g.ndim),), {"result": [0]}, {"streamed": [0, 1]})
 
 
 class _FromInput(NormalizingOp):
@@ -80,34 +79,30 @@ class _FromInput(NormalizingOp):
         )
 
     def work(self, x: Tensor, g: Tensor, *_: Tensor, dim: int) -> Work:  # type: ignore[override]
-        normalizer, inputs = (
-            normalizers.gradient_from_input(logs=self.variant),
-            {"streamed": [0, 1], "given": [2, 3]},
-        )
-        return Work(normalizer, (wrap_dim(dim, x.ndim),), {"result": [0]}, inputs, g.dtype)
+        return Work((wrap_dim(dim, x.ndim),), {"result": [0]}, {"streamed": [0, 1], "given": [2, 3]}, g.dtype)
 
 
-def _with_stats(logs: bool, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
+def _with_stats(log: bool, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
     x = x.to(result := dtype or x.dtype)
     check_floats(x)
     x = x.to(widest(x))
     peak = x.detach().sum(dim, True) if known_true(x.numel() == 0) else x.detach().amax(dim, True)
     total = (terms := exp(x - peak)).sum(dim, True)
     return (
-        (x - peak - total.log() if logs else terms / total).to(result).contiguous(),
+        (x - peak - total.log() if log else terms / total).to(result).contiguous(),
         peak,
         total.detach().reciprocal(),
     )
 
 
-def _from_output(logs: bool, g: Tensor, out: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+def _from_output(log: bool, g: Tensor, out: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
     g, out = (x.to(widest(g, out)) for x in (g, out))
-    weighted, shares = (g, out.exp()) if logs else (g * out, out)
+    weighted, shares = (g, out.exp()) if log else (g * out, out)
     return (weighted - shares * weighted.sum(dim, True)).to(input_dtype).contiguous()
 
 
-def _from_input(logs: bool, x: Tensor, g: Tensor, peak: Tensor, top_share: Tensor, dim: int) -> Tensor:
-    """`kernels/softmax.py` explains the top."""
+def _from_input(log: bool, x: Tensor, g: Tensor, peak: Tensor, top_share: Tensor, dim: int) -> Tensor:
+    """`kernels/normalize/softmax.py` explains the top."""
     wide = widest(g, peak, top_share)
     shifted, g, top_share = x.to(g.dtype).to(wide) - peak.detach(), g.to(wide), top_share.detach().to(wide)
     far, is_top = shifted < -80, torch.where(top_share > 0.6, shifted, 1) == 0
@@ -119,7 +114,7 @@ def _from_input(logs: bool, x: Tensor, g: Tensor, peak: Tensor, top_share: Tenso
         top_share = torch.where(is_top, share, 0).sum(dim, True)
     top, others = torch.where(is_top, g, 0).sum(dim, True), torch.where(is_top, 0, g)
     passed = torch.where(is_top, 0, top * rest * share).sum(dim, True)
-    if logs:
+    if log:
         scale = torch.where((others.sum(dim, True) + top).isfinite(), 1, 2.0**-64).to(wide)
         summed = (others * scale).sum(dim, True)
         of_top = (passed * scale - summed * top_share) / scale
@@ -132,49 +127,74 @@ def _from_input(logs: bool, x: Tensor, g: Tensor, peak: Tensor, top_share: Tenso
     return torch.where(is_top, of_top, of_others).to(x.dtype).contiguous()
 
 
-def _register(name: str, logs: bool) -> Callable[..., Tensor]:
-    def formulas(formula: Callable[..., Any]) -> dict[str, Any]:
-        reference = functools.partial(formula, logs)
-        return {"variant": logs, "reference": reference, "composed": on_our_ops(reference)}
+def _from_aten(named: Named) -> Named | str:
+    x = named["self"]
+    if named["half_to_float"] and (x.is_cpu or x.dtype != torch.float16):
+        return MIXED_TYPES
+    return named | {"dtype": torch.float32 if named["half_to_float"] else None}
 
-    params = (_DIM, Param("input_dtype", "ScalarType", keyword_only=False))
+
+def _backward_from_aten(named: Named) -> Named | str:
+    g, out, wanted = named["grad_output"], named["output"], named["input_dtype"]
+    narrows = (g.dtype, wanted) == (torch.float32, torch.float16) and not g.is_cpu
+    return named if g.dtype == out.dtype and (g.dtype == wanted or narrows) else MIXED_TYPES
+
+
+def _register(name: str, log: bool) -> Callable[..., Tensor]:
     register(
         _FromOutput(
-            name=f"_{name}_backward",
-            operands=("grad_output", "output"),
-            params=params,
-            **formulas(_from_output),
+            schema=f"_{name}_backward(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype)"
+            " -> Tensor",
+            aten=[Aten(f"_{name}_backward_data", _backward_from_aten)],
+            autocast=None,
+            gate=Gate(NOISY, accumulates=True) if log else NAN_OR_INFINITE,
+            normalizer=normalizers.gradient_from_output(log=log),
+            formula=functools.partial(_from_output, log),
         )
     )
-    operands = ("self", "grad_output", *_STATS)
     backward = register(
-        _FromInput(name=f"_{name}_gradient", operands=operands, params=(_DIM,), **formulas(_from_input))
+        _FromInput(
+            schema=f"_{name}_gradient(Tensor self, Tensor grad_output, Tensor peak, Tensor top_share, "
+            "int dim) -> Tensor",
+            aten=(),
+            autocast=None,
+            gate=Gate(NOISY, replayable=False),
+            normalizer=normalizers.gradient_from_input(log=log),
+            formula=functools.partial(_from_input, log),
+        )
     )
 
     def grad(g: Tensor, self: Tensor, peak: Tensor, top_share: Tensor, dim: int) -> Any:
         return backward(self, g, peak, top_share, dim=dim)
 
-    fields: dict[str, Any] = formulas(_with_stats) | {"operands": ("self",), "params": (_DIM, _DTYPE)}
-    derivatives = PerOperand([grad], [grad])  # `composed` serves forward mode
+    arguments, gate = "Tensor self, int dim, ScalarType? dtype=None", Gate(NOISY, EXPONENTS, accumulates=True)
     with_stats = register(
-        _Softmax(name=f"_{name}", outputs=("out", *_STATS), derivatives=derivatives, **fields)
+        _Softmax(
+            schema=f"_{name}({arguments}) -> (Tensor out, Tensor peak, Tensor top_share)",
+            public_name=name,
+            aten=(),
+            autocast=None,
+            gate=replace(gate, gives_statistics=True),
+            normalizer=normalizers.softmax(log=log),
+            formula=functools.partial(_with_stats, log),
+            derivatives=PerOperand([grad], [grad]),  # the formula serves forward mode
+        )
     )
     return register(
         _Softmax(
-            name=name,
-            variant=logs,
-            operands=("self",),
-            params=(_DIM, _DTYPE),
-            reference=getattr(torch, name),
-            formula=lambda *args, **params: fields["reference"](*args, **params)[0],
-            recorded_as=lambda self, dim, dtype: with_stats(self, dim=dim, dtype=dtype)[0],
-            composed=lambda *values: fields["composed"](*values)[0],
+            schema=f"{name}({arguments}) -> Tensor",
+            aten=[name, Aten(f"_{name}", _from_aten)],
             autocast=autocast.in_float32(dtype_position=2),
+            gate=gate,
+            normalizer=normalizers.softmax(log=log),
+            reference=getattr(torch, name),
+            formula=lambda *args, **params: _with_stats(log, *args, **params)[0],
+            recorded_as=lambda self, dim, dtype: with_stats(self, dim=dim, dtype=dtype)[0],
         )
     )
 
 
-_softmax, _log_softmax = _register("softmax", False), _register("log_softmax", True)
+_softmax, _log_softmax = _register("softmax", log=False), _register("log_softmax", log=True)
 
 
 def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """Activations."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -12,10 +13,21 @@ from triton_ops._compat.language import jit
 from triton_ops.dtypes import Number
 from triton_ops.kernels.math import elementary, erf as erf_kernels, in_range, intrinsics
 from triton_ops.kernels.math.intrinsics import larger, smaller
-from triton_ops.library import Param
+from triton_ops.library import Aten, Gate
+from triton_ops.library.aten import Named
+from triton_ops.library.autocast import to_float32
 from triton_ops.library.function import OpFunction, as_number
+from triton_ops.library.gate import NOISY, POSITIVE, ROUNDED_ONCE, WITH_ZEROS
+from triton_ops.library.schema import parse
 from triton_ops.ops.pointwise.base import formulas
-from triton_ops.ops.pointwise.base.declare import UnaryInPlace, entry, in_float32, partials, published, unary
+from triton_ops.ops.pointwise.base.declare import (
+    STEP,
+    UnaryInPlace,
+    entry,
+    partials,
+    published,
+    unary,
+)
 from triton_ops.ops.pointwise.base.promotion import (
     Range,
     Types,
@@ -25,6 +37,7 @@ from triton_ops.ops.pointwise.base.promotion import (
     to_floats,
     with_scalars,
 )
+from triton_ops.ops.pointwise.gradient.aten_backward import adapted_backward, adapter, aten_backward
 from triton_ops.ops.pointwise.gradient.in_range import (
     minus_abs,
     split_exp,
@@ -47,18 +60,22 @@ class Activation(Protocol):
         """As the function of this name in `torch.nn.functional`."""
 
 
-def _activation(name: str, derivative: Callable[..., Any], **fields: Any) -> Callable[[Any], OpFunction]:
+def _activation(
+    schema: str, derivative: Callable[..., Any], backward: Aten | None = None, **fields: Any
+) -> Callable[[Any], OpFunction]:
+    """Unless given, aten's `backward` op takes the arguments of `derivative`."""
+    name = parse(schema).name
+    backward = backward or aten_backward(
+        name, derivative, *list(inspect.signature(derivative).parameters)[1:]
+    )
     defaults = {
         "reference": getattr(aten, name),
         "in_place": getattr(aten, name + "_", None),
         "has_out": True,
+        "aten": [name, backward],
+        "types": with_scalars(floats_only) if "Scalar" in schema else floats_only,
     }
-    return entry(name, derivatives=partials(derivative), **{**defaults, "types": floats_only, **fields})
-
-
-def _numbers(**defaults: float) -> dict[str, Any]:
-    params = tuple(Param(name, "Scalar", value, keyword_only=False) for name, value in defaults.items())
-    return {"params": params, "types": with_scalars(floats_only)}
+    return entry(schema, derivatives=partials(derivative), **defaults | fields)
 
 
 def _call(op: OpFunction, input: Tensor, inplace: bool, out: Tensor | None, **numbers: Any) -> Tensor:
@@ -71,7 +88,7 @@ def _call(op: OpFunction, input: Tensor, inplace: bool, out: Tensor | None, **nu
 def _without_params(
     name: str, function: Any, derivative: Callable[..., Any], **fields: Any
 ) -> tuple[Activation, UnaryInPlace]:
-    op = _activation(name, derivative, **fields)(function)
+    op = _activation(f"{name}(Tensor self) -> Tensor", derivative, **fields)(function)
 
     def new(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
         return _call(op, input, inplace, out)
@@ -90,7 +107,28 @@ def _relu(x: tl.tensor) -> tl.tensor:
     return larger(x, tl.zeros_like(x))
 
 
-relu, relu_ = _without_params("relu", _relu, lambda g, out: where(out <= 0, 0, g), types=not_bool)
+relu, relu_ = _without_params(
+    "relu",
+    _relu,
+    lambda g, out: where(out <= 0, 0, g),
+    types=not_bool,
+    backward=aten_backward(
+        "threshold", lambda g, x, limit: where(x <= limit, 0, g), "self", "threshold", first=(1, 0)
+    ),
+    gate=Gate(ROUNDED_ONCE, WITH_ZEROS),
+)
+
+_LOST_SIGN = "a negative slope, in place"
+
+
+def _leaky_derivative(g: Term, self: Term, negative_slope: float) -> Term:
+    return where(self > 0, g, g * negative_slope)
+
+
+def _leaky_backward(named: Named) -> Named | str:
+    if named["self_is_result"] and named["negative_slope"] < 0:
+        return _LOST_SIGN
+    return adapter(_leaky_derivative, "self", "negative_slope", first=(1, 0))(named)
 
 
 def _leaky_derivative_from_result(g: Term, out: Term, negative_slope: float) -> Term:
@@ -103,10 +141,11 @@ def _leaky_derivative_from_result(g: Term, out: Term, negative_slope: float) -> 
 
 
 @_activation(
-    "leaky_relu",
-    lambda g, self, negative_slope: where(self > 0, g, g * negative_slope),
+    "leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor",
+    _leaky_derivative,
+    adapted_backward("leaky_relu", _leaky_backward),
     derivatives_in_place=partials(_leaky_derivative_from_result),
-    **_numbers(negative_slope=0.01),
+    gate=Gate(ROUNDED_ONCE, WITH_ZEROS),
 )
 @jit
 def _leaky_relu(x: tl.tensor, negative_slope: tl.tensor) -> tl.tensor:
@@ -130,7 +169,24 @@ def _elu_derivative(g: Term, self: Term, alpha: float, scale: float, input_scale
     return where(self <= 0, rest(g) * (e * (input_scale * alpha * scale)), g * scale)
 
 
-@_activation("elu", _elu_derivative, in_aten=formulas.elu, **_numbers(alpha=1, scale=1, input_scale=1))
+def _elu_derivative_from_result(g: Term, out: Term, alpha: float, scale: float, input_scale: float) -> Term:
+    return where(out <= 0, g * input_scale * (out + alpha * scale), g * scale)
+
+
+def _elu_backward(named: Named) -> Named | str:
+    if named["is_result"] and named["alpha"] < 0:
+        return _LOST_SIGN
+    formula = _elu_derivative_from_result if named["is_result"] else _elu_derivative
+    return adapter(formula, "self_or_result", "alpha", "scale", "input_scale")(named)
+
+
+@_activation(
+    "elu(Tensor self, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1) -> Tensor",
+    _elu_derivative,
+    adapted_backward("elu", _elu_backward),
+    formula=formulas.elu,
+    gate=Gate(NOISY, WITH_ZEROS),
+)
 @jit
 def _elu(
     x: tl.tensor, alpha: tl.tensor, scale: tl.tensor, input_scale: tl.tensor, half_result: tl.constexpr
@@ -158,7 +214,8 @@ sigmoid, sigmoid_ = unary(
     _sigmoid,
     to_floats,
     lambda g, self: times_sigmoid_derivative(g, self),
-    in_aten=formulas.sigmoid,
+    formula=formulas.sigmoid,
+    aten=["sigmoid", aten_backward("sigmoid", lambda g, out: g * (1 - out) * out, "output")],
 )
 
 
@@ -176,23 +233,29 @@ def _gated_derivative(g: Term, gate: Term, change: Term) -> Term:
 
 
 silu, silu_ = _without_params(
-    "silu", _silu, lambda g, self: _gated_derivative(g, self, self), in_aten=formulas.silu
+    "silu",
+    _silu,
+    lambda g, self: _gated_derivative(g, self, self),
+    formula=formulas.silu,
+    gate=Gate(ROUNDED_ONCE),
 )
 
 _DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 
 entry(
-    "_normal_cdf",
+    "_normal_cdf(Tensor self) -> Tensor",
     reference=torch.special.ndtr,
     types=floats_only,
     derivatives=partials(lambda g, self: g * (self * self * -0.5).exp() * _DENSITY_AT_ZERO),
+    gate=STEP,
 )(erf_kernels.normal_cdf)
 
 entry(
-    "_scaled_normal_tail",
+    "_scaled_normal_tail(Tensor self) -> Tensor",
     reference=formulas.scaled_normal_tail,
     types=floats_only,
     derivatives=partials(lambda g, self, out: g * (self * out - _DENSITY_AT_ZERO)),
+    gate=Gate(NOISY, POSITIVE),
 )(erf_kernels.scaled_tail)
 
 
@@ -214,12 +277,19 @@ def _gelu_types(self: Tensor, approximate: str) -> Types:
     return floats_only(self)
 
 
+def _gelu_backward(named: Named) -> Named | str:
+    is_known = named["approximate"] in ("none", "tanh")
+    return adapter(_gelu_derivative, "self", "approximate")(named) if is_known else "unknown form"
+
+
 @_activation(
-    "gelu",
+    "gelu(Tensor self, *, str approximate='none') -> Tensor",
     _gelu_derivative,
-    params=(Param("approximate", "str", "none"),),
+    adapted_backward("gelu", _gelu_backward),
     types=_gelu_types,
-    in_aten=formulas.gelu,
+    formula=formulas.gelu,
+    gate=Gate(NOISY),
+    differences="Keeps its relative accuracy for negative inputs.",
 )
 @jit
 def _gelu(x: tl.tensor, approximate: tl.constexpr, half_result: tl.constexpr) -> tl.tensor:
@@ -240,11 +310,11 @@ def gelu_(input: Tensor, approximate: str = "none") -> Tensor:
 
 
 @_activation(
-    "softplus",
+    "softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor",
     lambda g, self, beta, threshold: where(self * beta > threshold, g, times_sigmoid(g, self * beta)),
-    in_aten=formulas.softplus,
-    autocast=in_float32,
-    **_numbers(beta=1, threshold=20),
+    formula=formulas.softplus,
+    autocast=to_float32,
+    gate=Gate(NOISY),
 )
 @jit
 def _softplus(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor, half_result: tl.constexpr) -> tl.tensor:
@@ -280,7 +350,15 @@ def _mish_derivative(g: Term, self: Term) -> Term:
     return rest(g) * (inverse * (e * (e + 2) + 4 * (e + 1) * inverse * (e * x)))
 
 
-mish, mish_ = _without_params("mish", _mish, _mish_derivative, in_aten=formulas.mish)
+mish, mish_ = _without_params(
+    "mish",
+    _mish,
+    _mish_derivative,
+    # aten's is NaN at an infinity.
+    backward=aten_backward("mish", lambda g, x: _mish_derivative(g, x) + x * 0, "self"),
+    formula=formulas.mish,
+    gate=Gate(NOISY),
+)
 
 
 def _hardtanh_types(self: Tensor, **limits: Number) -> Types:
@@ -291,9 +369,10 @@ def _hardtanh_types(self: Tensor, **limits: Number) -> Types:
 
 
 @_activation(
-    "hardtanh",
+    "hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor",
     lambda g, self, min_val, max_val: where((self.clone() <= min_val) | (self.clone() >= max_val), 0, g),
-    **_numbers(min_val=-1, max_val=1) | {"types": _hardtanh_types},
+    types=_hardtanh_types,
+    gate=Gate(ROUNDED_ONCE, thresholds=True),
 )
 @jit
 def _hardtanh(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
@@ -319,6 +398,12 @@ def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Ten
     return hardtanh(input, min_val, max_val, True)
 
 
+_WITH_A_SIXTH: dict[str, Any] = {
+    "gate": Gate(NOISY._replace(precision=torch.float32)),
+    "differences": "In fp64, eager's 1/6 has the precision of fp32.",
+}
+
+
 @jit
 def _ramp(x: tl.tensor) -> tl.tensor:
     return smaller(_relu(x + 3), tl.full(x.shape, 6, x.dtype))
@@ -330,7 +415,10 @@ def _hardsigmoid(x: tl.tensor) -> tl.tensor:
 
 
 hardsigmoid, hardsigmoid_ = _without_params(
-    "hardsigmoid", _hardsigmoid, lambda g, self: where((self > -3) & (self < 3), g * (1 / 6), 0)
+    "hardsigmoid",
+    _hardsigmoid,
+    lambda g, self: where((self > -3) & (self < 3), g * (1 / 6), 0),
+    **_WITH_A_SIXTH,
 )
 
 
@@ -343,5 +431,6 @@ hardswish, hardswish_ = _without_params(
     "hardswish",
     _hardswish,
     lambda g, self: where(self <= -3, 0, where(self < 3, g * ((self + 1.5) * (1 / 3)), g)),
-    in_aten=formulas.hardswish,
+    formula=formulas.hardswish,
+    **_WITH_A_SIXTH,
 )

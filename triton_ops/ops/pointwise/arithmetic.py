@@ -11,9 +11,11 @@ from triton_ops._compat.dispatcher import BOOL_ARITHMETIC_ERROR
 from triton_ops._compat.language import jit
 from triton_ops.dtypes import Number, Operand
 from triton_ops.kernels.math import exponents, in_range, intrinsics
-from triton_ops.library import Param
+from triton_ops.library import Aten, Gate
+from triton_ops.library.aten import Named
 from triton_ops.library.autocast import promote
 from triton_ops.library.function import as_number
+from triton_ops.library.gate import DIVISORS, NOISY, ROUNDED_ONCE
 from triton_ops.ops.pointwise.base import formulas
 from triton_ops.ops.pointwise.base.declare import ANY_NUMBERS, binary, entry, partials, unary
 from triton_ops.ops.pointwise.base.promotion import (
@@ -69,7 +71,7 @@ def _with_factor(name: str, factor: str) -> dict[str, Any]:
     return {
         "reference": reference,
         "in_place": getattr(Tensor, f"{name}_"),
-        "params": (Param(factor, "Scalar", 1),),
+        "aten": [name],
         "has_out": True,
         "casts_to_out": True,
         "takes_symbolic_floats": True,
@@ -88,7 +90,14 @@ def _scaled_product(g: Term, x: Term, factor: Any) -> Term:
     return g * x if _is_one(factor) else product(g, x, factor)
 
 
-def _sum_fields(name: str) -> dict[str, Any]:
+_SUM_GATE = Gate(lambda named: ROUNDED_ONCE if named.get("alpha", 1) == 1 else NOISY)
+
+
+def _swapped(named: Named) -> Named:
+    return named | {"self": named["other"], "other": named["self"]}
+
+
+def _sum_fields(name: str, *more: Aten) -> dict[str, Any]:
     """Of add and sub. ``alpha * other`` may overflow where the sum does not."""
     fields = _with_factor(name, "alpha")
 
@@ -98,15 +107,16 @@ def _sum_fields(name: str) -> dict[str, Any]:
         scale = torch.where((b * alpha).isinf(), b.new_full((), 0.5), 1)
         return fields["reference"](a * scale, b * scale, alpha=alpha) / scale
 
-    return fields | {"in_aten": formula, "is_plain": lambda *_, alpha: _is_one(alpha)}
+    return fields | {"aten": [name, *more], "formula": formula, "is_plain": lambda *_, alpha: _is_one(alpha)}
 
 
 @entry(
-    operands=("self", "other"),
-    overloads=ANY_NUMBERS,
+    "add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor",
+    numbers=ANY_NUMBERS,
     types=_add_types,
     derivatives=partials(lambda g: g, lambda g, alpha: _scaled(g, alpha)),
     **_sum_fields("add"),
+    gate=_SUM_GATE,
 )
 @jit
 def _add(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
@@ -124,11 +134,12 @@ def add_(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
 
 
 @entry(
-    operands=("self", "other"),
-    overloads=ANY_NUMBERS,
+    "sub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor",
+    numbers=ANY_NUMBERS,
     types=_sub_types,
     derivatives=partials(lambda g: g, lambda g, alpha: _scaled(g, -alpha)),
-    **_sum_fields("sub"),
+    **_sum_fields("sub", Aten("rsub", _swapped, calls="sub")),
+    gate=_SUM_GATE,
 )
 @jit
 def _sub(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
@@ -191,8 +202,8 @@ def _lerp_by_weight(g: Term, self: Term, end: Term) -> Term:
 
 
 @entry(
-    operands=("self", "end", "weight"),
-    overloads={"Tensor": (), "Scalar": ("weight",)},
+    "lerp.Tensor(Tensor self, Tensor end, Tensor weight) -> Tensor",
+    numbers={"Scalar": ("weight",)},
     types=_lerp_types,
     casts_to_out=True,
     derivatives=partials(
@@ -200,7 +211,8 @@ def _lerp_by_weight(g: Term, self: Term, end: Term) -> Term:
         lambda g, weight: g * weight,
         _lerp_by_weight,
     ),
-    in_aten=formulas.lerp,
+    formula=formulas.lerp,
+    gate=Gate(NOISY),
 )
 @jit
 def _lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
@@ -225,7 +237,7 @@ def lerp_(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 
 
 @entry(
-    operands=("self", "tensor1", "tensor2"),
+    "addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor",
     autocast=promote,
     types=with_scalars(not_bool),
     derivatives=partials(
@@ -233,8 +245,9 @@ def lerp_(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
         lambda g, tensor2, value: _scaled_product(g, tensor2, value),
         lambda g, tensor1, value: _scaled_product(g, tensor1, value),
     ),
-    in_aten=formulas.addcmul,
+    formula=formulas.addcmul,
     **_with_factor("addcmul", "value"),
+    gate=Gate(NOISY),
 )
 @jit
 def _addcmul(x: tl.tensor, a: tl.tensor, b: tl.tensor, value: tl.tensor) -> tl.tensor:
@@ -269,7 +282,7 @@ def _addcdiv_types(self: Tensor, tensor1: Tensor, tensor2: Tensor) -> Types:
 
 
 @entry(
-    operands=("self", "tensor1", "tensor2"),
+    "addcdiv(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor",
     autocast=promote,
     types=with_scalars(_addcdiv_types),
     derivatives=partials(
@@ -277,8 +290,9 @@ def _addcdiv_types(self: Tensor, tensor1: Tensor, tensor2: Tensor) -> Types:
         lambda g, tensor2, value: quotient(g, value, 1, tensor2),
         lambda g, tensor1, tensor2, value: quotient(g, -value, tensor1, tensor2, tensor2),
     ),
-    in_aten=formulas.addcdiv,
+    formula=formulas.addcdiv,
     **_with_factor("addcdiv", "value"),
+    gate=Gate(NOISY, {"tensor2": DIVISORS}),
 )
 @jit
 def _addcdiv(x: tl.tensor, a: tl.tensor, b: tl.tensor, value: tl.tensor) -> tl.tensor:

@@ -1,10 +1,16 @@
 """Bitwise ops and shifts."""
 
+from collections.abc import Callable
+from typing import Any
+
 import triton.language as tl
+from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops._compat.language import jit
-from triton_ops.ops.pointwise.base.declare import EITHER_NUMBER, binary, unary
+from triton_ops.library import Gate
+from triton_ops.library.gate import COUNTS, ROUNDED_ONCE
+from triton_ops.ops.pointwise.base.declare import EITHER_NUMBER, Binary, BinaryInPlace, binary, unary
 from triton_ops.ops.pointwise.base.promotion import exactly, only
 
 __all__ = [
@@ -26,9 +32,9 @@ def _combine(a: tl.tensor, b: tl.tensor, name: tl.constexpr) -> tl.tensor:
         return a ^ b
 
 
-bitwise_and, bitwise_and_ = binary("bitwise_and", _combine, _BITS, overloads=EITHER_NUMBER)
-bitwise_or, bitwise_or_ = binary("bitwise_or", _combine, _BITS, overloads=EITHER_NUMBER)
-bitwise_xor, bitwise_xor_ = binary("bitwise_xor", _combine, _BITS, overloads=EITHER_NUMBER)
+bitwise_and, bitwise_and_ = binary("bitwise_and", _combine, _BITS, numbers=EITHER_NUMBER)
+bitwise_or, bitwise_or_ = binary("bitwise_or", _combine, _BITS, numbers=EITHER_NUMBER)
+bitwise_xor, bitwise_xor_ = binary("bitwise_xor", _combine, _BITS, numbers=EITHER_NUMBER)
 
 
 @jit
@@ -50,9 +56,30 @@ def _shift(x: tl.tensor, count: tl.tensor, name: tl.constexpr) -> tl.tensor:
         return tl.where(fits, x >> count, -(x < 0).to(x.dtype))
 
 
-bitwise_left_shift, bitwise_left_shift_ = binary(
-    "bitwise_left_shift", _shift, _INTEGERS, overloads=EITHER_NUMBER
-)
-bitwise_right_shift, bitwise_right_shift_ = binary(
-    "bitwise_right_shift", _shift, _INTEGERS, overloads=EITHER_NUMBER
-)
+def _cast_to_out(
+    shift: Callable[..., Tensor], /, *args: Any, out: Tensor | None = None, **kwargs: Any
+) -> Tensor:
+    """On CUDA, eager would shift in the type of `out`."""
+    if out is None:
+        return shift(*args, **kwargs)
+    promoted = dtypes.result_type((*args, *kwargs.values()))
+    result = shift(*args, **kwargs, out=out.new_empty(0, dtype=promoted)).to(out.dtype)
+    if not out.numel():
+        out.resize_(result.numel()).as_strided_(result.shape, result.stride())
+    return out.copy_(result)
+
+
+def _shifting(name: str, operator: str) -> tuple[Binary, BinaryInPlace]:
+    return binary(
+        name,
+        _shift,
+        _INTEGERS,
+        numbers=EITHER_NUMBER,
+        aten=[name, operator],
+        gate=Gate(ROUNDED_ONCE, {"other": COUNTS}, around_eager=_cast_to_out),
+        differences="Shifts in the promoted type, as on the CPU. On CUDA, eager takes the type of `out`.",
+    )
+
+
+bitwise_left_shift, bitwise_left_shift_ = _shifting("bitwise_left_shift", "__lshift__")
+bitwise_right_shift, bitwise_right_shift_ = _shifting("bitwise_right_shift", "__rshift__")

@@ -15,8 +15,9 @@ from triton_ops._compat.autograd import CLAMP_IS_FLAT_AT_A_NUMBER, CLAMP_SPLITS_
 from triton_ops._compat.language import jit
 from triton_ops.dtypes import Number, Operand
 from triton_ops.kernels.math.intrinsics import larger, smaller
-from triton_ops.library import Param
+from triton_ops.library import Gate
 from triton_ops.library.function import as_number
+from triton_ops.library.gate import ROUNDED_ONCE
 from triton_ops.ops.pointwise.base.declare import binary, entry, partials
 from triton_ops.ops.pointwise.base.op import follow_operands
 from triton_ops.ops.pointwise.base.promotion import Types, common_type, promoted, range_of, refuse
@@ -116,14 +117,16 @@ def _clamp_by_max(g: Term, self: Term, min: Term | None, max: Term) -> Term:
 
 
 @entry(
-    operands=("self", "min", "max"),
-    optional=("min", "max"),
-    overloads={"default": ("min", "max"), "Tensor": ()},
-    out_variant="Tensor_out",
+    "clamp.Tensor(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor",
+    numbers={"default": ("min", "max")},
+    out_overload="Tensor_out",
     types=_clamp_types,
     strides=lambda shape, *operands: follow_operands(shape, *(x for x in operands if isinstance(x, Tensor))),
     casts_to_out=True,
     derivatives=partials(_clamp_by_self, _clamp_by_min, _clamp_by_max),
+    aten=["clamp", "clamp_min", "clamp_max"],
+    gate=Gate(ROUNDED_ONCE, thresholds=True),
+    differences="A single bound of NaN gives NaN, also on torch 2.11.",
 )
 @jit
 def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
@@ -148,9 +151,10 @@ def _nan_to_num_types(self: Tensor, **_: Number | None) -> Types:
 
 
 @entry(
-    params=tuple(Param(name, "Scalar?", None, keyword_only=False) for name in ("nan", "posinf", "neginf")),
+    "nan_to_num(Tensor self, Scalar? nan=None, Scalar? posinf=None, Scalar? neginf=None) -> Tensor",
     types=_nan_to_num_types,
     derivatives=partials(lambda g, self: g * self.isfinite()),
+    gate=Gate(ROUNDED_ONCE),
 )
 @jit
 def _nan_to_num(x: tl.tensor, nan: tl.tensor, posinf: tl.tensor, neginf: tl.tensor) -> tl.tensor:

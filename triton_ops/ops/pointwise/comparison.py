@@ -6,6 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_ops._compat.language import jit
+from triton_ops.library import Gate
+from triton_ops.library.gate import ROUNDED_ONCE
 from triton_ops.ops.pointwise.base.declare import NUMBER_SECOND, binary, entry, unary
 from triton_ops.ops.pointwise.base.promotion import predicate
 
@@ -32,7 +34,11 @@ def _relate(a: tl.tensor, b: tl.tensor, name: tl.constexpr) -> tl.tensor:
         return a >= b
 
 
-_COMPARISON: dict[str, Any] = {"overloads": NUMBER_SECOND, "takes_symbolic_floats": True}
+_COMPARISON: dict[str, Any] = {
+    "numbers": NUMBER_SECOND,
+    "takes_symbolic_floats": True,
+    "gate": Gate(ROUNDED_ONCE, thresholds=True),
+}
 
 eq, eq_ = binary("eq", _relate, predicate, **_COMPARISON)
 ne, ne_ = binary("ne", _relate, predicate, **_COMPARISON)
@@ -77,9 +83,24 @@ def _classify(x: tl.tensor, name: tl.constexpr) -> tl.tensor:
         return tl.abs(x) < float("inf")
 
 
-_isnan = entry("isnan", types=predicate, has_out=False)(_classify)
-_isinf = entry("isinf", types=predicate, has_out=False)(_classify)
-_isfinite = entry("isfinite", types=predicate, has_out=False)(_classify)
+_isnan = entry(
+    "isnan(Tensor self) -> Tensor",
+    types=predicate,
+    has_out=False,
+    gate=Gate(ROUNDED_ONCE),
+)(_classify)
+_isinf = entry(
+    "isinf(Tensor self) -> Tensor",
+    types=predicate,
+    has_out=False,
+    gate=Gate(ROUNDED_ONCE),
+)(_classify)
+_isfinite = entry(
+    "isfinite(Tensor self) -> Tensor",
+    types=predicate,
+    has_out=False,
+    gate=Gate(ROUNDED_ONCE),
+)(_classify)
 
 
 def isnan(input: Tensor) -> Tensor:

@@ -10,9 +10,12 @@ from triton_ops import flags, iterator
 from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints
-from triton_ops.library import Outs, Param, Values
+from triton_ops.library import Aten, Gate, Outs, Values
+from triton_ops.library.aten import Named
+from triton_ops.library.gate import EXACT
 from triton_ops.library.op import TRANSFER, layout_of
 from triton_ops.library.register import register_composite
+from triton_ops.ops.pointwise.base import checks
 from triton_ops.ops.pointwise.base.declare import entry, partials
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 from triton_ops.ops.pointwise.base.promotion import exactly, range_of
@@ -21,7 +24,6 @@ __all__ = ["clone", "copy_", "fill_", "to"]
 
 aten = torch.ops.aten
 
-_MEMORY_FORMAT = Param("memory_format", "MemoryFormat?", None)
 _CHANNELS_LAST_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
@@ -37,28 +39,42 @@ def _format_strides(shape: Ints, self: Tensor, *_: Any, memory_format: Any = Non
 
 
 @entry(
+    "clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor",
     reference=torch.clone,
-    params=(_MEMORY_FORMAT,),
     types=lambda self, memory_format: exactly(self.dtype),
     strides=_format_strides,
     derivatives=partials(
         lambda g: g,
     ),
+    aten=[Aten("clone", calls="copy", aliases=("contiguous",))],
+    gate=Gate(EXACT),
 )
 @jit
 def _clone(x: tl.tensor) -> tl.tensor:
     return x
 
 
+def _conversion(named: Named) -> Named | str:
+    x, device = named["self"], named["device"]
+    if device is not None and (device.type != x.device.type or device.index not in (None, x.device.index)):
+        return TRANSFER
+    if named["pin_memory"] or named["layout"] not in (None, torch.strided):
+        return "pinned memory, or another layout"
+    return named | {"dtype": named["dtype"] or x.dtype}
+
+
 @entry(
+    "_to_copy(Tensor self, *, ScalarType dtype, MemoryFormat? memory_format=None) -> Tensor",
     reference=aten._to_copy,
-    name="_to_copy",
-    params=(Param("dtype", "ScalarType"), _MEMORY_FORMAT),
     types=lambda self, dtype, memory_format: exactly(dtype),
     strides=_format_strides,
     derivatives=partials(
         lambda g: g,
     ),
+    public_name="to",
+    aten=[Aten("_to_copy", _conversion, calls="copy", aliases=("to",))],
+    gate=Gate(EXACT),
+    differences="Takes a dtype, not a device. A `memory_format` is always honored.",
 )
 @jit
 def _to_copy(x: tl.tensor) -> tl.tensor:
@@ -82,17 +98,19 @@ def _aten_copy(self: Tensor, src: Operand, non_blocking: bool) -> Tensor:
 
 
 @entry(
+    "_copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor",
+    numbers={"Scalar": ("src",)},
     reference=_aten_copy,
-    name="_copy",
     family=_Copy,
     in_place=Tensor.copy_,
-    operands=("self", "src"),
-    overloads={"default": (), "Scalar": ("src",)},
-    params=(Param("non_blocking", "bool", False, keyword_only=False),),
     types=lambda self, src, non_blocking: exactly(self.dtype, 2),
     strides=_format_strides,
     # Not None: writing through a view would then drop the gradient of the rest of its base.
     derivatives=partials(lambda g: 0, lambda g: g),
+    public_name="copy_",
+    aten=["copy_"],
+    gate=Gate(EXACT),
+    differences="Transfers fall back.",
 )
 @jit
 def _copy(target: tl.tensor, source: tl.tensor) -> tl.tensor:
@@ -100,18 +118,23 @@ def _copy(target: tl.tensor, source: tl.tensor) -> tl.tensor:
 
 
 @entry(
-    "_fill",
-    ("self", "value"),
+    "_fill.Tensor(Tensor self, Tensor value) -> Tensor",
+    numbers={"Scalar": ("value",)},
     reference=lambda self, value: (
         aten.copy(self, value) if isinstance(value, Tensor) else aten.fill(self, value)
     ),
     in_place=Tensor.fill_,
-    overloads={"Scalar": ("value",), "Tensor": ()},
     types=lambda self, value: exactly(self.dtype, 2)._replace(ranges={1: range_of(self.dtype)}),
     strides=_format_strides,
     single="value",
     batched_as=_copy,
     derivatives=partials(lambda g: 0, lambda g: g),
+    public_name="fill_",
+    aten=[
+        Aten("fill_", left_to_aten=checks.of_another_type),
+        Aten("zero_", lambda named: named | {"value": 0}, calls="fill"),
+    ],
+    gate=Gate(EXACT),
 )
 @jit
 def _fill(target: tl.tensor, value: tl.tensor) -> tl.tensor:
@@ -140,6 +163,7 @@ register_composite(
     "to.dtype(Tensor(a) self, ScalarType dtype, bool non_blocking=False, bool copy=False, "
     "MemoryFormat? memory_format=None) -> Tensor(a)",
     _to,
+    autocast=None,
 )
 
 

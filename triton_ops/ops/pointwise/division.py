@@ -10,7 +10,9 @@ from triton_ops import dtypes
 from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.kernels.math import intrinsics
-from triton_ops.library import Param
+from triton_ops.library import Gate
+from triton_ops.library.autocast import to_float32
+from triton_ops.library.gate import AWAY_FROM_ZERO, DIVISORS, ROUNDED_ONCE
 from triton_ops.ops.pointwise.base import formulas
 from triton_ops.ops.pointwise.base.declare import (
     ANY_NUMBERS,
@@ -19,7 +21,6 @@ from triton_ops.ops.pointwise.base.declare import (
     always,
     binary,
     entry,
-    in_float32,
     partials,
     unary,
 )
@@ -31,6 +32,10 @@ __all__ = [
     "div", "div_", "floor_divide", "floor_divide_", "fmod", "fmod_", "reciprocal", "reciprocal_", "remainder",
     "remainder_",
 ]  # fmt: skip
+
+
+_DIVISION = Gate(ROUNDED_ONCE, {"other": DIVISORS})
+_REMAINDER = Gate(ROUNDED_ONCE, {"other": DIVISORS}, extremes_on_the_cpu=False)
 
 
 @jit
@@ -62,8 +67,10 @@ floor_divide, floor_divide_ = binary(
     (lambda g: 0, lambda g: 0),
     EITHER_NUMBER,
     opaque=always,
-    in_aten=formulas.floor_divide,
+    formula=formulas.floor_divide,
     divides=True,
+    gate=_DIVISION,
+    differences='As `div` with `rounding_mode="floor"`. Has a derivative, of 0.',
 )
 
 
@@ -79,9 +86,8 @@ def _div_types(self: Operand, other: Operand, rounding_mode: str | None) -> Type
 
 
 @entry(
-    operands=("self", "other"),
-    overloads=ANY_NUMBERS,
-    params=(Param("rounding_mode", "str?", None),),
+    "div.Tensor(Tensor self, Tensor other, *, str? rounding_mode=None) -> Tensor",
+    numbers=ANY_NUMBERS,
     types=_div_types,
     divides=True,
     takes_symbolic_floats=True,
@@ -90,9 +96,12 @@ def _div_types(self: Operand, other: Operand, rounding_mode: str | None) -> Type
         lambda g, other, rounding_mode: 0 if rounding_mode else g / other,
         lambda g, self, other, rounding_mode: 0 if rounding_mode else quotient(g, self, -1, other, other),
     ),
-    in_aten=formulas.div,
+    formula=formulas.div,
     is_plain=lambda *_, rounding_mode: not rounding_mode,
     opaque=lambda *_, rounding_mode: bool(rounding_mode),  # Inductor's quotient is not correctly rounded
+    gate=_DIVISION,
+    differences="Divides by a number, where eager multiplies by its inverse. "
+    "With a `rounding_mode`, fp16 and bf16 round the fp32 quotient.",
 )
 @jit
 def _div(a: tl.tensor, b: tl.tensor, rounding_mode: tl.constexpr) -> tl.tensor:
@@ -123,7 +132,8 @@ reciprocal, reciprocal_ = unary(
     intrinsics.reciprocal,
     to_floats,
     lambda g, self: quotient(g, -1, 1, self, self),
-    autocast=in_float32,
+    autocast=to_float32,
+    gate=Gate(ROUNDED_ONCE, AWAY_FROM_ZERO),
 )
 
 
@@ -153,8 +163,9 @@ fmod, fmod_ = binary(
     (lambda g: g, lambda g, self, other: _by_divisor(g, self, other, _truncated(self, other))),
     NUMBER_SECOND,
     divides=True,
-    in_aten=formulas.in_steps(torch.fmod),
+    formula=formulas.in_steps(torch.fmod),
     opaque=always,
+    gate=_REMAINDER,
 )
 
 
@@ -171,6 +182,7 @@ remainder, remainder_ = binary(
     (lambda g: g, lambda g, self, other: _by_divisor(g, self, other, as_term(self).floor_divide(other))),
     EITHER_NUMBER,
     divides=True,
-    in_aten=formulas.in_steps(torch.remainder),
+    formula=formulas.in_steps(torch.remainder),
     opaque=always,
+    gate=_REMAINDER,
 )

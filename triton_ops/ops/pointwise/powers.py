@@ -12,6 +12,9 @@ from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints, contiguous_strides
 from triton_ops.kernels.math import elementary, erf as erf_kernels, intrinsics, power
+from triton_ops.library import Gate
+from triton_ops.library.autocast import to_float32
+from triton_ops.library.gate import COUNTS, NOISY, POSITIVE, POSITIVE_AWAY_FROM_ZERO, ROUNDED_ONCE
 from triton_ops.ops.pointwise.base import formulas
 from triton_ops.ops.pointwise.base.declare import (
     Unary,
@@ -19,7 +22,6 @@ from triton_ops.ops.pointwise.base.declare import (
     always,
     binary,
     entry,
-    in_float32,
     partials,
     unary,
 )
@@ -51,17 +53,17 @@ def _exp_derivative(g: Term, self: Term) -> Term:
 
 
 exp, exp_ = unary(
-    "exp", intrinsics.unary, to_floats, _exp_derivative, in_aten=formulas.exp, autocast=in_float32
+    "exp", intrinsics.unary, to_floats, _exp_derivative, formula=formulas.exp, autocast=to_float32
 )
 exp2, exp2_ = unary(
     "exp2",
     intrinsics.unary,
     to_floats,
     lambda g, self: product(g, _LN2, self.exp2(), self * _LN2),
-    in_aten=formulas.exp2,
+    formula=formulas.exp2,
 )
 expm1, expm1_ = unary(
-    "expm1", elementary.expm1, to_floats, _exp_derivative, in_aten=formulas.expm1, autocast=in_float32
+    "expm1", elementary.expm1, to_floats, _exp_derivative, formula=formulas.expm1, autocast=to_float32
 )
 
 
@@ -70,7 +72,15 @@ def _logarithm(name: str, base: float) -> tuple[Unary, UnaryInPlace]:
         return g / self if base == math.e else quotient(g, 1 / math.log(base), 1, self)
 
     formula = formulas.logarithm(getattr(torch, name), base)
-    return unary(name, intrinsics.unary, to_floats, derivative, in_aten=formula, autocast=in_float32)
+    return unary(
+        name,
+        intrinsics.unary,
+        to_floats,
+        derivative,
+        formula=formula,
+        autocast=to_float32,
+        gate=Gate(ROUNDED_ONCE, POSITIVE),
+    )
 
 
 log, log_ = _logarithm("log", math.e)
@@ -81,17 +91,26 @@ log1p, log1p_ = unary(
     intrinsics.unary,
     to_floats,
     lambda g, self: g / (self + 1),
-    in_aten=formulas.log1p,
-    autocast=in_float32,
+    formula=formulas.log1p,
+    autocast=to_float32,
+    gate=Gate(ROUNDED_ONCE, POSITIVE),
 )
-sqrt, sqrt_ = unary("sqrt", intrinsics.sqrt, to_floats, lambda g, out: g / (2 * out), in_aten=formulas.sqrt)
+sqrt, sqrt_ = unary(
+    "sqrt",
+    intrinsics.sqrt,
+    to_floats,
+    lambda g, out: g / (2 * out),
+    formula=formulas.sqrt,
+    gate=Gate(ROUNDED_ONCE, POSITIVE),
+)
 rsqrt, rsqrt_ = unary(
     "rsqrt",
     intrinsics.unary,
     to_floats,
     lambda g, self: quotient(g, -0.5, self.rsqrt(), self),
-    in_aten=formulas.rsqrt,
-    autocast=in_float32,
+    formula=formulas.rsqrt,
+    autocast=to_float32,
+    gate=Gate(ROUNDED_ONCE, POSITIVE_AWAY_FROM_ZERO),
 )
 
 
@@ -105,7 +124,7 @@ erf, erf_ = unary(
     erf_kernels.erf,
     to_floats,
     _erf_derivative,
-    in_aten=formulas.linear_at_zero(torch.erf, _ERF_SLOPE_AT_ZERO),
+    formula=formulas.linear_at_zero(torch.erf, _ERF_SLOPE_AT_ZERO),
 )
 
 
@@ -140,7 +159,8 @@ logaddexp, _ = binary(
         lambda g, self, other: times_sigmoid(g, self - other),
         lambda g, self, other: times_sigmoid(g, other - self),
     ),
-    in_aten=formulas.logaddexp,
+    formula=formulas.logaddexp,
+    gate=Gate(NOISY, operands_cancel=False),
 )
 
 
@@ -155,7 +175,7 @@ square, square_ = unary(
     lambda self: promoted(dtypes.result_type((self, 2)), 1),
     lambda g, self: g * self * 2,
     casts_to_out=True,
-    autocast=in_float32,
+    autocast=to_float32,
     autocast_as="pow",
 )
 
@@ -190,16 +210,18 @@ def _pow_strides(shape: Ints, self: Operand, exponent: Operand) -> Ints:
 
 
 @entry(
-    operands=("self", "exponent"),
-    overloads={"Tensor": (), "Scalar": ("exponent",), "ScalarSelf": ("self",)},
+    "pow.Tensor(Tensor self, Tensor exponent) -> Tensor",
+    numbers={"Scalar": ("exponent",), "ScalarSelf": ("self",)},
     types=_pow_types,
     strides=_pow_strides,
     casts_to_out=True,
     takes_scalars=True,
     derivatives=partials(_by_base, _by_exponent),
-    in_aten=formulas.pow,
+    formula=formulas.pow,
     opaque=lambda self, exponent: not formulas.simple_power(exponent),
-    autocast=in_float32,
+    autocast=to_float32,
+    gate=Gate(ROUNDED_ONCE, {"self": POSITIVE_AWAY_FROM_ZERO, "exponent": COUNTS}),
+    differences="A number is not first rounded to fp16 or bf16.",
 )
 @jit
 def _pow(base: tl.tensor, exponent: tl.tensor, half_result: tl.constexpr) -> tl.tensor:

@@ -1,16 +1,15 @@
 """prelu."""
 
-import functools
-
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from triton_ops._compat.language import jit
-from triton_ops.library import Param
-from triton_ops.library.autocast import converted
+from triton_ops.library import Gate
+from triton_ops.library.autocast import to_lower_precision
+from triton_ops.library.gate import ROUNDED_ONCE, WITH_ZEROS
 from triton_ops.library.register import register_composite
-from triton_ops.ops.pointwise.base.declare import diagonal, entry, partials
+from triton_ops.ops.pointwise.base.declare import STEP, diagonal, entry, partials
 from triton_ops.ops.pointwise.base.promotion import floats_only
 from triton_ops.ops.pointwise.gradient.trace import where
 
@@ -19,35 +18,36 @@ __all__ = ["prelu"]
 
 # Exported programs may name this op, though `_prelu` has formulas for its derivatives.
 @entry(
-    reference=lambda self, x, derivative, passes: torch.where(self > 0, x if passes else 0, x * derivative),
-    name="_leaky",
-    operands=("self", "x", "slope"),
-    params=(Param("passes", "bool"),),
+    "_leaky(Tensor self, Tensor x, Tensor slope, *, bool passes) -> Tensor",
+    reference=lambda self, x, slope, passes: torch.where(self > 0, x if passes else 0, x * slope),
     types=lambda *operands, passes: floats_only(*operands),
     derivatives=diagonal(
         None,
-        lambda g, self, derivative, passes: _again(self, g, derivative, passes),
+        lambda g, self, slope, passes: _again(self, g, slope, passes),
         lambda g, self, x: _again(self, g, x, False),
     ),
+    gate=STEP,
 )
 @jit
-def _leaky(gate: tl.tensor, x: tl.tensor, derivative: tl.tensor, passes: tl.constexpr) -> tl.tensor:
+def _leaky(gate: tl.tensor, x: tl.tensor, slope: tl.tensor, passes: tl.constexpr) -> tl.tensor:
     """Where the gate is positive, x if it `passes` and otherwise 0. Elsewhere x times the slope."""
-    return tl.where(gate > 0, x if passes else 0, x * derivative)
+    return tl.where(gate > 0, x if passes else 0, x * slope)
 
 
-def _again(gate: Tensor, x: Tensor, derivative: Tensor, passes: bool) -> Tensor:
-    return _leaky(gate, x, derivative, passes=passes)
+def _again(gate: Tensor, x: Tensor, slope: Tensor, passes: bool) -> Tensor:
+    return _leaky(gate, x, slope, passes=passes)
 
 
 @entry(
+    "_prelu(Tensor self, Tensor weight) -> Tensor",
     reference=lambda self, weight: torch.where(self > 0, self, self * weight),
-    name="_prelu",
-    operands=("self", "weight"),
     types=floats_only,
     derivatives=partials(
         lambda g, self, weight: where(self > 0, g, g * weight), lambda g, self: where(self > 0, 0, g * self)
     ),
+    public_name="prelu",
+    aten=["_prelu_kernel"],
+    gate=Gate(ROUNDED_ONCE, WITH_ZEROS),
 )
 @jit
 def _prelu(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
@@ -65,18 +65,7 @@ def _by_channel(self: Tensor, weight: Tensor) -> Tensor:
     return _prelu(self, weight.view([weight.numel() if dim == 1 else 1 for dim in range(self.ndim)]))
 
 
-def _in_low_precision(device: str, *operands: Tensor) -> Tensor:
-    operands = converted(operands, device, torch.get_autocast_dtype(device))
-    with torch.autocast(device, enabled=False):
-        return torch.ops.triton_ops.prelu.default(*operands)
-
-
-register_composite(
-    "prelu(Tensor self, Tensor weight) -> Tensor",
-    _by_channel,
-    AutocastCUDA=functools.partial(_in_low_precision, "cuda"),
-    AutocastCPU=functools.partial(_in_low_precision, "cpu"),
-)
+register_composite("prelu(Tensor self, Tensor weight) -> Tensor", _by_channel, autocast=to_lower_precision)
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from triton_ops._compat.language import jit
 from triton_ops.kernels.math import intrinsics
-from triton_ops.library import Param
+from triton_ops.library import Gate
+from triton_ops.library.gate import ROUNDED_ONCE, WITH_ZEROS
 from triton_ops.ops.pointwise.base import formulas
 from triton_ops.ops.pointwise.base.declare import NUMBER_SECOND, binary, entry, partials, unary
 from triton_ops.ops.pointwise.base.promotion import (
@@ -36,7 +37,13 @@ def _abs(x: tl.tensor) -> tl.tensor:
     return tl.abs(x)
 
 
-abs, abs_ = unary("abs", _abs, common_type, lambda g, self: g * self.sign())
+abs, abs_ = unary(
+    "abs",
+    _abs,
+    common_type,
+    lambda g, self: g * self.sign(),
+    gate=Gate(ROUNDED_ONCE, WITH_ZEROS),
+)
 
 
 @jit
@@ -64,9 +71,11 @@ def _heaviside_types(self: Tensor, values: Tensor) -> Types:
 
 
 @entry(
-    operands=("self", "values"),
+    "heaviside(Tensor self, Tensor values) -> Tensor",
     types=_heaviside_types,
     derivatives=partials(_flat, lambda g, self: where(self == 0, g, 0)),
+    gate=Gate(ROUNDED_ONCE),
+    differences="Has a derivative.",
 )
 @jit
 def _heaviside(x: tl.tensor, values: tl.tensor) -> tl.tensor:
@@ -88,8 +97,8 @@ def _whole(x: tl.tensor, name: tl.constexpr) -> tl.tensor:
     return intrinsics.unary(x, name) if x.dtype.is_floating() else x
 
 
-floor, floor_ = unary("floor", _whole, not_bool, _flat, in_aten=formulas.floor)
-ceil, ceil_ = unary("ceil", _whole, not_bool, _flat, in_aten=formulas.ceil)
+floor, floor_ = unary("floor", _whole, not_bool, _flat, formula=formulas.floor)
+ceil, ceil_ = unary("ceil", _whole, not_bool, _flat, formula=formulas.ceil)
 trunc, trunc_ = unary("trunc", _whole, not_bool, _flat)
 
 
@@ -113,14 +122,17 @@ def _aten_round(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 @entry(
+    "round(Tensor self, *, int decimals=0) -> Tensor",
     reference=_aten_round(torch.round),
     in_place=_aten_round(Tensor.round_),
     has_out=True,
-    params=(Param("decimals", "int", 0),),
     types=_round_types,
     derivatives=partials(_flat),
-    in_aten=formulas.round_to,
+    formula=formulas.round_to,
     opaque=lambda self, decimals: decimals != 0,
+    aten=["round"],
+    gate=Gate(ROUNDED_ONCE),
+    differences="With `decimals`, fp16 and bf16 are scaled in fp32.",
 )
 @jit
 def _round(x: tl.tensor, decimals: tl.constexpr) -> tl.tensor:

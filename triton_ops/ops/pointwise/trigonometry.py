@@ -5,11 +5,14 @@ import math
 import torch
 
 from triton_ops.kernels.math import elementary, intrinsics
-from triton_ops.library.autocast import promote
+from triton_ops.library import Gate
+from triton_ops.library.autocast import promote, to_float32
+from triton_ops.library.gate import ABOVE_ONE, ROUNDED_ONCE, WITHIN_ONE
 from triton_ops.ops.pointwise.base import formulas
-from triton_ops.ops.pointwise.base.declare import always, binary, in_float32, unary
+from triton_ops.ops.pointwise.base.declare import always, binary, unary
 from triton_ops.ops.pointwise.base.formulas import linear_at_zero
 from triton_ops.ops.pointwise.base.promotion import to_floats
+from triton_ops.ops.pointwise.gradient.aten_backward import aten_backward
 from triton_ops.ops.pointwise.gradient.in_range import product, quotient, radius, times_sigmoid_derivative
 from triton_ops.ops.pointwise.gradient.trace import Term, where
 
@@ -44,7 +47,7 @@ def _times_hyperbolic(g: Term, x: Term, function: Term) -> Term:
 
 
 sin, sin_ = unary(
-    "sin", intrinsics.unary, to_floats, lambda g, self: g * self.cos(), in_aten=linear_at_zero(torch.sin)
+    "sin", intrinsics.unary, to_floats, lambda g, self: g * self.cos(), formula=linear_at_zero(torch.sin)
 )
 cos, cos_ = unary("cos", intrinsics.unary, to_floats, lambda g, self: -g * self.sin())
 tan, tan_ = unary(
@@ -52,8 +55,8 @@ tan, tan_ = unary(
     intrinsics.unary,
     to_floats,
     lambda g, self: g * (1 + self.tan().square()),
-    in_aten=linear_at_zero(torch.tan),
-    autocast=in_float32,
+    formula=linear_at_zero(torch.tan),
+    autocast=to_float32,
 )
 asin, asin_ = unary(
     "asin",
@@ -61,7 +64,8 @@ asin, asin_ = unary(
     to_floats,
     lambda g, self: g * _one_minus_square(self).rsqrt(),
     opaque=always,
-    autocast=in_float32,
+    autocast=to_float32,
+    gate=Gate(ROUNDED_ONCE, WITHIN_ONE),
 )
 acos, acos_ = unary(
     "acos",
@@ -69,7 +73,8 @@ acos, acos_ = unary(
     to_floats,
     lambda g, self: -g * _one_minus_square(self).rsqrt(),
     opaque=always,
-    autocast=in_float32,
+    autocast=to_float32,
+    gate=Gate(ROUNDED_ONCE, WITHIN_ONE),
 )
 atan, atan_ = unary("atan", elementary.atan, to_floats, _atan_derivative, opaque=always)
 
@@ -78,23 +83,24 @@ sinh, sinh_ = unary(
     elementary.sinh,
     to_floats,
     lambda g, self: _times_hyperbolic(g, self, self.cosh()),
-    in_aten=formulas.sinh,
-    autocast=in_float32,
+    formula=formulas.sinh,
+    autocast=to_float32,
 )
 cosh, cosh_ = unary(
     "cosh",
     intrinsics.unary,
     to_floats,
     lambda g, self: _times_hyperbolic(g, self, self.sinh()),
-    in_aten=formulas.cosh,
-    autocast=in_float32,
+    formula=formulas.cosh,
+    autocast=to_float32,
 )
 tanh, tanh_ = unary(
     "tanh",
     intrinsics.unary,
     to_floats,
     lambda g, self: times_sigmoid_derivative(g, self * 2, 4),
-    in_aten=linear_at_zero(torch.tanh),
+    formula=linear_at_zero(torch.tanh),
+    aten=["tanh", aten_backward("tanh", lambda g, out: g * ((1 - out) * (1 + out)), "output")],
 )
 asinh, asinh_ = unary(
     "asinh", elementary.asinh, to_floats, lambda g, self: _over_root(g, self, self * self + 1), opaque=always
@@ -105,13 +111,15 @@ acosh, acosh_ = unary(
     to_floats,
     lambda g, self: _over_root(g, self, (self.abs() - 1) * (self.abs() + 1)),
     opaque=always,
+    gate=Gate(ROUNDED_ONCE, ABOVE_ONE),
 )
 atanh, atanh_ = unary(
     "atanh",
     intrinsics.unary,
     to_floats,
     lambda g, self: g / _one_minus_square(self),
-    in_aten=linear_at_zero(torch.atanh),
+    formula=linear_at_zero(torch.atanh),
+    gate=Gate(ROUNDED_ONCE, WITHIN_ONE),
 )
 
 

@@ -11,8 +11,11 @@ from triton_ops import dtypes, flags, iterator
 from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints, Layout
+from triton_ops.library import Aten, Gate
+from triton_ops.library.gate import EXACT
 from triton_ops.library.op import layout_of
 from triton_ops.ops.indexing.masked_select import nonzero
+from triton_ops.ops.pointwise.base import checks
 from triton_ops.ops.pointwise.base.declare import entry, partials
 from triton_ops.ops.pointwise.base.promotion import Types, range_of
 from triton_ops.ops.pointwise.gradient import trace
@@ -44,10 +47,14 @@ def _where_strides(shape: Ints, condition: Tensor, self: Operand, other: Operand
     return iterator.pointwise_strides(shape, layouts)
 
 
+def _deprecated_condition(condition: Tensor, *_: Operand) -> str | None:
+    return "a deprecated type of condition" if condition.dtype == torch.uint8 else None
+
+
 @entry(
+    "where.self(Tensor condition, Tensor self, Tensor other) -> Tensor",
+    numbers={"ScalarOther": ("other",), "ScalarSelf": ("self",), "Scalar": ("self", "other")},
     reference=torch.where,
-    operands=("condition", "self", "other"),
-    overloads={"self": (), "ScalarOther": ("other",), "ScalarSelf": ("self",), "Scalar": ("self", "other")},
     has_out=True,
     types=_where_types,
     strides=_where_strides,
@@ -56,6 +63,8 @@ def _where_strides(shape: Ints, condition: Tensor, self: Operand, other: Operand
         lambda g, condition: trace.where(condition, g, 0),
         lambda g, condition: trace.where(condition, 0, g),
     ),
+    aten=[Aten("where", left_to_aten=_deprecated_condition)],
+    gate=Gate(EXACT),
 )
 @jit
 def _where(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
@@ -86,8 +95,8 @@ def _masked_fill_batch(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
 
 
 @entry(
-    operands=("self", "mask", "value"),
-    overloads={"Scalar": ("value",), "Tensor": ()},
+    "masked_fill.Tensor(Tensor self, Tensor mask, Tensor value) -> Tensor",
+    numbers={"Scalar": ("value",)},
     has_out=False,
     types=_masked_fill_types,
     strides=lambda shape, *_: iterator.contiguous_strides(shape),
@@ -97,6 +106,8 @@ def _masked_fill_batch(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     derivatives=partials(
         lambda g, mask: trace.where(mask, 0, g), None, lambda g, mask: trace.where(mask, g, 0)
     ),
+    aten=[Aten("masked_fill", wraps_numbers=False, left_to_aten=checks.of_another_type)],
+    gate=Gate(EXACT),
 )
 @jit
 def _masked_fill(x: tl.tensor, mask: tl.tensor, value: tl.tensor) -> tl.tensor:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from triton_ops.kernels.reduce import reducers
-from triton_ops.ops.reduce.base import Dims, reduction
+from triton_ops.library import Gate
+from triton_ops.library.gate import REDUCTION, Domain, Sampler
+from triton_ops.ops.reduce.base import DIMS, Dims, reduction
 
 __all__ = ["all", "any"]
 
@@ -18,10 +20,17 @@ def _logical(name: str, *, any_suffices: bool) -> Callable[..., Tensor]:
             return getattr(torch, name)(self)
         return getattr(torch, name)(self, dim, **rest)
 
+    def mostly_undecided(x: Tensor, sampler: Sampler) -> Tensor:
+        """About half of the results are true."""
+        return ((sampler.uniform(x) < 0.7 / sampler.line_length) == any_suffices).to(x.dtype)
+
     return reduction(
-        name,
+        f"{name}(Tensor self, {DIMS}) -> Tensor",
         lambda *_, **__: reducers.logical(any_suffices=any_suffices),
-        reference,
+        aten=[name],
+        autocast=None,
+        gate=Gate(REDUCTION, Domain(mostly_undecided, near_zero=False)),
+        reference=reference,
         result_type=lambda self, **_: torch.uint8 if self.dtype == torch.uint8 else torch.bool,
         accepts_out=lambda _, out: out in (torch.bool, torch.uint8),
         no_dims_are_all=False,

@@ -15,18 +15,19 @@ from triton_ops._compat.compiler import known_true
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels.reduce import plan as reduce_plan
 from triton_ops.kernels.reduce.reducers import Reducer
-from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library import Gate, Op, Output, Outs, Values, register
 from triton_ops.library.checks import check_dtype, one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
+from triton_ops.library.gate import AWAY_FROM_ZERO, NOISY_REDUCTION
 from triton_ops.library.op import Plan, contiguous_layout, spec_of
 from triton_ops.runtime.launch import OperandSpec, pass_tensor, sm_count
 
 Dims = int | Sequence[int] | None
 
-DIMS = Param("dim", "int[1]?", None, keyword_only=False)
-KEEPDIM = Param("keepdim", "bool", False, keyword_only=False)
-DTYPE = Param("dtype", "ScalarType?", None)
+DIMS = "int[1]? dim=None, bool keepdim=False"
+DIMS_AND_DTYPE = f"{DIMS}, *, ScalarType? dtype=None"
+"""The usual params."""
 
 
 def reduced_dims(dim: Dims, rank: int) -> Ints:
@@ -81,6 +82,10 @@ class ReductionOp(Op):
     exchange: Callable[..., Any] | None = None
     """As in `ShardingRule`. It also gets the `count` of the reduced elements in all shards."""
 
+    @property
+    def takes_several_dims(self) -> bool:
+        return any(param.name == "dim" and "[" in param.type for param in self.params)
+
     def values_for(self, values: Values, outs: Outs) -> Values:
         operands, params = self.split(values)
         if outs and outs[0].dtype in self.dtypes_from_out and params["dtype"] is None:
@@ -133,7 +138,7 @@ class ReductionOp(Op):
         # The added dim keeps the list from being empty.
         x = x.movedim(batch_dims[0], 0).unsqueeze(-1)
         dims: Any = [each + 1 for each in self._dims(params, x.ndim - 2)] + [x.ndim - 1]
-        if "dim" in params and DIMS not in self.params:  # it takes a single dim
+        if "dim" in params and not self.takes_several_dims:  # it takes a single dim
             x, dims = (x.flatten(1) if params["dim"] is None else x), dims[0]
         return (x, *(params | {"dim": dims}).values())
 
@@ -142,8 +147,11 @@ def _stats_types(x: Tensor, result: torch.dtype) -> tuple[torch.dtype, ...]:
     return x.dtype, dtypes.compute_type(torch.promote_types(x.dtype, result))
 
 
+STATS = "(Tensor out, Tensor scale, Tensor factor)"
 WITH_STATS: dict[str, Any] = {
-    "outputs": ("out", "scale", "factor"),
+    "aten": (),
+    "autocast": None,
+    "gate": Gate(NOISY_REDUCTION, AWAY_FROM_ZERO, gives_statistics=True),
     "later_types": _stats_types,
     "has_out": False,
 }
@@ -151,35 +159,23 @@ WITH_STATS: dict[str, Any] = {
 
 
 def reduction(
-    name: str,
+    schema: str,
     reducer: Callable[..., Reducer],
-    reference: Callable[..., Any],
     *,
     grad: Callable[..., Tensor] | None = None,
     tangent: Callable[..., Tensor] | None = None,
-    params: tuple[Param, ...] = (DIMS, KEEPDIM),
-    decompose_when_compiled: bool = True,
-    has_out: bool = True,
     **fields: Any,
 ) -> Callable[..., Any]:
     """Register a reduction. `fields` are those of `ReductionOp`."""
-    op = ReductionOp(
-        name=name,
-        reducer=reducer,
-        reference=reference,
-        operands=("self",),
-        params=params,
-        decompose_when_compiled=decompose_when_compiled,
-        derivatives=PerOperand([grad], [tangent]) if grad else None,
-        has_out=has_out,
-        **fields,
-    )
+    defaults: dict[str, Any] = {"decompose_when_compiled": True, "has_out": True}
+    defaults["derivatives"] = PerOperand([grad], [tangent]) if grad else None
+    op = ReductionOp(schema=schema, reducer=reducer, **defaults | fields)
     call = register(op)
 
     def with_dims_listed(input: Tensor, dim: Dims, **rest: Any) -> Any:
         if isinstance(dim, bool):
-            raise TypeError(f"triton_ops.{name}: argument 'dim' cannot be a bool")
+            raise TypeError(f"triton_ops.{op.name}: argument 'dim' cannot be a bool")
         # The schema accepts a bare int, but neither NumPy's nor the symbol that Dynamo may make of one.
         return call(input, dim=dim if dim is None or isinstance(dim, (list, tuple)) else [dim], **rest)
 
-    return with_dims_listed if DIMS in params else call
+    return with_dims_listed if op.takes_several_dims else call

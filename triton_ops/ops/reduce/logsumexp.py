@@ -10,16 +10,27 @@ from triton_ops import dtypes
 from triton_ops._compat.language import jit
 from triton_ops.kernels.math import in_range
 from triton_ops.kernels.reduce import reducers
+from triton_ops.library import Gate
+from triton_ops.library.gate import EXPONENTS, REDUCTION
 from triton_ops.library.writes import written
 from triton_ops.ops.pointwise.arithmetic import mul, neg, sub
 from triton_ops.ops.pointwise.base import formulas
-from triton_ops.ops.pointwise.base.declare import diagonal, entry
+from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP, STEP, diagonal, entry
 from triton_ops.ops.pointwise.base.promotion import Types, floats_only
 from triton_ops.ops.pointwise.clamp import nan_to_num
 from triton_ops.ops.pointwise.copy import to
-from triton_ops.ops.reduce.base import WITH_STATS, Dims, empty_dims, reduced_dims, reduction, with_dims_kept
+from triton_ops.ops.reduce.base import (
+    DIMS_AND_DTYPE,
+    STATS,
+    WITH_STATS,
+    Dims,
+    empty_dims,
+    reduced_dims,
+    reduction,
+    with_dims_kept,
+)
 from triton_ops.ops.reduce.minmax import amax
-from triton_ops.ops.reduce.sum import IN_FLOAT32, PARAMS, mean_type, sum_shares
+from triton_ops.ops.reduce.sum import IN_FLOAT32, mean_type, sum_shares
 from triton_ops.ops.scan.derivatives import is_last_derivative
 
 __all__ = ["logsumexp"]
@@ -31,16 +42,16 @@ def _weighted_in_aten(self: Tensor, total: Tensor, weight: Tensor) -> Tensor:
 
 
 @entry(
+    "_softmax_weighted(Tensor self, Tensor total, Tensor weight) -> Tensor",
     reference=lambda self, total, weight: weight * (self - total).exp(),
-    in_aten=_weighted_in_aten,
-    name="_softmax_weighted",
-    operands=("self", "total", "weight"),
+    formula=_weighted_in_aten,
     types=floats_only,
     derivatives=diagonal(
         lambda g, out: mul(g, out),
         lambda g, out: neg(mul(g, out)),
         lambda g, self, total: _weighted(self, total, g),
     ),
+    gate=STEP,
 )
 @jit
 def _softmax_weighted(x: tl.tensor, total: tl.tensor, weight: tl.tensor) -> tl.tensor:
@@ -53,11 +64,11 @@ def _weighted(x: Tensor, total: Tensor, weight: Tensor) -> Tensor:
 
 
 @entry(
+    "_logsumexp_gradient(Tensor self, Tensor peak, Tensor factor, Tensor weight) -> Tensor",
     reference=lambda self, peak, factor, weight: (weight * factor * (self - peak).exp()).to(self.dtype),
-    in_aten=lambda self, peak, factor, weight: _weighted_in_aten(self, peak, weight * factor),
-    name="_logsumexp_gradient",
-    operands=("self", "peak", "factor", "weight"),
+    formula=lambda self, peak, factor, weight: _weighted_in_aten(self, peak, weight * factor),
     types=lambda *operands: Types(operands[0].dtype, floats_only(*operands).inputs),
+    gate=FED_BY_AN_OP,
 )
 @jit
 def _logsumexp_gradient(
@@ -131,13 +142,13 @@ def _tangent(t: Tensor, self: Tensor, dim: Dims, keepdim: bool) -> Tensor:
 
 
 _with_stats = reduction(
-    "_logsumexp",
+    f"_logsumexp(Tensor self, {DIMS_AND_DTYPE}) -> {STATS}",
     lambda self, result, **_: reducers.log_sum_exp(self.dtype, result, with_stats=True),
-    _aten_with_stats,
+    public_name="logsumexp",
+    formula=_aten_with_stats,
     result_type=_result_type,
     grad=_grad_from_stats,
     tangent=_tangent,
-    params=PARAMS,
     **WITH_STATS,
 )
 
@@ -147,16 +158,18 @@ def _recorded(self: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None)
 
 
 _logsumexp = reduction(
-    "logsumexp",
+    f"logsumexp(Tensor self, {DIMS_AND_DTYPE}) -> Tensor",
     lambda self, result, **_: reducers.log_sum_exp(self.dtype, result),
-    _aten_logsumexp,
+    aten=["logsumexp"],
+    gate=Gate(REDUCTION, EXPONENTS),
+    differences="Has `dtype` and `dim=None`.",
+    reference=_aten_logsumexp,
     formula=_rounding_once,
     result_type=_result_type,
     grad=_grad,
     tangent=_tangent,
     recorded_as=_recorded,
     autocast=IN_FLOAT32,
-    params=PARAMS,
     dtypes_from_out=dtypes.FLOATS,
 )
 

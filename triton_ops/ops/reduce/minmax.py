@@ -1,6 +1,6 @@
 """amax, amin, argmax, argmin, max and min."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,18 +11,19 @@ from triton_ops import dtypes
 from triton_ops._compat.dispatcher import REDUCTION_DTYPE_ERROR
 from triton_ops._compat.language import jit
 from triton_ops.kernels.reduce import reducers
-from triton_ops.library import Param
+from triton_ops.library import Gate
+from triton_ops.library.gate import REDUCTION, WITH_TIES
 from triton_ops.library.writes import written
 from triton_ops.ops.indexing.gather_scatter import gather, scatter_distinct, zeros_of
 from triton_ops.ops.pointwise.arithmetic import mul
-from triton_ops.ops.pointwise.base.declare import entry
+from triton_ops.ops.pointwise.base.declare import STEP, entry
 from triton_ops.ops.pointwise.base.promotion import common_type
 from triton_ops.ops.pointwise.clamp import maximum, minimum
 from triton_ops.ops.pointwise.copy import to
 from triton_ops.ops.pointwise.division import div
 from triton_ops.ops.pointwise.where import where
 from triton_ops.ops.reduce import sum as sums
-from triton_ops.ops.reduce.base import KEEPDIM, Dims, empty_dims, reduction, with_dims_kept
+from triton_ops.ops.reduce.base import DIMS, Dims, empty_dims, reduction, with_dims_kept
 from triton_ops.ops.reduce.sum import sum_shares
 
 __all__ = ["amax", "amin", "argmax", "argmin", "max", "min"]
@@ -34,11 +35,10 @@ def _aten_matches(self: Tensor, other: Tensor, nan_matches: bool, by_magnitude: 
 
 
 @entry(
+    "_matches(Tensor self, Tensor other, *, bool nan_matches=False, bool by_magnitude=False) -> Tensor",
     reference=_aten_matches,
-    name="_matches",
-    operands=("self", "other"),
-    params=(Param("nan_matches", "bool", False), Param("by_magnitude", "bool", False)),
     types=lambda self, other, **_: common_type(self, other)._replace(result=torch.bool),
+    gate=STEP,
 )
 @jit
 def matches(
@@ -128,26 +128,38 @@ class _Extremum:
             )
 
         self.name, self._of_two = name, maximum if largest else minimum
+
+        def of_two(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+            return f"{name}imum" if isinstance(args[1] if args[1:] else kwargs.get("other"), Tensor) else None
+
         self.over_dims = reduction(
-            f"a{name}",
+            f"a{name}(Tensor self, {DIMS}) -> Tensor",
             value,
-            getattr(torch, f"a{name}"),
+            aten=[f"a{name}"],
+            autocast=None,
+            gate=Gate(REDUCTION),
+            reference=getattr(torch, f"a{name}"),
             result_type=_same_type,
             grad=_amax_grad,
             tangent=_amax_tangent,
         )
         self.index = reduction(
-            f"arg{name}",
+            f"arg{name}(Tensor self, int? dim=None, bool keepdim=False) -> Tensor",
             first(with_value=False),
-            _aten_index(getattr(torch, f"arg{name}")),
-            params=(Param("dim", "int?", None, keyword_only=False), KEEPDIM),
+            aten=[f"arg{name}"],
+            autocast=None,
+            gate=Gate(REDUCTION, WITH_TIES, gives_positions=True),
+            reference=_aten_index(getattr(torch, f"arg{name}")),
             result_type=_index_type,
         )
         self._whole = reduction(
-            name,
+            f"{name}(Tensor self) -> Tensor",
             value,
-            lambda self, out=None: written(getattr(torch, name)(self), out),
-            params=(),
+            aten=[name],
+            autocast=None,
+            gate=Gate(REDUCTION, WITH_TIES, stands_for=of_two),
+            differences="With two tensors they run `maximum` and `minimum`.",
+            reference=lambda self, out=None: written(getattr(torch, name)(self), out),
             result_type=_same_type,
             accepts_out=torch.can_cast,
             batched_as=lambda x, dim: self.over_dims(x, dim=dim),
@@ -155,13 +167,13 @@ class _Extremum:
             tangent=_max_tangent,
         )
         self._along = reduction(
-            name,
+            f"{name}.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
             first(with_value=True),
-            getattr(torch, name),
-            overloads={"dim": ()},
-            out_variant=f"dim_{name}",
-            params=(Param("dim", "int", keyword_only=False), KEEPDIM),
-            outputs=("values", "indices"),
+            aten=[name],
+            autocast=None,
+            gate=Gate(REDUCTION, WITH_TIES),
+            reference=getattr(torch, name),
+            out_overload=f"dim_{name}",
             result_type=_same_type,
             grad=_chosen_grad,
             tangent=_chosen_tangent,

@@ -10,15 +10,25 @@ from triton_ops import dtypes
 from triton_ops._compat.language import jit
 from triton_ops.kernels.math import exponents, intrinsics
 from triton_ops.kernels.reduce import reducers
+from triton_ops.library import Gate
+from triton_ops.library.gate import FACTORS, NOISY_REDUCTION
 from triton_ops.library.writes import written
 from triton_ops.ops.pointwise.arithmetic import mul
-from triton_ops.ops.pointwise.base.declare import entry
+from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP, entry
 from triton_ops.ops.pointwise.base.promotion import Types
 from triton_ops.ops.pointwise.copy import to
-from triton_ops.ops.reduce.base import Dims, as_rows, reduced_dims, reduction, with_dims_kept
-from triton_ops.ops.reduce.sum import IN_FLOAT32, PARAMS, sum_shares, widened
+from triton_ops.ops.reduce.base import (
+    DIMS,
+    DIMS_AND_DTYPE,
+    Dims,
+    as_rows,
+    reduced_dims,
+    reduction,
+    with_dims_kept,
+)
+from triton_ops.ops.reduce.sum import IN_FLOAT32, sum_shares, widened
 from triton_ops.ops.scan import formulas
-from triton_ops.ops.scan.cumsum import cumprod, cumprod_jvp
+from triton_ops.ops.scan.cumprod import cumprod, cumprod_jvp
 from triton_ops.ops.scan.derivatives import is_last_derivative, with_derivatives_of
 from triton_ops.ops.scan.linear_recurrence import mul_absorbing, times_absorbing
 
@@ -68,11 +78,13 @@ def _aten_nonzero_product(self: Tensor, dim: Dims = None, keepdim: bool = False)
 
 
 _nonzero_product = reduction(
-    "_nonzero_product",
+    f"_nonzero_product(Tensor self, {DIMS}) -> (Tensor product, Tensor zeros)",
     lambda self, *_, **__: reducers.nonzero_product(self.dtype),
-    _aten_nonzero_product,
+    aten=(),
+    autocast=None,
+    gate=Gate(NOISY_REDUCTION, replayable=False),
+    reference=_aten_nonzero_product,
     result_type=lambda *_, **__: torch.float64,
-    outputs=("product", "zeros"),
     has_out=False,
     decompose_when_compiled=False,
 )
@@ -94,11 +106,11 @@ def _factor_types(self: Tensor, product: Tensor, zeros: Tensor, weight: Tensor) 
 
 
 @entry(
+    "_without_factor(Tensor self, Tensor product, Tensor zeros, Tensor weight) -> Tensor",
     reference=_aten_without_factor,
-    name="_without_factor",
-    operands=("self", "product", "zeros", "weight"),
     types=_factor_types,
     decompose_when_compiled=False,
+    gate=FED_BY_AN_OP,
 )
 @jit
 def _without_factor(x: tl.tensor, product: tl.tensor, tally: tl.tensor, weight: tl.tensor) -> tl.tensor:
@@ -144,16 +156,18 @@ def _prod_tangent(t: Tensor, self: Tensor, dim: Dims, keepdim: bool) -> Tensor:
 
 
 _prod = reduction(
-    "prod",
+    f"prod(Tensor self, {DIMS_AND_DTYPE}) -> Tensor",
     lambda self, result, **_: reducers.product(self.dtype, result),
-    _aten_prod,
+    aten=["prod"],
+    gate=Gate(NOISY_REDUCTION, FACTORS),
+    differences="Takes several dims.",
+    reference=_aten_prod,
     formula=formulas.accumulating(_prod_formula, _aten_prod),
     decompose_when_compiled=False,
     result_type=widened,
     grad=_prod_grad,
     tangent=_prod_tangent,
     autocast=IN_FLOAT32,
-    params=PARAMS,
     dtypes_from_out=dtypes.SUPPORTED,
 )
 

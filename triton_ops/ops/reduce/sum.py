@@ -10,15 +10,16 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops._compat.dispatcher import REDUCTION_DTYPE_ERROR
 from triton_ops.kernels.reduce import reducers
+from triton_ops.library import Aten, Gate
 from triton_ops.library.autocast import in_float32
 from triton_ops.library.dtensor.rule import ShardGroup
+from triton_ops.library.gate import REDUCTION
 from triton_ops.ops.pointwise.copy import to
 from triton_ops.ops.pointwise.division import div
-from triton_ops.ops.reduce.base import DIMS, DTYPE, KEEPDIM, Dims, reduced_count, reduction, with_dims_kept
+from triton_ops.ops.reduce.base import DIMS_AND_DTYPE, Dims, reduced_count, reduction, with_dims_kept
 
 __all__ = ["mean", "sum"]
 
-PARAMS = (DIMS, KEEPDIM, DTYPE)
 IN_FLOAT32 = in_float32(dtype_position=3)
 
 
@@ -80,16 +81,17 @@ def _over_shards(
 
 
 _sum = reduction(
-    "sum",
+    f"sum(Tensor self, {DIMS_AND_DTYPE}) -> Tensor",
     lambda self, result, **_: reducers.total(self.dtype, result),
-    _over_dims(torch.sum),
+    aten=[Aten("sum", wrappers=("default",))],
+    gate=Gate(REDUCTION, exact_on_whole_numbers=True),
+    reference=_over_dims(torch.sum),
     formula=_without_overflow(torch.sum),
     result_type=widened,
     grad=_spread,
     tangent=sum_shares,
     exchange=functools.partial(_over_shards, False),
     autocast=IN_FLOAT32,
-    params=PARAMS,
     dtypes_from_out=dtypes.SUPPORTED,
 )
 
@@ -106,15 +108,18 @@ def _mean_grad(g: Tensor, shape: torch.Size, input_dtype: torch.dtype, dim: Dims
 
 
 _mean = reduction(
-    "mean",
+    f"mean(Tensor self, {DIMS_AND_DTYPE}) -> Tensor",
     lambda self, result, dim, **_: reducers.mean(self.dtype, result, reduced_count(self.shape, dim)),
-    _over_dims(torch.mean),
+    aten=[Aten("mean", wrappers=("default",))],
+    gate=Gate(REDUCTION, exact_on_whole_numbers=True),
+    autocast=None,
+    differences="Refuses an integer `out`.",
+    reference=_over_dims(torch.mean),
     formula=_without_overflow(torch.mean),
     result_type=mean_type,
     grad=_mean_grad,
     exchange=functools.partial(_over_shards, True),
     tangent=lambda t, dim, keepdim: mean(t, dim, keepdim),
-    params=PARAMS,
     dtypes_from_out=dtypes.FLOATS,
 )
 

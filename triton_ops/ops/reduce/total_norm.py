@@ -12,12 +12,13 @@ from triton_ops import dtypes, iterator
 from triton_ops._compat import language
 from triton_ops._compat.dispatcher import REDUCTION_DTYPE_ERROR
 from triton_ops.kernels.reduce import multi_tensor, vector_norm as norm_reducers
-from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library import Gate, Op, Output, Outs, Values, register
 from triton_ops.library.autocast import smallest_in_float32
 from triton_ops.library.checks import one_device
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.dtensor.rule import ShardGroup, ShardingRule
 from triton_ops.library.function import as_list
+from triton_ops.library.gate import AWAY_FROM_ZERO, NOISY_REDUCTION
 from triton_ops.library.op import Plan, spec_of
 from triton_ops.ops.pointwise.copy import to
 from triton_ops.ops.reduce import sum as sums
@@ -76,6 +77,9 @@ class _TotalNorm(Op):
             raise RuntimeError(f"cannot compute the {p} norm of no elements")
         return (Output(iterator.SCALAR, _common_type(tensors), one_device({x.device for x in tensors})),)
 
+    def decompose(self, values: Values) -> Tensor:
+        return _composed(values[:-1], values[-1])
+
     def sharding_rule(self, values: Values) -> ShardingRule:
         return ShardingRule(exchange=_over_shards)
 
@@ -125,16 +129,16 @@ class _Gradients(Derivatives):
 
 _total_norm = register(
     _TotalNorm(
-        name="total_norm",
-        operands=("tensors",),
-        takes_list=True,
-        params=(Param("p", "float", 2.0, keyword_only=False),),
-        reference=lambda *tensors, p: _composed(tensors, p, torch.linalg.vector_norm),
-        formula=lambda *tensors, p: _composed(tensors, p, norm_in_aten),
+        schema="total_norm(Tensor[] tensors, float p=2.) -> Tensor",
+        aten=(),
+        gate=Gate(NOISY_REDUCTION, AWAY_FROM_ZERO),
+        differences="Differentiable. With `p=0` it counts elements, not tensors.",
+        reference=functools.partial(_composed, norm=torch.linalg.vector_norm),
+        formula=functools.partial(_composed, norm=norm_in_aten),
         derivatives=_Gradients(),
         autocast=smallest_in_float32,
         autocast_as="linalg_vector_norm",
-        composed=lambda *values: _composed(values[:-1], values[-1]),
+        composite=True,
     )
 )
 

@@ -10,10 +10,11 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops._compat.dispatcher import REDUCTION_DTYPE_ERROR
 from triton_ops.kernels.reduce import vector_norm as norm_reducers
-from triton_ops.library import Param
+from triton_ops.library import Gate
 from triton_ops.library.autocast import in_float32
 from triton_ops.library.dtensor.rule import ShardGroup
 from triton_ops.library.function import as_number
+from triton_ops.library.gate import AWAY_FROM_ZERO, NOISY_REDUCTION
 from triton_ops.ops import exponents
 from triton_ops.ops.pointwise.arithmetic import mul
 from triton_ops.ops.pointwise.base import formulas
@@ -22,9 +23,8 @@ from triton_ops.ops.pointwise.gradient.fused import fused
 from triton_ops.ops.pointwise.gradient.trace import where
 from triton_ops.ops.reduce import sum as sums
 from triton_ops.ops.reduce.base import (
-    DIMS,
-    DTYPE,
-    KEEPDIM,
+    DIMS_AND_DTYPE,
+    STATS,
     WITH_STATS,
     Dims,
     empty_dims,
@@ -225,13 +225,11 @@ def norm_in_aten(
     return torch.linalg.vector_norm(self, ord, dim, keepdim, dtype=dtype)
 
 
-_PARAMS = (Param("ord", "float", 2.0, keyword_only=False), DIMS, KEEPDIM, DTYPE)
-
 _with_stats = reduction(
-    "_vector_norm",
+    f"_vector_norm(Tensor self, float ord=2., {DIMS_AND_DTYPE}) -> {STATS}",
     lambda self, result, ord, **_: norm_reducers.norm_and_stats(result, ord),
-    _aten_with_stats,
-    params=_PARAMS,
+    public_name="vector_norm",
+    formula=_aten_with_stats,
     result_type=_norm_type,
     grad=_grad_from_stats,
     tangent=_tangent,
@@ -248,12 +246,13 @@ def _recorded(self: Tensor, ord: float, dim: Dims, keepdim: bool, dtype: torch.d
 
 
 _vector_norm = reduction(
-    "vector_norm",
+    f"vector_norm(Tensor self, float ord=2., {DIMS_AND_DTYPE}) -> Tensor",
     lambda self, result, ord, **_: norm_reducers.norm(result, ord),
-    torch.linalg.vector_norm,
+    aten=["linalg_vector_norm"],
+    gate=Gate(NOISY_REDUCTION, AWAY_FROM_ZERO),
+    reference=torch.linalg.vector_norm,
     formula=norm_in_aten,
     recorded_as=_recorded,
-    params=_PARAMS,
     result_type=_norm_type,
     grad=_grad,
     tangent=_tangent,

@@ -10,10 +10,9 @@ from triton_ops import dtypes
 from triton_ops._compat.language import jit
 from triton_ops.kernels.common import conversion
 from triton_ops.kernels.math import exponents, in_range, intrinsics, ratio_power
-from triton_ops.library import Param
 from triton_ops.ops.pointwise.arithmetic import mul
 from triton_ops.ops.pointwise.base import formulas
-from triton_ops.ops.pointwise.base.declare import diagonal, entry
+from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP, STEP, diagonal, entry
 from triton_ops.ops.pointwise.base.promotion import Types, floats_only
 from triton_ops.ops.pointwise.division import div
 from triton_ops.ops.pointwise.rounding import sign_of
@@ -28,11 +27,11 @@ def _signed(g: Tensor, self: Tensor) -> Tensor:
 
 
 @entry(
+    "_times_sign(Tensor self, Tensor weight) -> Tensor",
     reference=lambda self, weight: self.sign() * weight,
-    name="_times_sign",
-    operands=("self", "weight"),
     types=floats_only,
     derivatives=diagonal(lambda g: torch.zeros_like(g), _signed),
+    gate=STEP,
 )
 @jit
 def times_sign(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
@@ -134,11 +133,9 @@ def _derivative(
 
 
 _norm_slope = entry(
+    "_norm_slope(Tensor self, Tensor norm, Tensor weight, *, Scalar power, bool odd, bool linear) -> Tensor",
     reference=_in_aten,
-    in_aten=_in_range,
-    name="_norm_slope",
-    operands=("self", "norm", "weight"),
-    params=(Param("power", "Scalar"), Param("odd", "bool"), Param("linear", "bool")),
+    formula=_in_range,
     types=_types,
     decompose_when_compiled=False,  # its formula is slow
     derivatives=diagonal(
@@ -146,6 +143,7 @@ _norm_slope = entry(
         lambda g, out, norm, power: _over_norm(mul(mul(g, out), -power), norm),
         lambda g, self, norm, power, odd: weighted_power(self, norm, g, power, odd),
     ),
+    gate=FED_BY_AN_OP,
 )(_derivative)
 
 
@@ -171,12 +169,12 @@ def _gradient_in_aten(
 
 
 @entry(
+    "_norm_gradient(Tensor self, Tensor scale, Tensor factor, Tensor weight, *, Scalar power, "
+    "bool linear) -> Tensor",
     reference=_gradient_in_aten,
-    name="_norm_gradient",
-    operands=("self", "scale", "factor", "weight"),
-    params=(Param("power", "Scalar"), Param("linear", "bool")),
     types=_gradient_types,
     decompose_when_compiled=False,
+    gate=FED_BY_AN_OP,
 )
 @jit
 def _norm_gradient(

@@ -12,18 +12,28 @@ from triton_ops import iterator
 from triton_ops.iterator import Layout
 from triton_ops.kernels.scan import plan as scan_plan
 from triton_ops.kernels.scan.monoids import Monoid
-from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library import Gate, Op, Output, Outs, Values, register
 from triton_ops.library.checks import check_dtype, one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import OpFunction
+from triton_ops.library.gate import CONTRACTING, NOISY_SCAN
 from triton_ops.library.op import Plan, common_shape, contiguous_layout, is_aligned, layout_of
 from triton_ops.library.vmap import batch_first
 from triton_ops.ops.pointwise.base.promotion import floats_only
 from triton_ops.runtime.launch import OperandSpec, pass_tensor, sm_count
 
-DIM = Param("dim", "int?", None, keyword_only=False)
-OPTIONS = (Param("reverse", "bool", False), Param("exclusive", "bool", False))
+OPTIONS = "bool reverse=False, bool exclusive=False"
+
+SCAN_STEP: dict[str, Any] = {"aten": (), "autocast": None, "gate": Gate(NOISY_SCAN)}
+"""The fields of a private scan, of which derivatives are made."""
+RECURRENCE_GATE = Gate(NOISY_SCAN, {"a": CONTRACTING}, non_finite=())
+"""The grouping of the steps decides where an infinity meets a 0."""
+
+
+def flattened(x: Tensor, dim: int | None) -> Tensor:
+    """An operand in the shape of the result."""
+    return x.flatten() if dim is None else x
 
 
 def float_result(*operands: Tensor) -> torch.dtype:
@@ -34,19 +44,22 @@ def float_result(*operands: Tensor) -> torch.dtype:
 class ScanOp(Op):
     """Its params are `dim`, and any of `dtype`, `reverse` and `exclusive`.
 
-    Without `output_types`, a second output holds indices.
+    A param such as `out_dtype` names the type to which that output is rounded. Without such params, a second
+    output holds indices.
     """
 
     monoid: Callable[[torch.dtype], Monoid]
     result_type: Callable[..., torch.dtype]
     """From the operands, and from `dtype` if that is a param. It also raises the op's own errors."""
-    output_types: tuple[str, ...] = ()
-    """For each output, a param that may name another dtype, to which the result is rounded."""
     reverse: bool = False
     exclusive: bool = False
     """Where these are no params."""
     exchange: Callable[..., Tensor] | None = None
     """As in `ShardingRule`."""
+
+    @property
+    def output_types(self) -> list[str]:
+        return [param.name for param in self.params if param.name.endswith("_dtype")]
 
     def values_for(self, values: Values, outs: Outs) -> Values:
         operands, params = self.split(values)
@@ -130,22 +143,12 @@ def _scanned_dims(dim: int | None, rank: int) -> iterator.Ints:
 
 
 def scan(
-    name: str,
+    schema: str,
     monoid: Callable[[torch.dtype], Monoid],
-    reference: Callable[..., Any],
     *,
     grads: Sequence[Callable[..., Tensor] | None],
     tangents: Sequence[Callable[..., Tensor] | None],
-    operands: tuple[str, ...] = ("self",),
     **fields: Any,
 ) -> OpFunction:
     """Register a scan. `fields` are those of `ScanOp`."""
-    op = ScanOp(
-        name=name,
-        monoid=monoid,
-        reference=reference,
-        operands=operands,
-        derivatives=PerOperand(grads, tangents),
-        **fields,
-    )
-    return register(op)
+    return register(ScanOp(schema=schema, monoid=monoid, derivatives=PerOperand(grads, tangents), **fields))

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from triton_ops.kernels.scan import cumsum as cumsum_monoids, monoids
+from triton_ops.library import Gate
 from triton_ops.library.function import OpFunction
+from triton_ops.library.gate import NOISY_SCAN, SCAN, WITH_TIES
 from triton_ops.ops.scan import formulas, reference as references
-from triton_ops.ops.scan.base import DIM, scan
-from triton_ops.ops.scan.cumsum import flattened
+from triton_ops.ops.scan.base import SCAN_STEP, flattened, scan
 
 __all__ = ["cummax", "cummin"]
 
@@ -28,12 +29,11 @@ def _collect(x: Tensor, indices: Tensor, dim: int | None) -> Tensor:
 def _runs(name: str, *, collect: bool) -> OpFunction:
     itself, transposed = (_collect, _spread) if collect else (_spread, _collect)
     return scan(
-        name,
+        f"{name}(Tensor x, Tensor indices, int? dim=None) -> Tensor",
         cumsum_monoids.run_totals if collect else monoids.run_starts,
-        references.collect_runs if collect else references.spread_runs,
+        **SCAN_STEP | {"gate": Gate(NOISY_SCAN, replayable=False)},
+        reference=references.collect_runs if collect else references.spread_runs,
         formula=formulas.collect_runs if collect else None,
-        operands=("x", "indices"),
-        params=(DIM,),
         reverse=collect,
         result_type=lambda x, indices: x.dtype,
         grads=(transposed, None),
@@ -43,11 +43,13 @@ def _runs(name: str, *, collect: bool) -> OpFunction:
 
 def _extremum(name: str, *, largest: bool) -> OpFunction:
     return scan(
-        name,
+        f"{name}(Tensor self, int? dim=None) -> (Tensor values, Tensor indices)",
         partial(monoids.extremum, largest=largest),
-        references.extremum(getattr(torch, name)),
-        params=(DIM,),
-        outputs=("values", "indices"),
+        aten=[name],
+        autocast=None,
+        gate=Gate(SCAN, WITH_TIES),
+        differences="Has `dim=None`.",
+        reference=references.extremum(getattr(torch, name)),
         has_out=True,
         result_type=lambda self: self.dtype,
         grads=(lambda g, indices, shape, dim: _collect(g, indices, dim).view(shape),),

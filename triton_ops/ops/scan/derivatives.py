@@ -17,12 +17,14 @@ from triton_ops._compat.autograd import any_requires_grad, forward_ad_possible, 
 from triton_ops._compat.language import jit
 from triton_ops.kernels.scan import plan as scan_plan
 from triton_ops.kernels.scan.monoids import Monoid
-from triton_ops.library import Output, Param, Values, register
+from triton_ops.library import Output, Values, register
 from triton_ops.library.function import OpFunction
 from triton_ops.library.op import Plan, common_shape, contiguous_layout
-from triton_ops.ops.pointwise.base.declare import diagonal, entry
-from triton_ops.ops.scan.base import DIM, ScanOp, float_result
+from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP, diagonal, entry
+from triton_ops.ops.scan.base import OPTIONS, SCAN_STEP, ScanOp, float_result
 from triton_ops.runtime.launch import OperandSpec, Stages, pass_tensor, sm_count
+
+DERIVATIVE_PARAMS = f"int? dim=None, *, {OPTIONS}, ScalarType? out_dtype=None"
 
 
 def is_last_derivative(*operands: Tensor) -> bool:
@@ -33,11 +35,11 @@ def is_last_derivative(*operands: Tensor) -> bool:
 
 
 @entry(
+    "_with_derivatives_of(Tensor self, Tensor stand_in) -> Tensor",
     reference=lambda self, stand_in: torch.where(stand_in.new_ones((), dtype=torch.bool), self, stand_in),
-    name="_with_derivatives_of",
-    operands=("self", "stand_in"),
     derivatives=diagonal(None, lambda g: g),
     decompose_when_compiled=False,
+    gate=FED_BY_AN_OP,
 )
 @jit
 def with_derivatives_of(x: tl.tensor, stand_in: tl.tensor) -> tl.tensor:
@@ -102,18 +104,5 @@ class TwoPassOp(ScanOp):
         return Plan(stages, [(position, pass_tensor) for position in range(len(operands))])
 
 
-def two_passes(
-    name: str, formula: Callable[..., Any], options: Sequence[Param], outputs: Sequence[str], **fields: Any
-) -> OpFunction:
-    """Register a `TwoPassOp`. Each output has a param for its dtype."""
-    types = tuple(f"{output}_dtype" for output in outputs)
-    op = TwoPassOp(
-        name=name,
-        reference=formula,
-        params=(DIM, *options, *(Param(each, "ScalarType?", None) for each in types)),
-        outputs=tuple(outputs),
-        output_types=types,
-        result_type=float_result,
-        **fields,
-    )
-    return register(op)
+def two_passes(schema: str, formula: Callable[..., Any], **fields: Any) -> OpFunction:
+    return register(TwoPassOp(schema=schema, formula=formula, result_type=float_result, **SCAN_STEP | fields))

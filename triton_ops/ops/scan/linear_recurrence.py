@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -14,14 +15,14 @@ from triton_ops._compat.compiler import known_true
 from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.kernels.scan.linear_recurrence import Recurrence, recurrence
-from triton_ops.library import Param, register
+from triton_ops.library import register
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.function import OpFunction, as_number
 from triton_ops.ops.pointwise.arithmetic import add, mul
-from triton_ops.ops.pointwise.base.declare import diagonal, entry
+from triton_ops.ops.pointwise.base.declare import STEP, diagonal, entry
 from triton_ops.ops.pointwise.copy import to
 from triton_ops.ops.scan import formulas, reference as references
-from triton_ops.ops.scan.base import DIM, OPTIONS, ScanOp, float_result
+from triton_ops.ops.scan.base import OPTIONS, RECURRENCE_GATE, SCAN_STEP, ScanOp, float_result
 from triton_ops.ops.scan.derivatives import (
     differentiable,
     is_last_derivative,
@@ -39,10 +40,10 @@ def times_absorbing(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 mul_absorbing = entry(
+    "_mul_absorbing(Tensor self, Tensor other) -> Tensor",
     reference=references.times_absorbing,
-    name="_mul_absorbing",
-    operands=("self", "other"),
     derivatives=diagonal(lambda g, other: mul(g, other), lambda g, self: mul(g, self)),
+    gate=STEP,
 )(times_absorbing)
 
 
@@ -58,32 +59,34 @@ def adjoint(g: Tensor, a: Tensor, dim: int | None, reverse: bool, exclusive: boo
     return add(g, recur(a, mul_absorbing(a, g), dim, not reverse, True))
 
 
-def adjoint_op(name: str, *outputs: str) -> OpFunction:
+_RECURRENCE_STEP: dict[str, Any] = SCAN_STEP | {"gate": RECURRENCE_GATE}
+
+
+def adjoint_op(schema: str, *, both: bool) -> OpFunction:
     """`adjoint` of an inclusive scan, in one pass. `reverse` is the direction of that pass."""
-    types, both = tuple(f"{output}_dtype" for output in outputs), len(outputs) == 2
     op = ScanOp(
-        name=name,
+        schema=schema,
         monoid=partial(recurrence, options=Recurrence(adjoint=True, both=both)),
         reference=partial(references.adjoint, both=both),
         formula=None if both else formulas.scaled_adjoint,
-        operands=("a", "factor", "g"),
-        params=(DIM, OPTIONS[0], *(Param(each, "ScalarType?", None) for each in types)),
-        outputs=outputs,
-        output_types=types,
         exclusive=True,
         result_type=float_result,
+        **_RECURRENCE_STEP,
     )
     return register(op)
 
 
-_scaled_adjoint = adjoint_op("_scaled_adjoint_recurrence", "scaled")
+_scaled_adjoint = adjoint_op(
+    "_scaled_adjoint_recurrence(Tensor a, Tensor factor, Tensor g, int? dim=None, *, bool reverse=False, "
+    "ScalarType? scaled_dtype=None) -> Tensor",
+    both=False,
+)
 
 _gradients = two_passes(
-    "_recurrence_gradients",
+    "_recurrence_gradients(Tensor a, Tensor b, Tensor g, int? dim=None, *, bool reverse=False, "
+    "ScalarType? of_a_dtype=None, ScalarType? of_b_dtype=None) -> (Tensor of_a, Tensor of_b)",
     formulas.recurrence_gradients,
-    OPTIONS[:1],
-    ("of_a", "of_b"),
-    operands=("a", "b", "g"),
+    gate=RECURRENCE_GATE,
     primals=2,
     first_monoid=partial(recurrence, options=Recurrence(stored=True)),
     monoid=partial(recurrence, options=Recurrence(adjoint=True, both=True)),
@@ -92,11 +95,10 @@ _gradients = two_passes(
 )
 
 _tangent = two_passes(
-    "_recurrence_tangent",
+    "_recurrence_tangent(Tensor a, Tensor b, Tensor of_a, Tensor of_b, int? dim=None, *, bool reverse=False, "
+    "ScalarType? out_dtype=None) -> Tensor",
     formulas.recurrence_tangent,
-    OPTIONS[:1],
-    ("out",),
-    operands=("a", "b", "of_a", "of_b"),
+    gate=RECURRENCE_GATE,
     primals=2,
     first_monoid=partial(recurrence, options=Recurrence(stored=True)),
     monoid=partial(recurrence, options=Recurrence(tangent=True), quick=False),
@@ -116,7 +118,7 @@ class _Derivatives(Derivatives):
     options: tuple[str, ...]
 
     def needs(self, operand: int, forward: bool) -> Sequence[str]:
-        return "a", *["b"] * (operand == 0), "shapes", "dim", *self.options
+        return *(("a", "b") if operand == 0 else ("a",)), "shapes", "dim", *self.options
 
     def _settings(self, saved: Saved) -> tuple[int | None, bool, bool]:
         return saved["dim"], saved.get("reverse", False), saved.get("exclusive", False)
@@ -167,12 +169,11 @@ class _Derivatives(Derivatives):
 
 _recurrence = register(
     ScanOp(
-        name="_recurrence",
+        schema=f"_recurrence(Tensor a, Tensor b, int? dim=None, *, {OPTIONS}) -> Tensor",
+        **_RECURRENCE_STEP,
         monoid=partial(recurrence, options=Recurrence()),
         formula=formulas.recurrence,
         reference=partial(references.recurrence, zero_absorbs=True),
-        operands=("a", "b"),
-        params=(DIM, *OPTIONS),
         result_type=float_result,
         derivatives=_Derivatives(("reverse", "exclusive")),
     )
@@ -180,12 +181,14 @@ _recurrence = register(
 
 _linear_recurrence = register(
     ScanOp(
-        name="linear_recurrence",
+        schema="linear_recurrence(Tensor a, Tensor b, int dim) -> Tensor",
+        aten=(),
+        autocast=None,
+        gate=RECURRENCE_GATE,
+        differences="Not in torch.",
         monoid=partial(recurrence, options=Recurrence(absorbs=False)),
         formula=formulas.linear_recurrence,
         reference=references.recurrence,
-        operands=("a", "b"),
-        params=(Param("dim", "int", keyword_only=False),),
         result_type=float_result,
         derivatives=_Derivatives(()),
     )

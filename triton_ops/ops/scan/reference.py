@@ -8,6 +8,7 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops.library.checks import check_dtype
+from triton_ops.library.writes import written
 
 
 def _with_options(
@@ -42,10 +43,9 @@ def cumulative(function: Callable[..., Tensor], identity: float) -> Callable[...
         result = _with_options(
             lambda x, d: function(x, d, **dtype), identity, [self], dim, reverse, exclusive
         )
-        if out is None:
-            return result
-        check_dtype("out", out, result.dtype)
-        return (out if out is self or out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+        if out is not None:
+            check_dtype("out", out, result.dtype)
+        return written(result, out)
 
     return reference
 

@@ -1,6 +1,7 @@
 """unfold and fold, each the other's gradient."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,10 @@ from triton_ops import dtypes
 from triton_ops._compat.compiler import known_true
 from triton_ops.kernels.window import unfold as unfold_kernels
 from triton_ops.kernels.window.unfold import Side
-from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library import Gate, Op, Output, Outs, Values, register
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
+from triton_ops.library.gate import EXACT, NOISY
 from triton_ops.library.op import Plan, contiguous_layout, spec_of
 from triton_ops.ops.indexing import formulas
 from triton_ops.runtime.launch import pass_tensor
@@ -23,12 +25,8 @@ __all__ = ["fold", "unfold"]
 
 Pair = int | Sequence[int]
 
-_GEOMETRY = (
-    Param("kernel_size", "int[2]", keyword_only=False),
-    Param("dilation", "int[2]", 1, keyword_only=False),
-    Param("padding", "int[2]", 0, keyword_only=False),
-    Param("stride", "int[2]", 1, keyword_only=False),
-)
+_GEOMETRY = ("kernel_size", "dilation", "padding", "stride")
+_PARAMS = "int[2] kernel_size, int[2] dilation=1, int[2] padding=0, int[2] stride=1"
 
 
 def _pair(name: str, value: Any) -> Sequence[int]:
@@ -40,10 +38,10 @@ def _pair(name: str, value: Any) -> Sequence[int]:
 
 
 def _sides(sizes: Sequence[int], params: dict[str, Any]) -> tuple[Side, Side]:
-    geometry = [_pair(param.name, params[param.name]) for param in _GEOMETRY]
-    for param, pair in zip(_GEOMETRY, geometry):
-        if min(pair) < (least := int(param.name != "padding")):
-            raise RuntimeError(f"{param.name} should be at least {least}, but got {list(pair)}")
+    geometry = [_pair(name, params[name]) for name in _GEOMETRY]
+    for name, pair in zip(_GEOMETRY, geometry):
+        if min(pair) < (least := int(name != "padding")):
+            raise RuntimeError(f"{name} should be at least {least}, but got {list(pair)}")
     height, width = (
         Side(
             size, taps, dilation, padding, step, (size + 2 * padding - dilation * (taps - 1) - 1) // step + 1
@@ -51,7 +49,7 @@ def _sides(sizes: Sequence[int], params: dict[str, Any]) -> tuple[Side, Side]:
         for size, taps, dilation, padding, step in zip(sizes, *geometry)
     )
     if any(known_true(side.windows < 1) or known_true(side.size < 1) for side in (height, width)):
-        described = ", ".join(f"{param.name}={list(pair)}" for param, pair in zip(_GEOMETRY, geometry))
+        described = ", ".join(f"{name}={list(pair)}" for name, pair in zip(_GEOMETRY, geometry))
         raise RuntimeError(f"no sliding block fits an image of size {list(sizes)} with {described}")
     return height, width
 
@@ -120,22 +118,50 @@ def _unfold_grad(
     return fold(g, shape[-2:], kernel_size, dilation, padding, stride)
 
 
+def _windows(image: Sequence[int], named: Mapping[str, Any]) -> list[int]:
+    """Along each side, or none if no window fits."""
+    geometry = {"dilation": 1, "padding": 0, "stride": 1} | dict(named)
+    try:
+        return [side.windows for side in _sides(_pair("output_size", image), geometry)]
+    except RuntimeError:
+        return [0, 0]
+
+
+def _keeps_windows(old: Sequence[int], new: Sequence[int]) -> bool:
+    """With only one, the stride would not matter."""
+    return all(after >= min(before, 2) for before, after in zip(old, new))
+
+
+def _shrunk_image(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any] | None:
+    return {} if _keeps_windows(*(_windows(each["self"][-2:], each) for each in (old, new))) else None
+
+
+def _shrunk_columns(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Their last two sizes follow from the other arguments."""
+    before, after = (_windows(each["output_size"], each) for each in (old, new))
+    taps = math.prod(_pair("kernel_size", old["kernel_size"]))
+    shape = (*new["self"][:-2], min(old["self"][-2] // taps, new["self"][-2]) * taps, math.prod(after))
+    return {"self": shape} if _keeps_windows(before, after) else None
+
+
 _unfold = register(
     _Windows(
-        name="unfold",
+        schema=f"unfold(Tensor self, {_PARAMS}) -> Tensor",
+        aten=["im2col"],
+        autocast=None,
+        gate=Gate(EXACT, reshape=_shrunk_image),
         folds=False,
-        operands=("self",),
-        params=_GEOMETRY,
         reference=torch.nn.functional.unfold,
         derivatives=PerOperand([_unfold_grad], [_unfolded]),
     )
 )
 _fold = register(
     _Windows(
-        name="fold",
+        schema=f"fold(Tensor self, SymInt[2] output_size, {_PARAMS}) -> Tensor",
+        aten=["col2im"],
+        autocast=None,
+        gate=Gate(NOISY, accumulates=True, sizes=("output_size",), reshape=_shrunk_columns),
         folds=True,
-        operands=("self",),
-        params=(Param("output_size", "SymInt[2]", keyword_only=False), *_GEOMETRY),
         reference=torch.nn.functional.fold,
         formula=formulas.fold,
         derivatives=PerOperand([_unfolded], [_folded]),

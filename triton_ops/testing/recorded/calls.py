@@ -12,7 +12,8 @@ from torch import Tensor
 
 from triton_ops import dtypes, iterator
 from triton_ops._compat.dispatcher import arguments_of, tree_leaves, tree_map_only
-from triton_ops.library.op import REQUIRED, is_strided
+from triton_ops.library.op import is_strided
+from triton_ops.library.schema import REQUIRED
 from triton_ops.testing.layouts import View
 
 VERSION = 1

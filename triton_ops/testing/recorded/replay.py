@@ -35,9 +35,9 @@ from triton_ops.testing.recorded.calls import (
     specs_in,
     typed_arguments,
 )
-from triton_ops.testing.recorded.inputs import SUMMED_EXACTLY, Inputs, Round
+from triton_ops.testing.recorded.inputs import Inputs, Round
 from triton_ops.testing.recorded.shrinking import Named
-from triton_ops.testing.subjects import Subject, bind_call, is_step_of_derivative, subject_of
+from triton_ops.testing.subjects import Subject, bind_call, subject_of
 
 NO_SUCH_OP = "no such op in triton_ops"
 _A_VIEW = "a view, which moves no data"
@@ -50,15 +50,6 @@ _ROUNDS: Sequence[tuple[Round, str]] = (
     ("plain", ""),
     ("special", "among special values, "),
     ("whole", "on whole numbers, "),
-)
-_FED_BY_THEIR_OP = (
-    "_unpack",
-    "_scatter",
-    "_collect_runs",
-    "_spread_runs",
-    "_norm_slope",
-    "_quotient_if_normal",
-    "_without_factor",
 )
 
 
@@ -175,7 +166,7 @@ class Replay:
         try:
             overload, values, outs = self._on_meta(self.named)
             op = overload.op
-            if op.name in _FED_BY_THEIR_OP or (isinstance(op, CustomOp) and not op.in_torch):
+            if not op.gate.replayable or (isinstance(op, CustomOp) and not op.in_torch):
                 return (
                     "it has no reference"
                     if isinstance(op, CustomOp)
@@ -194,7 +185,7 @@ class Replay:
 
     @property
     def not_timed(self) -> str | None:
-        if not self.not_covered and self._overload and is_step_of_derivative(self._overload.op):
+        if not self.not_covered and self._overload and not self._overload.op.public_name:
             return "a step of our derivatives, which eager has no op for"
         return self.not_covered
 
@@ -241,7 +232,7 @@ class Replay:
         named = self.at_full_size() if most is None and DEVICE == "cuda" else self.named
         limit, room = most or (INTERPRETED_ELEMENTS if DEVICE == "cpu" else 1 << 62), self._room()
         if (self._elements(named) or 0) > min(limit, room) or 3 * self._own_bytes(named) > _free_bytes():
-            named = shrinking.shrink(self._on_meta(named)[0].op.name, named, min(limit, room), self._elements)
+            named = shrinking.shrink(self._on_meta(named)[0].op.gate, named, min(limit, room), self._elements)
             for out, output in zip(self._outs, self.outputs(named)):
                 if self.named[out].numel:  # an empty one is there to be resized
                     named[out] = shrinking.reshaped(self.named[out], output.layout.shape)
@@ -258,7 +249,9 @@ class Replay:
 
     def made(self, named: Named, seed: int, kind: Round) -> tuple[tuple[Any, ...], dict[str, Any]]:
         subject = self.subject(named)
-        inputs = Inputs(subject.name, subject.rule, named, self.outputs(named)[0].dtype, seed)
+        inputs = Inputs(
+            self._on_meta(named)[0].op.gate, subject.rule, named, self.outputs(named)[0].dtype, seed
+        )
         return self.arranged(inputs.make(kind), DEVICE)
 
     @property
@@ -275,8 +268,8 @@ class Replay:
         ours = functools.partial(overload.handle, *operands, **params)
         if self._mapping:
             return ours, functools.partial(self._mapping.aten, *args, **kwargs)
-        if overload.op.name == "topk":  # its fallback sorts
-            return ours, functools.partial(torch.topk, *values, out=outs or None)
+        if eager := overload.op.gate.eager:
+            return ours, functools.partial(eager, *values, out=outs or None)
         return ours, functools.partial(overload.call_aten, values, outs)
 
     def check(self, named: Named, seed: int, thorough: bool) -> bool:
@@ -284,7 +277,8 @@ class Replay:
         # By the call and not by its line, so that a file's order does not matter.
         seed = zlib.crc32(f"{seed} {self.call.op} {sorted(named.items())}".encode())
         subject, gradients = self.subject(named), False
-        rounds = [each for each in _ROUNDS if each[0] != "whole" or subject.name in SUMMED_EXACTLY]
+        is_exact = subject.op and subject.op.gate.exact_on_whole_numbers
+        rounds = [each for each in _ROUNDS if each[0] != "whole" or is_exact]
         for kind, about in rounds if thorough else rounds[:1]:
             judged = (
                 replace(subject, rule=subject.rule._replace(noisy=False, rounds=False))

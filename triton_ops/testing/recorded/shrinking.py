@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from triton_ops.iterator import Ints
+from triton_ops.library import Gate
 from triton_ops.testing.layouts import View
 from triton_ops.testing.recorded.calls import TensorSpec, map_specs, specs_in
 
@@ -18,7 +19,6 @@ Named = dict[str, Any]
 _ALIGNMENT = 16
 _SMALLEST = 4
 _MOST_TRIES = 1000
-_SIZE_ARGUMENTS = ("k", "output_size", "normalized_shape", "pad")
 
 
 def _about_half(size: int) -> int:
@@ -56,42 +56,25 @@ def reshaped(spec: TensorSpec, shape: Ints) -> TensorSpec:
     return replace(spec, view=with_shape(spec.view, shape)) if len(shape) == len(spec.view.shape) else spec
 
 
-def _listed(value: Any, length: int = 1) -> list[int]:
-    listed = value if isinstance(value, list) else [value]
-    return listed * length if len(listed) == 1 else listed
+def _listed(value: Any) -> list[int]:
+    return value if isinstance(value, list) else [value]
 
 
-def _windows(op: str, named: Named) -> list[int]:
-    """Of fold or unfold, along each axis."""
-    if op not in ("fold", "unfold"):
-        return []
-    image = named["output_size"] if op == "fold" else list(named["self"].view.shape[-2:])
-    given = {"dilation": 1, "padding": 0, "stride": 1, **named, "image": image}
-    axes = zip(
-        *(_listed(given[name], 2) for name in ("image", "kernel_size", "dilation", "padding", "stride"))
-    )
-    return [max(0, (n + 2 * pad - gap * (k - 1) - 1) // step + 1) for n, k, gap, pad, step in axes]
-
-
-def _fold_input(named: Named, smaller: Named, sizes: Mapping[int, int]) -> TensorSpec:
-    """Its last two sizes follow from the other arguments."""
-    taps, rows = math.prod(_listed(named["kernel_size"], 2)), named["self"].view.shape[-2]
-    columns = math.prod(_windows("fold", smaller))
-    return reshaped(
-        named["self"], (*smaller["self"].view.shape[:-2], min(rows // taps, sizes[rows]) * taps, columns)
-    )
-
-
-def _resized(op: str, named: Named, sizes: Mapping[int, int]) -> Named:
+def _resized(gate: Gate, named: Named, sizes: Mapping[int, int]) -> Named | None:
     def signed(size: int) -> int:
         return sizes[size] if size >= 0 else -sizes[-size]
 
     smaller = map_specs(lambda x: reshaped(x, tuple(sizes[size] for size in x.view.shape)), named)
-    for name in named.keys() & _SIZE_ARGUMENTS:
+    for name in named.keys() & gate.sizes:
         smaller[name] = (
             list(map(signed, named[name])) if isinstance(named[name], list) else signed(named[name])
         )
-    return smaller | {"self": _fold_input(named, smaller, sizes)} if op == "fold" else smaller
+    if not gate.reshape:
+        return smaller
+    shapes = gate.reshape(*(map_specs(lambda x: x.view.shape, each) for each in (named, smaller)))
+    if shapes is None:
+        return None
+    return smaller | {name: reshaped(named[name], tuple(shape)) for name, shape in shapes.items()}
 
 
 def _steps(sizes: Mapping[int, int]) -> Iterator[dict[int, int]]:
@@ -107,17 +90,16 @@ def _steps(sizes: Mapping[int, int]) -> Iterator[dict[int, int]]:
             yield from (ordered, alone)
 
 
-def shrink(op: str, named: Named, most: int, measure: Callable[[Named], int | None]) -> Named:
+def shrink(gate: Gate, named: Named, most: int, measure: Callable[[Named], int | None]) -> Named:
     """Arguments whose `measure` is at `most` that, or as close as we get. It is None for invalid ones."""
     found = {size for spec in specs_in(named) for size in spec.view.shape}
-    found |= {abs(size) for name in named.keys() & _SIZE_ARGUMENTS for size in _listed(named[name])}
+    found |= {abs(size) for name in named.keys() & gate.sizes for size in _listed(named[name])}
     best, steps = dict(named), iter([{size: size for size in sorted(found, reverse=True)}])
     for _ in range(_MOST_TRIES):
         if (sizes := next(steps, None)) is None:
             break
-        candidate = _resized(op, named, sizes)
-        windows = zip(_windows(op, named), _windows(op, candidate))  # with one, the stride would not matter
-        if all(new >= min(old, 2) for old, new in windows) and (elements := measure(candidate)) is not None:
+        candidate = _resized(gate, named, sizes)
+        if candidate is not None and (elements := measure(candidate)) is not None:
             best, steps = candidate, _steps(sizes)
             if elements <= most:
                 break

@@ -70,3 +70,9 @@ def divisor_check(name: str, dtype: torch.dtype, quotients: int) -> Callable[[An
             require(usable | (quotients == 0), message)
 
     return check
+
+
+def of_another_type(self: Tensor, *others: Any) -> str | None:
+    """For routing an op whose last operand is a fill value."""
+    is_other = isinstance(others[-1], Tensor) and others[-1].dtype != self.dtype
+    return "a value of another type, which may overflow" if is_other else None

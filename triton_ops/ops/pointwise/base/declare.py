@@ -12,20 +12,23 @@ from torch import Tensor
 
 from triton_ops._compat.compiler import known_true
 from triton_ops.dtypes import Operand
-from triton_ops.library import Values, register
-from triton_ops.library.autocast import converted
+from triton_ops.library import Gate, register
 from triton_ops.library.derivatives import Formula, PerOperand, Saved, apply
 from triton_ops.library.function import OpFunction
+from triton_ops.library.gate import NOISY, ROUNDED_ONCE
+from triton_ops.library.schema import parse
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 from triton_ops.ops.pointwise.base.promotion import Rule, to_floats
 from triton_ops.ops.pointwise.gradient.fused import fused
 
 Overloads = Mapping[str, tuple[str, ...]]
 
-TENSORS: Overloads = {"default": ()}
-NUMBER_SECOND: Overloads = {"Tensor": (), "Scalar": ("other",)}
+NUMBER_SECOND: Overloads = {"Scalar": ("other",)}
 EITHER_NUMBER: Overloads = {**NUMBER_SECOND, "ScalarSelf": ("self",)}
 ANY_NUMBERS: Overloads = {**EITHER_NUMBER, "Scalars": ("self", "other")}
+
+STEP, FED_BY_AN_OP = Gate(NOISY), Gate(NOISY, replayable=False)
+"""For the private ops of which derivatives are made."""
 
 
 def diagonal(*grads: Formula | None) -> PerOperand:
@@ -33,7 +36,7 @@ def diagonal(*grads: Formula | None) -> PerOperand:
     return PerOperand(grads, grads)
 
 
-class _Slopes(PerOperand):
+class _Partials(PerOperand):
     def needs(self, operand: int, forward: bool) -> Sequence[str]:
         return *super().needs(operand, forward), "shapes"
 
@@ -47,14 +50,9 @@ class _Slopes(PerOperand):
 
 
 def partials(*formulas: Callable[..., Any] | None) -> PerOperand:
-    """From formulas, as `formulas.py` describes them. Each runs as one kernel."""
+    """From formulas, as `gradient/trace.py` describes them. Each runs as one kernel."""
     grads = [formula and fused(formula) for formula in formulas]
-    return _Slopes(grads, grads) if grads[1:] else diagonal(*grads)
-
-
-def in_float32(values: Values, device: str) -> Values:
-    """What autocast does to the ops whose results may leave a half's range."""
-    return converted(values, device, torch.float32)
+    return _Partials(grads, grads) if grads[1:] else diagonal(*grads)
 
 
 def always(*_: Any, **__: Any) -> bool:
@@ -63,25 +61,19 @@ def always(*_: Any, **__: Any) -> bool:
 
 
 def entry(
-    name: str = "",
-    operands: tuple[str, ...] = ("self",),
-    family: type[PointwiseOp] = PointwiseOp,
-    **fields: Any,
+    schema: str, *, gate: Gate, family: type[PointwiseOp] = PointwiseOp, **fields: Any
 ) -> Callable[[Any], OpFunction]:
     """Register the decorated scalar function as an op. `fields` are those of `PointwiseOp`.
 
-    Without a `reference`, the op has the one of its name in torch, with `out=` and any in-place form.
+    Without a `reference`, it is torch's op of that name: with `out=`, any in-place form, and routing.
     """
-
-    def decorate(function: Any) -> OpFunction:
-        own = name or function.__name__.lstrip("_")
-        inherited: dict[str, Any] = {}
-        if "reference" not in fields:
-            inherited = {"reference": getattr(torch, own), "in_place": getattr(Tensor, own + "_", None)}
-            inherited["has_out"] = True
-        return register(family(name=own, operands=operands, function=function, **inherited | fields))
-
-    return decorate
+    name, inherited = parse(schema).name, dict[str, Any](aten=(), autocast=None)
+    if "reference" not in fields:
+        inherited |= {"reference": getattr(torch, name), "in_place": getattr(Tensor, name + "_", None)}
+        inherited |= {"has_out": True, "aten": [name]}
+    return lambda function: register(
+        family(schema=schema, gate=gate, function=function, **inherited | fields)
+    )
 
 
 class Unary(Protocol):
@@ -125,13 +117,14 @@ def _pair(name: str, new: Any, in_place: Any) -> tuple[Any, Any]:
 def unary(
     name: str, function: Any, types: Rule, derivative: Callable[..., Any] | None = None, **fields: Any
 ) -> tuple[Unary, UnaryInPlace]:
-    """Register an op of one tensor, and give its public functions."""
+    """Register an op of one tensor, and give its public functions. By default it has the strictest gate."""
     fields = {
+        "gate": Gate(ROUNDED_ONCE),
         "casts_to_out": types is to_floats,
         "derivatives": derivative and partials(derivative),
         **fields,
     }
-    op = entry(name, types=types, **fields)(function)
+    op = entry(f"{name}(Tensor self) -> Tensor", types=types, **fields)(function)
 
     def new(input: Tensor, *, out: Tensor | None = None) -> Tensor:
         return op(input, out=out)
@@ -147,12 +140,16 @@ def binary(
     function: Any,
     types: Rule,
     formulas: Sequence[Callable[..., Any]] = (),
-    overloads: Overloads = TENSORS,
+    numbers: Overloads | None = None,
     **fields: Any,
 ) -> tuple[Binary, BinaryInPlace]:
-    """Register an op of `self` and `other`, and give its public functions."""
-    fields = {"casts_to_out": True, "derivatives": partials(*formulas) if formulas else None, **fields}
-    op = entry(name, ("self", "other"), types=types, overloads=overloads, **fields)(function)
+    """As `unary`, for an op of `self` and `other`."""
+    defaults: dict[str, Any] = {"gate": Gate(ROUNDED_ONCE), "casts_to_out": True}
+    schema = f"{name}{'.Tensor' if numbers else ''}(Tensor self, Tensor other) -> Tensor"
+    derivatives = partials(*formulas) if formulas else None
+    op = entry(schema, types=types, numbers=numbers or {}, derivatives=derivatives, **defaults | fields)(
+        function
+    )
 
     def new(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
         return op(input, other, out=out)

@@ -63,8 +63,6 @@ class PointwiseOp(Op):
     """An operand that must be a number or 0-dim."""
     divides: bool = False
     """Whether the second operand is a divisor, which for an integer result must not be 0."""
-    in_aten: Callable[..., Tensor] | None = None
-    """What `formula` computes, between converting the operands and rounding the result."""
     is_plain: Callable[..., bool] | None = None
     """From the op's arguments: whether `reference` will do after all."""
     opaque: Callable[..., bool] | None = None
@@ -73,7 +71,9 @@ class PointwiseOp(Op):
     follows_strides: bool = True
 
     def __post_init__(self) -> None:
-        self.formula = self._rounding_once
+        """The declared formula only computes, between the conversion of the operands and the rounding."""
+        super().__post_init__()
+        self._computes, self.formula = self.formula, self._rounding_once
 
     def _rounding_once(self, *operands: Any, **given: Any) -> Tensor:
         types = self.types(*operands, **dict.fromkeys(param.name for param in self.params) | given)
@@ -83,9 +83,9 @@ class PointwiseOp(Op):
                 x = as_tensor(x, dtype, common_device(operands, ())).to(types.rounded_to)
             return x.to(dtype) if isinstance(x, Tensor) else x
 
-        return (self.in_aten or self.reference)(*map(converted, operands, types.inputs), **given).to(
-            types.result
-        )
+        compute = self._computes or self.reference
+        assert compute
+        return compute(*map(converted, operands, types.inputs), **given).to(types.result)
 
     def _float_types(self, values: Values) -> Types | None:
         operands, params = self.split(values)
@@ -93,9 +93,9 @@ class PointwiseOp(Op):
         return types if types.result.is_floating_point else None
 
     def needs_formula(self, values: Values) -> bool:
-        """Without `in_aten`, only where aten would round an operand to a half that we take as it is."""
+        """Without a declared one, only where aten would round an operand to a half that we take as it is."""
         (operands, params), types = self.split(values), self._float_types(values)
-        if not types or (self.in_aten and not (self.is_plain and self.is_plain(*operands, **params))):
+        if not types or (self._computes and not (self.is_plain and self.is_plain(*operands, **params))):
             return bool(types)
         return types.result in dtypes.HALVES and any(
             isinstance(x, Tensor) and x.dtype not in (types.result, torch.bool) and dtype == torch.float32

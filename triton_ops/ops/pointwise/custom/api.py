@@ -10,7 +10,7 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops._compat import language
-from triton_ops.library import Param, register
+from triton_ops.library import register
 from triton_ops.library.derivatives import Derivatives, Tensors
 from triton_ops.library.function import OpFunction, as_number
 from triton_ops.ops.pointwise.base.declare import published
@@ -19,7 +19,6 @@ from triton_ops.ops.pointwise.custom.signature import Definition, fingerprint, m
 
 DEFAULT_NAMESPACE = "triton_ops_custom"
 _NAME = re.compile(r"(?:([A-Za-z]\w*)::)?([A-Za-z]\w*)", re.ASCII)
-_NUMBERS = Param("numbers", "int[]", [])
 _TAKEN_NAMESPACES = ("aten", "prim", "prims", "triton_ops")
 
 
@@ -50,14 +49,11 @@ def pointwise(
     def decorate(function: Any) -> Callable[..., Any]:
         definition = read(function)
         output_types, params = _output_types(definition, outputs), definition.as_params()
-        for each in (short, f"{short}_backward")[: 1 + language.is_jit(derivative)]:
+        for each in (short, f"{short}_backward") if language.is_jit(derivative) else (short,):
             if hasattr(getattr(torch.ops, namespace), each):
                 raise mistake(f"the op {namespace}::{each} exists already: choose another name", ValueError)
         op = CustomOp(
-            name=short,
-            operands=definition.inputs,
-            params=(*params, _NUMBERS),
-            outputs=_numbered("out", len(output_types)),
+            schema=_schema(short, definition.inputs, params, len(output_types)),
             output_types=output_types,
             has_out=True,
             function=function,
@@ -84,6 +80,12 @@ def _split(name: Any) -> tuple[str, str]:
 
 def _numbered(name: str, count: int) -> tuple[str, ...]:
     return (name,) if count == 1 else tuple(f"{name}{k}" for k in range(count))
+
+
+def _schema(name: str, operands: Sequence[str], params: Sequence[str], outputs: int, *more: str) -> str:
+    arguments = [*(f"Tensor {each}" for each in operands), "*", *params, "int[] numbers=[]", *more]
+    returns = "Tensor" if outputs == 1 else f"({', '.join(f'Tensor {x}' for x in _numbered('out', outputs))})"
+    return f"{name}({', '.join(arguments)}) -> {returns}"
 
 
 def _output_types(definition: Definition, outputs: Any) -> tuple[torch.dtype | None, ...]:
@@ -135,11 +137,9 @@ def _derivatives(namespace: str, name: str, primal: Definition, outputs: int, de
     if definition.returns not in (None, count):
         raise mistake(f"the derivative {definition.name} must return {count} value(s), one for each input")
 
+    operands = (*_numbered("grad_out", outputs), *primal.inputs)
     op = CustomOp(
-        name=f"{name}_backward",
-        operands=(*_numbered("grad_out", outputs), *primal.inputs),
-        params=(*primal.as_params(), _NUMBERS, Param("wanted", "bool[]")),
-        outputs=_numbered("out", count),
+        schema=_schema(f"{name}_backward", operands, primal.as_params(), count, "bool[] wanted"),
         output_types=(None,) * count,
         function=derivative,
         types=rule(to_floats=True, skipped=outputs),
@@ -156,7 +156,7 @@ def _derivatives(namespace: str, name: str, primal: Definition, outputs: int, de
         results = backward(*gradients, *inputs, **constants, wanted=list(wanted))
         return results if count > 1 else (results,)
 
-    return Given(in_one_kernel, (*primal.constants, _NUMBERS.name), outputs)
+    return Given(in_one_kernel, (*primal.constants, "numbers"), outputs)
 
 
 def _function(op: OpFunction, definition: Definition) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from triton_ops import dtypes, flags
 from triton_ops._compat import language
 from triton_ops._compat.autograd import transforms_active
 from triton_ops.kernels.pointwise.expression import Expression, triton_types
-from triton_ops.library import Output, Outs, Values
+from triton_ops.library import Aten, Gate, Output, Outs, Values
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors, total
 from triton_ops.library.op import NOTHING, ON_THE_CPU, Plan, common_shape, contiguous_layout, layout_of
 from triton_ops.library.overloads import as_result, as_tensors
 from triton_ops.library.writes import written
+from triton_ops.ops.pointwise.base.declare import STEP
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 from triton_ops.ops.pointwise.base.promotion import Rule, Types
 from triton_ops.runtime.launch import Runner, Stages
@@ -55,12 +56,16 @@ class CustomOp(PointwiseOp):
     """None for the promoted type."""
     in_torch: Callable[..., Any] | None = None
     """The user's reference."""
-    reference: Callable[..., Any] = field(init=False)
+    aten: Sequence[Aten | str] = ()
+    autocast: None = None
+    gate: Gate = STEP
     casts_to_out: bool = True
     decompose_when_compiled: bool = False
 
     def __post_init__(self) -> None:
         self.reference = self._by_reference
+        super().__post_init__()
+        self.formula = None
 
     def _by_reference(
         self, *inputs: Tensor, numbers: Sequence[int], out: Any = None, **constants: Any

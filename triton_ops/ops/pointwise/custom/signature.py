@@ -10,7 +10,6 @@ import textwrap
 from typing import Any, NamedTuple
 
 from triton_ops._compat import language
-from triton_ops.library import Param
 
 _RESERVED = re.compile(r"out\d*|grad_out\d*|wanted|numbers|operands|shapes?|input_dtype")
 _NOT_SCALAR = re.compile(
@@ -32,7 +31,7 @@ class Definition(NamedTuple):
     def name(self) -> str:
         return repr(self.function.fn.__name__)
 
-    def as_params(self) -> tuple[Param, ...]:
+    def as_params(self) -> tuple[str, ...]:
         """For the op itself, whose schema takes the names and the types of the defaults."""
         for name in (*self.inputs, *self.constants):
             if _RESERVED.fullmatch(name) or not name.isascii():
@@ -47,7 +46,7 @@ class Definition(NamedTuple):
                     "a finite float or a str"
                 )
         return tuple(
-            Param(name, _CONSTANT_TYPES[type(self.defaults[name])], self.defaults[name])
+            f"{_CONSTANT_TYPES[type(self.defaults[name])]} {name}={self.defaults[name]!r}"
             for name in self.constants
         )
 

@@ -15,10 +15,11 @@ from triton_ops import dtypes
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels.pointwise import plan as pointwise_plan
 from triton_ops.kernels.pointwise.expression import Expression
-from triton_ops.library import Op, Output, Outs, Param, Values, register
+from triton_ops.library import Gate, Op, Output, Outs, Values, register
 from triton_ops.library.checks import common_device
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import OpFunction
+from triton_ops.library.gate import AWAY_FROM_ZERO, NOISY
 from triton_ops.library.op import Plan, spec_of
 from triton_ops.library.register import REGISTERED
 from triton_ops.ops.pointwise.base.arguments import slot_for
@@ -67,13 +68,17 @@ def _op_by_op(tensors: Sequence[Tensor], numbers: Sequence[Any], text: str) -> T
     return convert(values[-1], result)
 
 
-class _Fused(Op):
+class FusedOp(Op):
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         tensors = values[:-2]
         if not tensors or dtypes.is_integral(result := dtypes.result_type(tensors)):
             raise RuntimeError("expected a floating point tensor")
         shape = broadcast(tensors)
         return (Output(Layout(shape, follow_operands(shape, *tensors)), result, common_device(tensors, ())),)
+
+    def decompose(self, values: Values) -> Tensor:
+        """Its steps are our ops already."""
+        return _op_by_op(values[:-2], *values[-2:])
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         return ShardingRule(broadcast(values[:-2]))
@@ -115,18 +120,15 @@ def _scalar_defaults(op: Op) -> list[Any]:
 
 _derivative = (
     register(
-        _Fused(
-            name="_derivative",
-            operands=("tensors",),
-            takes_list=True,
-            params=(
-                Param("numbers", "Scalar[]", keyword_only=False),
-                Param("steps", "str", keyword_only=False),
-            ),
-            reference=lambda *tensors, numbers, steps: _op_by_op(tensors, numbers, steps),
-            composed=lambda *values: _op_by_op(values[:-2], *values[-2:]),
+        FusedOp(
+            schema="_derivative(Tensor[] tensors, Scalar[] numbers, str steps) -> Tensor",
+            reference=lambda tensors, numbers, steps: _op_by_op(tensors, numbers, steps),
+            composite=True,
             decompose_when_compiled=True,
             follows_strides=True,
+            aten=(),
+            autocast=None,
+            gate=Gate(NOISY, AWAY_FROM_ZERO),
         )
     )
     .overloads[0]

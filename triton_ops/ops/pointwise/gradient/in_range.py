@@ -6,7 +6,7 @@ from typing import Any
 
 from triton_ops.kernels.math import in_range
 from triton_ops.ops.pointwise.base import formulas
-from triton_ops.ops.pointwise.base.declare import entry, partials
+from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP, STEP, entry, partials
 from triton_ops.ops.pointwise.base.promotion import floats_only
 from triton_ops.ops.pointwise.gradient.trace import Term, where
 
@@ -22,10 +22,9 @@ def quotient(a: Term, b: Any, c: Any, d: Any, e: Any = 1) -> Term:
 
 
 entry(
-    "_product",
-    ("a", "b", "c", "log_c"),
+    "_product(Tensor a, Tensor b, Tensor c, Tensor log_c) -> Tensor",
     reference=lambda a, b, c, log_c: a * b * c,
-    in_aten=formulas.product,
+    formula=formulas.product,
     types=floats_only,
     derivatives=partials(
         lambda g, b, c, log_c: product(g, b, c, log_c),
@@ -33,13 +32,13 @@ entry(
         lambda g, a, b: product(g, a, b),
         None,  # c has the same derivative
     ),
+    gate=FED_BY_AN_OP,
 )(in_range.product)
 
 entry(
-    "_quotient",
-    ("a", "b", "c", "d", "e"),
+    "_quotient(Tensor a, Tensor b, Tensor c, Tensor d, Tensor e) -> Tensor",
     reference=lambda a, b, c, d, e: a * b * c / d / e,
-    in_aten=formulas.quotient,
+    formula=formulas.quotient,
     types=floats_only,
     derivatives=partials(
         lambda g, b, c, d, e: quotient(g, b, c, d, e),
@@ -48,6 +47,7 @@ entry(
         lambda g, out, d: quotient(g, out, -1, d),
         lambda g, out, e: quotient(g, out, -1, e),
     ),
+    gate=STEP,
 )(in_range.quotient)
 
 

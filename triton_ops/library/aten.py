@@ -1,0 +1,36 @@
+"""How an op states which of aten's ops it can stand in for, under routing and in the gate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Named = dict[str, Any]
+Adapter = Callable[[Named], Named | str]
+"""From aten's arguments to ours, or to the reason why we have no such call."""
+
+MIXED_TYPES = "types that eager mixes in its own way"
+
+
+def unchanged(named: Named) -> Named:
+    return named
+
+
+@dataclass(frozen=True)
+class Aten:
+    """One name in aten, with all of its overloads and in-place forms that fit."""
+
+    name: str
+    adapt: Adapter = unchanged
+    """Unchanged, an overload fits if its arguments have our names."""
+    runs: str = ""
+    """Another op of ours that does the work, as for aten's backward ops."""
+    calls: str = ""
+    """The aten op to which its kernel only hands the work. Routing both would double the cost."""
+    wrappers: tuple[str, ...] = ()
+    """The overloads that only call another overload, where they have no kernel of their own for CUDA."""
+    wraps_numbers: bool = True
+    """Whether the overloads that take a number are among those."""
+    aliases: tuple[str, ...] = ()
+    """Further names by which `enable` takes it."""
+    left_to_aten: Callable[..., str | None] | None = None
+    """From our op's arguments: why a call is not routed, as aten may raise or warn where we would not."""

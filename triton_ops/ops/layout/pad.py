@@ -1,0 +1,144 @@
+"""pad."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops import dtypes, flags, iterator
+from triton_ops._compat.dispatcher import autocast_devices
+from triton_ops.dtypes import Number
+from triton_ops.iterator import Ints, Layout
+from triton_ops.kernels.layout import plan as layout_plan
+from triton_ops.kernels.layout.plan import Region, offset
+from triton_ops.library import Gate, Op, Output, Outs, Values, register
+from triton_ops.library.autocast import converted
+from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.dtensor.rule import ShardingRule
+from triton_ops.library.function import as_number
+from triton_ops.library.gate import EXACT
+from triton_ops.library.op import Checks, Plan, layout_of, spec_of
+from triton_ops.ops.pointwise.base.arguments import slot_for
+from triton_ops.ops.pointwise.base.checks import number_check
+from triton_ops.ops.pointwise.base.promotion import range_of
+from triton_ops.runtime.launch import pass_tensor
+
+__all__ = ["pad"]
+
+
+def _margins(pad: Sequence[int], rank: int) -> list[tuple[int, int]]:
+    """For each dim, before and after."""
+    return [(0, 0)] * (rank - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
+
+
+def _replaced(values: Ints, dim: int, value: int) -> Ints:
+    return (*values[:dim], value, *values[dim + 1 :])
+
+
+class _Pad(Op):
+    def unsupported(self, values: Values, outs: Outs) -> str | None:
+        return f"mode {values[2]!r}" if values[2] != "constant" else super().unsupported(values, outs)
+
+    def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        x, pad, *_ = values
+        if len(pad) % 2 or len(pad) > 2 * x.ndim:
+            raise RuntimeError(f"Padding length must be even and at most {2 * x.ndim}, but is {len(pad)}")
+        margins = _margins(pad, x.ndim)
+        kept = [size + min(before, 0) + min(after, 0) for size, (before, after) in zip(x.shape, margins)]
+        if any(size < 0 for size in kept):
+            raise RuntimeError(f"the padding {list(pad)} cuts off more than the shape {list(x.shape)} has")
+        shape = tuple(size + before + after for size, (before, after) in zip(x.shape, margins))
+        if not flags.use_stride_compute_kernel:
+            strides = iterator.contiguous_strides(shape)
+        elif all(width <= 0 for width in pad):  # eager clones the slice
+            strides = iterator.preserved_strides(Layout(shape, x.stride()))
+        else:
+            strides = iterator.dense_strides(shape, iterator.suggested_order(layout_of(x)), skip_empty=True)
+        return (Output(Layout(shape, strides), x.dtype, x.device),)
+
+    def checks(self, values: Values) -> Checks:
+        """`torch.nn.functional.pad` takes the value as a float, which does not wrap around."""
+        x, _, _, value = values
+        bounds = range_of(x.dtype)._replace(low=0) if x.dtype == torch.uint8 else range_of(x.dtype)
+        return [] if value is None else [(3, number_check("pad: value", x.dtype, bounds))]
+
+    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+        (x, pad, _, value), (target,) = values, targets
+        margins, (box, onto) = _margins(pad, x.ndim), target.layout
+        parts, corner = [], (0,) * x.ndim
+        # The slowest dims first, whose borders then are long runs.
+        for dim in sorted(range(x.ndim), key=lambda dim: -onto[dim]):
+            before, after = (max(width, 0) for width in margins[dim])
+            for first, size in ((0, before), (box[dim] - after, after)):
+                parts.append(
+                    Region(_replaced(corner, dim, first), _replaced(box, dim, size), 1, (0,) * x.ndim)
+                )
+            corner, box = _replaced(corner, dim, before), _replaced(box, dim, box[dim] - before - after)
+        cut = [max(-before, 0) for before, _ in margins]
+        parts.append(Region(corner, box, 0, x.stride(), offset(cut, x.stride())))
+        filler, encode = slot_for(value, x.dtype, x.device, default=0)
+        launches = layout_plan.plan(spec_of(target), [spec_of(x), filler], parts)
+        return Plan(launches, [(0, pass_tensor), (3, encode)])
+
+    def sharding_rule(self, values: Values) -> ShardingRule:
+        x, pad, *_ = values
+        return (
+            ShardingRule(x.shape, [dim for dim, sides in enumerate(_margins(pad, x.ndim)) if any(sides)])
+            if values[2] == "constant"
+            else ShardingRule()
+        )
+
+    def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
+        x = values[0].movedim(batch_dims[0], 0)
+        # aten's other modes take at most two leading dims, and never pad the first.
+        return x if values[2] == "constant" else x.flatten(0, 1), *values[1:]
+
+
+def _unpadded(g: Tensor, pad: Sequence[int]) -> Tensor:
+    for dim, (before, after) in enumerate(_margins(pad, g.ndim)):
+        g = g.narrow(dim, max(before, 0), g.shape[dim] - max(before, 0) - max(after, 0))
+    return _pad(g, pad=[max(-width, 0) for width in pad]) if any(width < 0 for width in pad) else g
+
+
+def _padded(t: Tensor, pad: Sequence[int]) -> Tensor:
+    return _pad(t, pad=pad)
+
+
+def _aten_pad(self: Tensor, pad: Sequence[int], mode: str, value: Any = None) -> Tensor:
+    if mode == "constant":  # takes integers that a double cannot hold
+        return torch.constant_pad_nd(self, pad, 0 if value is None else value)
+    if self.dtype in dtypes.HALVES and self.requires_grad:  # its gradient is a scatter
+        return torch.nn.functional.pad(self.double(), pad, mode, value).to(self.dtype)
+    return torch.nn.functional.pad(self, pad, mode, value)
+
+
+def _autocast_pad(values: Values, device: str) -> Values:
+    """torch lists each mode and number of padded dims apart."""
+    _, pad, mode, _ = values
+    kind = {"reflect": "reflection", "replicate": "replication"}.get(mode)
+    listed = kind and device in autocast_devices(f"{kind}_pad{len(pad) // 2}d")
+    return converted(values, device, torch.float32) if listed else values
+
+
+_pad = register(
+    _Pad(
+        schema="pad(Tensor self, SymInt[] pad, str mode='constant', Scalar? value=None) -> Tensor",
+        aten=["pad", "constant_pad_nd"],
+        gate=Gate(EXACT, sizes=("pad",)),
+        differences='Modes other than `"constant"` fall back.',
+        reference=_aten_pad,
+        derivatives=PerOperand([_unpadded], [_padded]),
+        autocast=_autocast_pad,
+        autocast_as="replication_pad1d",
+        decompose_when_compiled=True,
+        follows_strides=True,
+    )
+)
+
+
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Number | None = None) -> Tensor:
+    """`input` with borders of `value`, from the last dim backwards, as `torch.nn.functional.pad`."""
+    return _pad(
+        input, pad=list(pad), mode=mode, value=None if value is None else as_number("pad", "value", value)
+    )

@@ -1,0 +1,348 @@
+"""var, std, var_mean and std_mean."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from triton_ops import dtypes
+from triton_ops._compat.compiler import known_true
+from triton_ops._compat.language import jit
+from triton_ops.kernels.common import states
+from triton_ops.kernels.math import exponents, in_range, intrinsics
+from triton_ops.kernels.reduce.reducers import Reducer
+from triton_ops.library import Aten, Gate
+from triton_ops.library.aten import Named
+from triton_ops.library.derivatives import Derivatives, Saved, Tensors
+from triton_ops.library.dtensor.rule import ShardGroup
+from triton_ops.library.function import as_number
+from triton_ops.library.gate import NOISY_REDUCTION
+from triton_ops.ops.formula_steps import inverse_unit
+from triton_ops.ops.pointwise.base import formulas
+from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP, entry, partials
+from triton_ops.ops.pointwise.base.promotion import Types
+from triton_ops.ops.pointwise.copy import to
+from triton_ops.ops.pointwise.division import div
+from triton_ops.ops.pointwise.gradient.in_range import quotient
+from triton_ops.ops.pointwise.gradient.trace import Term, where
+from triton_ops.ops.reduce.base import (
+    Dims,
+    empty_dims,
+    reduced_count,
+    reduced_dims,
+    reduction,
+    with_dims_kept,
+)
+from triton_ops.ops.reduce.vector_norm import vector_norm
+
+__all__ = ["std", "std_mean", "var", "var_mean"]
+
+# The reducer. A state is (count, unit, mean, rest, spread): the mean is unit * (mean + rest), and the sum of
+# squares around it unit**2 * spread. The unit is a power of two near the largest element, so nothing
+# overflows, and `rest` keeps a large mean from costing digits. An element is just (1, x).
+
+
+@jit
+def _element(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
+    return tl.full(x.shape, 1, x.dtype), x
+
+
+@jit
+def _sum(terms: tl.tensor, local: tl.constexpr) -> tl.tensor:
+    """Rounded first: a product fused into a shuffle would give each thread a total of its own."""
+    return states.fold((terms if local else intrinsics.product(terms, 1.0),), states.add, local)[0]
+
+
+@jit
+def _absorb(
+    state: tl.tuple, block: tl.tuple, rule: tl.constexpr, local: tl.constexpr, _: tl.tensor
+) -> tl.tuple:
+    """Two passes over the registers: a rough mean, and then the deviations from it."""
+    count, unit, mean, rest, spread = state
+    (peak,) = states.greater(unit, *states.fold((tl.abs(block[1]),), states.greater, local))
+    exponent = tl.minimum(exponents.exponent_of(peak), unit.dtype.exponent_bias - 1)
+    inverse = exponents.power_of_two(-exponent, unit.dtype)
+    ratio, ratios = unit * inverse, block[1] * inverse[:, None]
+    means = ratios if len(block) == 2 else ratios * block[2]
+
+    total = count + _sum(block[0], local)
+    share = intrinsics.quick_reciprocal(tl.maximum(total, 1))
+    rough = intrinsics.product(count * (ratio * mean) + _sum(block[0] * means, local), share)
+    deviation, deviations = ratio * mean - rough + ratio * rest, means - rough[:, None]
+    within = ratio * ratio * spread
+    if len(block) > 2:
+        deviations += ratios * block[3]
+        within += _sum(ratios * ratios * block[4], local)
+    excess = count * deviation + _sum(block[0] * deviations, local)
+    squares = count * deviation * deviation + _sum(block[0] * deviations * deviations, local)
+
+    excess = tl.where(rough * rough * total < squares, 0, excess)  # near 0 it is only rounding
+    between = squares - excess * (excess * share)
+    between = tl.where(
+        between < squares * 2.0 ** (3 - unit.dtype.fp_mantissa_width), 0, between
+    )  # so is that
+    return total, exponents.power_of_two(exponent, unit.dtype), rough, excess * share, within + between
+
+
+@jit
+def _results(state: tl.tuple, degrees: tl.tensor) -> tl.tuple:
+    """The variance, its root, and the mean."""
+    count, unit, mean, rest, spread = state
+    scaled = intrinsics.divide(spread, tl.broadcast_to(degrees.to(spread.dtype), spread.shape))
+    mean = tl.where(count == 0, float("nan"), tl.where(in_range.is_finite(mean), mean + rest, mean))
+    return scaled * unit * unit, intrinsics.sqrt(scaled) * unit, mean * unit
+
+
+@jit
+def _variance(
+    n: tl.tensor, u: tl.tensor, m: tl.tensor, r: tl.tensor, s: tl.tensor, degrees: tl.tensor
+) -> tl.tuple:
+    variance, _, mean = _results((n, u, m, r, s), degrees)
+    return variance, mean
+
+
+@jit
+def _root(
+    n: tl.tensor, u: tl.tensor, m: tl.tensor, r: tl.tensor, s: tl.tensor, degrees: tl.tensor
+) -> tl.tuple:
+    _, root, mean = _results((n, u, m, r, s), degrees)
+    return root, mean
+
+
+def _degrees(count: Any, correction: float) -> Any:
+    """Of freedom."""
+    return torch.sym_max(count - correction, 0.0)
+
+
+def _reducer(root: bool, self: Tensor, _: torch.dtype, dim: Dims, correction: float, **__: Any) -> Reducer:
+    wide, degrees = dtypes.compute_type(self.dtype), _degrees(reduced_count(self.shape, dim), correction)
+    return Reducer(
+        _element, _absorb, None, _root if root else _variance, (wide,) * 5, (0,) * 5, wide, degrees
+    )
+
+
+# The same in torch's ops, for fallbacks, forward mode and vmap.
+
+
+def _formula(root: bool, self: Tensor, dim: Dims, correction: float, keepdim: bool) -> tuple[Tensor, Tensor]:
+    dims, x = reduced_dims(dim, self.ndim), self.to(dtypes.compute_type(self.dtype))
+    scale = x.new_ones(()) if empty_dims(x, dim) else inverse_unit(x.detach().abs().amax(dims, True))
+    rough = (x * scale).mean(dims, True)
+    rest = (x * scale - rough).mean(dims, True)
+    squares = (x * scale - rough - rest).square().sum(dims, True)
+    scaled = squares / _degrees(reduced_count(x.shape, dim), correction)
+    if root:  # as in eager, a constant row has no derivative
+        result = torch.where(scaled == 0, 0, torch.where(scaled == 0, 1, scaled).sqrt()) / scale
+    else:
+        result = scaled / scale / scale
+    mean = torch.where(rough.isfinite(), rough + rest, rough) / scale
+    return (result, mean) if keepdim else (result.squeeze(dims), mean.squeeze(dims))
+
+
+# The gradient: weight * scale * (x - mean) / divisor + offset. It computes the statistics anew, unrounded.
+
+
+def _gradient_in_torch(
+    x: Tensor, mean: Tensor, weight: Tensor, divisor: Tensor, offset: Tensor, scale: Any
+) -> Tensor:
+    half = torch.where((x - mean).isinf(), 0.5, torch.ones_like(mean))
+    share = formulas.quotient(weight, x * half - mean * half, torch.ones_like(mean) * scale, divisor, half)
+    return (torch.where(divisor == 0, 0, share) + offset).to(x.dtype)
+
+
+def _over(g: Term, a: Any, scale: Any, divisor: Term) -> Term:
+    return where(divisor == 0, 0, quotient(g, a, scale, divisor))
+
+
+@entry(
+    "_deviation_gradient(Tensor self, Tensor mean, Tensor weight, Tensor divisor, Tensor offset, *, "
+    "Scalar scale) -> Tensor",
+    gate=FED_BY_AN_OP,
+    reference=_gradient_in_torch,
+    types=lambda self, mean, *_, scale: Types(self.dtype, (mean.dtype,) * 6),
+    derivatives=partials(
+        lambda g, weight, divisor, scale: _over(g, weight, scale, divisor),
+        lambda g, weight, divisor, scale: _over(-g, weight, scale, divisor),
+        lambda g, self, mean, divisor, scale: _over(g, self - mean, scale, divisor),
+        lambda g, out, divisor, offset: _over(-g, out - offset, 1, divisor),
+        lambda g: g,
+    ),
+)
+@jit
+def _deviation_gradient(
+    x: tl.tensor, mean: tl.tensor, weight: tl.tensor, divisor: tl.tensor, offset: tl.tensor, scale: tl.tensor
+) -> tl.tensor:
+    half = tl.where(in_range.is_finite(x - mean), 1.0, 0.5).to(x.dtype)
+    share = in_range.quotient(weight, x * half - mean * half, scale, divisor, half, True)
+    return tl.where(divisor == 0, 0, share) + offset
+
+
+@dataclass
+class _Gradient(Derivatives):
+    root: bool
+
+    def needs(self, operand: int, forward: bool) -> Sequence[str]:
+        return "self", "dim", "correction", "keepdim"
+
+    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        x, dim = saved["self"], saved["dim"]
+        count = reduced_count(x.shape, dim)
+        degrees = _degrees(count, saved["correction"])
+        deviation, mean = _moments(x, dim=dim, correction=0.0, keepdim=True)
+        of_spread, of_mean = (
+            torch.zeros_like(mean) if g is None else with_dims_kept(g, x.ndim, dim, saved["keepdim"])
+            for g in (*gradients, None)[:2]
+        )
+        if known_true(degrees * count == 0):
+            scale = 0.0 if gradients[0] is None else math.inf
+        else:
+            scale = (count * degrees) ** -0.5 if self.root else 2 / degrees
+        divisor = deviation if self.root else torch.ones_like(mean)
+        return [
+            _deviation_gradient(x, mean, of_spread, divisor, div(to(of_mean, mean.dtype), count), scale=scale)
+        ]
+
+
+def _over_shards(
+    root: bool, group: ShardGroup, self: Tensor, *, dim: Dims, correction: float, keepdim: bool, count: int
+) -> tuple[Tensor, Tensor]:
+    """From each shard's deviation, mean and share of the elements."""
+    own = torch.stack(_moments(self, dim=dim, correction=0.0, keepdim=keepdim)).double()
+    own = torch.zeros_like(own) if empty_dims(self, dim) else own
+    share = torch.full_like(own[:1], reduced_count(self.shape, dim)) / count
+    deviations, means, shares = group.stacked(torch.cat([own, share])).unbind(1)
+    mean = (means * shares).sum(0)
+    mean = mean + ((means / 2 - mean / 2) * shares).sum(0).nan_to_num(0, 0, 0) * 2
+    halves = torch.cat([deviations / 2, means / 2 - mean / 2]) * torch.cat([shares, shares]).sqrt()
+    result = vector_norm(halves, 2, 0) * 2 / (_degrees(count, correction) / count if count else 0) ** 0.5
+    return result if root else result * result, mean
+
+
+# The declarations.
+
+
+def _from_aten(named: Named) -> Named | str:
+    correction = named.get("unbiased", 1) if named.get("correction") is None else named["correction"]
+    return "a complex correction" if isinstance(correction, complex) else named | {"correction": correction}
+
+
+def _warns_in_aten(self: Tensor, dim: Dims, correction: float, keepdim: bool) -> str | None:
+    return "no degrees of freedom" if reduced_count(self.shape, dim) <= correction else None
+
+
+def _declare(name: str, *, root: bool, with_mean: bool, **fields: Any) -> Callable[..., Any]:
+    def result_type(self: Tensor, **_: Any) -> torch.dtype:
+        if dtypes.is_integral(self.dtype):
+            raise RuntimeError(
+                f"std and var only support floating point and complex dtypes, not {self.dtype}"
+            )
+        return dtypes.compute_type(self.dtype) if name == "_moments" else self.dtype
+
+    def outputs(compute: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Any]:
+        def rounded(*arguments: Any, dim: Dims = None, **params: Any) -> Any:
+            dtype = result_type(arguments[-1])
+            result, mean = (each.to(dtype) for each in compute(root, *arguments, dim=dim, **params))
+            return (result, mean) if with_mean else result
+
+        return rounded
+
+    return reduction(
+        f"{name}(Tensor self, int[1]? dim=None, *, float correction=1., bool keepdim=False) -> "
+        + (f"(Tensor {'std' if root else 'var'}, Tensor mean)" if with_mean else "Tensor"),
+        functools.partial(_reducer, root),
+        autocast=None,
+        # Whether the mean beside an infinity is infinite or NaN depends on the order of eager's steps.
+        gate=Gate(NOISY_REDUCTION, non_finite=(math.nan,) if with_mean else (-math.inf, math.inf, math.nan)),
+        result_type=result_type,
+        later_types=lambda _, result: (result,),
+        has_out=not with_mean,
+        accepts_out=torch.can_cast,
+        formula=outputs(_formula),
+        composite=True,
+        decompose_when_compiled=False,  # the formula reads its input four times
+        derivatives=_Gradient(root),
+        exchange=outputs(_over_shards),
+        **fields,
+    )
+
+
+def _public(name: str, *, root: bool, with_mean: bool) -> Callable[..., Any]:
+    op = _declare(
+        name,
+        root=root,
+        with_mean=with_mean,
+        aten=[Aten(name, _from_aten, left_to_aten=_warns_in_aten)],
+        reference=lambda self, dim=None, **params: getattr(torch, name)(self, dim, **params),
+        differences="No warning if there are no degrees of freedom.",
+    )
+
+    def call(input: Tensor, dim: Any, unbiased: bool | None, correction: Any, **rest: Any) -> Any:
+        if isinstance(dim, bool) and unbiased is None:  # as in ``torch.var(x, False)``
+            dim, unbiased = None, dim
+        if unbiased is not None and correction is not None:
+            raise TypeError(f"triton_ops.{name}: unbiased and correction exclude each other")
+        given = next((each for each in (correction, unbiased) if each is not None), 1)
+        return op(input, dim=dim, correction=float(as_number(name, "correction", given)), **rest)
+
+    return call
+
+
+_moments = _declare("_moments", root=True, with_mean=True, aten=())
+_var, _std = _public("var", root=False, with_mean=False), _public("std", root=True, with_mean=False)
+_var_mean = _public("var_mean", root=False, with_mean=True)
+_std_mean = _public("std_mean", root=True, with_mean=True)
+
+
+def var(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The variance over `dim`, or over all dims, as `torch.var`. `correction` is 1 by default."""
+    return _var(input, dim, unbiased, correction, keepdim=keepdim, out=out)
+
+
+def std(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The standard deviation, as `torch.std`. It is right also where the variance would overflow."""
+    return _std(input, dim, unbiased, correction, keepdim=keepdim, out=out)
+
+
+def var_mean(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The variance and the mean from one read, as `torch.var_mean`."""
+    return _var_mean(input, dim, unbiased, correction, keepdim=keepdim)
+
+
+def std_mean(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The standard deviation and the mean from one read, as `torch.std_mean`."""
+    return _std_mean(input, dim, unbiased, correction, keepdim=keepdim)
