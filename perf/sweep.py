@@ -80,7 +80,7 @@ def _is_scaled(case: Case) -> bool:
 def _fill_caches(case: Case) -> None:
     """In a process of its own, which builds kernels but launches none: the tensors hold no valid indices."""
     launch.launcher = lambda *_: lambda *_: None
-    for call in (case.call, case.larger)[: 1 + _is_scaled(case)]:
+    for call in (case.call, case.larger) if _is_scaled(case) else (case.call,):
         with contextlib.suppress(
             Exception
         ):  # it will show again, or the processes ran out of memory together
@@ -99,10 +99,10 @@ def _documented_scratch(call: Call, read: int, written: int) -> float:
     """As in docs/reference/ops.md."""
     name, (x, *_) = name_of(call), specs_in(call.args)
     if name in ("scatter_add", "index_add"):
-        return 4 * x.numel * (x.dtype.itemsize < 4)
+        return 4 * x.numel if x.dtype.itemsize < 4 else 0
     if name in ("masked_select", "nonzero"):
         return x.numel / 4
-    return 0.02 * read + (2 * written + read / 8) * (name == "topk")
+    return 0.02 * read + (2 * written + read / 8 if name == "topk" else 0)
 
 
 def _problem(replay: Replay, backward: bool) -> str | None:
@@ -121,9 +121,9 @@ def _times(case: Case, call: Call, bandwidth: float, with_eager: bool) -> Row:
     ours, eager = replay.functions
     run, read = _pass(ours, args, case.backward)
     written = _bytes(run())
-    read -= written * (name_of(call) == "copy_")
+    read -= written if name_of(call) == "copy_" else 0
     row = {"floor_us": (read + written) / bandwidth, "ours": {"us": _microseconds(run)}}
-    scratch = device.peak_bytes(run) - written * (not name_of(call).endswith("_"))
+    scratch = device.peak_bytes(run) - (0 if name_of(call).endswith("_") else written)
     row["excess_bytes"] = max(0, scratch - _ROUNDING - _documented_scratch(call, read, written))
     if with_eager:
         row["eager"] = {"us": _microseconds(_pass(eager, args, case.backward)[0])}
@@ -131,7 +131,7 @@ def _times(case: Case, call: Call, bandwidth: float, with_eager: bool) -> Row:
 
 
 def _measure(case: Case, bandwidth: float) -> Row:
-    row: Row = {"name": str(case.call) + ", backward" * case.backward, "family": case.family}
+    row: Row = {"name": str(case.call) + (", backward" if case.backward else ""), "family": case.family}
     row |= {"line": case.call.line, "backward": case.backward}
     try:
         row |= _times(case, case.call, bandwidth, with_eager=True)

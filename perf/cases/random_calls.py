@@ -80,7 +80,8 @@ class _Draw:
         for dim in order:
             strides[dim] = step * (2 if dim == stepped else 1)
             step = strides[dim] * (shape[dim] + (min(margin, shape[dim]) if dim == sliced else 0))
-        return TensorSpec(View(tuple(shape), tuple(strides), self.pick((1, 3)) * self.happens(0.12)), dtype)
+        offset = self.pick((1, 3))
+        return TensorSpec(View(tuple(shape), tuple(strides), offset if self.happens(0.12) else 0), dtype)
 
     def beside(self, shape: Ints, dtype: torch.dtype) -> TensorSpec:
         """A further operand, which is broadcast in half of the cases."""

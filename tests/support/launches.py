@@ -55,6 +55,8 @@ def reductions():
     yield "sum_columns", launch_of("sum", meta(40000, 256, dtype=bf16), dim=[0])
     yield "mean_channels_64", launch_of("mean", meta(2**11, 2**10, 2**11), dim=[0, 2])
     yield "max_rows", launch_of("max.dim", meta(9999, 128, dtype=u8), dim=1)
+    yield "var_rows", launch_of("var", meta(9999, 4096, dtype=bf16), dim=[1])
+    yield "std_columns", launch_of("std_mean", meta(40000, 64), dim=[0])
     yield "prod_narrow", launch_of("prod", meta(9999, 3), dim=[1])
     yield "any_columns", launch_of("any", meta(9, 4096, dtype=torch.bool), dim=[0])
     yield "logsumexp", launch_of("logsumexp", meta(9999, 16), dim=[1])

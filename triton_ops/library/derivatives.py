@@ -44,7 +44,9 @@ class PerOperand(Derivatives):
 
     def needs(self, operand: int, forward: bool) -> Sequence[str]:
         grad, tangent = self.grads[operand], self.tangents[operand]
-        return _needs(grad) + _needs(tangent) * forward if grad and tangent else ()
+        if not (grad and tangent):
+            return ()
+        return _needs(grad) + _needs(tangent) if forward else _needs(grad)
 
     def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
         return [

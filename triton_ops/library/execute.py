@@ -188,7 +188,7 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
         slots, run, path = (), lambda *_: None, "empty"
     else:
         launch, slots = overload.op.plan(values, targets)
-        run, path = launch.runner(device), launch.path
+        run, path = launch.runner(device), str(launch.path)
     counter = reporting.counter(overload.name, _WHERE, path)
 
     index = device.index if device.type == "cuda" else None

@@ -49,9 +49,9 @@ def _with_integers_promoted(
     if not rounds_more or len(places) != 2 or float not in (type(args[k]) for k in places):
         return args
     # What aten refuses must reach it unchanged.
-    kinds = (
-        () if mapping.form == "in_place" else (*dtypes.INTEGERS, *[torch.bool] * (mapping.op.name != "sub"))
-    )
+    if mapping.form == "in_place":
+        return args
+    kinds = dtypes.INTEGERS if mapping.op.name == "sub" else (*dtypes.INTEGERS, torch.bool)
     return [x.to(default) if isinstance(x, Tensor) and x.dtype in kinds else x for x in args]
 
 

@@ -135,6 +135,16 @@ def compiled_variants() -> int:
     return len(_loaded)
 
 
+class Path(NamedTuple):
+    """How `triton_ops.report` names a plan."""
+
+    strategy: str
+    index_bits: int
+
+    def __str__(self) -> str:
+        return f"{self.strategy}, {self.index_bits}-bit"
+
+
 @dataclass(frozen=True)
 class Launch:
     """A kernel with all of its arguments but the first, the tuple of operands that each call brings.
@@ -147,7 +157,7 @@ class Launch:
     programs: int
     warps: int
     args: tuple[Any, ...]
-    path: str  # how `triton_ops.report` names it
+    path: Path
     scratch_words: int = 0  # if any, the last operand is this many int64 zeros
     registers: int | None = None  # the most for a thread, on NVIDIA
     pdl: bool = False  # the kernel itself waits for the launch before it, where the GPU can
@@ -240,7 +250,7 @@ class Stages:
         tuple["Launch | Stages", tuple[int, ...]], ...
     ]  # temporaries are numbered after the operands
     temporaries: tuple[tuple[int, torch.dtype], ...]  # the number and type of elements; not initialised
-    path: str
+    path: Path
 
     def runner(self, device: torch.device) -> Runner:
         steps = [(launch.runner(device), operator.itemgetter(*picks)) for launch, picks in self.steps]

@@ -113,7 +113,7 @@ class Trial:
                     compare.metadata_mismatch(mine, eager[position], strides=False)
                     or self._expected.values_mismatch(position, mine)
                     or (self._strides_mismatch(position, mine) if strides else None),
-                    f"output {position}: " * (len(ours) > 1),
+                    f"output {position}: " if len(ours) > 1 else "",
                 )
             if any(map(operator.gt, map(self._is_an_input, ours), map(self._is_an_input, eager))):
                 raise AssertionError("its result shares memory with an input, and eager's does not")

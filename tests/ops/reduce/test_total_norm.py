@@ -63,7 +63,7 @@ def test_hundreds_of_tensors_take_a_few_launches(monkeypatch):
     monkeypatch.undo()
     kinds = [lambda n: meta(n, 64), lambda n: meta(7, n, dtype=bf16).t(), lambda n: meta(n, 64)[:, :32]]
     launches = launches_of(list_plan([make(n) for make in kinds for n in range(2, 102)]))
-    assert [launch.path for launch in launches] == ["table"] * 4 + ["list"] * 3 + ["rows, 32-bit"]
+    assert [launch.path.strategy for launch in launches] == ["table"] * 4 + ["list"] * 3 + ["rows"]
 
 
 def test_as_get_total_norm():

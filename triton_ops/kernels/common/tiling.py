@@ -93,3 +93,16 @@ def _tile_for_reuse(dims: Dims, itemsizes: Sequence[int]) -> Tiling | None:
             if evicted or scattered:
                 return Tiling(*_group(dims, range(repeat), [repeat]), frozenset(), downwards=evicted)
     return None
+
+
+def first_stride(dims: Dims, operand: int) -> int:
+    return dims[0].strides[operand] if dims else 0
+
+
+def is_column_major(between: int, along: int, *, also_if_broadcast: bool) -> bool:
+    """Whether neighboring lanes are closer in memory than neighboring elements of one lane.
+
+    An operand that is broadcast along the line is read once for each lane. That decides the layout of a scan
+    or a reduction, but not that of a kernel that must hold the whole line.
+    """
+    return between > 0 and (between < along or (along == 0 and also_if_broadcast))

@@ -18,7 +18,16 @@ from triton_ops.kernels.common.axis import Axis, index_bits, index_type, make_ax
 from triton_ops.kernels.common.conversion import convert, count_bits
 from triton_ops.kernels.scan import monoids, plan as scan_plan
 from triton_ops.runtime.grid import program_id
-from triton_ops.runtime.launch import VECTOR_BYTES, WARP, KernelArg, Launch, OperandSpec, Stages, pointer
+from triton_ops.runtime.launch import (
+    VECTOR_BYTES,
+    WARP,
+    KernelArg,
+    Launch,
+    OperandSpec,
+    Path,
+    Stages,
+    pointer,
+)
 
 Action = Literal["pack", "unpack", "coordinates"]
 
@@ -120,8 +129,8 @@ def _marking(mask: OperandSpec, shape: Ints, tiles: int, num_sms: int) -> Stages
     line = Layout((tiles,), (1,))
     specs = [OperandSpec(line, dtype, torch.int64, aligned=True) for dtype in (torch.int64, torch.int32)]
     scan = scan_plan.plan(scan_plan.Scan(monoids.total(torch.int64), (0,), False, False, 1), specs, num_sms)
-    steps = ((Launch(mark_kernel, tiles, WARPS, args, "marks"), (3, 1, 2)), (scan, (0, 3)))
-    return Stages(steps, ((tiles, torch.int32),), f"compaction, {bits}-bit")
+    steps = ((Launch(mark_kernel, tiles, WARPS, args, Path("marks", bits)), (3, 1, 2)), (scan, (0, 3)))
+    return Stages(steps, ((tiles, torch.int32),), Path("compaction", bits))
 
 
 def plan(
@@ -137,16 +146,12 @@ def plan(
     layouts = [unpacked.layout] if unpacked else coordinates or [iterator.SCALAR]
     dims, bits = _in_logical_order(shape, layouts)
     packed = pointer(unpacked.dtype if unpacked else torch.int64)
-    operands = (
-        packed,
-        pointer(torch.int64),
-        pointer(torch.int64),
-        KernelArg("i64"),
-        *[packed] * bool(unpacked),
-    )
+    operands: tuple[KernelArg, ...] = (packed, pointer(torch.int64), pointer(torch.int64), KernelArg("i64"))
+    if unpacked:
+        operands += (packed,)
     axis = make_axis(dims, bits, [1] * len(layouts))
     args = (operands, index_type(bits), axis, TILE, block, action)
-    path = max(mark.path, f"compaction, {bits}-bit")
+    path = Path("compaction", max(bits, mark.path.index_bits))
     return Compaction(
         mark, Launch(move_kernel, -(-size // block), WARPS, args, path), tiles, tiles * TILE // 32
     )

@@ -28,7 +28,16 @@ from triton_ops.kernels.common.conversion import convert, from_bits
 from triton_ops.kernels.common.tiling import move_inward
 from triton_ops.kernels.indexing import scatter_rescaled
 from triton_ops.runtime.grid import program_id
-from triton_ops.runtime.launch import VECTOR_BYTES, WARP, KernelArg, Launch, OperandSpec, integer, pointer
+from triton_ops.runtime.launch import (
+    VECTOR_BYTES,
+    WARP,
+    KernelArg,
+    Launch,
+    OperandSpec,
+    Path,
+    integer,
+    pointer,
+)
 
 Action = Literal["gather", "store", "add", "claim", "read_claim"]
 """A claim is the offset in the plain tensor, kept as the bits of the table's element."""
@@ -150,8 +159,12 @@ def dims_of(plain: Layout, index: Layout, dim: int, *tables: Layout) -> list[ite
 def pointers(
     plain: OperandSpec, table: OperandSpec, index: OperandSpec, scaled: bool, guarded: bool
 ) -> tuple[KernelArg, ...]:
-    tensors = (pointer(spec.dtype) for spec in (plain, table, index))
-    return *tensors, *[KernelArg("i64")] * scaled, *[pointer(torch.int64)] * guarded
+    found = [pointer(spec.dtype) for spec in (plain, table, index)]
+    if scaled:
+        found.append(KernelArg("i64"))
+    if guarded:
+        found.append(pointer(torch.int64))
+    return tuple(found)
 
 
 def plan(
@@ -208,5 +221,5 @@ def plan(
         integer(stride, bits),
         blocks,
     )
-    path = f"{'rows' if vectors[1] > 1 else 'elements'}, {bits}-bit"
+    path = Path("rows" if vectors[1] > 1 else "elements", bits)
     return Launch(indexing_kernel, programs, warps, args, path, asserts=True)

@@ -18,7 +18,7 @@ from triton_ops.kernels.indexing import gather_scatter
 from triton_ops.kernels.indexing.scatter_rescaled import rescaled_kernel
 from triton_ops.kernels.pointwise import plan as pointwise_plan
 from triton_ops.kernels.pointwise.expression import copying
-from triton_ops.runtime.launch import Launch, OperandSpec, Stages, integer
+from triton_ops.runtime.launch import Launch, OperandSpec, Path, Stages, integer
 
 # Widening the table is quicker, up to so many slots for each term and so many more.
 SLOTS_PER_TERM = 4
@@ -44,7 +44,7 @@ def _rescaled(
         integer(programs, 32),
         RESCALED_BLOCK,
     )
-    return Launch(rescaled_kernel, programs, gather_scatter.WARPS, args, f"rescaled, {bits}-bit", pdl=True)
+    return Launch(rescaled_kernel, programs, gather_scatter.WARPS, args, Path("rescaled", bits), pdl=True)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,9 @@ class _Steps:
         scaled = self.scaled and action == "add"
         guarded = action == "add" and dtypes.fills_range(plain.spec.dtype, accumulator(table.spec.dtype))
         specs = plain.spec, table.spec, index.spec
-        picks = [plain.position, table.position, index.position, *[4] * scaled]
+        picks = [plain.position, table.position, index.position]
+        if scaled:
+            picks.append(4)
         if guarded:
             picks.append(self.scratch((4 + -(-math.prod(table.shape) // 64),), torch.int64).position)
         self.launches.append((gather_scatter.plan(action, *specs, self.dim, scaled, guarded), tuple(picks)))
@@ -141,6 +143,9 @@ def plan(
 
     paths = [launch.path for launch, _ in steps.launches]
     named = [launch.path for launch, _ in steps.launches if launch.kernel is gather_scatter.indexing_kernel]
-    kind = "touched slots" if widens and few else (named or paths or ["empty"])[0].partition(",")[0]
-    bits = 64 if any("64" in path for path in paths) else 32
-    return Stages(tuple(steps.launches), tuple(steps.temporaries), f"{kind}, {bits}-bit")
+    first = next((path.strategy for path in named or paths), "empty")
+    kind, bits = (
+        "touched slots" if widens and few else first,
+        max((path.index_bits for path in paths), default=32),
+    )
+    return Stages(tuple(steps.launches), tuple(steps.temporaries), Path(kind, bits))

@@ -20,7 +20,7 @@ import triton
 from triton_ops import iterator
 from triton_ops.iterator import Dim, Dims, Layout, count
 from triton_ops.kernels.common.axis import index_bits, index_dtype, make_axis
-from triton_ops.kernels.common.tiling import move_inward
+from triton_ops.kernels.common.tiling import first_stride, is_column_major, move_inward
 from triton_ops.kernels.indexing.topk_keys import Line, Tile
 from triton_ops.kernels.indexing.topk_select import chunk_kernel, select_kernel, sort_kernel
 from triton_ops.kernels.indexing.topk_small_k import rounds_kernel
@@ -30,6 +30,7 @@ from triton_ops.runtime.launch import (
     WARP,
     Launch,
     OperandSpec,
+    Path,
     Stages,
     integer,
     pointer,
@@ -71,7 +72,7 @@ class _Level(NamedTuple):
     @property
     def column_major(self) -> bool:
         """Whether neighbouring rows are closer than a row's elements."""
-        return bool(self.rows) and 0 < self.rows[0].strides[0] < self.stride
+        return is_column_major(first_stride(self.rows, 0), self.stride, also_if_broadcast=False)
 
     def vector(self, most: int, column_major: bool = False) -> int:
         """How many elements of a row, or how many rows, can be read as one."""
@@ -142,7 +143,7 @@ class _Problem:
     ) -> Launch:
         axis = make_axis(dims, self.bits, [1] * (len(dims[0].strides) if dims else 3))
         args = (tuple(map(pointer, operands)), TRITON_TYPES[self.index_type], axis, *args)
-        return Launch(kernel, programs, warps, args, f"rounds, {self.bits}-bit")
+        return Launch(kernel, programs, warps, args, Path("rounds", self.bits))
 
     def chunked(self, level: _Level, chunk: int, operand: int) -> tuple[Launch, _Level]:
         whole = VECTOR_BYTES // self.key_type.itemsize
@@ -207,7 +208,7 @@ def plan(
         launch = problem.launch(
             rounds_kernel, -(-count(rows) // tiling[0].height), WARPS, results, rows, *args
         )
-        return launch if tiling[1] else replace(launch, path=f"walked {launch.path}")
+        return launch if tiling[1] else replace(launch, path=launch.path._replace(strategy="walked rounds"))
 
     # Operands 0 to 2 are the call's. The chosen positions take turns in 3 and 4.
     temporaries = [(count(rows) * k, problem.index_type)] * 2
@@ -226,4 +227,4 @@ def plan(
     operands, programs = (*results, problem.index_type), -(-count(rows) * width // LARGEST_K)
     steps.append((problem.launch(sort_kernel, programs, SORT_WARPS, operands, rows, *last), (0, 1, 2, 3)))
     steps[1:] = [(replace(launch, pdl=True), picks) for launch, picks in steps[1:]]
-    return Stages(tuple(steps), tuple(temporaries), f"{'chunks' if chunks else 'bisection'}, {bits}-bit")
+    return Stages(tuple(steps), tuple(temporaries), Path("chunks" if chunks else "bisection", bits))

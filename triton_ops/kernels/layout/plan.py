@@ -20,6 +20,7 @@ from triton_ops.runtime.launch import (
     KernelArg,
     Launch,
     OperandSpec,
+    Path,
     Stages,
     integer,
     pointer,
@@ -49,7 +50,9 @@ def plan(target: OperandSpec, sources: Sequence[OperandSpec], regions: Sequence[
     """The operands are the target and the sources."""
     regions = [region for region in regions if 0 not in region.shape]
     steps = _interleaved(target, sources, regions) or _one_by_one(target, sources, regions)
-    return Stages(tuple(steps), (), " + ".join(sorted({launch.path for launch, _ in steps})))
+    paths = [launch.path for launch, _ in steps]
+    strategies = " + ".join(sorted({path.strategy for path in paths}))
+    return Stages(tuple(steps), (), Path(strategies, max((path.index_bits for path in paths), default=32)))
 
 
 def _ends(
@@ -114,7 +117,8 @@ def _interleaved(
     shape = target.layout.shape
     cuts = [dim for dim, size in enumerate(shape) if any(region.shape[dim] != size for region in copied)]
     reads = [
-        tuple(stride * (size > 1) for size, stride in zip(region.shape, region.strides)) for region in copied
+        tuple(stride if size > 1 else 0 for size, stride in zip(region.shape, region.strides))
+        for region in copied
     ]
     units = [tuple(int(dim == cut) for dim in range(len(shape))) for cut in cuts]
     dims = iterator.iterate(shape, (target.layout, *(Layout(shape, strides) for strides in reads + units)))
@@ -140,5 +144,5 @@ def _interleaved(
     axis = make_axis(dims, bits, [width] + [1] * len(reads + units), run=width)
     programs, blocks = share(iterator.count(dims), block)
     args = (operands, word, index_type(bits), boxes, axis, blocks)
-    launch = Launch(interleaved_kernel, programs, pointwise_plan.FLAT_WARPS, args, f"interleaved, {bits}-bit")
+    launch = Launch(interleaved_kernel, programs, pointwise_plan.FLAT_WARPS, args, Path("interleaved", bits))
     return [(launch, (0, *(1 + source for source in [region.source for region in copied] + numbers)))]

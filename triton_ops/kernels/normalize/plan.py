@@ -13,7 +13,7 @@ from triton_ops._compat import language
 from triton_ops.iterator import Dim, Dims, Ints, Layout, count
 from triton_ops.kernels.common.axis import index_bits, index_type, make_axis, moves_in_vectors
 from triton_ops.kernels.common.conversion import double_bits
-from triton_ops.kernels.common.tiling import move_inward, neighbours
+from triton_ops.kernels.common.tiling import first_stride, is_column_major, move_inward, neighbours
 from triton_ops.kernels.normalize.kernel import Args, Config, Roles, Rules, Tile, normalize_kernel
 from triton_ops.kernels.normalize.normalizer import Normalizer
 from triton_ops.kernels.reduce import plan as reduce_plan, reducers
@@ -23,6 +23,7 @@ from triton_ops.runtime.launch import (
     WARP,
     Launch,
     OperandSpec,
+    Path,
     Stages,
     integer,
     pointer,
@@ -229,8 +230,7 @@ class Problem:
 
 
 def _is_column_major(line: Dims, lanes: Dims, operand: int) -> bool:
-    along = line[0].strides[operand] if line else 0
-    return bool(lanes) and 0 < lanes[0].strides[operand] < along
+    return is_column_major(first_stride(lanes, operand), first_stride(line, operand), also_if_broadcast=False)
 
 
 def _tries(first: Normalizer, tile: Tile, may_overflow: bool) -> tuple[Rules, Rules]:
@@ -261,7 +261,7 @@ def _launch(problem: Problem) -> Launch:
     types = [problem.wide if i in problem.sums else spec.dtype for i, spec in enumerate(problem.specs)]
     line_bytes = count(line) * sum(x.dtype.itemsize for x in inputs[: roles.streamed])
     args = (
-        tuple(map(pointer, types + [torch.int64] * (chunks > 1))),
+        tuple(map(pointer, [*types, torch.int64] if chunks > 1 else types)),
         *_tries(normalizer, tile, config.may_overflow),
         Args(
             # No hints on strides: the kernel marks whole vectors itself.
@@ -283,15 +283,11 @@ def _launch(problem: Problem) -> Launch:
         if chunks > 1
         else 0
     )
-    path = (
-        "split " * (chunks > 1)
-        + "walked " * tile.walked
-        + ("columns" if any(problem.column_major) else "rows")
-    )
+    strategy = "columns" if any(problem.column_major) else "rows"
+    strategy = f"walked {strategy}" if tile.walked else strategy
+    path = Path(f"split {strategy}" if chunks > 1 else strategy, bits)
     _, warps, registers = problem.shape[0]
-    return Launch(
-        normalize_kernel, problem.chains * chunks, warps, args, f"{path}, {bits}-bit", words, registers
-    )
+    return Launch(normalize_kernel, problem.chains * chunks, warps, args, path, words, registers)
 
 
 def plan(problem: Problem, outputs: Sequence[int], inputs: Sequence[int], operands: int) -> Stages:

@@ -138,7 +138,7 @@ def gradient_from_input(*, log: bool) -> Normalizer:
         merge_sums,
         _from_input,
         parts,
-        log,
+        Options(log),
         -math.inf,
         registers=Registers(rows=80, split=128),
     )

@@ -30,6 +30,7 @@ from triton_ops.runtime.launch import (
     KernelArg,
     Launch,
     OperandSpec,
+    Path,
     integer,
     pointer,
 )
@@ -104,7 +105,7 @@ class _Problem:
         )
         shared = (operands, self.expression, access, index_type(bits))
         return Launch(
-            kernel, programs, warps, (*shared, *args), f"{path}, {bits}-bit", asserts=self.expression.divides
+            kernel, programs, warps, (*shared, *args), Path(path, bits), asserts=self.expression.divides
         )
 
     def flat(self) -> Launch:

@@ -22,7 +22,7 @@ from triton_ops.kernels.reduce.kernel import Config, Tile, reduce_chunk
 from triton_ops.kernels.reduce.reducers import Reducer
 from triton_ops.kernels.reduce.tiling import Problem
 from triton_ops.runtime.grid import program_id
-from triton_ops.runtime.launch import TRITON_TYPES, Launch, OperandSpec, Stages, integer, pointer, wrap
+from triton_ops.runtime.launch import TRITON_TYPES, Launch, OperandSpec, Path, Stages, integer, pointer, wrap
 
 # What one launch writes. A kernel's arguments may take 4,096 bytes.
 ADDRESSES = 120
@@ -127,7 +127,7 @@ def _table_steps(table: int, sources: Sequence[int], words: Sequence[int], launc
             integer(launches * ADDRESSES + turn * WORDS, 32),
         )
         picks = (table, *itertools.islice(padded_sources, ADDRESSES))
-        steps.append((Launch(table_kernel, 1, 1, args, "table"), picks))
+        steps.append((Launch(table_kernel, 1, 1, args, Path("table", 32)), picks))
     return steps
 
 
@@ -144,10 +144,10 @@ def _whole(reducer: Reducer, target: OperandSpec, source: OperandSpec) -> Proble
 def plan(reducer: Reducer, specs: Sequence[OperandSpec], num_sms: int) -> Stages:
     """`specs` are the 0-dim output, and then at least one input."""
     wholes = [_whole(reducer, specs[0], source) for source in specs[1:]]
-    jobs = list(map(reduce_plan.to_states, wholes))
-    span = max(LEAST_TILES, sum(problem.tiles for problem in jobs) // (PROGRAMS_PER_SM * num_sms))
+    problems = list(map(reduce_plan.to_states, wholes))
+    span = max(LEAST_TILES, sum(problem.tiles for problem in problems) // (PROGRAMS_PER_SM * num_sms))
     groups = collections.defaultdict(list)
-    for operand, problem in enumerate(jobs, start=1):
+    for operand, problem in enumerate(problems, start=1):
         groups[
             problem.specs[-1].dtype, len(problem.line), problem.bits, problem.tile._replace(eviction="")
         ].append((operand, problem))
@@ -181,7 +181,13 @@ def plan(reducer: Reducer, specs: Sequence[OperandSpec], num_sms: int) -> Stages
         )
         steps.append(
             (
-                Launch(list_kernel, end - first_state, problem.block_config.warps, args, "list"),
+                Launch(
+                    list_kernel,
+                    end - first_state,
+                    problem.block_config.warps,
+                    args,
+                    Path("list", problem.bits),
+                ),
                 (*parts, table),
             )
         )
@@ -190,4 +196,4 @@ def plan(reducer: Reducer, specs: Sequence[OperandSpec], num_sms: int) -> Stages
         *((states, dtype) for dtype in reducer.state),
         (launches * (ADDRESSES + WORDS), torch.int64),
     )
-    return Stages(tuple(steps), temporaries, f"list, {max(problem.bits for problem in jobs)}-bit")
+    return Stages(tuple(steps), temporaries, Path("list", max(problem.bits for problem in problems)))

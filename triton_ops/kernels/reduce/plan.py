@@ -22,7 +22,7 @@ from triton_ops.kernels.reduce import tiling as reduce_tiling
 from triton_ops.kernels.reduce.kernel import Config, reduce_kernel
 from triton_ops.kernels.reduce.reducers import Reducer
 from triton_ops.kernels.reduce.tiling import Problem
-from triton_ops.runtime.launch import TRITON_TYPES, WARP, Launch, OperandSpec, Stages, integer, pointer
+from triton_ops.runtime.launch import TRITON_TYPES, WARP, Launch, OperandSpec, Path, Stages, integer, pointer
 
 UNSPLIT_TILES = 8  # up to this many take less time than a second launch
 MOST_TILES = 64  # for one program, which bounds the rounding errors that a running sum collects
@@ -52,7 +52,7 @@ def plan(
             (launch(from_states(problem, chunks)), (*outputs, *parts)),
         ),
         tuple((chunks * count(problem.lanes), dtype) for dtype in problem.state),
-        f"split {_path(problem)}",
+        Path(f"split {_path(problem).strategy}", problem.bits),
     )
 
 
@@ -61,7 +61,7 @@ def problem_of(reducer: Reducer, dims: Sequence[int], specs: Sequence[OperandSpe
     shape, itemsize = source.layout.shape, source.dtype.itemsize
     # Positions count in logical order, so the walk is free to follow the memory.
     reduced = tuple(shape[dim] for dim in dims)
-    positions = [iterator.contiguous_strides(reduced)] * (POSITION in reducer.state)
+    positions = [iterator.contiguous_strides(reduced)] if POSITION in reducer.state else []
     along = map(Dim, reduced, zip([source.layout.strides[dim] for dim in dims], *positions))
     line = iterator.coalesce(sorted(along, key=lambda dim: (dim.strides[0] == 0, dim.strides)))
     if not line or 0 in reduced:
@@ -143,8 +143,8 @@ def reducer_arguments(problem: Problem) -> tuple[Any, ...]:
     )
 
 
-def _path(problem: Problem) -> str:
-    return f"{'columns' if problem.column_major else 'rows'}, {problem.bits}-bit"
+def _path(problem: Problem) -> Path:
+    return Path("columns" if problem.column_major else "rows", problem.bits)
 
 
 def launch(problem: Problem, chunks: int = 1) -> Launch:

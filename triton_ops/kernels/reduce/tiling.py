@@ -10,7 +10,7 @@ import torch
 from triton_ops.iterator import Dims, count
 from triton_ops.kernels.common.axis import index_dtype, moves_in_vectors
 from triton_ops.kernels.common.states import POSITION
-from triton_ops.kernels.common.tiling import neighbours
+from triton_ops.kernels.common.tiling import is_column_major, neighbours
 from triton_ops.kernels.reduce.kernel import Tile
 from triton_ops.kernels.reduce.reducers import Reducer
 from triton_ops.runtime.launch import SECTOR_BYTES, VECTOR_BYTES, WARP, OperandSpec
@@ -84,7 +84,8 @@ class Problem:
         """Whether neighbouring lanes are closer in memory than most of a lane's elements."""
         between = self.lanes[0].strides[-1] if self.lanes else 0
         interleaved = len(self.line) > 1 and between * self.itemsize < SECTOR_BYTES
-        return between > 0 and (interleaved or not 0 < self.line[0].strides[0] <= between)
+        along = self.line[0].strides[0]
+        return (interleaved and between > 0) or is_column_major(between, along, also_if_broadcast=True)
 
     @property
     def chains(self) -> int:

@@ -241,7 +241,8 @@ def _quick_factors(
 
 def recurrence(dtype: torch.dtype, options: Recurrence, *, quick: bool = True) -> Monoid:
     """Only an adjoint with a factor, or a recurrence without one, can be `quick`."""
-    tries = (_quick_total, _quick_factors if options.adjoint or options.stored else _quick_states) * quick
+    results = _quick_factors if options.adjoint or options.stored else _quick_states
+    tries = (_quick_total, results) if quick else ()
     return Monoid(
         lift=None,
         combine=_combine_absorbing if options.absorbs else _combine,

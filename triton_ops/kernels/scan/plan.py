@@ -20,7 +20,7 @@ from triton_ops.kernels.common.axis import (
 )
 from triton_ops.kernels.common.lookback import words_per_state, workspace_entries
 from triton_ops.kernels.common.states import POSITION
-from triton_ops.kernels.common.tiling import move_inward, neighbours
+from triton_ops.kernels.common.tiling import first_stride, is_column_major, move_inward, neighbours
 from triton_ops.kernels.scan.kernel import Config, Rules, Tile, scan_kernel
 from triton_ops.kernels.scan.monoids import Monoid
 from triton_ops.runtime.launch import (
@@ -30,6 +30,7 @@ from triton_ops.runtime.launch import (
     WARP,
     Launch,
     OperandSpec,
+    Path,
     integer,
     pointer,
 )
@@ -81,15 +82,12 @@ def _is_near(line: Dims, operand: int, spec: OperandSpec) -> bool:
     return bool(line) and 0 < line[0].strides[operand] * spec.dtype.itemsize < SECTOR_BYTES
 
 
+def _is_column_major(line: Dims, lanes: Dims, operand: int) -> bool:
+    return is_column_major(first_stride(lanes, operand), first_stride(line, operand), also_if_broadcast=True)
+
+
 def _is_long_run(line: Dims, operand: int, spec: OperandSpec) -> bool:
     return _is_near(line, operand, spec) and line[0].size * spec.dtype.itemsize >= LANE_BYTES
-
-
-def _is_column_major(line: Dims, lanes: Dims, operand: int) -> bool:
-    """Whether neighbouring lanes are closer in memory than neighbouring elements of one lane."""
-    if not lanes or not lanes[0].strides[operand]:
-        return False
-    return not line or not 0 < line[0].strides[operand] <= lanes[0].strides[operand]
 
 
 @dataclass(frozen=True)
@@ -334,9 +332,10 @@ class _Problem:
             ],
         )
         monoid = self.scan.monoid
+        pointers = tuple(pointer(spec.dtype) for spec in self.specs)
         no_hints = [1] * len(self.specs)  # the kernel marks whole vectors itself
         args = (
-            (*(pointer(spec.dtype) for spec in self.specs), *[pointer(torch.int64)] * split),
+            (*pointers, pointer(torch.int64)) if split else pointers,
             Rules(
                 monoid.lift,
                 monoid.combine,
@@ -354,6 +353,7 @@ class _Problem:
             integer(tiles, 32),
             integer(workspace_words, 64),
         )
-        path = f"{'split ' * split}{'columns' if self.column_major else 'rows'}, {self.bits}-bit"
+        strategy = "columns" if self.column_major else "rows"
+        path = Path(f"split {strategy}" if split else strategy, self.bits)
         programs, scratch_words = (chains * tiles, 1 + chains * workspace_words) if split else (chains, 0)
         return Launch(scan_kernel, programs, WARPS, args, path, scratch_words, self.registers(tile))

@@ -17,7 +17,7 @@ from triton_ops.kernels.common.conversion import convert
 from triton_ops.kernels.common.states import accumulator
 from triton_ops.kernels.common.tiling import move_inward
 from triton_ops.runtime.grid import program_id
-from triton_ops.runtime.launch import TRITON_TYPES, WARP, Launch, OperandSpec, integer, pointer
+from triton_ops.runtime.launch import TRITON_TYPES, WARP, Launch, OperandSpec, Path, integer, pointer
 
 WARPS = 4
 THREAD_ELEMENTS = 4
@@ -167,7 +167,7 @@ def plan(image: OperandSpec, columns: OperandSpec, sides: tuple[Side, Side], *, 
         tuple(map(at_run_time, strides)),
         block,
     )
-    blocks, path = -(-iterator.count(walk) // block), f"windows, {bits}-bit"
+    blocks, path = -(-iterator.count(walk) // block), Path("windows", bits)
     if folds:
         dilated = any(side.dilation > 1 for side in sides)
         turns = (side.taps if dilated else min(side.windows, -(-side.taps // side.step)) for side in sides)

@@ -54,7 +54,7 @@ class _Packing(DynamicShapeOp):
                 move(pass_tensor(out), *scratch, count, *source)
             return out
 
-        return run, plan.move.path
+        return run, str(plan.move.path)
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         """An element's place depends on all before it, so the input is gathered."""

@@ -15,7 +15,7 @@ from triton_ops._compat import language
 
 def _gpus() -> str:
     found = map(
-        torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available())
+        torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     )
     described = (
         f"{gpu.name} (capability {gpu.major}.{gpu.minor}, {gpu.multi_processor_count} SMs, "
