@@ -5,7 +5,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # Installs skip the bytecode, since few of torch's files are imported. The first import must then keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test perf
+.PHONY: run test generate perf
 
 run: $(VENV)/.installed
 	$(BIN)/python -m triton_ops check
@@ -14,7 +14,13 @@ test: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadgroup
+	$(BIN)/python -m pytest -n auto --maxprocesses 12 --dist loadgroup --durations=25
+
+# Every generated file: the stub for editors, the list of schemas, and the op table in the manual.
+generate: $(VENV)/.installed-test
+	$(BIN)/python signatures.py
+	$(BIN)/python tests/support/schema_list.py
+	$(BIN)/python registry.py
 
 perf: $(VENV)/.installed-perf
 	$(BIN)/python -m perf

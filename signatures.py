@@ -1,8 +1,9 @@
-"""Prints triton_ops/__init__.pyi, from which editors learn the functions that are made at import time."""
+"""Writes triton_ops/__init__.pyi, from which editors learn the functions that are made at import time."""
 
 import inspect
 import re
 import textwrap
+from pathlib import Path
 from typing import Any
 
 import triton_ops
@@ -51,4 +52,4 @@ def stub() -> str:
 
 
 if __name__ == "__main__":
-    print(stub(), end="")
+    Path(__file__).with_name("triton_ops").joinpath("__init__.pyi").write_text(stub())

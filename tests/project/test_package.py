@@ -72,7 +72,7 @@ def test_importing_changes_nothing():
 
 
 def test_the_stub_is_current():
-    assert (ROOT / "triton_ops/__init__.pyi").read_text() == signatures.stub()
+    assert (ROOT / "triton_ops/__init__.pyi").read_text() == signatures.stub(), "run `make generate`"
 
 
 @pytest.mark.parametrize("name", ["add", "sin", "mul_", "relu", "cumsum", "enable_for"])

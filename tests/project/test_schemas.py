@@ -1,9 +1,9 @@
 """The registered overloads: their schemas, and what torch.library checks of them."""
 
-import expecttest
 import pytest
+import schema_list
 import torch
-from helpers import ROOT, rand
+from helpers import rand
 from torch.utils._pytree import tree_leaves
 
 import registry
@@ -12,12 +12,7 @@ from triton_ops.library.register import REGISTERED
 from triton_ops.ops.normalize.base import NormalizingOp
 from triton_ops.ops.scan.derivatives import TwoPassOp
 
-ops = torch.ops.triton_ops
-
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-
-
-OVERLOADS = [overload for caller in REGISTERED.values() for overload in caller.overloads]
 
 
 # The files of these families check them.
@@ -37,22 +32,14 @@ NO_GRADIENT |= {name for name, caller in REGISTERED.items() if isinstance(caller
 
 def test_schemas():
     """Stored graphs name these: add to the list, but change nothing in it."""
-    schemas = [str(each.handle._schema) for each in OVERLOADS] + [
-        str(each._schema)
-        for each in (ops.to.dtype, ops.prelu.default, ops.layer_norm.default, ops.rms_norm.default)
-    ]
-    text = "".join(sorted(schema.removeprefix("triton_ops::") + "\n" for schema in schemas))
-    stored = ROOT / "tests/schemas.txt"
-    if expecttest.ACCEPT:
-        stored.write_text(text)
-    assert text == stored.read_text()
+    assert schema_list.text() == schema_list.PATH.read_text(), "run `make generate`"
 
 
 @pytest.mark.parametrize(
     "overload",
     [
         each
-        for each in OVERLOADS
+        for each in schema_list.OVERLOADS
         if each.numbers != each.op.operands and each.op.name not in OWN_ARGUMENTS | ALIKE
     ],
     ids=lambda each: each.full_name,

@@ -1,0 +1,22 @@
+"""The schemas of all our ops. As a script, writes them to tests/schemas.txt."""
+
+from pathlib import Path
+
+import torch
+
+from triton_ops.library.register import REGISTERED
+
+PATH = Path(__file__).parents[1] / "schemas.txt"
+
+OVERLOADS = [overload for function in REGISTERED.values() for overload in function.overloads]
+
+
+def text():
+    ops = torch.ops.triton_ops
+    composites = ops.to.dtype, ops.prelu.default, ops.layer_norm.default, ops.rms_norm.default
+    handles = [*(overload.handle for overload in OVERLOADS), *composites]
+    return "".join(sorted(str(each._schema).removeprefix("triton_ops::") + "\n" for each in handles))
+
+
+if __name__ == "__main__":
+    PATH.write_text(text())
