@@ -1,8 +1,9 @@
 """The private APIs behind _compat still mean what we take them to mean.
 
-Those of torch.compile are exercised in test_compile*.py, and those of Triton in test_builds.py.
+Those of torch.compile are exercised in test_compile*.py, and those of Triton in test_ahead_of_time.py.
 """
 
+import ast
 import re
 
 import pytest
@@ -24,6 +25,7 @@ from triton_ops._compat.autograd import (
 )
 from triton_ops._compat.compiler import has_data_dependent_size, hide_from_dynamo
 from triton_ops._compat.device import current_device, current_stream, empty_on_current_device
+from triton_ops.library.register import REGISTERED
 
 
 def test_plain_calls_skip_the_second_dispatch(monkeypatch):
@@ -80,11 +82,85 @@ def test_cuda_shortcuts():
         assert empty_on_current_device((), (), torch.bool).is_inference()
 
 
+NAMED_TUPLE_API = {"_replace", "_fields", "_field_defaults", "_asdict", "_make"}
+TRITON_INTERNALS = re.compile(
+    r"triton\.(runtime|compiler|backends|knobs|tools|experimental)\b"
+    r"|(tl|triton\.language)\.(core|semantic|standard|target_info|extra\.(?!libdevice))"
+)
+"""Private in all but name: they change from release to release."""
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def private_apis_in(source):
+    """Without types to go by, a private attribute is foreign unless this file or an op of ours defines it."""
+    nodes = list(ast.walk(ast.parse(source)))
+    ours = NAMED_TUPLE_API | set(REGISTERED)
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            ours.add(node.name)
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls"):
+            if isinstance(node.ctx, ast.Store):
+                ours.add(node.attr)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            ours.add(node.id)
+
+    def is_foreign(owner, name):
+        if re.fullmatch(r"(torch\.ops\.)?aten|torch\.ops\.triton_ops", owner):  # schemas do not change
+            return False
+        is_library = re.fullmatch(r"(torch|triton|tl|Tensor)(\.\w+)*", owner)
+        return is_private(name) and (is_library or name not in ours)
+
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for path in (prefix + each.name for each in node.names):
+                package, *parts = path.split(".")
+                if package in ("torch", "triton") and (
+                    any(map(is_private, parts)) or TRITON_INTERNALS.match(path)
+                ):
+                    yield path
+        elif isinstance(node, ast.Attribute):
+            if is_foreign(ast.unparse(node.value), node.attr) or TRITON_INTERNALS.match(ast.unparse(node)):
+                yield ast.unparse(node)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            owner, name = node.args[:2]
+            if isinstance(name, ast.Constant) and is_foreign(ast.unparse(owner), name.value):
+                yield ast.unparse(node)
+        elif isinstance(node, ast.Constant) and re.search(r"\b(torch|triton)\._[^_]", str(node.value)):
+            yield node.value
+
+
 def test_private_apis_stay_in_one_package():
-    others = [path for path in (ROOT / "triton_ops").rglob("*.py") if path.parent.name != "_compat"]
-    assert others and not [
-        path.name for path in others if re.search(r"torch\._(?!_version__)", path.read_text())
-    ]
+    package = ROOT / "triton_ops"
+    others = [path for path in package.rglob("*.py") if not path.is_relative_to(package / "_compat")]
+    found = {
+        (str(path.relative_to(ROOT)), use) for path in others for use in private_apis_in(path.read_text())
+    }
+    assert others and not found
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "torch._C",
+        "x._base",
+        "self._version",
+        "getattr(x, '_base', None)",
+        "torch._softmax(x, 0, False)",
+        "from torch import _dynamo",
+        "from torch.utils._pytree import tree_map",
+        "import triton._C",
+        "from triton.runtime import driver",
+        "triton.compiler.ASTSource",
+        "tl.core.builtin",
+        "import_module('torch._inductor')",
+    ],
+)
+def test_a_private_api_would_be_found(source):
+    assert list(private_apis_in(source))
 
 
 EDITED_AFTER_IMPORT = """
