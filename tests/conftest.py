@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, Phase, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
+import interpreter
+import plans
+
 import triton_ops
 from triton_ops._compat import autograd, language
 
@@ -22,9 +25,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 gc.set_threshold(100_000)  # the interpreter makes millions of short-lived objects
+if language.INTERPRETING:
+    interpreter.speed_up()
 
 
 def pytest_collection_modifyitems(items):
+    # No worker should start a long test when the others are nearly done. xdist starts with the groups.
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
     for item in items:
         if language.INTERPRETING and (item.get_closest_marker("gpu") or item.get_closest_marker("big")):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -56,6 +63,13 @@ def path_flags(request):
         use_stride_compute_kernel="staged" not in request.param, force_int64_index="int64" in request.param
     ):
         yield
+
+
+@pytest.fixture
+def fresh_plans():
+    """For a test that changes how calls are planned, or counts the plans. See plans.py."""
+    with plans.fresh() as fresh:
+        yield fresh
 
 
 @pytest.fixture

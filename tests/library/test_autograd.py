@@ -15,7 +15,7 @@ SHAPES = [(2, 3), (2, 1), (3,)]
 def differentiable(entry, function):
     """The op as a function of its float operands, which broadcast, and those operands."""
     operands = operands_for(entry, lambda position, dtype: rand(*SHAPES[position], dtype=dtype), f64)
-    fixed, floats = operands[: entry.mask == 0], operands[entry.mask == 0 :]
+    fixed, floats = (operands[:1], operands[1:]) if entry.mask == 0 else ([], operands)
     kwargs = {**entry.kwargs, **({"dtype": f64} if entry.name == "to" else {})}
     kwargs |= {"alpha": 1.5} if entry.name in ("add", "sub") else {}
     return [lambda *xs, f=f: values_of(f(*fixed, *xs, **kwargs)) for f in function], floats

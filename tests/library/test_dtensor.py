@@ -28,7 +28,7 @@ def outcomes(ranks):
 
 def cases():
     for ranks, checks in CHECKS.items():
-        marks = [pytest.mark.xdist_group(f"{ranks} ranks")]
+        marks = [pytest.mark.xdist_group(f"{ranks} ranks"), pytest.mark.long]
         if ranks == 1:
             marks.append(pytest.mark.gpu)
         for check in checks:

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from bad_values import BAD_ELEMENTS, BAD_NUMBERS, ONLY_WE_REFUSE, i8, i32, u8
-from extremes import _on_the_cpu as on_the_cpu
+from extremes import on_the_cpu
 from helpers import DEVICE, assert_same, run_python, tensor
 from torch.nn import functional
 

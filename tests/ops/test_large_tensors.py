@@ -67,17 +67,17 @@ def test_largest_offset_that_32_bits_hold():
 
 
 def random_bytes(*shape):
-    """In pieces: some of eager's own generators wrap at 2**32."""
+    """In chunks: some of eager's own generators wrap at 2**32."""
     x = torch.empty(shape, dtype=u8, device=DEVICE)
-    for piece in x.view(-1).split(2**30):
-        piece.random_()
+    for chunk in x.view(-1).split(2**30):
+        chunk.random_()
     return x
 
 
-def assert_equal_in_pieces(ours, function, *inputs, dim=-1):
+def assert_equal_in_chunks(ours, function, *inputs, dim=-1):
     step = max(1, 2**29 * ours.shape[dim] // ours.numel())
-    for result, *pieces in zip(*(x.expand(ours.shape).split(step, dim) for x in (ours, *inputs))):
-        assert torch.equal(result, function(*pieces))
+    for result, *chunks in zip(*(x.expand(ours.shape).split(step, dim) for x in (ours, *inputs))):
+        assert torch.equal(result, function(*chunks))
 
 
 @pytest.mark.big
@@ -85,7 +85,7 @@ def assert_equal_in_pieces(ours, function, *inputs, dim=-1):
 def test_long_vectors(size):
     a, b = random_bytes(size), random_bytes(size)
     buffer = torch.full((size + 8192,), 7, dtype=u8, device=DEVICE)
-    assert_equal_in_pieces(triton_ops.add(a, b, out=buffer[4096:-4096]), torch.add, a, b)
+    assert_equal_in_chunks(triton_ops.add(a, b, out=buffer[4096:-4096]), torch.add, a, b)
     assert (buffer[:4096] == 7).all() and (buffer[-4096:] == 7).all()
     assert paths_taken() == {f"dense, {32 if size <= 2**31 - 8192 else 64}-bit"}
 
@@ -99,31 +99,31 @@ def test_every_op_past_two_to_the_31(entry):
 
     operands = operands_for(entry, make, f16)
 
-    def eager(*pieces):
-        return entry.eager(*(x.float() if x.dtype == f16 else x for x in pieces), **entry.kwargs).to(
+    def eager(*chunks):
+        return entry.eager(*(x.float() if x.dtype == f16 else x for x in chunks), **entry.kwargs).to(
             ours.dtype
         )
 
     ours = entry.ours(*operands, **entry.kwargs)
-    assert_equal_in_pieces(ours, eager, *operands)
+    assert_equal_in_chunks(ours, eager, *operands)
 
 
 @pytest.mark.big
 @pytest.mark.parametrize("length", [2**31 + 64, 2**31 + 5])
 def test_broadcast_with_one_long_dim(length):
     a, column, row = random_bytes(2, length), random_bytes(2, 1), random_bytes(length)
-    assert_equal_in_pieces(triton_ops.add(a, column), torch.add, a, column)
-    assert_equal_in_pieces(triton_ops.add(a, row), torch.add, a, row)
+    assert_equal_in_chunks(triton_ops.add(a, column), torch.add, a, column)
+    assert_equal_in_chunks(triton_ops.add(a, row), torch.add, a, row)
     assert paths_taken() == {"flat, 64-bit", "tiled, 64-bit"}
 
 
 @pytest.mark.big
 def test_transposes_past_two_to_the_32():
     a, b = random_bytes(65600, 65539), random_bytes(65539, 65600).t()
-    assert_equal_in_pieces(triton_ops.add(a, b), torch.add, a, b, dim=0)
+    assert_equal_in_chunks(triton_ops.add(a, b), torch.add, a, b, dim=0)
     del a, b
     image = random_bytes(2**31 + 64, 3).t()
-    assert_equal_in_pieces(triton_ops.clone(image, memory_format=torch.contiguous_format), torch.clone, image)
+    assert_equal_in_chunks(triton_ops.clone(image, memory_format=torch.contiguous_format), torch.clone, image)
     assert paths_taken() == {"tiled, 64-bit", "narrow, 64-bit"}
 
 
@@ -144,7 +144,7 @@ def test_long_scans(size, reverse):
     ours = triton_ops.cumsum(x, 0, reverse=reverse, out=buffer[4096:-4096])
     # Differences that are the input, from the right start, leave only one sequence.
     later, earlier, terms = (ours[:-1], ours[1:], x[:-1]) if reverse else (ours[1:], ours[:-1], x[1:])
-    assert_equal_in_pieces(later, torch.add, earlier, terms)
+    assert_equal_in_chunks(later, torch.add, earlier, terms)
     assert ours[-reverse] == x[-reverse]
     assert (buffer[:4096] == 7).all() and (buffer[-4096:] == 7).all()
 
@@ -167,7 +167,7 @@ def test_scans_whose_dims_fit_32_bits_but_not_their_product():
     for dim in (0, 1):
         ours = triton_ops.cumsum(x, dim, dtype=u8)
         later, earlier = (ours.narrow(dim, start, x.shape[dim] - 1) for start in (1, 0))
-        assert_equal_in_pieces(later, torch.add, earlier, x.narrow(dim, 1, x.shape[dim] - 1), dim=0)
+        assert_equal_in_chunks(later, torch.add, earlier, x.narrow(dim, 1, x.shape[dim] - 1), dim=0)
         assert_same(ours.select(dim, 0), x.select(dim, 0))
 
 
@@ -175,7 +175,7 @@ def test_scans_whose_dims_fit_32_bits_but_not_their_product():
 @pytest.mark.parametrize("size", [2**30 + 1, 2**31 - 1, 2**31 + 5, 2**32 + 5])
 def test_long_reductions(size):
     x = random_bytes(size + 1).clamp_(1, 200)[1:]
-    assert triton_ops.sum(x) == sum(piece.sum() for piece in x.split(2**28))
+    assert triton_ops.sum(x) == sum(chunk.sum() for chunk in x.split(2**28))
     assert triton_ops.all(x)
     x[-2], x[-3], x[-1] = 255, 0, 255
     assert triton_ops.argmax(x) == size - 2 and triton_ops.amax(x) == 255
@@ -214,12 +214,12 @@ def test_reductions_whose_dims_fit_32_bits_but_not_their_product():
     x.clamp_(max=254)[-1, -2] = 255
     assert triton_ops.argmax(x.t()) == 65537 * 65600 + 65599
     pairs = x.view(-1, 2)
-    for ours, piece in zip(triton_ops.amax(pairs, 1).split(2**28), pairs.split(2**28)):
-        assert torch.equal(ours, torch.maximum(*piece.unbind(1)))
+    for ours, chunk in zip(triton_ops.amax(pairs, 1).split(2**28), pairs.split(2**28)):
+        assert torch.equal(ours, torch.maximum(*chunk.unbind(1)))
 
 
 @pytest.mark.parametrize("entry", registry.SELECTIONS, ids=lambda entry: entry.name)
-def test_selection_among_few_elements_with_huge_strides(entry):
+def test_indexing_among_few_elements_with_huge_strides(entry):
     args, kwargs = example(entry, f16)
     expected = entry.ours(*args, **kwargs)
     assert all(path.endswith("32-bit") for path in paths_taken())
@@ -240,7 +240,7 @@ def marked(size=2**31 + 1000):
 
 
 @pytest.mark.big
-def test_selection_past_two_to_the_31():
+def test_topk_and_masked_select_past_two_to_the_31():
     x = marked().requires_grad_()
     values, indices = triton_ops.topk(x, 5)
     assert (values.tolist(), indices.tolist()) == ([3, 2, 1, 0, 0], [*MARKS[1:], MARKS[0], 0, 1])
@@ -258,7 +258,7 @@ def test_selection_past_two_to_the_31():
 def test_a_count_past_two_to_the_31():
     indices = triton_ops.nonzero(tensor([True]).expand(2**31 + 5))
     assert len(indices) == 2**31 + 5 and indices[-1] == 2**31 + 4
-    assert_equal_in_pieces(indices[1:, 0], lambda earlier: earlier + 1, indices[:-1, 0])
+    assert_equal_in_chunks(indices[1:, 0], lambda earlier: earlier + 1, indices[:-1, 0])
 
 
 @pytest.mark.big

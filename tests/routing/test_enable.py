@@ -1,6 +1,5 @@
 """enable(), disable(), enabled() and enable_for()."""
 
-import collections
 import itertools
 import random
 import threading
@@ -112,7 +111,7 @@ def test_our_names_choose_atens_ops(name):
 
 
 @pytest.mark.parametrize(
-    "op", sorted({str(mapping.aten) for mapping in routing.policy(route="all").mappings})[::3]
+    "op", sorted({str(mapping.aten) for mapping in routing.policy(route="all").mappings})
 )
 def test_a_routed_call_gives_what_its_mapping_gives(op):
     """test_gate.py checks each mapping against eager."""
@@ -206,10 +205,23 @@ def test_errors_are_eagers(call):
 
 def test_a_deprecated_condition_warns_as_in_eager():
     x, condition = rand(3), tensor([0, 1, 2]).byte()
-    with triton_ops.enabled(route="all"), warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        torch.where(condition, x, x)
-    assert len(seen) <= 1 and reasons() == {"a deprecated type of condition"}
+
+    def warned():
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            torch.where(condition, x, x)
+        return [(each.category, str(each.message)) for each in seen]
+
+    always = torch.is_warn_always_enabled()
+    torch.set_warn_always(True)  # or torch warns only once in a process
+    try:
+        expected = warned()
+        with triton_ops.enabled(route="all"):
+            assert warned() == expected
+    finally:
+        torch.set_warn_always(always)
+    assert expected and all("uint8 condition" in message for _, message in expected)
+    assert reasons() == {"a deprecated type of condition"}
 
 
 def test_a_fill_from_another_type_is_left_to_aten():
@@ -318,14 +330,13 @@ def test_the_rules(op, args, why):
 
 
 @pytest.fixture
-def auto_route_here(monkeypatch):
+def auto_route_here(fresh_plans, monkeypatch):
     """In the interpreter too, and from 64 elements on."""
     monkeypatch.setattr(routing, "_devices", lambda everything: [DEVICE.upper()])
     monkeypatch.setattr(heuristics, "_least_elements", lambda op: 64)
-    monkeypatch.setattr(routed_kernel, "_ways", collections.defaultdict(dict))
 
 
-def test_by_default_only_gains_are_routed(auto_route_here, monkeypatch):
+def test_by_default_only_faster_calls_are_routed(auto_route_here, monkeypatch):
     monkeypatch.setattr(heuristics, "_GREATEST_BROADCAST", 2)
     x, small = rand(8, 8), rand(2, 2)
 

@@ -11,7 +11,6 @@ from helpers import DEVICE, assert_same, rand, run_python
 import triton_ops
 from triton_ops import iterator
 from triton_ops._compat.device import stall_device
-from triton_ops.library import execute
 
 
 def test_threads_on_a_cold_kernel():
@@ -28,12 +27,17 @@ def test_threads_on_a_cold_kernel():
     assert triton_ops.report().kernel_calls == 12
 
 
-def test_routine_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(execute, "_routines", {})
+def test_the_plan_cache_drops_its_oldest(fresh_plans, monkeypatch):
+    def misses(sizes):
+        before = fresh_plans.misses
+        for size in sizes:
+            assert_same(triton_ops.neg(x := rand(size)), -x)
+        return fresh_plans.misses - before
+
     monkeypatch.setattr(iterator, "CACHED_PLANS", 5)
-    for size in (*range(2, 12), 2):
-        assert_same(triton_ops.neg(x := rand(size)), -x)
-    assert len(execute._routines) == 5
+    assert misses(range(2, 12)) == 10
+    assert misses(range(7, 12)) == 0
+    assert misses([6]) == 1
 
 
 def test_a_plan_keeps_no_tensor_alive():

@@ -1,105 +1,17 @@
-"""What the compiler makes of the kernels, and how many variants there are."""
+"""Grids, workspaces and compiler settings of the plans, and how many variants there are."""
 
 import itertools
-import json
 import re
 
 import pytest
 import torch
-from helpers import ROOT, assert_same, run_python
+from helpers import ROOT, assert_same, compiler_output, run_python
 from launches import bf16, f32, launch_of, launches_of, meta
 
 import triton_ops
 from triton_ops._compat import language
 from triton_ops._compat.launching import SHUFFLES_BYTES_WRONGLY
-from triton_ops.library import execute
 from triton_ops.runtime import grid
-
-TARGETS = {
-    "sm75": ["cuda", 75, 32],
-    "sm80": ["cuda", 80, 32],
-    "sm90": ["cuda", 90, 32],
-    "gfx942": ["hip", "gfx942", 64],
-}
-
-
-def compiled(*args, **environment):
-    done = run_python(*args, TRITON_INTERPRET=None, **environment)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
-
-
-def built_for(target, names="", **environment):
-    return compiled("tests/support/launches.py", json.dumps(TARGETS[target]), names, **environment)
-
-
-@pytest.mark.parametrize("target", ["sm80", "sm90", "gfx942"])
-def test_ahead_of_time(target):
-    built = built_for(target)
-
-    def count(name, pattern):
-        return sum(bool(re.search(pattern, instruction)) for instruction in built[name]["instructions"])
-
-    wide_load, wide_store = (
-        r"ld\.global.*(v4\.b32|v2\.b64)|load_dwordx4",
-        r"st\.global.*v4\.b32|store_dwordx4",
-    )
-    for name in ("dense", "dense_64", "rows", "rows_64", "tiled", "tiled_64"):
-        assert count(name, wide_load) == 4 or (target == "gfx942" and count(name, wide_load)), name
-        assert count(name, wide_store), name
-    for name in ("scan", "scan_ragged", "scan_columns", "scan_flattened_64"):
-        assert count(name, wide_load) and count(name, wide_store), name
-    for name in ("norm", "norm_double", "norm_peeled", "sum_columns", "mean_channels_64", "max_rows", "list"):
-        assert count(f"reduce_{name}", wide_load), name
-    for name in ("index_select_0", "topk_rounds_0", "topk_walk_0", "topk_chunks_0", "marks_0"):
-        assert count(f"select_{name}", wide_load), name
-    for name in ("softmax_split", "log_softmax_columns", "layer", "layer_backward"):
-        assert count(f"normalize_{name}", wide_load) and count(f"normalize_{name}", wide_store), name
-    assert count("normalize_walked_columns", "") < 8000, "no thread holds a copy of the whole tile"
-    assert count("normalize_gradient_split", "prefetch") == 4 * (target != "gfx942")
-    assert count("reduce_norm_last", r"griddepcontrol\.wait") == (target == "sm90")
-    assert count("odd", wide_load), "the dense operand beside an awkward one"
-    assert count("copy", wide_load) == count("copy", wide_store), "copy_ must not read its target"
-
-    for name, build in built.items():
-        assert not count(name, r"^(div|rem)\.[su]64"), name
-        if "_64" not in name and not re.match(
-            "scan|select_(nonzero|masked)", name
-        ):  # places in scratch or counted output
-            assert not [op for op, kind in build["ir"] if kind == "i64" and re.search("div|rem|mul", op)], (
-                name
-            )
-    assert not any(build["packs_a_sign"] for build in built.values())
-    assert ["arith.mulf", "f64"] in built["double_number"]["ir"]
-    assert not count("double_number", r"cvt.*f32"), "a number must not pass through fp32"
-    assert ["word", "i64"] in built["reduce_norm_double"]["signature"], "p arrives as the bits of a double"
-    assert built["norm_slope_double"]["signature"][4][1] == "i64"
-    assert not built["reduce_norm_double"]["has_fp32"] and not built["norm_slope_double"]["has_fp32"]
-    assert built["reduce_norm_last"]["pdl"] == (target == "sm90")
-    assert all(built[f"divisor_{name}"]["asserts"] for name in ("rows", "tiled_odd", "narrow"))
-    assert not built["div_floor"]["asserts"]
-    assert built["dense"]["grid_dims"] == (["x", "y"] if target == "gfx942" else ["x"])
-    if target == "gfx942":
-        assert set(built["scan"]["past_caches"]) == {"load"}, "a cached line would be polled for ever"
-        assert set(built["normalize_softmax_split"]["past_caches"]) == {"load", "store"}
-        # The instruction takes a subnormal for 0, so those are scaled up, and their roots by 2**-16 or 2**12.
-        assert "0x37800000" in built["sqrt"]["literals"] and "0x45800000" in built["rsqrt"]["literals"]
-    else:
-        assert count("scan", r"ld\.volatile") and count("normalize_softmax_split", r"ld\.volatile")
-        assert built["select_topk_rounds_0"]["has_bf16x2"]
-        assert not count("narrow", r"shared|shfl"), "channels are regrouped in registers"
-        assert count("div_None", r"div\.rn\.f32") and not count("div_floor", r"div\.rn\.ftz")
-
-
-def test_sm75_builds_what_has_ptx_of_our_own_or_bf16_arithmetic():
-    built = built_for("sm75", "select_|functions_bf16|gradient_split|reduce_norm$|reduce_norm_last|^dense$")
-    assert not built["select_topk_rounds_0"]["has_bf16x2"]
-
-
-def test_a_launch_starts_early_only_if_its_kernel_waits():
-    (build,) = built_for("sm90", "reduce_norm_last", TRITON_OVERRIDE_ARCH="sm80").values()
-    assert not build["pdl"] and "griddepcontrol.wait" not in build["instructions"]
-
 
 ASSERTING = """
 import json, torch, triton, triton.language as tl, triton_ops
@@ -123,7 +35,7 @@ print(json.dumps([build(launch, ["cuda", 90, 32])["asserts"], mode]))
 
 def test_tritons_debug_settings_reach_a_users_function(tmp_path):
     (script := tmp_path / "asserting.py").write_text(ASSERTING)
-    assert compiled(script, TRITON_DEBUG="1") == [True, "planted"]
+    assert compiler_output(script, TRITON_DEBUG="1") == [True, "planted"]
 
 
 HUGE = """
@@ -150,16 +62,15 @@ print(json.dumps(found))
 
 
 def test_huge_grids_stay_within_hips_limit():
-    for programs, columns, rows, threads, dims in compiled("-c", HUGE):
+    for programs, columns, rows, threads, dims in compiler_output("-c", HUGE):
         assert columns * threads < 2**32 <= programs * threads
         assert programs <= columns * rows < 2**31 and dims == ["x", "y"]
 
 
 @pytest.mark.skipif(not language.INTERPRETING, reason="NVIDIA's kernels have a flat grid")
-def test_a_grid_in_rows_does_each_programs_work_once(monkeypatch):
+def test_a_grid_in_rows_does_each_programs_work_once(fresh_plans, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(grid, "ROW_THREADS", 512)
-    monkeypatch.setattr(execute, "_routines", {})
     index = torch.arange(5000) % 7
     flat = launches_of(launch_of("scatter_add", index[:7], index, index, dim=0))[-1]
     assert flat.in_rows().programs * flat.in_rows().rows > flat.programs
@@ -189,7 +100,7 @@ CALL_SITES = {
     "heads_first": lambda n, t: contiguous(meta(4, 8, 64, n, dtype=t).mT),
     "scan_rows": lambda n, t: launch_of("cumsum", meta(64, n, dtype=t), dim=1),
     "scan_columns": lambda n, t: launch_of("cumsum", meta(4, n, 512, dtype=t), dim=1),
-    "symmetrise": lambda n, t: launch_of("add", meta(4, n, n, dtype=t), meta(4, n, n, dtype=t).mT),
+    "symmetrize": lambda n, t: launch_of("add", meta(4, n, n, dtype=t), meta(4, n, n, dtype=t).mT),
     "mixed_orders": lambda n, t: launch_of("add", meta(4, n, 96, dtype=t), meta(4, 96, n, dtype=t).mT),
 }
 

@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 
 import custom_ops
+import interpreter
 import pytest
 import torch
 import torch.distributed as dist
@@ -191,7 +192,8 @@ def check_norms_exchange_partial_results():
     x[0, 0] = x[1, 0] = x[3, 0] = 9  # ties, unevenly spread
     for p in (2.3, 3, 2, 1, 0.5, -1.5, math.inf, -math.inf):
         forward, backward = compare(lambda ns, x, p=p: ns.vector_norm(x, p, 0), [x], [spread(x, Shard(0))])
-        assert forward == [("all_gather", 6)] and backward == [("all_reduce", 6)] * math.isinf(p)
+        assert forward == [("all_gather", 6)]
+        assert backward == ([("all_reduce", 6)] if math.isinf(p) else [])
     assert ours.vector_norm(spread(x, Shard(0)), 0).full_tensor() == 24
 
 
@@ -419,4 +421,6 @@ def _rank(rank, device, ranks, folder, checks):
 if __name__ == "__main__":
     device, ranks, folder, *checks = sys.argv[1:]
     arguments = device, int(ranks), folder, checks
+    if device == "cpu":
+        interpreter.speed_up()
     torch.multiprocessing.start_processes(_rank, arguments, int(ranks), start_method="fork")

@@ -8,6 +8,7 @@ import contextlib
 from typing import NamedTuple
 
 import numpy as np
+import plans
 import pytest
 import torch
 from helpers import DEVICE
@@ -15,7 +16,6 @@ from helpers import DEVICE
 import triton_ops
 from triton_ops import dtypes
 from triton_ops._compat import language
-from triton_ops.library import execute
 
 WHOLE = DEVICE == "cuda"
 WAYS = ("kernel", "fallback", "compiled")
@@ -72,11 +72,11 @@ def pairs(*tables):
 
 
 @contextlib.contextmanager
-def _on_the_cpu():
+def on_the_cpu():
     with pytest.MonkeyPatch.context() as patch, triton_ops.flags.override(allow_fallback=True):
         patch.setattr(language, "INTERPRETING", False)
-        patch.setattr(execute, "_routines", {})
-        yield
+        with plans.fresh():
+            yield
 
 
 def run(way, function, inputs, incoming=None):
@@ -86,7 +86,7 @@ def run(way, function, inputs, incoming=None):
         torch.compiler.reset()
         function = torch.compile(function, fullgraph=True, backend="inductor" if WHOLE else "aot_eager")
     triton_ops.report(reset=True)
-    with _on_the_cpu() if way == "fallback" else contextlib.nullcontext():
+    with on_the_cpu() if way == "fallback" else contextlib.nullcontext():
         inputs = [x.detach().to(device).requires_grad_(incoming is not None) for x in inputs]
         found = [function(*inputs)]
         if incoming is not None:

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -94,3 +95,10 @@ def run_python(*args, **environment):
     return subprocess.run(
         [sys.executable, *args], env=env, cwd=ROOT, capture_output=True, text=True, timeout=420
     )
+
+
+def compiler_output(*args, **environment):
+    """The JSON that a Python without the interpreter prints."""
+    done = run_python(*args, TRITON_INTERPRET=None, **environment)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)

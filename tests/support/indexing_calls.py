@@ -1,4 +1,4 @@
-"""A small call of each selection op, on strided operands."""
+"""A small call of each indexing op, and of unfold, fold and prelu, on strided operands."""
 
 import contextlib
 

@@ -87,7 +87,7 @@ def _attempt(name, rng):
         return TensorSpec(random_view(rng, shape, broadcast), dtype)
 
     def value(argument):
-        kind = argument.type.removeprefix("Optional[").removesuffix("]" * ("Optional" in argument.type))
+        kind = re.sub(r"^Optional\[(.*)\]$", r"\1", argument.type)
         if argument.name == "normalized_shape":
             chosen = shape[-1:]
         elif argument.name in BY_NAME and "Tensor" not in kind:

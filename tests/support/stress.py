@@ -7,7 +7,7 @@ from triton_ops._compat.device import stall_device
 
 
 def assert_repeatable_under_stress(calls, rounds):
-    """On two streams and from a graph, while matrix products compete for the processors."""
+    """On two streams and from a graph, while matrix products compete for the SMs."""
     expected = [call() for call in calls]
     wrong, matrix = torch.zeros(3, dtype=torch.bool, device=DEVICE), rand(4096, 4096, dtype=torch.bfloat16)
 

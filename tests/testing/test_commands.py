@@ -11,7 +11,6 @@ from helpers import DEVICE, ROOT, rand, run_python
 
 import triton_ops
 from triton_ops.__main__ import _main
-from triton_ops.library import execute
 from triton_ops.ops.pointwise.base import arguments
 from triton_ops.testing import CallFileError, pytest_params, record
 from triton_ops.testing.commands import bench
@@ -34,8 +33,7 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def scalars_cut(monkeypatch):
-    monkeypatch.setattr(execute, "_routines", {})
+def scalars_cut(fresh_plans, monkeypatch):
     bits = arguments.double_bits
     monkeypatch.setattr(arguments, "double_bits", lambda number: bits(torch.tensor(number).item()))
 

@@ -33,7 +33,7 @@ def test_comparison_does_not_excuse_a_finite_result_for_a_special_one():
         assert mismatch(tensor([1e38]), torch.neg, [tensor([special])], {})
 
 
-def test_the_worst_element_is_named_across_pieces(monkeypatch):
+def test_the_worst_element_is_named_across_chunks(monkeypatch):
     monkeypatch.setattr(compare, "_PIECE", 8)
     x = torch.ones_like(rand(3, 20))
     ours = -x

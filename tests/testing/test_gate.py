@@ -14,7 +14,6 @@ from sample_calls import COVERED, sample_call
 import triton_ops
 from triton_ops import iterator
 from triton_ops.kernels.pointwise import plan as pointwise_plan
-from triton_ops.library import execute
 from triton_ops.library.op import spec_of
 from triton_ops.library.register import OVERLOADS
 from triton_ops.ops.pointwise.base import arguments
@@ -26,12 +25,11 @@ f64, bf16 = torch.float64, torch.bfloat16
 
 
 @pytest.fixture
-def plant(monkeypatch):
+def plant(fresh_plans, monkeypatch):
     """Changes the engine, which then plans every call anew."""
-    monkeypatch.setattr(execute, "_routines", {})
 
     def change(*args):
-        execute._routines.clear()
+        fresh_plans.clear()
         monkeypatch.setattr(*args)
 
     return change

@@ -142,7 +142,7 @@ def test_float64_keeps_the_default_eps_of_rms_norm():
         )
 
 
-def with_slope_times(factor, function):
+def with_gradient_times(factor, function):
     def changed(x):
         if (x := x.view_as(x)).requires_grad:
             x.register_hook(lambda g: g * factor)
@@ -156,7 +156,7 @@ def with_slope_times(factor, function):
 def test_a_jump_at_a_tie_excuses_nothing(function, dtype, factor):
     x = rand(20, 6, dtype=dtype).round()
     with pytest.raises(AssertionError, match="gradient"):
-        assert_matches_eager(with_slope_times(factor, function), x, reference=function)
+        assert_matches_eager(with_gradient_times(factor, function), x, reference=function)
 
 
 def test_conditioning_excuses_nothing_where_eager_is_accurate():
@@ -195,4 +195,4 @@ def test_a_gradient_that_overflows_in_eager_is_held_to_float64():
     assert math.isinf(reference(x)[1])
     assert_matches_eager(torch.clone, x, reference=reference)
     with pytest.raises(AssertionError, match="gradient"):
-        assert_matches_eager(with_slope_times(tensor([1.0, 2.0]), torch.clone), x, reference=reference)
+        assert_matches_eager(with_gradient_times(tensor([1.0, 2.0]), torch.clone), x, reference=reference)

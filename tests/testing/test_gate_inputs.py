@@ -25,7 +25,7 @@ FAULTS = {
     "never equal": ("eq.Scalar", [dense(64, 64, dtype="int64"), -100], lambda x, _: x != x),
     "not strict": ("lt.Scalar", [X, 512.5], torch.le),
     "last tie": ("argmax", [X, 1], lambda x, dim: 63 - x.flip(dim).argmax(dim)),
-    "slope at 0": ("relu", [X], lambda x: x.where(~(x < 0), 0)),
+    "derivative at 0": ("relu", [X], lambda x: x.where(~(x < 0), 0)),
     "last bit": ("clone", [X], lambda x: x * (1 + 2**-23)),
     "no copy": ("clone", [X], lambda x: x),
     "lost term": ("sum", [dense(2**22)], lambda x: x.sum() - x[0].detach()),

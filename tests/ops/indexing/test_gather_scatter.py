@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from extremes import _on_the_cpu as on_the_cpu, run
+from extremes import on_the_cpu, run
 from helpers import DEVICE, QUICKLY, assert_same, paths_taken, rand, run_python, tensor
 from hypothesis import given, settings, strategies as st
 from indexing_calls import deterministic, indices
@@ -16,7 +16,6 @@ from torch.autograd import gradcheck, gradgradcheck
 import triton_ops
 from triton_ops import dtypes, flags
 from triton_ops.kernels.indexing import scatter_plan
-from triton_ops.library import execute
 
 bf16, f64 = torch.bfloat16, torch.float64
 
@@ -63,10 +62,9 @@ def test_whole_rows_move_in_vectors():
 
 
 @pytest.fixture(params=["whole table", "touched slots"])
-def widening(request, monkeypatch):
+def widening(request, fresh_plans, monkeypatch):
     if request.param == "touched slots":
         monkeypatch.setattr(scatter_plan, "SPARE_SLOTS", -(2**40))
-    monkeypatch.setattr(execute, "_routines", {})
 
 
 @pytest.mark.parametrize("dtype", dtypes.HALVES, ids=dtypes.short_name)

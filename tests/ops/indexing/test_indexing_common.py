@@ -1,4 +1,4 @@
-"""What holds for every selection op."""
+"""What holds for every indexing op, and for unfold, fold and prelu."""
 
 import io
 
@@ -84,9 +84,9 @@ def of_floats(function, args, kwargs):
 @each(lambda entry: entry.differentiable)
 def test_against_finite_differences(entry):
     args, kwargs = example(entry, f64)
-    functions = [entry.ours] + [
-        lambda x, *rest, **kwargs: entry.ours_in_place(x * 1, *rest, **kwargs)
-    ] * entry.has_in_place
+    functions = [entry.ours]
+    if entry.has_in_place:
+        functions.append(lambda x, *rest, **kwargs: entry.ours_in_place(x * 1, *rest, **kwargs))
     for function in functions:
         ours, inputs = of_floats(function, args, kwargs)
         inputs = [x.requires_grad_() for x in inputs]
@@ -147,10 +147,10 @@ def test_inductor_and_export_keep_our_kernels():
 
 
 @each()
-def test_the_fallback_agrees_with_the_kernel(entry, monkeypatch):
+def test_the_fallback_agrees_with_the_kernel(entry, fresh_plans, monkeypatch):
     args, kwargs = example(entry)
     expected = entry.ours(*args, **kwargs)
-    monkeypatch.setattr("triton_ops.library.execute._routines", {})
+    fresh_plans.clear()
     monkeypatch.setattr("triton_ops.library.op.Op.unsupported", lambda *_: "planted")
     with flags.override(allow_fallback=True):
         assert_close(entry.ours(*args, **kwargs), expected)

@@ -13,7 +13,6 @@ from indexing_calls import deterministic
 import triton_ops
 from triton_ops import dtypes
 from triton_ops.kernels.indexing import scatter_plan
-from triton_ops.library import execute
 
 LENGTHS = (3, 9, 64) if WHOLE else (3,)
 WAYS = extremes.WAYS if WHOLE else ("kernel", "fallback")
@@ -59,9 +58,8 @@ def check_scatters(way, dtype, slots):
 @pytest.mark.parametrize("dtype", dtypes.HALVES, ids=dtypes.short_name)
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "fallback"])
 @pytest.mark.parametrize("spare_slots", [2**40, -(2**40)], ids=["whole table", "touched slots"])
-def test_scatters_of_halves(way, dtype, spare_slots, monkeypatch):
+def test_scatters_of_halves(way, dtype, spare_slots, fresh_plans, monkeypatch):
     monkeypatch.setattr(scatter_plan, "SPARE_SLOTS", spare_slots)
-    monkeypatch.setattr(execute, "_routines", {})
     check_scatters(way, dtype, 2)
 
 

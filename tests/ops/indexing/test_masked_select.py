@@ -68,7 +68,7 @@ def test_vmap_cannot_batch_the_mask():
 
 
 @pytest.mark.gpu
-def test_one_synchronisation_forward_and_none_backward():
+def test_one_synchronization_forward_and_none_backward():
     x, mask = rand(300, 300).requires_grad_(), rand(300, dtype=torch.bool)
 
     def calls():

@@ -67,9 +67,9 @@ def extreme_rows(dtype, mixed_rows, size):
 
 
 @pytest.fixture
-def replan(monkeypatch):
+def replan(fresh_plans, monkeypatch):
     def with_limits(**limits):
-        monkeypatch.setattr("triton_ops.library.execute._routines", {})
+        fresh_plans.clear()
         for name, value in limits.items():
             monkeypatch.setattr(topk_plan, name, value)
 
@@ -88,7 +88,7 @@ def test_ties_and_extremes_and_padding_never_wins(dtype, path, size, k):
 
 
 @pytest.mark.parametrize(
-    ("path", "dtype", "rows", "size", "k", "across"),
+    ("path", "dtype", "rows", "size", "k", "column_major"),
     [
         ("rounds", torch.bfloat16, 5, 80, 50, False),  # three quarters, in vectors, and several batches
         ("rounds", torch.float32, 5, 1000, 3, False),
@@ -107,12 +107,12 @@ def test_ties_and_extremes_and_padding_never_wins(dtype, path, size, k):
     ],
     ids=str,
 )
-def test_extremes_in_each_way_to_read(path, dtype, rows, size, k, across, replan):
+def test_extremes_in_each_way_to_read(path, dtype, rows, size, k, column_major, replan):
     replan(BUSY_THREADS=4)
     x = extreme_rows(dtype, rows - 2, size)
     x[0] = rand(size, dtype=dtype)
     for largest in (True, False):
-        assert_right(*((x.t().contiguous(), k, 0) if across else (x, k, 1)), largest)
+        assert_right(*((x.t().contiguous(), k, 0) if column_major else (x, k, 1)), largest)
     assert paths_taken() == {f"{path}, 32-bit"}
 
 
@@ -127,18 +127,18 @@ def test_every_nan_is_the_same_and_no_subnormal_is_zero(dtype):
 
 
 @pytest.mark.parametrize("order", ["random", "rising", "falling", "few"])
-@pytest.mark.parametrize("across", [False, True])
-def test_several_levels(order, across, replan):
+@pytest.mark.parametrize("column_major", [False, True])
+def test_several_levels(order, column_major, replan):
     size = 3001 if DEVICE == "cpu" else 3_000_001
     if DEVICE == "cpu":
         replan(LONGEST_CHUNK=4, LONGEST_UNCHUNKED=64)
     x = rand(2, size)
     x = {"random": x, "few": x.round(), "rising": x.sort().values, "falling": -x.sort().values}[order]
-    assert_right(*((x.t().contiguous(), 3, 0) if across else (x, 3)))
+    assert_right(*((x.t().contiguous(), 3, 0) if column_major else (x, 3)))
     assert paths_taken() == {"chunks, 32-bit"}
 
 
-@pytest.mark.parametrize("size", [1024, 16385, *[128256, 5_000_000] * (DEVICE == "cuda")])
+@pytest.mark.parametrize("size", [1024, 16385, 128256, 5_000_000] if DEVICE == "cuda" else [1024, 16385])
 def test_the_largest_k(size):
     assert_right(rand(size, dtype=torch.bfloat16), topk_plan.LARGEST_K)
 

@@ -40,7 +40,7 @@ def dims_of(shape, added=0):
 @pytest.mark.parametrize("name", ["cat", "stack"])
 @settings(max_examples=12)
 @given(data=st.data(), shape=small_shapes.filter(len), count=st.integers(1, 3))
-def test_joining(name, path_flags, data, shape, count):
+def test_cat_and_stack(name, path_flags, data, shape, count):
     dim, tensors = data.draw(dims_of(shape, name == "stack")), []
     for _ in range(count):
         own = list(shape)
@@ -104,7 +104,7 @@ def test_channels_last_is_kept_as_in_eager(shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, bf16, f64], ids=dtypes.short_name)
-def test_short_unaligned_pieces_are_written_in_one_walk(dtype):
+def test_short_unaligned_regions_are_written_in_one_walk(dtype):
     x = rand(5, 30, 64, dtype=dtype)
     check("pad", x, (1, 2, -3, 1), value=1)
     check("roll", x, (3, -1), (1, 2))
@@ -116,7 +116,7 @@ def test_short_unaligned_pieces_are_written_in_one_walk(dtype):
     assert not any("interleaved" in path for path in paths_taken())
 
 
-def test_like_pieces_share_launches(monkeypatch):
+def test_like_regions_share_launches(monkeypatch):
     launches, runner = [], triton_ops.runtime.launch.Launch.runner
     monkeypatch.setattr(
         "triton_ops.runtime.launch.Launch.runner", lambda *a: launches.append(a) or runner(*a)
@@ -145,7 +145,7 @@ def test_few_elements_with_huge_strides():
     assert_same(triton_ops.flip(far, [0, 1]), values.flip(0, 1))
     assert_same(triton_ops.cat([far, values]), torch.cat([values, values]))
     assert all("64-bit" in path for path in paths_taken())
-    assert_same(triton_ops.roll(far, 1, 0), values.roll(1, 0))  # only a piece's start is past 2**31
+    assert_same(triton_ops.roll(far, 1, 0), values.roll(1, 0))  # only a region's start is past 2**31
     assert_same(triton_ops.pad(far, (0, 1, -2, 0)), torch.nn.functional.pad(values, (0, 1, -2, 0)))
     assert_same(triton_ops.stack(list(values.flip(0)), out=far), values.flip(0))
 
@@ -154,8 +154,8 @@ def test_few_elements_with_huge_strides():
 @pytest.mark.xdist_group("memory")
 def test_past_two_to_the_32():
     x = torch.empty(2**32 + 5, dtype=u8, device=DEVICE)
-    for piece in x.split(2**30):
-        piece.random_()
+    for chunk in x.split(2**30):
+        chunk.random_()
     assert torch.equal(triton_ops.cat([x, x[:9]])[-14:], torch.cat([x[-5:], x[:9]]))
     assert torch.equal(triton_ops.roll(x, 7)[7:], x[:-7])
     assert torch.equal(triton_ops.pad(x, (3, 2))[3:-2], x)

@@ -20,7 +20,6 @@ from row_extremes import check_row_op, each_way, least_normal, lengths, mean, sh
 
 import triton_ops
 from triton_ops.kernels.normalize import plan as normalize_plan
-from triton_ops.library import execute
 
 
 def largest(x):
@@ -74,14 +73,14 @@ def test_softmaxes(way, label, dtype):
         check_row_op(way, label, *SOFTMAXES[label], *with_gradients(dtype, length, length))
 
 
-def exact_layer(centres, eps, x, g, w, b):
+def exact_layer(centered, eps, x, g, w, b):
     """A normalized value is as accurate as the row's largest element over the deviation."""
-    deviation = x - mean(x) if centres else x
-    deviation = np.where(centres & (np.ptp(x, axis=-1, keepdims=True) == 0), 0, deviation)
+    deviation = x - mean(x) if centered else x
+    deviation = np.where(centered & (np.ptp(x, axis=-1, keepdims=True) == 0), 0, deviation)
     rstd = 1 / np.sqrt(mean(deviation**2) + eps)
     normal, scaled = deviation * rstd, g * w
     noise = np.where(deviation.any(-1, keepdims=True), largest(x) * rstd, 0) + abs(normal)
-    inner = scaled - normal * mean(scaled * normal) - centres * mean(scaled)
+    inner = scaled - normal * mean(scaled * normal) - centered * mean(scaled)
     size = largest(g) * largest(w) * rstd * (1 + noise) * (1 + abs(normal))
     return [
         Exact(normal * w + b, noise * abs(w) + abs(b)),
@@ -92,9 +91,9 @@ def exact_layer(centres, eps, x, g, w, b):
 
 
 def check_layer(way, name, eps, x, g, weight_scales):
-    centres, dtype, length = name == "layer_norm", x.dtype, x.shape[1]
+    centered, dtype, length = name == "layer_norm", x.dtype, x.shape[1]
     if not eps:  # the result of a constant row would be NaN, and so would all gradients of the weight
-        varies = (x != x[:, :1]).any(1) if centres else x.any(1)
+        varies = (x != x[:, :1]).any(1) if centered else x.any(1)
         x, g = x[varies], g[varies]
     rng = np.random.default_rng(2)
     for scale in weight_scales:
@@ -102,11 +101,11 @@ def check_layer(way, name, eps, x, g, weight_scales):
         found = run(
             way,
             lambda x, *ws: getattr(triton_ops, name)(x, [length], *ws, eps=eps),
-            [x, w, b][: 2 + centres],
+            [x, w, b] if centered else [x, w],
             g,
         )
         with np.errstate(all="ignore"):
-            expected = exact_layer(centres, eps, wide(x), wide(g), wide(w), wide(b) * centres)
+            expected = exact_layer(centered, eps, wide(x), wide(g), wide(w), wide(b) * centered)
             floors = abs(wide(w)), 0, abs(wide(g)).sum(0) + len(x), 0  # a normalized value may be subnormal
         for part, each, (value, size), floor in zip(
             ("value", "input's", "weight's", "bias's"), found, expected, floors
@@ -131,13 +130,12 @@ def test_norm_layers(way, name, eps, dtype):
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "layer_norm", "rms_norm"])
-@pytest.mark.parametrize(("path", "most_pieces"), [("split rows", 64), ("split walked rows", 2)])
-def test_rows_whose_pieces_differ_in_scale(name, path, most_pieces, monkeypatch):
+@pytest.mark.parametrize(("path", "most_chunks"), [("split rows", 64), ("split walked rows", 2)])
+def test_rows_whose_chunks_differ_in_scale(name, path, most_chunks, fresh_plans, monkeypatch):
     """Small programs give short rows the paths of long ones."""
     configs = dict.fromkeys(range(3), normalize_plan.BlockConfig(1, 1))
-    for limit, value in {"SPLIT": configs, "MOST_WARPS": 0, "MOST_CHUNKS": most_pieces}.items():
+    for limit, value in {"SPLIT": configs, "MOST_WARPS": 0, "MOST_CHUNKS": most_chunks}.items():
         monkeypatch.setattr(normalize_plan, limit, value)
-    monkeypatch.setattr(execute, "_routines", {})
     table, rng = rows(torch.float32, 32), np.random.default_rng(3)
     x, g = table[rng.integers(len(table), size=(2, 200 if WHOLE else 8, 3))].flatten(2)[..., :88]
     if "softmax" in name:

@@ -13,7 +13,6 @@ import registry
 import triton_ops
 from triton_ops import dtypes
 from triton_ops.kernels.normalize import plan as normalize_plan
-from triton_ops.library import execute
 from triton_ops.library.register import REGISTERED
 from triton_ops.testing import assert_matches_eager
 from triton_ops.testing.gate import Trial
@@ -90,9 +89,9 @@ def test_each_path(name, path):
 
 
 @pytest.fixture
-def replan(monkeypatch):
+def replan(fresh_plans, monkeypatch):
     def change(name, value):
-        monkeypatch.setattr(execute, "_routines", {})
+        fresh_plans.clear()
         monkeypatch.setattr(normalize_plan, name, value)
 
     return change
@@ -113,7 +112,7 @@ def test_many_unaligned_lines_are_walked_whole(replan):
 
 @pytest.mark.gpu
 @each_name
-def test_wide_rows_repeat_to_the_bit_even_without_patience(name, replan):
+def test_wide_rows_repeat_to_the_bit_even_with_a_spin_limit_of_0(name, replan):
     x = rand(300, 262144, dtype=bf16).requires_grad_()
     args, g = arguments(name, x), rand(300, 262144, dtype=bf16)
     check(name, *args)

@@ -132,7 +132,7 @@ def test_a_half_gradient_is_one_kernel_that_rounds_once(entry):
 
 
 @pytest.mark.parametrize("name", ["relu_", "leaky_relu_", "sqrt_"])
-def test_in_place_ops_whose_result_tells_the_slope_save_no_copy(name):
+def test_in_place_ops_whose_result_tells_the_derivative_save_no_copy(name):
     x, saved = rand(5).requires_grad_() * 1, []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         getattr(triton_ops, name)(x)
@@ -191,15 +191,13 @@ def test_gradients_stay_finite_far_out():
         assert gradients(getattr(triton_ops, name), [x], torch.ones_like(x))[1][0].isfinite().all(), name
 
 
-def test_a_changing_number_makes_no_new_plan():
-    from triton_ops.library import execute
-
-    x, g = rand(7).abs(), rand(7)
-    for turn, exponent in enumerate((2.5, 1.5, math.pi)):
-        before = len(execute._routines)
+def test_a_changing_number_makes_no_new_plan(fresh_plans):
+    x, g, misses = rand(7).abs(), rand(7), []
+    for exponent in (2.5, 1.5, math.pi):
         ours = gradients(lambda x, e=exponent: triton_ops.pow(x, e), [x], g)[1][0]
         assert_close(ours, g * exponent * x ** (exponent - 1))
-        assert not turn or len(execute._routines) == before
+        misses.append(fresh_plans.misses)
+    assert 0 < misses[0] == misses[-1]
 
 
 def test_predicates_take_tensors_that_require_grad():

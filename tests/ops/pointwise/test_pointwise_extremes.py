@@ -19,8 +19,8 @@ LN2, LN10, PI = np.log(np.longdouble(2)), np.log(np.longdouble(10)), 4 * np.arct
 
 class Case(NamedTuple):
     value: object
-    slopes: object
-    """For each operand, the slope, or a tuple of the terms that it is the sum of."""
+    derivatives: object
+    """For each operand, the derivative, or a tuple of the terms that it is the sum of."""
     exponent: object = lambda *_: 0
     """The magnitude of an exponent that has to be rounded, whose error the power takes on."""
     arguments: tuple = ()
@@ -57,7 +57,7 @@ def gate(x, cubes=1):
     return np.sqrt(8 / PI) * (x + cubes * np.longdouble("0.044715") * x**3)
 
 
-def gated_slope(gate, change):
+def gated_derivative(gate, change):
     return sigmoid(gate), change * sigmoid(gate) * sigmoid(-gate)
 
 
@@ -126,7 +126,7 @@ CASES = {
     "acosh": Case(np.arccosh, lambda x: [1 / np.sqrt(x * x - 1)]),
     "atanh": Case(np.arctanh, lambda x: [1 / (1 - x * x)]),
     "sigmoid": Case(sigmoid, lambda x: [sigmoid(x) * sigmoid(-x)]),
-    "silu": Case(lambda x: x * sigmoid(x), lambda x: [gated_slope(x, x)]),
+    "silu": Case(lambda x: x * sigmoid(x), lambda x: [gated_derivative(x, x)]),
     "mish": Case(
         lambda x: x * np.tanh(softplus(x)),
         lambda x: [(np.tanh(softplus(x)), x * sech(softplus(x)) ** 2 * sigmoid(x))],
@@ -136,7 +136,7 @@ CASES = {
     ),
     "gelu-tanh": Case(
         lambda x: x * sigmoid(gate(x)),
-        lambda x: [gated_slope(gate(x), gate(x, 3))],
+        lambda x: [gated_derivative(gate(x), gate(x, 3))],
         lambda x: abs(gate(x)),
         options={"approximate": "tanh"},
     ),
@@ -234,7 +234,9 @@ def test_values_and_gradients(way, label):
     case, entry = CASES[label], ENTRIES[label.split("-")[0]]
     count = entry.operands - (entry.name == "pow" and bool(case.arguments))
     # Each compilation takes seconds. Halves run the formulas of fp32.
-    types = dtypes.FLOATS if way != "compiled" else [torch.float32, torch.float64][: 1 + WHOLE]
+    types = dtypes.FLOATS
+    if way == "compiled":
+        types = [torch.float32, torch.float64] if WHOLE else [torch.float32]
 
     def function(*xs):
         return entry.ours(*xs, *case.arguments, **case.options)
@@ -246,10 +248,10 @@ def test_values_and_gradients(way, label):
         with np.errstate(all="ignore"):
             expected, exponent = exact(case.value(*xs), 1, case.exponent(*xs)), case.exponent(*xs)
             defined = np.where(np.isnan(expected.value), np.nan, wide(g))
-            slopes = [exact(slope, defined, exponent) for slope in case.slopes(*xs)]
+            derivatives = [exact(derivative, defined, exponent) for derivative in case.derivatives(*xs)]
         assert_within_bound(name, value, expected, *operands)
-        for position, (found, slope) in enumerate(zip(gradients, slopes)):
-            assert_within_bound(f"gradient {position} of {name}", found, slope, *operands, g)
+        for position, (found, derivative) in enumerate(zip(gradients, derivatives)):
+            assert_within_bound(f"gradient {position} of {name}", found, derivative, *operands, g)
 
 
 def gradient(function, *values, dtype=torch.float32):

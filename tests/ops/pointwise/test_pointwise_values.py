@@ -101,7 +101,8 @@ def cancellation(entry, operands):
         return torch.finfo(f32).eps / 2 * operands[0].abs() * (operands[0].dtype == f32)
     if DEVICE == "cuda" or entry.name not in ("addcmul", "addcdiv", "lerp", "gelu", "logaddexp"):
         return 0
-    return 2 * torch.finfo(f32).eps * sum(x.double().abs() for x in operands[: 1 + (entry.name != "addcmul")])
+    terms = operands[:1] if entry.name == "addcmul" else operands[:2]
+    return 2 * torch.finfo(f32).eps * sum(x.double().abs() for x in terms)
 
 
 WORST_ULPS = {

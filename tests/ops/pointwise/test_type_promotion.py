@@ -88,11 +88,16 @@ def test_single_values_keep_full_precision():
     assert triton_ops.mul(tensor([2**-10], torch.float16), tensor(2.0**20)).item() == 1024
 
 
-def test_one_plan_serves_changing_numbers():
-    x = rand(5)
-    for number in (2, 3, 2.0, 0.5, True, False):
+def test_one_plan_serves_changing_numbers(fresh_plans):
+    def misses(number):
+        before = fresh_plans.misses
         assert_matches(triton_ops.mul, torch.mul, x, number)
         assert_matches(triton_ops.mul, torch.mul, x.bool(), number)
+        return fresh_plans.misses - before
+
+    x = rand(5)
+    for first, second in ((2, 3), (2.0, 0.5), (True, False)):
+        assert misses(first) and not misses(second)
 
 
 def test_numpy_scalars_and_single_tensors_count_as_numbers():

@@ -32,11 +32,11 @@ def exact_norm(p):
     def exact(x, g, dtype):
         scale = abs(x).max(-1, keepdims=True) if p > 0 else abs(x).min(-1, keepdims=True)
         norm = scale * total((abs(x) / scale) ** p) ** (1 / np.longdouble(p))
-        slope = np.where(x == 0, 0, np.sign(x) * (abs(x) / norm) ** (p - 1))
+        derivative = np.where(x == 0, 0, np.sign(x) * (abs(x) / norm) ** (p - 1))
         # The weight g * factor is rounded before the power applies, which only for 0 < p < 1 may exceed 1.
-        underflow = abs(slope) * least_normal(dtype) if 0 < p < 1 else 0
+        underflow = abs(derivative) * least_normal(dtype) if 0 < p < 1 else 0
         return Exact(norm, norm), Exact(
-            g * slope, abs(g * slope) * (1 + abs(np.log(abs(slope) + 1e-300)) / 16) + underflow
+            g * derivative, abs(g * derivative) * (1 + abs(np.log(abs(derivative) + 1e-300)) / 16) + underflow
         )
 
     return exact

@@ -16,7 +16,6 @@ import registry
 import triton_ops
 from triton_ops import dtypes, flags
 from triton_ops.kernels.reduce import plan as reduce_plan, tiling as reduce_tiling
-from triton_ops.library import execute
 
 ENTRIES = {entry.id: entry for entry in registry.REDUCTIONS}
 ROUNDED = ("mean", "logsumexp", "vector_norm")
@@ -24,10 +23,9 @@ REFERENCE_ERROR = 8 * torch.finfo(torch.float64).eps  # it rounds 1 / p, and the
 
 
 @pytest.fixture
-def small_tiles(monkeypatch):
-    """Small inputs then take several tiles and pieces. The GPU gets large inputs instead."""
+def small_tiles(fresh_plans, monkeypatch):
+    """Small inputs then take several tiles and chunks. The GPU gets large inputs instead."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(execute, "_routines", {})
         monkeypatch.setattr(reduce_tiling, "WARP", 2)
         monkeypatch.setattr(reduce_tiling, "LANE_BYTES", 32)
         monkeypatch.setattr(reduce_tiling, "FIRST_OF_ROWS", reduce_tiling.BlockConfig(8, 32))

@@ -73,7 +73,12 @@ def test_derivatives_over_scattered_dims(name, dim, keepdim):
 @pytest.mark.parametrize("shape", [(), (2, 3)])
 def test_vmap(entry, shape):
     x = rand(*shape, 4)
-    for options in [{"dim": 0, "keepdim": True}] * bool(entry.kwargs) + [{}] * (entry.form != "dim"):
+    forms = []
+    if entry.kwargs:
+        forms.append({"dim": 0, "keepdim": True})
+    if entry.form != "dim":
+        forms.append({})
+    for options in forms:
         ours = torch.vmap(lambda x, options=options: values_of(entry.ours(x, **options)), -1)(x)
         assert_close(ours, torch.stack([values_of(entry.ours(each, **options)) for each in x.unbind(-1)]))
 
@@ -161,11 +166,11 @@ def test_logsumexp_of_large_values():
 
 
 @each_reduction()
-def test_the_fallback_is_eager(entry, monkeypatch):
+def test_the_fallback_is_eager(entry, fresh_plans, monkeypatch):
     """As for CPU tensors, and as under torch.compile."""
     x = rand(3, 4).t()
     expected = entry.ours(x, **entry.kwargs)
-    monkeypatch.setattr("triton_ops.library.execute._routines", {})
+    fresh_plans.clear()
     monkeypatch.setattr("triton_ops.library.op.Op.unsupported", lambda *_: "planted")
     with flags.override(allow_fallback=True):
         assert_close(entry.ours(x, **entry.kwargs), expected)

@@ -56,8 +56,7 @@ def test_known_values():
     assert triton_ops.vector_norm(torch.ones(1, device=DEVICE).expand(size)) == size**0.5
 
 
-def test_cutting_p_to_fp32_would_be_noticed(monkeypatch):
-    monkeypatch.setattr("triton_ops.library.execute._routines", {})
+def test_cutting_p_to_fp32_would_be_noticed(fresh_plans, monkeypatch):
     monkeypatch.setattr(reduce_plan, "double_bits", lambda p: conversion.double_bits(torch.tensor(p).item()))
     with pytest.raises(AssertionError, match="not close"):
         test_p_is_a_double(2.3)
@@ -138,7 +137,7 @@ def test_higher_derivatives(p):
 
 
 @pytest.mark.parametrize(("power", "odd"), list(itertools.product([1, 1.3, 0, -0.7], [False, True])))
-def test_the_slope_in_aten_agrees_with_the_kernel(power, odd):
+def test_the_derivative_in_aten_agrees_with_the_kernel(power, odd):
     x, norm, weight = tensor([[0, -1.0, 2], [0, 0, 0]]), tensor([[3.0], [0]]), rand(2, 1)
     overload, values = (
         REGISTERED["_norm_slope"].overloads[0],
@@ -161,7 +160,7 @@ def test_a_wider_dtype_holds_a_norm_beyond_the_input_type():
 
 
 @pytest.mark.parametrize("power", [2, 0.01, -0.7, 0])
-def test_the_slope_in_a_half_over_the_whole_range(power):
+def test_the_derivative_in_a_half_over_the_whole_range(power):
     values = tensor([0, 2.0**-133, 3e-30, 1, -3, 3e38, inf, nan], bf16)
     x, norm, weight = values[:, None, None], values.abs()[:, None], values[1:6]
     slope = functools.partial(REGISTERED["_norm_slope"], power=power, odd=True, linear=False)

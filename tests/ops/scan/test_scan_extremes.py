@@ -15,7 +15,6 @@ from torch.testing import assert_close
 import triton_ops
 from triton_ops import dtypes
 from triton_ops.kernels.scan import plan as scan_plan
-from triton_ops.library import execute
 
 inf, nan = math.inf, math.nan
 f64, f32, bf16 = torch.float64, torch.float32, torch.bfloat16
@@ -244,10 +243,9 @@ def test_options(name):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("cumsum", f32), ("cumsum", f64), ("linear_recurrence", f32)])
-def test_states_cross_programs(name, dtype, monkeypatch):
+def test_states_cross_programs(name, dtype, fresh_plans, monkeypatch):
     layout = {"length": 3000} if WHOLE else {"length": 20}
     if not WHOLE:
-        monkeypatch.setattr(execute, "_routines", {})
         monkeypatch.setattr(scan_plan._Problem, "choose", lambda _: (64, 8, True))
     check("kernel", name, dtype, count=64, columns=True, **layout)
     assert any(path.startswith("split") for path in paths_taken())

@@ -14,7 +14,6 @@ import registry
 import triton_ops
 from triton_ops import dtypes, flags
 from triton_ops.kernels.scan import plan as scan_plan
-from triton_ops.library import execute
 from triton_ops.testing.compare import SCAN, value_mismatch
 
 EXAMPLES = 4 if DEVICE == "cpu" else 8
@@ -23,9 +22,8 @@ OPTIONS = [{"reverse": r, "exclusive": e} for r, e in itertools.product([False, 
 
 
 @pytest.fixture
-def small_tiles(monkeypatch):
+def small_tiles(fresh_plans, monkeypatch):
     """Small inputs then take several tiles, and several levels of the look-back tree."""
-    monkeypatch.setattr(execute, "_routines", {})
     smaller = {"WARPS": 2, "THREAD_ELEMENTS": 8, "THREAD_BYTES": 64, "LEAST_FAN": 2, "SCRATCH_SHARE": 100}
     for name, value in (smaller | ({"WARP": 1} if DEVICE == "cpu" else {})).items():
         monkeypatch.setattr(scan_plan, name, value)
@@ -69,7 +67,10 @@ def draw_call(data, entry, shape):
     dtype = data.draw(st.sampled_from(entry.dtypes))
     operands = [make_exact(entry.name, data.draw(views(shape)).random(dtype)) for _ in range(entry.operands)]
     rank = max(1, *(x.ndim for x in operands))
-    dim = data.draw(st.sampled_from([*range(-rank, rank), *[None] * (entry.operands == 1)]))
+    dims = list(range(-rank, rank))
+    if entry.operands == 1:
+        dims.append(None)
+    dim = data.draw(st.sampled_from(dims))
     return operands, dim, data.draw(st.sampled_from(OPTIONS)) if entry.name in IDENTITIES else {}
 
 
@@ -121,8 +122,8 @@ STRATEGIES = {
     "unaligned_rows": ("split rows", View((2, LONG + 1), (LONG + 1, 1), 1), 1),
     "columns": ("split columns", View((2, LONG // 5, 8), (8 * LONG // 5, 8, 1), 0), 1),
     "three_columns": ("split columns", View((LONG // 2, 3), (3, 1), 0), 0),
-    "input_across": ("split columns", View((5, LONG // 4), (1, 5), 0), 1),
-    "output_across": ("split columns", View((LONG // 5, 8), (1, LONG // 5), 0), 0),
+    "input_column_major": ("split columns", View((5, LONG // 4), (1, 5), 0), 1),
+    "output_column_major": ("split columns", View((LONG // 5, 8), (1, LONG // 5), 0), 0),
 }
 
 

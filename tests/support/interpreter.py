@@ -1,0 +1,53 @@
+"""Memoizes the bookkeeping of Triton's interpreter, which works out the same few types anew for each operation.
+
+Triton's own code makes and checks each type the first time, and computes every value. `python -m triton_ops`, which tests
+start in a new process, runs without this.
+"""
+
+from triton.language import core
+from triton.runtime import interpreter
+
+
+def _memoize_numpy_dtypes():
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def numpy_dtype(kind):
+        if kind.name not in known:
+            known[kind.name] = look_up(kind)
+        return known[kind.name]
+
+    interpreter._get_np_dtype = numpy_dtype
+
+
+def _memoize_block_types():
+    initialize, known = core.block_type.__init__, {}
+
+    def __init__(self, element_ty, shape):
+        sizes = [getattr(size, "value", size) for size in getattr(shape, "values", shape)]
+        key = (element_ty.name, type(shape), *sizes, *map(type, sizes))  # Triton refuses 4.0, which equals 4
+        if key in known:
+            self.__dict__.update(known[key], element_ty=element_ty)
+        else:
+            initialize(self, element_ty, shape)
+            known[key] = vars(self).copy()
+
+    core.block_type.__init__ = __init__
+
+
+def _memoize_tensor_shapes():
+    initialize, known = core.tensor.__init__, {}
+
+    def __init__(self, handle, type):
+        if type.name in known:
+            self.__dict__.update(known[type.name], handle=handle, type=type, dtype=type.scalar)
+        else:
+            initialize(self, handle, type)
+            known[type.name] = vars(self) | {"handle": None}
+
+    core.tensor.__init__ = __init__
+
+
+def speed_up():
+    _memoize_numpy_dtypes()
+    _memoize_block_types()
+    _memoize_tensor_shapes()

@@ -1,0 +1,197 @@
+"""The kernels that test_ahead_of_time.py builds. As a script: FAMILY TARGET=PATTERN..., which prints their facts.
+
+Each family yields names and plans. The launches of a plan with several are named name_0, name_1 and so on.
+"""
+
+import dataclasses
+import json
+import re
+import sys
+
+import torch
+from launches import bf16, build, f32, f64, launch_of, launches_of, list_plan, meta, u8
+
+import registry
+import triton_ops
+from triton_ops import dtypes
+from triton_ops.kernels.common import blocks
+from triton_ops.kernels.indexing import compaction
+from triton_ops.kernels.pointwise import plan as pointwise_plan
+from triton_ops.kernels.pointwise.expression import Expression, triton_types
+from triton_ops.library.op import spec_of
+from triton_ops.library.register import REGISTERED
+from triton_ops.ops.pointwise.base.arguments import slot_for
+
+TARGETS = {
+    "sm75": ["cuda", 75, 32],
+    "sm80": ["cuda", 80, 32],
+    "sm90": ["cuda", 90, 32],
+    "gfx942": ["hip", "gfx942", 64],
+}
+
+
+def pointwise():
+    """Every kernel at both index widths, and every scalar function."""
+    layouts = {
+        "dense": (meta(5001, dtype=bf16), meta(5001, dtype=bf16)),
+        "rows": (meta(9, 5, 64), meta(9, 1, 64)),
+        "odd": (meta(9, 5, 7, dtype=bf16), meta(5, 1, dtype=bf16)),
+        "tiled": (meta(3, 128, 256, dtype=bf16), meta(3, 256, 128, dtype=bf16).mT),
+        "tiled_odd": (meta(3, 67, 131), meta(3, 131, 67, dtype=u8).mT),
+        "narrow": (meta(2, 3, 800, dtype=u8), meta(2, 800, 3, dtype=u8).mT),
+    }
+    for name, operands in layouts.items():
+        yield name, launch_of("add", *operands)
+        with triton_ops.flags.override(force_int64_index=True):
+            yield f"{name}_64", launch_of("add", *operands)
+    yield "one_element", launch_of("sub", meta(1, dtype=torch.int8), 1)
+    yield "double_number", launch_of("mul", meta(100, dtype=f64), 0.1)
+    yield "copy", launch_of("_copy", meta(5001, dtype=f32), meta(5001, dtype=f32))
+    yield "where", launch_of("where", meta(9, dtype=torch.bool), meta(9, dtype=bf16), 0.5)
+    yield "to", launch_of("_to_copy", meta(9, dtype=f64), dtype=torch.bool)
+    for mode in (None, "floor"):
+        yield f"div_{mode}", launch_of("div", meta(9), meta(9), rounding_mode=mode)
+    for name in ("rows", "tiled_odd", "narrow"):
+        yield f"divisor_{name}", launch_of("floor_divide", *(x.to(u8) for x in layouts[name]))
+    yield from ((name, launch_of(name, meta(9))) for name in ("sqrt", "rsqrt"))
+    for dtype in (bf16, f64, torch.int8, torch.bool):
+        yield f"functions_{dtypes.short_name(dtype)}_64", every_function(dtype)
+
+
+def every_function(dtype):
+    """All pointwise functions in one kernel of few elements, which builds far sooner than one for each."""
+    steps, results = [], []
+    for entry in registry.POINTWISE:
+        if dtype in entry.dtypes and entry.name != "to":
+            op = REGISTERED[entry.name].op
+            params = {param.name: param.default for param in op.params} | entry.kwargs
+            types = op.types(*entry.make_operands(lambda _, kind: meta(1, dtype=kind), dtype), **params)
+            tensors_only, with_a_number = (0, 1, 0, 1), (0, 2, 2, 2)
+            for picks in [tensors_only, with_a_number] if op.takes_scalars else [tensors_only]:
+                steps.append(op.step(picks[: len(types.inputs)], types, params, dtype == bf16))
+                results.append(types.result)
+    expression = Expression(tuple(steps), tuple(range(3, 3 + len(steps))), triton_types(results))
+    specs = [spec_of(meta(1, dtype=each)) for each in (*results, dtype, dtype)]
+    launch = pointwise_plan.plan(expression, [*specs, slot_for(2.5, dtype, None)[0]])
+    return dataclasses.replace(launch, args=(*launch.args[:-1], blocks.Blocks(32, 32)), warps=1)
+
+
+def layout():
+    yield "cat", launch_of("cat", [meta(64, 64), meta(64, 64)], dim=1).steps[0][0]
+    yield "pad", launch_of("pad", meta(9, 64, 64, dtype=bf16), pad=[1, 1, 1, 1]).steps[0][0]
+    yield "stack", launch_of("stack", [meta(99, dtype=torch.bool)] * 2, dim=1).steps[0][0]
+    yield "flip", launch_of("flip", meta(64, 64, dtype=bf16), dims=[1]).steps[0][0]
+
+
+def scan():
+    yield "cumsum", launch_of("cumsum", meta(10**8), dim=0)
+    yield (
+        "ragged",
+        launch_of("cumprod", meta(10**6 + 1, dtype=bf16), dim=0, reverse=True, exclusive=True),
+    )
+    yield "columns", launch_of("linear_recurrence", meta(9, 4000, 64), meta(9, 4000, 64), dim=1)
+    for name, count in (("_recurrence_gradients", 3), ("_logcumsumexp_gradient", 2)):
+        yield name, launches_of(launch_of(name, *[meta(999, 64, dtype=bf16)] * count, dim=1))[1]
+    yield "narrow", launch_of("cummin", meta(10**5, 3, dtype=u8), dim=0)
+    yield "transposed", launch_of("logcumsumexp", meta(300, 70, dtype=f64).t(), dim=1)
+    yield "flattened", launch_of("cumsum", meta(5, 2).t(), dim=None)
+    yield "flattened_64", launch_of("cummax", meta(2**16, 2**16 + 8)[:, 8:], dim=None)
+
+
+def reduce():
+    """Every reducer, and every way to read."""
+    yield "norm", launch_of("vector_norm", meta(10**8, dtype=bf16))
+    yield "norm_double", launch_of("vector_norm", meta(9999, 4096, dtype=f64), ord=2.3, dim=[1])
+    yield "norm_peeled", launch_of("vector_norm", meta(9999, 301), ord=-1.5, dim=[1])
+    yield "sum_columns", launch_of("sum", meta(40000, 256, dtype=bf16), dim=[0])
+    yield "mean_channels_64", launch_of("mean", meta(2**11, 2**10, 2**11), dim=[0, 2])
+    yield "max_rows", launch_of("max.dim", meta(9999, 128, dtype=u8), dim=1)
+    yield "var_rows", launch_of("var", meta(9999, 4096, dtype=bf16), dim=[1])
+    yield "std_columns", launch_of("std_mean", meta(40000, 64), dim=[0])
+    yield "prod_narrow", launch_of("prod", meta(9999, 3), dim=[1])
+    yield "any_columns", launch_of("any", meta(9, 4096, dtype=torch.bool), dim=[0])
+    yield "logsumexp", launch_of("logsumexp", meta(9999, 16), dim=[1])
+    yield "argmax_transposed", launch_of("argmax", meta(64, 24, dtype=bf16).t())
+    yield "list", list_plan([meta(5000, 64, dtype=bf16)[:, :32]])
+    options = {"power": 1.3, "odd": True, "linear": False}
+    yield "norm_derivative_double", launch_of("_norm_slope", *[meta(9, dtype=f64)] * 3, **options)
+
+
+def _normalizing_plans():
+    x, stats, everything = meta(999, 768, dtype=bf16), meta(999, 1), {"rank": 1, "wanted": [True] * 3}
+    yield "softmax_split", launch_of("softmax", meta(9, 128256, dtype=bf16), dim=1)
+    yield (
+        "log_softmax_columns",
+        launch_of("_log_softmax_backward", *[meta(64, 640)] * 2, dim=0, input_dtype=f32),
+    )
+    for name in ("softmax", "log_softmax"):
+        yield f"{name}_gradient", launch_of(f"_{name}_gradient", x, x, stats, stats, dim=1)
+    yield "layer", launch_of("_layer_norm", x, x[0], x[0], rank=1, eps=1e-5)
+    yield "layer_backward", launch_of("_layer_norm_backward", x, x, stats, stats, x[0], **everything)
+    x, stats = meta(9, 96, 49, dtype=bf16).mT, meta(9, 49, 1)
+    yield "layer_columns", launch_of("_layer_norm_backward", x, x, stats, stats, None, **everything)
+    yield "rms_walked", launch_of("_rms_norm", meta(2, 10**6 + 1, dtype=f64), None, rank=1, eps=1e-5)
+    yield "walked_columns", launch_of("_rms_norm", meta(38400, 6345, dtype=bf16).t(), None, rank=1, eps=1e-5)
+    yield "gradient_split", launch_of("_softmax_backward", *[meta(9, 128256)] * 2, dim=1, input_dtype=f32)
+
+
+def normalize():
+    """Every normalizer, and every way to read. Any later launch of a plan is a reduction."""
+    return ((name, launches_of(plan)[0]) for name, plan in _normalizing_plans())
+
+
+def indexing():
+    index = meta(99, 64, dtype=torch.int64)
+    yield "gather", launch_of("gather", meta(99, 640), index, dim=1)
+    yield "index_select", launch_of("index_select", meta(999, 64, dtype=bf16), index[:, 0], dim=0)
+    yield (
+        "index_add",
+        launch_of(
+            "index_add",
+            meta(999, 64, dtype=torch.float16),
+            index[:, 0],
+            meta(99, 64, dtype=torch.float16),
+            dim=0,
+        ),
+    )
+    halves = meta(99, 64, dtype=torch.float16)
+    yield "scatter_halves", launch_of("scatter_add", halves, index, halves, dim=1)
+    table = meta(10**5, 64, dtype=bf16)
+    yield "index_add_touched", launch_of("index_add", table, index[:, 0], table[:99], dim=0)
+    yield "scatter_touched", launch_of("scatter_add", table.byte(), index, table[:99].byte(), dim=0)
+    yield "topk_rounds", launch_of("topk", meta(999, 256, dtype=bf16), k=8)
+    yield "topk_shorts", launch_of("topk", meta(99, 80, dtype=torch.int16), k=1)
+    yield "topk_walk", launch_of("topk", meta(99, 2**18), k=2, dim=0)
+    yield "topk_chunks", launch_of("topk", meta(9, 128256), k=50)
+    mask = spec_of(meta(512, 512, dtype=torch.bool))
+    yield "nonzero", compaction.plan("coordinates", mask, None, (512, 512), 132).move
+    packing = compaction.plan("pack", mask, spec_of(meta(512, 512)), (512, 512), 132)
+    yield "masked_select", packing.move
+    yield "marks", launches_of(packing.mark)[0]
+
+
+def window():
+    yield "unfold", launch_of("unfold", meta(2, 3, 8, 8), kernel_size=3, padding=1)
+    yield "fold", launch_of("fold", meta(2, 27, 64), output_size=8, kernel_size=3, padding=1)
+
+
+FAMILIES = {each.__name__: each for each in (pointwise, layout, scan, reduce, normalize, indexing, window)}
+
+
+def named_launches(family):
+    for name, plan in FAMILIES[family]():
+        launches = launches_of(plan)
+        for turn, launch in enumerate(launches):
+            yield f"{name}_{turn}" if len(launches) > 1 else name, launch
+
+
+def build_all(family, target, pattern):
+    torch.version.hip = "7.0" if TARGETS[target][0] == "hip" else None  # plans ask for it
+    chosen = [(name, launch) for name, launch in named_launches(family) if re.search(pattern, name)]
+    return {name: build(launch, TARGETS[target]) for name, launch in chosen}
+
+
+if __name__ == "__main__":
+    family, *requests = sys.argv[1:]
+    patterns = dict(request.split("=") for request in requests)
+    print(json.dumps({target: build_all(family, target, pattern) for target, pattern in patterns.items()}))
