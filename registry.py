@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -232,6 +233,14 @@ def _both_ways(name: str, variant: str = "", **fields: Any) -> tuple[Entry, Entr
     return _reduction(name, variant, **fields), mirrored
 
 
+def _two_pass_moments(name: str, x: Tensor, dim: Any, keepdim: bool = False) -> Any:
+    """Eager's running mean collects error, and turns an infinite mean into NaN."""
+    mean = x.double().mean(dim, True)
+    variance = (x - mean).square().sum(dim, keepdim) / (x.numel() // max(1, mean.numel()) - 1)
+    result = (variance.sqrt() if "std" in name else variance).to(x.dtype)
+    return (result, mean.view_as(result).to(x.dtype)) if "mean" in name else result
+
+
 REDUCTIONS = (
     _reduction("sum"),
     _reduction("mean", dtypes=dtypes.FLOATS),
@@ -239,7 +248,11 @@ REDUCTIONS = (
     _reduction("logsumexp"),
     *(
         _reduction(
-            name, dtypes=dtypes.FLOATS, has_out="mean" not in name, mirrors=name in ("std", "var_mean")
+            name,
+            dtypes=dtypes.FLOATS,
+            has_out="mean" not in name,
+            mirrors=name in ("std", "var_mean"),
+            precise=partial(_two_pass_moments, name),
         )
         for name in ("var", "std", "std_mean", "var_mean")
     ),

@@ -18,7 +18,7 @@ from triton_ops import dtypes, flags
 from triton_ops.kernels.reduce import plan as reduce_plan, tiling as reduce_tiling
 
 ENTRIES = {entry.id: entry for entry in registry.REDUCTIONS}
-ROUNDED = ("mean", "logsumexp", "vector_norm")
+ROUNDED = ("mean", "logsumexp", "vector_norm", "var", "std", "var_mean", "std_mean")
 REFERENCE_ERROR = 8 * torch.finfo(torch.float64).eps  # it rounds 1 / p, and the sum is far from 1
 
 
@@ -54,7 +54,7 @@ def expected_of(entry, x, **options):
         terms = wide.abs() ** options["ord"]
         return [terms.sum(options["dim"], options["keepdim"]).pow(1 / options["ord"]).to(DEVICE)]
     if entry.name != "prod":
-        return [each.to(DEVICE) for each in tree_leaves(entry.eager(wide, **options))]
+        return [each.to(DEVICE) for each in tree_leaves((entry.precise or entry.eager)(wide, **options))]
     dims = sorted({dim % x.ndim for dim in options["dim"]}, reverse=True) if x.ndim else [0]
     for dim in dims:
         wide = wide.prod(dim, options["keepdim"])
@@ -64,7 +64,7 @@ def expected_of(entry, x, **options):
 def assert_right(entry, results, expected):
     for ours, exact in zip(tree_leaves(results), expected, strict=True):
         tolerance = 4 * torch.finfo(ours.dtype).eps + REFERENCE_ERROR if entry.name in ROUNDED else 0
-        assert_close(ours, exact.to(ours.dtype), rtol=tolerance, atol=tolerance)
+        assert_close(ours, exact.to(ours.dtype), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def options_for(entry, dims, keepdim=False, p=2):
@@ -94,7 +94,7 @@ def test_new_output(entry, data, shape, wide):
     assert_right(entry, results, expected_of(entry, x, **options))
 
 
-@each_reduction()
+@each_reduction(lambda entry: entry.has_out)
 @settings(max_examples=6)
 @given(data=st.data(), shape=shapes(most=200 if DEVICE == "cpu" else 6000), staged=st.booleans())
 def test_out(entry, small_tiles, data, shape, staged):

@@ -23,7 +23,7 @@ def test_special_values(entry, dtype):
     x = tensor(SPECIAL_ROWS, dtype)
     for spread in (x, x.repeat_interleave(7, 1).t().contiguous().t()):  # within a thread, and across threads
         if entry.name != "prod" or spread is x:
-            assert_matches(entry.ours, entry.eager, spread, **entry.kwargs)
+            assert_matches(entry.ours, entry.precise or entry.eager, spread, **entry.kwargs)
 
 
 @each_reduction(lambda entry: entry.differentiable and entry.name != "prod")
@@ -80,7 +80,8 @@ def test_vmap(entry, shape):
         forms.append({})
     for options in forms:
         ours = torch.vmap(lambda x, options=options: values_of(entry.ours(x, **options)), -1)(x)
-        assert_close(ours, torch.stack([values_of(entry.ours(each, **options)) for each in x.unbind(-1)]))
+        apart = [values_of(entry.ours(each, **options)) for each in x.unbind(-1)]
+        assert_close(ours, torch.stack(apart), equal_nan=True)  # one element has no variance
 
 
 def test_ties_beyond_what_a_half_can_count():
@@ -174,6 +175,7 @@ def test_the_fallback_is_eager(entry, fresh_plans, monkeypatch):
     monkeypatch.setattr("triton_ops.library.op.Op.unsupported", lambda *_: "planted")
     with flags.override(allow_fallback=True):
         assert_close(entry.ours(x, **entry.kwargs), expected)
-        outs = [each.new_empty(0) for each in (expected if isinstance(expected, tuple) else [expected])]
-        assert_close(entry.ours(x, **entry.kwargs, out=outs if outs[1:] else outs[0]), expected)
-    assert triton_ops.report().fallbacks == 2
+        if entry.has_out:
+            outs = [each.new_empty(0) for each in (expected if isinstance(expected, tuple) else [expected])]
+            assert_close(entry.ours(x, **entry.kwargs, out=outs if outs[1:] else outs[0]), expected)
+    assert triton_ops.report().fallbacks == (2 if entry.has_out else 1)

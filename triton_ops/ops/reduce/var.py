@@ -121,9 +121,8 @@ def _degrees(count: Any, correction: float) -> Any:
 
 def _reducer(root: bool, self: Tensor, _: torch.dtype, dim: Dims, correction: float, **__: Any) -> Reducer:
     wide, degrees = dtypes.compute_type(self.dtype), _degrees(reduced_count(self.shape, dim), correction)
-    return Reducer(
-        _element, _absorb, None, _root if root else _variance, (wide,) * 5, (0,) * 5, wide, degrees
-    )
+    finish = _root if root else _variance
+    return Reducer(_element, _absorb, None, finish, (wide,) * 5, (0,) * 5, wide, degrees, costly=True)
 
 
 # The same in torch's ops, for fallbacks, forward mode and vmap.
@@ -164,6 +163,7 @@ def _over(g: Term, a: Any, scale: Any, divisor: Term) -> Term:
     "Scalar scale) -> Tensor",
     gate=FED_BY_AN_OP,
     reference=_gradient_in_torch,
+    takes_symbolic_floats=True,  # `scale` follows from the sizes
     types=lambda self, mean, *_, scale: Types(self.dtype, (mean.dtype,) * 6),
     derivatives=partials(
         lambda g, weight, divisor, scale: _over(g, weight, scale, divisor),
@@ -278,7 +278,8 @@ def _public(name: str, *, root: bool, with_mean: bool) -> Callable[..., Any]:
         with_mean=with_mean,
         aten=[Aten(name, _from_aten, left_to_aten=_warns_in_aten)],
         reference=lambda self, dim=None, **params: getattr(torch, name)(self, dim, **params),
-        differences="No warning if there are no degrees of freedom.",
+        differences="No warning if there are no degrees of freedom."
+        + (" An infinite mean is infinite, not NaN." if with_mean else ""),
     )
 
     def call(input: Tensor, dim: Any, unbiased: bool | None, correction: Any, **rest: Any) -> Any:
