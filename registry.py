@@ -314,7 +314,7 @@ SELECTIONS = (
     _selection("fold", writes=0, family="window", opinfo=None, dtypes=FLOATS_AND_BOOL),
     _selection("prelu", writes=0, family="pointwise", dtypes=dtypes.FLOATS),
 )
-"""Each takes its own kind of arguments, which tests/selection_calls.py makes."""
+"""Each takes its own kind of arguments, which tests/support/indexing_calls.py makes."""
 
 
 def _normalization(name: str, opinfo: str) -> Entry:

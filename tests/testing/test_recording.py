@@ -87,6 +87,30 @@ def test_a_model_forward_and_backward_then_replayed(path):
         replay.check(replay.fitted(None), 0, thorough=True)
 
 
+WITH_PRIVATE_OPS = {
+    "softmax": (1,),
+    "log_softmax": (0,),
+    "logsumexp": (1,),
+    "vector_norm": (2.3, 1),
+    "std": (0,),
+    "layer_norm": ([40],),
+    "rms_norm": ([40],),
+    "cumprod": (1,),
+    "logcumsumexp": (1,),
+}
+
+
+@pytest.mark.parametrize("name", WITH_PRIVATE_OPS)
+def test_the_private_ops_of_a_backward_pass_replayed(path, name):
+    with record(path):
+        result = getattr(triton_ops, name)(rand(6, 40).requires_grad_(), *WITH_PRIVATE_OPS[name])
+        result.backward(torch.ones_like(result))
+    replays = [each for each in load(path) if "triton_ops._" in each.call.op and not each.not_covered]
+    assert replays
+    for replay in replays:
+        replay.check(replay.fitted(None), 0, thorough=True)
+
+
 def test_inference_mode_gives_the_same_calls(path):
     x, found = rand(4, 6), []
     for mode in (torch.no_grad, torch.inference_mode):

@@ -111,7 +111,7 @@ class Trial:
             for position, mine in enumerate(ours):
                 _require(
                     compare.metadata_mismatch(mine, eager[position], strides=False)
-                    or self._expected.values_mismatch(position, mine)
+                    or self._values_mismatch(position, mine)
                     or (self._strides_mismatch(position, mine) if strides else None),
                     f"output {position}: " if len(ours) > 1 else "",
                 )
@@ -122,6 +122,12 @@ class Trial:
             if not all(map(compare.are_same, before, map(distinct_part, self._inputs))):
                 raise AssertionError("it changed an input")
         return result
+
+    def _values_mismatch(self, position: int, ours: Tensor) -> str | None:
+        op = self._subject.op
+        if position and op and op.gate.gives_statistics and not op.aten:
+            return None  # eager has no such statistics: the gradient shows whether they are right
+        return self._expected.values_mismatch(position, ours)
 
     def _is_an_input(self, result: Tensor) -> bool:
         return any(shares_storage(result, x) for x in self._inputs)

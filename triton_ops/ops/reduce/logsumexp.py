@@ -106,7 +106,7 @@ def _aten_with_stats(
 ) -> tuple[Tensor, ...]:
     x, dims = _widened(self, dtype), reduced_dims(dim, self.ndim)
     peak = x.detach().amax(dims, True)
-    total = torch.where(x == peak, 1, (x - peak).exp()).sum(dims, True)
+    total = torch.where((x == peak) & peak.isinf(), 0, x - peak).exp().sum(dims, True)
     results = (peak + total.log()).to(dtype or self.dtype), peak.to(self.dtype), total.reciprocal()
     return results if keepdim else tuple(each.squeeze(dims) for each in results)
 
