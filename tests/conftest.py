@@ -1,4 +1,3 @@
-import gc
 import os
 
 import pytest
@@ -24,7 +23,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-gc.set_threshold(100_000)  # the interpreter makes millions of short-lived objects
 if language.INTERPRETING:
     interpreter.speed_up()
 

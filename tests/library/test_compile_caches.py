@@ -69,6 +69,7 @@ print(counters["inductor"]["fxgraph_cache_hit"])
 """
 
 
+@pytest.mark.long
 def test_toggling_the_flag_with_a_warm_disk_cache():
     tag = uuid.uuid4().hex  # a folder of its own would also build Inductor's headers anew
 

@@ -126,6 +126,7 @@ def test_sampling(rows):
     assert_same(found[1][1], found[0][1])
 
 
+@pytest.mark.long
 def test_200_steps_of_training_follow_the_same_curve():
     def curve(setting):
         torch.manual_seed(0)

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import importlib
 import itertools
 import json
 import math
@@ -423,4 +424,5 @@ if __name__ == "__main__":
     arguments = device, int(ranks), folder, checks
     if device == "cpu":
         interpreter.speed_up()
+        importlib.import_module("torch._inductor.compile_fx")  # once, and not in each rank
     torch.multiprocessing.start_processes(_rank, arguments, int(ranks), start_method="fork")

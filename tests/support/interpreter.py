@@ -4,6 +4,8 @@ Triton's own code makes and checks each type the first time, and computes every 
 start in a new process, runs without this.
 """
 
+import gc
+
 from triton.language import core
 from triton.runtime import interpreter
 
@@ -48,6 +50,7 @@ def _memoize_tensor_shapes():
 
 
 def speed_up():
+    gc.set_threshold(100_000)  # it makes millions of short-lived objects
     _memoize_numpy_dtypes()
     _memoize_block_types()
     _memoize_tensor_shapes()

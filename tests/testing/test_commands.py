@@ -39,6 +39,7 @@ def scalars_cut(fresh_plans, monkeypatch):
 
 
 @pytest.mark.xdist_group("memory")
+@pytest.mark.long
 def test_the_built_in_cases_pass_in_a_mode_of_their_own_choice():
     done = run_python("-m", "triton_ops", "check", TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stdout + done.stderr

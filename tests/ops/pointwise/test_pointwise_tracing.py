@@ -2,6 +2,7 @@
 
 import pickle
 
+import pytest
 import torch
 from helpers import assert_same, each_pointwise, mixed_layouts, rand, tensor
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -26,6 +27,7 @@ def test_vmap_and_fake_tensors(entry):
     assert (fake.shape, fake.stride(), fake.dtype) == (expected.shape, expected.stride(), expected.dtype)
 
 
+@pytest.mark.long
 def test_one_graph_of_all_ops_with_their_gradients(fresh_compiler):
     calls = [(entry.ours, entry.kwargs) for entry in registry.POINTWISE]
     operands = [mixed_layouts(entry, entry.dtypes[-1], 3, 2) for entry in registry.POINTWISE]
@@ -44,6 +46,7 @@ def test_one_graph_of_all_ops_with_their_gradients(fresh_compiler):
     assert_close(compiled, with_gradients(everything(operands)), equal_nan=True)
 
 
+@pytest.mark.long
 def test_inductor_follows_a_changing_number(fresh_compiler):
     """Each later value would hit the cache entry of the second, if only the compiler specialised on it."""
 
