@@ -1,4 +1,4 @@
-"""The op catalogue that the tests and the manual's table iterate over. Run it to rewrite that table."""
+"""The op catalog that the tests and the manual's table iterate over. Run it to rewrite that table."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -331,7 +331,7 @@ NORMALIZATIONS = (
     _normalization("rms_norm", "nn.functional.rms_norm"),
 )
 
-CATALOGUE = (*POINTWISE, *WRITES, *LAYOUTS, *SCANS, *REDUCTIONS, TOTAL_NORM, *NORMALIZATIONS, *SELECTIONS)
+CATALOG = (*POINTWISE, *WRITES, *LAYOUTS, *SCANS, *REDUCTIONS, TOTAL_NORM, *NORMALIZATIONS, *SELECTIONS)
 
 
 def table() -> str:
@@ -344,7 +344,7 @@ def table() -> str:
     }
     kinds |= {FLOATS_AND_BOOL: "floats and bool", (torch.bool, *dtypes.INTEGERS): "integers and bool"}
     rows: dict[tuple[str, ...], list[str]] = {}
-    for entry in sorted(CATALOGUE, key=lambda entry: FAMILIES.index(entry.family)):
+    for entry in sorted(CATALOG, key=lambda entry: FAMILIES.index(entry.family)):
         forms = ", ".join(
             form for form, has in (("in place", entry.has_in_place), ("`out=`", entry.has_out)) if has
         )

@@ -62,7 +62,7 @@ def types_from(function, args, kwargs):
         return None
 
 
-@pytest.mark.parametrize("entry", registry.CATALOGUE, ids=lambda entry: entry.id)
+@pytest.mark.parametrize("entry", registry.CATALOG, ids=lambda entry: entry.id)
 @pytest.mark.parametrize(("device", "half"), [("cuda", f16), ("cpu", bf16)])
 @pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight")
 def test_types_are_eagers(entry, device, half):

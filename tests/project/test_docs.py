@@ -133,7 +133,7 @@ def test_op_table_is_current():
 
 
 def test_the_catalog_has_every_public_op():
-    entries = registry.CATALOGUE
+    entries = registry.CATALOG
     listed = {entry.name for entry in entries}
     listed |= {entry.name + "_" for entry in entries if entry.has_in_place}
     assert set(triton_ops.__all__) - listed == {

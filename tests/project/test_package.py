@@ -93,7 +93,7 @@ LAYERS = "__main__ testing routing ops library kernels runtime overlap iterator 
 
 
 def test_imports_point_down():
-    """As docs/architecture.md lists them."""
+    """As docs/internals/architecture.md lists them."""
     upward = []
     for path in (ROOT / "triton_ops").rglob("*.py"):
         own = path.relative_to(ROOT / "triton_ops").parts[0].removesuffix(".py")

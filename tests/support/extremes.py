@@ -20,7 +20,7 @@ from triton_ops._compat import language
 WHOLE = DEVICE == "cuda"
 WAYS = ("kernel", "fallback", "compiled")
 ULPS = 16
-"""Of the type of the computation. docs/numerics.md states the bound."""
+"""Of the type of the computation. docs/reference/numerics.md states the bound."""
 
 each_float = pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=dtypes.short_name)
 

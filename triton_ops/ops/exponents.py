@@ -1,4 +1,4 @@
-"""`kernels/exponents.py` in aten's ops, for formulas. Inductor's `frexp` and `ldexp` flush subnormals."""
+"""`kernels/math/exponents.py` in torch ops, for formulas: Inductor's `frexp` and `ldexp` flush subnormals."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""How topk's kernels read and write. `topk_plan` says how they work together.
+"""How topk's kernels read and write. `topk_plan.py` says how they work together.
 
 They compare *keys*: signed integers that order as the values do, best first from the top. A *row* is what
 one result is chosen from. `rows` has strides for the source, and then for whatever the kernel writes.

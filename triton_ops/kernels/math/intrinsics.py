@@ -1,4 +1,4 @@
-"""The functions of the vendor's maths library, and the steps that our own are built of.
+"""The functions of the vendor's math library, and the steps that our own are built of.
 
 NumPy stands in when interpreted. With `half_result`, a result is bound for a 16-bit type, and the GPU's quick
 approximations are good enough.

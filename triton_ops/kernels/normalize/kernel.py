@@ -1,6 +1,6 @@
-"""The kernel that reduces each lane to a state, and then rewrites the lane from it. See `normalizers`.
+"""The kernel that reduces each lane to a state, and then rewrites the lane from it. See `normalizer.py`.
 
-Lanes and the line are those of `reduce.py`. A program takes `width` lanes and one *chunk* of the line.
+Lanes and the line are those of `reduce/kernel.py`. A program takes `width` lanes and one *chunk* of the line.
 A chunk of one tile stays in registers, so it is read once. A longer one is *walked* twice.
 
 The programs of a split line publish their states on a workspace, and each merges all of them. One that has

@@ -1,4 +1,4 @@
-"""What an op tells the kernel in `normalize.py`: functions of a tile's inputs and its lanes' states.
+"""What an op tells the family's kernel: functions of a tile's inputs and its lanes' states.
 
 - ``summarize(inputs, exists, count, number, roles, form)`` gives each lane's state for one tile.
 - ``merge(states, counts, count)`` joins each row of states, which stand for so many elements, perhaps none.

@@ -1,4 +1,4 @@
-"""The pointwise kernels. `pointwise_plan` chooses among them and makes their arguments.
+"""The pointwise kernels. `plan.py` chooses among them and makes their arguments.
 
 `operands` holds a pointer for each output, then a pointer or a number's word for each input.
 """

@@ -1,4 +1,4 @@
-"""The reduction kernel. `reduce_plan` chooses its tile and makes its arguments.
+"""The reduction kernel. `plan.py` chooses its tile and makes its arguments.
 
 A *lane* is what reduces to one output element, and the *line* is the axis along it. A program takes `width`
 lanes and one *chunk* of the line, which is every so-many-th tile. Each lane has `segments` *slots*, and a

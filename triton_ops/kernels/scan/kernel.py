@@ -1,4 +1,4 @@
-"""The scan kernel. `scan_plan` chooses its tile and makes its arguments.
+"""The scan kernel. `plan.py` chooses its tile and makes its arguments.
 
 A *lane* is one independent sequence, and the *line* is the axis along it. A tile has `width` lanes, each
 cut into `segments` of `steps` elements. A segment is scanned in one thread's registers, so that

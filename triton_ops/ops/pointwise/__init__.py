@@ -1,1 +1,1 @@
-"""The pointwise ops. `entries.py` says how one is stated."""
+"""The pointwise ops. `base/declare.py` says how one is declared."""

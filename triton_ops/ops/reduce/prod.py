@@ -70,11 +70,11 @@ def _ordinary_part(x: Tensor) -> Tensor:
 def _aten_nonzero_product(self: Tensor, dim: Dims = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     mantissa, exponent = _extended_product(_ordinary_part(self), dim, keepdim)
     joined = (exponent - 1).clamp(-700, 700) + 1
-    tally = (exponent - joined).clamp(-4000, 4000) * 64
+    counters = (exponent - joined).clamp(-4000, 4000) * 64
     for place, kind in enumerate(_kinds(self)):
         count = as_rows(kind, dim).sum(-1).clamp(max=2)
-        tally = tally + with_dims_kept(count, self.ndim, dim, not keepdim) * 4**place
-    return formulas.join((mantissa, joined)), tally
+        counters = counters + with_dims_kept(count, self.ndim, dim, not keepdim) * 4**place
+    return formulas.join((mantissa, joined)), counters
 
 
 _nonzero_product = reduction(
@@ -91,10 +91,10 @@ _nonzero_product = reduction(
 
 
 def _aten_without_factor(self: Tensor, product: Tensor, zeros: Tensor, weight: Tensor) -> Tensor:
-    tally, own = zeros.long(), formulas.split(_ordinary_part(self))
-    mantissa, exponent = formulas.split(product, tally >> 6)
+    counters, own = zeros.long(), formulas.split(_ordinary_part(self))
+    mantissa, exponent = formulas.split(product, counters >> 6)
     others = mantissa / own[0]
-    zero, infinity, nan = (tally >> 2 * place & 3 > kind for place, kind in enumerate(_kinds(self)))
+    zero, infinity, nan = (counters >> 2 * place & 3 > kind for place, kind in enumerate(_kinds(self)))
     others = others.where(~infinity, others * math.inf).where(~nan, math.nan).where(~zero, 0)
     scaled = formulas.times((others, exponent - own[1]), formulas.split(weight), absorbs=True)
     return formulas.join(scaled).to(self.dtype)
@@ -113,9 +113,9 @@ def _factor_types(self: Tensor, product: Tensor, zeros: Tensor, weight: Tensor) 
     gate=FED_BY_AN_OP,
 )
 @jit
-def _without_factor(x: tl.tensor, product: tl.tensor, tally: tl.tensor, weight: tl.tensor) -> tl.tensor:
+def _without_factor(x: tl.tensor, product: tl.tensor, counters: tl.tensor, weight: tl.tensor) -> tl.tensor:
     """The weight times the product of the factors other than x, from the results of `_nonzero_product`."""
-    others = (tally & 63) - reducers.special_kind(x)
+    others = (counters & 63) - reducers.special_kind(x)
     special = tl.where(others & 3 != 0, 0, tl.where(others & 48 != 0, float("nan"), float("inf")))
     weight = times_absorbing(weight, tl.where(others != 0, special, 1).to(tl.float64))
     divisor = reducers.ordinary_part(x).to(tl.float64)
@@ -123,7 +123,7 @@ def _without_factor(x: tl.tensor, product: tl.tensor, tally: tl.tensor, weight: 
         divisor, divisor_exponent = exponents.split(divisor)
         weight, weight_exponent = exponents.split(weight)
         product, exponent = exponents.split_quickly(product)
-        exponent += (tally >> 6) + weight_exponent - divisor_exponent
+        exponent += (counters >> 6) + weight_exponent - divisor_exponent
         return exponents.join(product / divisor * weight, exponent)
     else:  # beside the numbers of fp32, 2**±700 is as good as the whole product
         return product * intrinsics.quick_reciprocal(divisor) * weight

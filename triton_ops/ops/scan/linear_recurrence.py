@@ -52,7 +52,7 @@ def recur(a: Tensor, b: Tensor, dim: int | None, reverse: bool, exclusive: bool)
 
 
 def adjoint(g: Tensor, a: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
-    """The gradient of b. Each element of g reaches back through the gains from its own position on."""
+    """The gradient of b. Each element of g reaches back through the factors from its own position on."""
     g = to(g, dtypes.compute_type(g.dtype))  # a half would lose precision and range between the steps
     if exclusive:
         return recur(a, g, dim, not reverse, True)

@@ -1,6 +1,6 @@
 """Pointwise ops in aten's ops, with the range and accuracy of our kernels, on operands in fp32 or fp64.
 
-They are for fallbacks and torch.compile. On a GPU, Inductor's maths functions take a subnormal fp32 for 0
+They are for fallbacks and torch.compile. On a GPU, Inductor's math functions take a subnormal fp32 for 0
 and give 0 in place of one, while its plain arithmetic keeps them.
 """
 
