@@ -19,7 +19,7 @@ test: $(VENV)/.installed-test
 # Every generated file: the stub for editors, the list of schemas, and the op table in the manual.
 generate: $(VENV)/.installed-test
 	$(BIN)/python signatures.py
-	$(BIN)/python tests/support/schema_list.py
+	$(BIN)/python tests/support/scripts/schema_list.py
 	$(BIN)/python registry.py
 
 perf: $(VENV)/.installed-perf

@@ -20,7 +20,12 @@ def outcomes(ranks):
     environment = {"TRITON_INTERPRET": interpret, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
         done = run_python(
-            "tests/support/dtensor_checks.py", device, str(ranks), folder, *CHECKS[ranks], **environment
+            "tests/support/scripts/dtensor_checks.py",
+            device,
+            str(ranks),
+            folder,
+            *CHECKS[ranks],
+            **environment,
         )
         assert done.returncode == 0, done.stderr
         return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(ranks)]

@@ -7,6 +7,7 @@ import pytest
 from helpers import compiler_output
 from kernel_list import FAMILIES
 
+SCRIPT = "tests/support/scripts/kernel_list.py"
 WIDE_LOAD = r"ld\.global.*(v4\.b32|v2\.b64)|load_dwordx4"
 WIDE_STORE = r"st\.global.*v4\.b32|store_dwordx4"
 
@@ -32,7 +33,7 @@ def build_family(family):
     patterns = dict.fromkeys(WHOLE_TARGETS, "")
     if family in DIFFERS_ON_OLDER:
         patterns |= dict.fromkeys(OLDER_TARGETS, DIFFERS_ON_OLDER[family])
-    built = compiler_output("-m", "kernel_list", family, *map("=".join, patterns.items()))
+    built = compiler_output(SCRIPT, family, *map("=".join, patterns.items()))
     return {target: Kernels(kernels) for target, kernels in built.items()}
 
 
@@ -120,7 +121,7 @@ def test_the_last_launch_of_a_reduction_starts_early_on_sm90(built, target):
 
 
 def test_a_launch_starts_early_only_if_its_kernel_waits():
-    built = compiler_output("-m", "kernel_list", "reduce", "sm90=^norm_1$", TRITON_OVERRIDE_ARCH="sm80")
+    built = compiler_output(SCRIPT, "reduce", "sm90=^norm_1$", TRITON_OVERRIDE_ARCH="sm80")
     kernel = built["sm90"]["norm_1"]
     assert not kernel["pdl"] and "griddepcontrol.wait" not in kernel["instructions"]
 

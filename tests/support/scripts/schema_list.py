@@ -6,7 +6,7 @@ import torch
 
 from triton_ops.library.register import REGISTERED
 
-PATH = Path(__file__).parents[1] / "schemas.txt"
+PATH = Path(__file__).parents[2] / "schemas.txt"
 
 OVERLOADS = [overload for function in REGISTERED.values() for overload in function.overloads]
 
