@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import assert_same, rand
 from pointwise_block import block, block_inputs
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import triton_ops
@@ -62,3 +63,17 @@ def test_export_keeps_our_ops(strict):
     assert_same(loaded.module()(*inputs), block(*inputs))
     assert triton_ops.report().kernel_calls == 16
     assert_close(program.run_decompositions().module()(*inputs), block(*inputs), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: triton_ops.gelu(x, approximate="tanh"), triton_ops.softplus, lambda x: triton_ops.pow(x, 3)],
+    ids=["gelu", "softplus", "pow"],
+)
+def test_a_backward_pass_with_whole_and_fractional_numbers_is_saved(function):
+    def gradient(x):
+        leaf = x.detach().requires_grad_()
+        return torch.autograd.grad(function(leaf), leaf, x)
+
+    torch.export.save(torch.export.export(make_fx(gradient)(rand(5)), (rand(5),)), stored := io.BytesIO())
+    assert_same(torch.export.load(stored).module()(x := rand(5)), gradient(x))

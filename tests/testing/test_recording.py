@@ -95,6 +95,7 @@ WITH_PRIVATE_OPS = {
     "std": (0,),
     "layer_norm": ([40],),
     "rms_norm": ([40],),
+    "prod": (1,),
     "cumprod": (1,),
     "logcumsumexp": (1,),
 }

@@ -82,7 +82,7 @@ _nonzero_product = reduction(
     lambda self, *_, **__: reducers.nonzero_product(self.dtype),
     aten=(),
     autocast=None,
-    gate=Gate(NOISY_REDUCTION, replayable=False),
+    gate=Gate(NOISY_REDUCTION, FACTORS, gives_statistics=True),
     reference=_aten_nonzero_product,
     result_type=lambda *_, **__: torch.float64,
     has_out=False,

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops.kernels.scan import logcumsumexp as logcumsumexp_monoids, monoids
 from triton_ops.library import Aten, Gate
-from triton_ops.library.gate import EXPONENTS, NOISY_SCAN, SCAN
+from triton_ops.library.gate import EXPONENTS, NOISY_SCAN, SCAN, WITHIN_ONE
 from triton_ops.ops.pointwise.arithmetic import add, mul, neg
 from triton_ops.ops.pointwise.comparison import eq
 from triton_ops.ops.pointwise.copy import to
@@ -48,7 +48,8 @@ def _weigh_tangent_inner(
 _weighted_sum = scan(
     f"_weighted_sum(Tensor x, Tensor outer, Tensor inner, int? dim=None, *, {OPTIONS}) -> Tensor",
     logcumsumexp_monoids.weighted_sum,
-    **SCAN_STEP | {"gate": Gate(NOISY_SCAN, replayable=False)},
+    # Its callers keep the weights at most 1.
+    **SCAN_STEP | {"gate": Gate(NOISY_SCAN, {"outer": WITHIN_ONE, "inner": WITHIN_ONE})},
     formula=formulas.weighted_sum,
     result_type=lambda x, outer, inner: float_result(x),
     grads=(_weigh_back, lambda g, out: mul(g, out), _weigh_grad_inner),

@@ -167,6 +167,8 @@ def fused(formula: Callable[..., Any]) -> Callable[..., Tensor]:
             operands = [(*tensors, *numbers)[pick] for pick in picks]
             if REGISTERED[name].pick("new", operands):
                 return REGISTERED[name](*operands)
-        return (_op_by_op if symbolic else _derivative)(tensors, numbers, text)
+        if symbolic:
+            return _op_by_op(tensors, numbers, text)
+        return _derivative(tensors, list(map(float, numbers)), text)  # export cannot save a mixed list
 
     return run
