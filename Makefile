@@ -20,7 +20,7 @@ test: $(VENV)/.installed-test
 generate: $(VENV)/.installed-test
 	$(BIN)/python signatures.py
 	$(BIN)/python tests/support/scripts/schema_list.py
-	$(BIN)/python registry.py
+	$(BIN)/python registry.py --write
 
 perf: $(VENV)/.installed-perf
 	$(BIN)/python -m perf

@@ -1,5 +1,6 @@
-"""The op catalog that the tests and the manual's table iterate over. Run it to rewrite that table."""
+"""The op catalog that the tests and the manual's table iterate over. Run it to print that table."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -359,6 +360,9 @@ def table() -> str:
 
 
 if __name__ == "__main__":
-    page = Path(__file__).with_name("docs") / "reference/ops.md"
-    before, start, rest = page.read_text().partition("<!-- table: python registry.py -->\n")
-    page.write_text(f"{before}{start}{table()}\n{rest[rest.index('<!-- end of table -->') :]}")
+    if sys.argv[1:] == ["--write"]:
+        page = Path(__file__).with_name("docs") / "reference/ops.md"
+        before, start, rest = page.read_text().partition("<!-- table: python registry.py -->\n")
+        page.write_text(f"{before}{start}{table()}\n{rest[rest.index('<!-- end of table -->') :]}")
+    else:
+        print(table())

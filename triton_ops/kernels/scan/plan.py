@@ -159,9 +159,8 @@ class _Problem:
             return THREAD_ELEMENTS // 2
         if self.column_major and monoid.long_segments and self.input_size <= 4:  # it holds inputs, not states
             return 2 * THREAD_ELEMENTS
-        return (
-            THREAD_ELEMENTS // 2 if self.words > 3 + bool(monoid.segmentwise.quick_total) else THREAD_ELEMENTS
-        )
+        most_words = 4 if monoid.segmentwise.quick_total else 3
+        return THREAD_ELEMENTS // 2 if self.words > most_words else THREAD_ELEMENTS
 
     def shape(self, elements: int, split: bool) -> tuple[int, int]:
         """The tile's width and length."""

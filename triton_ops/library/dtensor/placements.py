@@ -48,7 +48,7 @@ def _common_mesh(name: str, values: Values, outs: Outs) -> DeviceMesh:
 
 
 class Sharding:
-    """On each dim of the mesh, a call is split along one dim of its frame, or exchanges, or is replicated."""
+    """On each dim of the mesh, a call is split along one dim of its rule, or exchanges, or is replicated."""
 
     def __init__(self, overload: Overload, values: Values, outs: Outs, rule: ShardingRule) -> None:
         self.rule, self.mesh = rule, _common_mesh(overload.name, values, outs)

@@ -31,7 +31,8 @@ def _boxes_around(shape: Ints, index: int) -> Iterator[tuple[Box, bool]]:
     corner = [index // stride % size for size, stride in zip(shape, iterator.contiguous_strides(shape))]
     last = max((dim for dim, at in enumerate(corner) if at), default=0)
     for dim in range(last + 1):
-        at, later = corner[dim], corner[dim] + (dim < last)
+        at = corner[dim]
+        later = at if dim == last else at + 1
         for start, size, before in ((0, at, True), (later, shape[dim] - later, False)):
             inner = shape[dim + 1 :]
             yield ((*corner[:dim], start, *[0] * len(inner)), (*[1] * dim, size, *inner)), before

@@ -22,6 +22,7 @@ from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.dtensor.rule import ShardGroup
 from triton_ops.library.function import as_number
 from triton_ops.library.gate import NOISY_REDUCTION
+from triton_ops.library.overloads import as_result
 from triton_ops.ops.formula_steps import inverse_unit
 from triton_ops.ops.pointwise.base import formulas
 from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP, entry, partials
@@ -38,6 +39,7 @@ from triton_ops.ops.reduce.base import (
     reduction,
     with_dims_kept,
 )
+from triton_ops.ops.reduce.sum import mean as mean_of, sum_shares
 from triton_ops.ops.reduce.vector_norm import vector_norm
 
 __all__ = ["std", "std_mean", "var", "var_mean"]
@@ -91,18 +93,21 @@ def _absorb(
 
 @jit
 def _results(state: tl.tuple, degrees: tl.tensor) -> tl.tuple:
-    """The variance, its root, and the mean."""
-    count, unit, mean, rest, spread = state
-    scaled = intrinsics.divide(spread, tl.broadcast_to(degrees.to(spread.dtype), spread.shape))
-    mean = tl.where(count == 0, float("nan"), tl.where(in_range.is_finite(mean), mean + rest, mean))
-    return scaled * unit * unit, intrinsics.sqrt(scaled) * unit, mean * unit
+    """The variance, its root, the mean, and what the mean lost in rounding."""
+    count, unit, rough, rest, spread = state
+    degrees = tl.broadcast_to(degrees.to(spread.dtype), spread.shape)
+    scaled = tl.where(count == 0, float("nan"), intrinsics.divide(spread, degrees))
+    finite = in_range.is_finite(rough)
+    mean = tl.where(count == 0, float("nan"), tl.where(finite, rough + rest, rough))
+    lost = tl.where(finite, rough - mean + rest, 0)
+    return scaled * unit * unit, intrinsics.sqrt(scaled) * unit, mean * unit, lost * unit
 
 
 @jit
 def _variance(
     n: tl.tensor, u: tl.tensor, m: tl.tensor, r: tl.tensor, s: tl.tensor, degrees: tl.tensor
 ) -> tl.tuple:
-    variance, _, mean = _results((n, u, m, r, s), degrees)
+    variance, _, mean, _ = _results((n, u, m, r, s), degrees)
     return variance, mean
 
 
@@ -110,8 +115,8 @@ def _variance(
 def _root(
     n: tl.tensor, u: tl.tensor, m: tl.tensor, r: tl.tensor, s: tl.tensor, degrees: tl.tensor
 ) -> tl.tuple:
-    _, root, mean = _results((n, u, m, r, s), degrees)
-    return root, mean
+    _, root, mean, rest = _results((n, u, m, r, s), degrees)
+    return root, mean, rest
 
 
 def _degrees(count: Any, correction: float) -> Any:
@@ -125,32 +130,32 @@ def _reducer(root: bool, self: Tensor, _: torch.dtype, dim: Dims, correction: fl
     return Reducer(_element, _absorb, None, finish, (wide,) * 5, (0,) * 5, wide, degrees, costly=True)
 
 
-# The same in torch's ops, for fallbacks, forward mode and vmap.
+# The same in torch's ops, for fallbacks.
 
 
-def _formula(root: bool, self: Tensor, dim: Dims, correction: float, keepdim: bool) -> tuple[Tensor, Tensor]:
+def _formula(root: bool, self: Tensor, dim: Dims, correction: float, keepdim: bool) -> Sequence[Tensor]:
     dims, x = reduced_dims(dim, self.ndim), self.to(dtypes.compute_type(self.dtype))
-    scale = x.new_ones(()) if empty_dims(x, dim) else inverse_unit(x.detach().abs().amax(dims, True))
+    is_empty = empty_dims(x, dim)
+    scale = x.new_ones(()) if is_empty else inverse_unit(x.detach().abs().amax(dims, True))
     rough = (x * scale).mean(dims, True)
     rest = (x * scale - rough).mean(dims, True)
     squares = (x * scale - rough - rest).square().sum(dims, True)
-    scaled = squares / _degrees(reduced_count(x.shape, dim), correction)
-    if root:  # as in eager, a constant row has no derivative
-        result = torch.where(scaled == 0, 0, torch.where(scaled == 0, 1, scaled).sqrt()) / scale
-    else:
-        result = scaled / scale / scale
-    mean = torch.where(rough.isfinite(), rough + rest, rough) / scale
-    return (result, mean) if keepdim else (result.squeeze(dims), mean.squeeze(dims))
+    scaled = squares / (0 if is_empty else _degrees(reduced_count(x.shape, dim), correction))
+    mean = torch.where(rough.isfinite(), rough + rest, rough)
+    results = (scaled.sqrt() if root else scaled / scale), mean, (rough - mean + rest).nan_to_num()
+    return [each / scale if keepdim else (each / scale).squeeze(dims) for each in results]
 
 
-# The gradient: weight * scale * (x - mean) / divisor + offset. It computes the statistics anew, unrounded.
+# The derivatives: weight * scale * (x - mean - rest) / divisor + offset. The statistics are computed anew,
+# because the results may have overflowed, or lost their digits.
 
 
 def _gradient_in_torch(
-    x: Tensor, mean: Tensor, weight: Tensor, divisor: Tensor, offset: Tensor, scale: Any
+    x: Tensor, mean: Tensor, rest: Tensor, weight: Tensor, divisor: Tensor, offset: Tensor, scale: Any
 ) -> Tensor:
     half = torch.where((x - mean).isinf(), 0.5, torch.ones_like(mean))
-    share = formulas.quotient(weight, x * half - mean * half, torch.ones_like(mean) * scale, divisor, half)
+    deviation = x * half - mean * half - rest * half
+    share = formulas.quotient(weight, deviation, torch.ones_like(mean) * scale, divisor, half)
     return (torch.where(divisor == 0, 0, share) + offset).to(x.dtype)
 
 
@@ -159,68 +164,89 @@ def _over(g: Term, a: Any, scale: Any, divisor: Term) -> Term:
 
 
 @entry(
-    "_deviation_gradient(Tensor self, Tensor mean, Tensor weight, Tensor divisor, Tensor offset, *, "
-    "Scalar scale) -> Tensor",
+    "_deviation_gradient(Tensor self, Tensor mean, Tensor rest, Tensor weight, Tensor divisor, "
+    "Tensor offset, *, Scalar scale) -> Tensor",
     gate=FED_BY_AN_OP,
     reference=_gradient_in_torch,
     takes_symbolic_floats=True,  # `scale` follows from the sizes
-    types=lambda self, mean, *_, scale: Types(self.dtype, (mean.dtype,) * 6),
+    types=lambda self, mean, *_, scale: Types(self.dtype, (mean.dtype,) * 7),
     derivatives=partials(
         lambda g, weight, divisor, scale: _over(g, weight, scale, divisor),
         lambda g, weight, divisor, scale: _over(-g, weight, scale, divisor),
-        lambda g, self, mean, divisor, scale: _over(g, self - mean, scale, divisor),
+        None,
+        lambda g, self, mean, rest, divisor, scale: _over(g, self - mean - rest, scale, divisor),
         lambda g, out, divisor, offset: _over(-g, out - offset, 1, divisor),
         lambda g: g,
     ),
 )
 @jit
 def _deviation_gradient(
-    x: tl.tensor, mean: tl.tensor, weight: tl.tensor, divisor: tl.tensor, offset: tl.tensor, scale: tl.tensor
+    x: tl.tensor,
+    mean: tl.tensor,
+    rest: tl.tensor,
+    weight: tl.tensor,
+    divisor: tl.tensor,
+    offset: tl.tensor,
+    scale: tl.tensor,
 ) -> tl.tensor:
     half = tl.where(in_range.is_finite(x - mean), 1.0, 0.5).to(x.dtype)
-    share = in_range.quotient(weight, x * half - mean * half, scale, divisor, half, True)
+    share = in_range.quotient(weight, x * half - mean * half - rest * half, scale, divisor, half, True)
     return tl.where(divisor == 0, 0, share) + offset
 
 
 @dataclass
-class _Gradient(Derivatives):
+class _Derivatives(Derivatives):
     root: bool
 
     def needs(self, operand: int, forward: bool) -> Sequence[str]:
         return "self", "dim", "correction", "keepdim"
 
+    def _weighted(self, x: Tensor, weight: Tensor, offset: Tensor | None, saved: Saved) -> Tensor:
+        """`weight` times the derivative of the first result by each element. A constant row's std has 0."""
+        count = reduced_count(x.shape, saved["dim"])
+        degrees = _degrees(count, saved["correction"])
+        deviation, mean, rest = _moments(x, dim=saved["dim"], correction=0.0, keepdim=True)
+        if known_true(degrees * count == 0):
+            scale, divisor = math.nan if self.root else math.inf, torch.ones_like(mean)
+        elif self.root:
+            scale, divisor = (count * degrees) ** -0.5, deviation
+        else:
+            scale, divisor = 2 / degrees, torch.ones_like(mean)
+        offset = torch.zeros_like(mean) if offset is None else offset
+        return _deviation_gradient(x, mean, rest, weight, divisor, offset, scale=scale)
+
     def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
         x, dim = saved["self"], saved["dim"]
-        count = reduced_count(x.shape, dim)
-        degrees = _degrees(count, saved["correction"])
-        deviation, mean = _moments(x, dim=dim, correction=0.0, keepdim=True)
-        of_spread, of_mean = (
-            torch.zeros_like(mean) if g is None else with_dims_kept(g, x.ndim, dim, saved["keepdim"])
-            for g in (*gradients, None)[:2]
-        )
-        if known_true(degrees * count == 0):
-            scale = 0.0 if gradients[0] is None else math.inf
-        else:
-            scale = (count * degrees) ** -0.5 if self.root else 2 / degrees
-        divisor = deviation if self.root else torch.ones_like(mean)
-        return [
-            _deviation_gradient(x, mean, of_spread, divisor, div(to(of_mean, mean.dtype), count), scale=scale)
-        ]
+        kept = [g if g is None else with_dims_kept(g, x.ndim, dim, saved["keepdim"]) for g in gradients]
+        offset = None
+        if len(kept) > 1 and kept[1] is not None:
+            offset = div(to(kept[1], dtypes.compute_type(x.dtype)), reduced_count(x.shape, dim))
+        if kept[0] is not None:
+            return [self._weighted(x, kept[0], offset, saved)]
+        return [None if offset is None else to(offset, x.dtype).expand(x.shape)]
+
+    def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
+        (t,), dim, keepdim = tangents, saved["dim"], saved["keepdim"]
+        assert t is not None
+        shares = self._weighted(to(saved["self"], dtypes.compute_type(t.dtype)), t, None, saved)
+        return sum_shares(shares, dim, keepdim), mean_of(t, dim, keepdim), None
 
 
 def _over_shards(
     root: bool, group: ShardGroup, self: Tensor, *, dim: Dims, correction: float, keepdim: bool, count: int
-) -> tuple[Tensor, Tensor]:
-    """From each shard's deviation, mean and share of the elements."""
+) -> Sequence[Tensor]:
+    """From each shard's moments and its share of the elements."""
     own = torch.stack(_moments(self, dim=dim, correction=0.0, keepdim=keepdim)).double()
     own = torch.zeros_like(own) if empty_dims(self, dim) else own
     share = torch.full_like(own[:1], reduced_count(self.shape, dim)) / count
-    deviations, means, shares = group.stacked(torch.cat([own, share])).unbind(1)
-    mean = (means * shares).sum(0)
-    mean = mean + ((means / 2 - mean / 2) * shares).sum(0).nan_to_num(0, 0, 0) * 2
-    halves = torch.cat([deviations / 2, means / 2 - mean / 2]) * torch.cat([shares, shares]).sqrt()
-    result = vector_norm(halves, 2, 0) * 2 / (_degrees(count, correction) / count if count else 0) ** 0.5
-    return result if root else result * result, mean
+    deviations, means, rests, shares = group.stacked(torch.cat([own, share])).unbind(1)
+    rough = (means * shares).sum(0)
+    apart = means / 2 - rough / 2 + rests / 2  # in halves, which cannot overflow
+    rest = (apart * shares).sum(0).nan_to_num(0, 0, 0) * 2
+    terms = torch.cat([deviations / 2, apart - rest / 2]) * torch.cat([shares, shares]).sqrt()
+    result = vector_norm(terms, 2, 0) * 2 / (_degrees(count, correction) / count if count else 0) ** 0.5
+    mean = (rough + rest).to(dtypes.compute_type(self.dtype))
+    return result if root else result * result, mean, (rough - mean + rest).nan_to_num()
 
 
 # The declarations.
@@ -235,68 +261,91 @@ def _warns_in_aten(self: Tensor, dim: Dims, correction: float, keepdim: bool) ->
     return "no degrees of freedom" if reduced_count(self.shape, dim) <= correction else None
 
 
-def _declare(name: str, *, root: bool, with_mean: bool, **fields: Any) -> Callable[..., Any]:
+def _reference(name: str, self: Tensor, dim: Dims = None, **params: Any) -> Any:
+    result = getattr(torch, name)(self, dim, **params)
+    if isinstance(result, Tensor):
+        return result
+    spread, mean = result  # aten's running mean turns an infinity into NaN
+    return spread, torch.where(mean.isnan(), self.mean(dim, params.get("keepdim", False)), mean)
+
+
+def _declare(
+    name: str, results: Sequence[str], *, root: bool, unrounded: bool = False, **fields: Any
+) -> Callable[..., Any]:
     def result_type(self: Tensor, **_: Any) -> torch.dtype:
         if dtypes.is_integral(self.dtype):
             raise RuntimeError(
                 f"std and var only support floating point and complex dtypes, not {self.dtype}"
             )
-        return dtypes.compute_type(self.dtype) if name == "_moments" else self.dtype
+        return dtypes.compute_type(self.dtype) if unrounded else self.dtype
 
-    def outputs(compute: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Any]:
+    def outputs(compute: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
         def rounded(*arguments: Any, dim: Dims = None, **params: Any) -> Any:
             dtype = result_type(arguments[-1])
-            result, mean = (each.to(dtype) for each in compute(root, *arguments, dim=dim, **params))
-            return (result, mean) if with_mean else result
+            found = compute(root, *arguments, dim=dim, **params)[: len(results)]
+            return as_result([each.to(dtype) for each in found])
 
         return rounded
 
+    returns = f"({', '.join(f'Tensor {each}' for each in results)})" if results[1:] else "Tensor"
     return reduction(
-        f"{name}(Tensor self, int[1]? dim=None, *, float correction=1., bool keepdim=False) -> "
-        + (f"(Tensor {'std' if root else 'var'}, Tensor mean)" if with_mean else "Tensor"),
+        f"{name}(Tensor self, int[1]? dim=None, *, float correction=1., bool keepdim=False) -> {returns}",
         functools.partial(_reducer, root),
         autocast=None,
-        # Whether the mean beside an infinity is infinite or NaN depends on the order of eager's steps.
-        gate=Gate(NOISY_REDUCTION, non_finite=(math.nan,) if with_mean else (-math.inf, math.inf, math.nan)),
         result_type=result_type,
-        later_types=lambda _, result: (result,),
-        has_out=not with_mean,
+        later_types=lambda _, result: (result, result),
+        has_out=len(results) == 1,
         accepts_out=torch.can_cast,
         formula=outputs(_formula),
-        composite=True,
         decompose_when_compiled=False,  # the formula reads its input four times
-        derivatives=_Gradient(root),
+        derivatives=_Derivatives(root),
         exchange=outputs(_over_shards),
         **fields,
     )
 
 
-def _public(name: str, *, root: bool, with_mean: bool) -> Callable[..., Any]:
+def _public(name: str) -> Callable[..., Any]:
+    """`name` lists the results."""
+    results = name.split("_")
+
+    def eager(self: Tensor, dim: Dims, correction: float, keepdim: bool, out: Any) -> Any:
+        return getattr(torch, name)(self, dim, correction=correction, keepdim=keepdim)
+
     op = _declare(
         name,
-        root=root,
-        with_mean=with_mean,
+        results,
+        root="std" in results,
         aten=[Aten(name, _from_aten, left_to_aten=_warns_in_aten)],
-        reference=lambda self, dim=None, **params: getattr(torch, name)(self, dim, **params),
+        gate=Gate(NOISY_REDUCTION, eager=eager if "mean" in results else None),
+        reference=functools.partial(_reference, name),
         differences="No warning if there are no degrees of freedom."
-        + (" An infinite mean is infinite, not NaN." if with_mean else ""),
+        + (" An infinite mean is infinite, not NaN." if "mean" in results else ""),
     )
 
     def call(input: Tensor, dim: Any, unbiased: bool | None, correction: Any, **rest: Any) -> Any:
         if isinstance(dim, bool) and unbiased is None:  # as in ``torch.var(x, False)``
             dim, unbiased = None, dim
+        if not isinstance(unbiased, bool | None):
+            raise TypeError(f"triton_ops.{name}: unbiased must be a bool, not {type(unbiased).__name__}")
         if unbiased is not None and correction is not None:
             raise TypeError(f"triton_ops.{name}: unbiased and correction exclude each other")
-        given = next((each for each in (correction, unbiased) if each is not None), 1)
-        return op(input, dim=dim, correction=float(as_number(name, "correction", given)), **rest)
+        given = as_number(name, "correction", next((x for x in (correction, unbiased) if x is not None), 1))
+        if isinstance(given, complex):
+            raise RuntimeError(f"triton_ops.{name}: correction must be a real number")
+        return op(input, dim=dim, correction=float(given), **rest)
 
     return call
 
 
-_moments = _declare("_moments", root=True, with_mean=True, aten=())
-_var, _std = _public("var", root=False, with_mean=False), _public("std", root=True, with_mean=False)
-_var_mean = _public("var_mean", root=False, with_mean=True)
-_std_mean = _public("std_mean", root=True, with_mean=True)
+_moments = _declare(
+    "_moments",
+    ("std", "mean", "rest"),
+    root=True,
+    unrounded=True,
+    aten=(),
+    gate=Gate(NOISY_REDUCTION, gives_statistics=True),
+)
+_var, _std, _var_mean, _std_mean = map(_public, ("var", "std", "var_mean", "std_mean"))
 
 
 def var(
