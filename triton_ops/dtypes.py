@@ -13,6 +13,7 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 SUPPORTED = (torch.bool, *INTEGERS, *FLOATS)
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def short_name(dtype: torch.dtype) -> str:
@@ -85,3 +86,15 @@ def number_range(dtype: torch.dtype) -> tuple[float, float]:
 def fills_range(dtype: torch.dtype, wide: torch.dtype) -> bool:
     """Whether values of `dtype` reach so far that their sums or squares can leave the range of `wide`."""
     return dtype.is_floating_point and torch.finfo(dtype).max > torch.finfo(wide).max ** 0.25
+
+
+def needs_float64(value: object) -> bool:
+    """Whether an argument may lie outside the normal range of fp32, though the result can still be fp32."""
+    if type(value) is float:
+        return 0 < abs(value) < 2.0**-126 or _FLOAT32_MAX < abs(value) < math.inf
+    return isinstance(value, Tensor) and value.dtype == torch.float64
+
+
+def kind_of_number(number: object) -> object:
+    """What a plan may depend on, of a number that is only a kernel's argument."""
+    return torch.float64 if type(number) is float and needs_float64(number) else type(number)

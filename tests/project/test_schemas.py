@@ -61,7 +61,9 @@ def test_opcheck(overload):
     args = [operand(*pair) for pair in enumerate(overload.op.operands)]
     kwargs = {"dtype": torch.float64} if overload.name == "_to_copy" else {}
     examples = {"dim": 1, "power": 1.3, "odd": True, "linear": False, "passes": True, "scale": 0.5}
-    kwargs |= {name: value for name, value in examples.items() if name in overload.positions}
+    kwargs |= {
+        name: value for name, value in examples.items() if name in {x.name for x in overload.op.params}
+    }
     if overload.form == "out":
         results = tree_leaves(overload.functional.handle(*args, **kwargs))
         kwargs |= dict(zip(overload.op.outputs, map(torch.ones_like, results)))

@@ -145,6 +145,10 @@ def test_calls_that_no_kernel_covers(tmp_path, text, why):
         ("aten.Add.Tensor", "aten.add.Tensor"),
         ("ATen.add.Tensor", "aten.add.Tensor"),
         ("atn.add.Tensor", "aten.add.Tensor"),
+        ("aetn.add.Tensor", "aten.add.Tensor"),
+        ("atem.add.Tensor", "aten.add.Tensor"),
+        ("triton_op.add.Tensor", "triton_ops.add.Tensor"),
+        ("tritonops.add.Tensor", "triton_ops.add.Tensor"),
         ("torch.add", "aten.add.Tensor"),
         ("add.Tensor", "aten.add.Tensor"),
         ("add", "aten.add.Tensor"),
@@ -162,7 +166,14 @@ def test_an_op_that_cannot_exist_is_refused(tmp_path, op, nearest):
 
 
 @pytest.mark.parametrize(
-    "op", ["mine.swish.default", "attn.softmax", "triton_ops_custom.swish", "my_triton_ops.add.Tensor"]
+    "op",
+    [
+        "mine.swish.default",
+        "prim.device.default",
+        "attn.softmax",
+        "triton_ops_custom.swish",
+        "my_triton_ops.add.Tensor",
+    ],
 )
 def test_an_op_that_a_user_may_define_is_not_covered(tmp_path, op):
     assert loaded(tmp_path, line(op))[0].not_covered == "no such op in triton_ops"

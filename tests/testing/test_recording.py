@@ -164,7 +164,14 @@ def in_another_thread(x):
 
 
 @pytest.mark.parametrize(
-    ("step", "cause"), [(in_another_thread, "another thread"), (lambda x: x.to("meta") + 1, "meta tensors")]
+    ("step", "cause"),
+    [
+        (in_another_thread, "another thread"),
+        (lambda x: in_another_thread(x[:1]), "another thread"),
+        (lambda x: in_another_thread(torch.randn(3, device=DEVICE)), "another thread"),
+        (lambda x: in_another_thread(torch.ones_like(x)), "another thread"),
+        (lambda x: x.to("meta") + 1, "meta tensors"),
+    ],
 )
 def test_a_block_without_a_call_keeps_the_earlier_file(path, step, cause):
     x = rand(3)

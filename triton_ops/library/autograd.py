@@ -26,7 +26,7 @@ from triton_ops._compat.compiler import hide_from_dynamo
 from triton_ops._compat.dispatcher import PLAIN_KEYSETS, call_below_autograd
 from triton_ops._compat.distributed import is_dtensor_type
 from triton_ops.library import writes
-from triton_ops.library.derivatives import Derivatives, Saved, Tensors
+from triton_ops.library.derivatives import Derivatives, Packed, Saved, Tensors, broadcast_dims
 from triton_ops.library.execute import execute, fall_back
 from triton_ops.library.op import NOT_STRIDED, Outs, Values, is_strided
 from triton_ops.library.overloads import Overload, as_tensors
@@ -64,10 +64,10 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
             return dtensor.record_on_shards(overload, values)
         return fall_back(overload, why, values, outs)
     is_reverse_only = not (forward or transforms_active())
-    if op.recorded_as and is_reverse_only and not outs:
+    if op.recorded_as and (is_reverse_only or not derivatives) and not outs:
         if (result := op.recorded_as(*values)) is not None:
             return result
-    if op.composite and not (is_reverse_only and derivatives) and not outs:
+    if op.composite and not (derivatives and (is_reverse_only or derivatives.has_jvp)) and not outs:
         return op.decompose(values)
     if not (derivatives or op.composite) and not any(out.requires_grad or has_tangent(out) for out in outs):
         return _run(overload, keyset, values, outs)
@@ -146,7 +146,7 @@ def _forward(ctx: Any, *arguments: Any) -> Any:
     ctx.shapes = [getattr(operand, "shape", None) for operand in operands]
     ctx.dtypes = [getattr(operand, "dtype", None) for operand in operands]
     if call.others:
-        call.constants.update(shape=ctx.shapes[0], shapes=ctx.shapes)
+        call.constants.update(shape=ctx.shapes[0], shapes=ctx.shapes, dtypes=ctx.dtypes)
         call.constants["input_dtype"] = getattr(operands[0], "dtype", None)
         named = zip(overload.op.outputs, as_tensors(result))
         tensors = tensors | {name: output for name, output in named if name in call.others}
@@ -183,29 +183,25 @@ def _differentiate(ctx: Any, gradients: Tensors, saved: Saved) -> Tensors:
     wanted = ctx.needs_input_grad[: len(ctx.shapes)]
     for position, full in enumerate(derivatives.backward(gradients, saved, wanted)):
         if full is not None and wanted[position]:
-            results[position] = (
-                _sum_to(full, ctx.shapes[position], ctx.dtypes[position]) if ctx.shapes[1:] else full
-            )
+            if isinstance(full, Packed) or ctx.shapes[1:]:
+                full = _sum_to(full, ctx.shapes[position], ctx.dtypes[position])
+            results[position] = full
     return results
 
 
-def _sum_to(gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def _sum_to(terms: Tensor | Packed, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """The gradient of an operand that was broadcast from `shape`. Its `dtype` may have more range."""
-    added = gradient.ndim - len(shape)
-    kept = (1,) * added + shape
-    dims = [dim for dim, size in enumerate(gradient.shape) if _is_one(kept[dim]) and not _is_one(size)]
+    ops = torch.ops.triton_ops
+    gradient, total = (terms.terms, ops._packed_sum) if isinstance(terms, Packed) else (terms, ops.sum)
+    added, dims = gradient.ndim - len(shape), broadcast_dims(shape, gradient)
     if added > 0 and is_dtensor_type(type(gradient)):  # even a dim of size 1 may be sharded
         dims = sorted({*dims, *range(added)})
     if dims:
         wider = torch.promote_types(gradient.dtype, dtype)
-        gradient = torch.ops.triton_ops.sum.default(gradient, dims, True, dtype=wider)
+        gradient = total.default(gradient, dims, True, dtype=wider)
     for _ in range(added):  # DTensor takes one dim at a time
         gradient = gradient.squeeze(0)
     return gradient
-
-
-def _is_one(size: Any) -> bool:
-    return isinstance(size, int) and size == 1  # tracing makes no symbol of a size of 1
 
 
 def _jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -219,10 +215,10 @@ def _jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
     with set_autograd_modes(torch.is_grad_enabled(), True):
         given = [t if t is None else t.to(widest) for t in tangents[: len(ctx.shapes)]]
         found = derivatives.jvp(given, _saved(ctx, tuple(map(primal, ctx.saved_tensors))))
-        for position, (tangent, (shape, dtype, device)) in enumerate(zip(found, ctx.results)):
+        for position, (shape, dtype, device) in enumerate(ctx.results):
             if not dtype.is_floating_point:
                 continue
-            if tangent is None:
+            if (tangent := found[position] if position < len(found) else None) is None:
                 tangent = torch.zeros(shape, dtype=dtype, device=device)
             # A formula may hand back an operand's tangent, which the output must not share.
             shared = any(tangent is each for each in tangents)

@@ -1,14 +1,15 @@
 """How an op states its derivatives.
 
 They name what they need, and only that is saved: the op's arguments and outputs, `shape` and
-`input_dtype` for those of the first operand, `operands` for all of them, and `shapes` for theirs.
+`input_dtype` for those of the first operand, `operands` for all of them, and `shapes` and `dtypes` for
+theirs.
 """
 
 import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,21 +20,44 @@ Formula = Callable[..., Tensor]
 """Its first parameter is an incoming gradient or tangent, and the others name what it needs."""
 
 
+class Packed(NamedTuple):
+    """The terms of a broadcast operand's gradient, as `in_range.pack_sums` stores those that overflow."""
+
+    terms: Tensor
+
+
+Gradients = Sequence[Tensor | Packed | None]
+
+
+def broadcast_dims(shape: Sequence[int], gradient: Tensor) -> list[int]:
+    """Those that are summed for an operand of this shape."""
+    kept = (1,) * (gradient.ndim - len(shape)) + tuple(shape)
+    return [dim for dim, size in enumerate(gradient.shape) if _is_one(kept[dim]) and not _is_one(size)]
+
+
+def _is_one(size: Any) -> bool:
+    return isinstance(size, int) and size == 1  # tracing makes no symbol of a size of 1
+
+
 class Derivatives(ABC):
     @abstractmethod
     def needs(self, operand: int, forward: bool) -> Sequence[str]:
         """For the gradient of one operand, and with `forward` also for its tangent."""
 
     @abstractmethod
-    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Gradients:
         """From the outputs' gradients, at least one, to the operands', which may still be broadcast."""
 
     def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
         """From the operands' tangents to those of the leading outputs. None stands for zeros.
 
-        An op that is `composite` needs none.
+        An op that is `composite` needs none: its formula then serves forward mode and torch.func.
         """
         raise NotImplementedError
+
+    @property
+    def has_jvp(self) -> bool:
+        return type(self).jvp is not Derivatives.jvp
 
 
 class PerOperand(Derivatives):
@@ -46,15 +70,15 @@ class PerOperand(Derivatives):
         grad, tangent = self.grads[operand], self.tangents[operand]
         if not (grad and tangent):
             return ()
-        return _needs(grad) + _needs(tangent) if forward else _needs(grad)
+        return needs_of(grad) + needs_of(tangent) if forward else needs_of(grad)
 
-    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Gradients:
         return [
             self.gradient(operand, grad, gradients[0], saved) if grad and needed else None
             for operand, (grad, needed) in enumerate(zip(self.grads, wanted))
         ]
 
-    def gradient(self, operand: int, formula: Formula, incoming: Any, saved: Saved) -> Tensor:
+    def gradient(self, operand: int, formula: Formula, incoming: Any, saved: Saved) -> Tensor | Packed:
         return apply(formula, incoming, saved)
 
     def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
@@ -67,9 +91,9 @@ def total(shares: Sequence[Tensor]) -> Tensor | None:
 
 
 @functools.cache
-def _needs(formula: Formula) -> tuple[str, ...]:
+def needs_of(formula: Formula) -> tuple[str, ...]:
     return tuple(inspect.signature(formula).parameters)[1:]
 
 
-def apply(formula: Formula, incoming: Tensor, saved: Saved, **options: Any) -> Tensor:
-    return formula(incoming, *(saved[name] for name in _needs(formula)), **options)
+def apply(formula: Formula, incoming: Tensor, saved: Saved) -> Tensor:
+    return formula(incoming, *(saved[name] for name in needs_of(formula)))

@@ -16,6 +16,7 @@ from triton_ops._compat import language
 from triton_ops._compat.autograd import increment_version
 from triton_ops._compat.device import current_device
 from triton_ops._compat.dispatcher import deterministic
+from triton_ops.dtypes import kind_of_number
 from triton_ops.library import writes
 from triton_ops.library.op import (
     ON_THE_CPU,
@@ -46,9 +47,9 @@ def execute(overload: Overload, values: Values, outs: Outs) -> Any:
         if kind == "Tensor" and x is not None:
             key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
         elif type(x) is list:
-            key.append(tuple(map(type, x) if kind == "Scalar[]" else x))
+            key.append(tuple(map(kind_of_number, x) if kind == "Scalar[]" else x))
         else:
-            key.append(type(x) if kind in _VARIABLE else repr(x) if kind == "float" else x)
+            key.append(kind_of_number(x) if kind in _VARIABLE else repr(x) if kind == "float" else x)
     for x in outs:
         key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
     routine = _routines.get(signature := tuple(key))

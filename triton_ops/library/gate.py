@@ -114,8 +114,8 @@ class Gate:
     """Whether an integer result is no cast of the input."""
     gives_statistics: bool = False
     """Whether any outputs after the first serve only the op's own gradient."""
-    replayable: bool = True
-    """Off where only another op can make valid operands. It is checked in that op's gradient."""
+    replayable: bool | Callable[[Named], bool] = True
+    """Off where another op must make the operands or read the result. That op's gradient checks it."""
 
     around_eager: Wrapper | None = None
     """Mends what eager does otherwise than we promise."""
@@ -139,3 +139,6 @@ class Gate:
 
     def tolerance_of(self, named: Named) -> Tolerance:
         return self.tolerance if isinstance(self.tolerance, Tolerance) else self.tolerance(named)
+
+    def can_replay(self, named: Named) -> bool:
+        return self.replayable if isinstance(self.replayable, bool) else self.replayable(named)

@@ -123,7 +123,7 @@ class Op(ABC):
     formula_in_place: Callable[..., Tensor] | None = None
     """For an op that changes only a part of its first operand."""
     composite: bool = False
-    """Whether the formula, run on our ops, serves forward mode, torch.func and missing derivatives."""
+    """Whether the formula, run on our ops, serves vmap and stands in for missing derivatives."""
     differences: str = ""
     """From eager, for the manual."""
 
@@ -144,7 +144,10 @@ class Op(ABC):
     derivatives_in_place: Derivatives | None = None
     """If the result tells enough, so that the in-place form need not copy its input for them."""
     recorded_as: Callable[..., Tensor | None] | None = None
-    """For reverse mode: the result from an op that also saves statistics. None leaves it to `derivatives`."""
+    """The result from an op that also saves statistics, for reverse mode. None leaves it to `derivatives`.
+
+    Without those it serves every mode.
+    """
     batched_as: Callable[..., Any] | None = None
     """For an op that cannot be told to leave a dim alone: what vmap calls with the result of `vmap_rule`."""
 

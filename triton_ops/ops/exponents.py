@@ -7,6 +7,10 @@ _FORMATS = {torch.float32: (torch.int32, 23, 127), torch.float64: (torch.int64, 
 """The integer type of the same width, the bits of the mantissa, and the exponent's bias."""
 
 
+def bias_of(dtype: torch.dtype) -> int:
+    return _FORMATS[dtype][2]
+
+
 def power_of_two(exponent: Tensor, dtype: torch.dtype) -> Tensor:
     bits, width, bias = _FORMATS[dtype]
     return ((exponent.to(bits) + bias) * (1 << width)).view(dtype)
@@ -25,7 +29,7 @@ def split(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def join(x: Tensor, exponent: Tensor) -> Tensor:
-    bias = _FORMATS[x.dtype][2]
+    bias = bias_of(x.dtype)
     exponent = exponent.clamp(2 - 2 * bias, 2 * bias)
     half = exponent >> 1
     return x * power_of_two(half, x.dtype) * power_of_two(exponent - half, x.dtype)

@@ -14,6 +14,7 @@ from triton_ops import flags, reporting
 from triton_ops._compat import language
 from triton_ops._compat.compiler import hide_from_dynamo
 from triton_ops._compat.dispatcher import arguments_of, deterministic, has_hidden_meaning, keys_of
+from triton_ops.dtypes import kind_of_number
 from triton_ops.iterator import CACHED_PLANS
 from triton_ops.library.aten import unchanged
 from triton_ops.library.execute import prepare
@@ -77,7 +78,7 @@ def _signature(values: Iterable[Any], floats_vary: bool) -> list[Any]:
         elif type(x) is list:
             key.append(tuple(_signature(x, False)))
         elif type(x) in (float, complex):
-            key.append(type(x) if floats_vary else repr(x))
+            key.append(kind_of_number(x) if floats_vary else repr(x))
         else:
             key += (x, type(x))
     return key

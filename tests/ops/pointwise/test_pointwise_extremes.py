@@ -14,6 +14,7 @@ import registry
 import triton_ops
 from triton_ops import dtypes
 
+f64 = torch.float64
 LN2, LN10, PI = np.log(np.longdouble(2)), np.log(np.longdouble(10)), 4 * np.arctan(np.longdouble(1))
 
 
@@ -279,3 +280,56 @@ def test_a_saturated_result_keeps_its_gradient():
 def test_inductor_keeps_a_remainder_exact(fresh_compiler):
     compiled = torch.compile(lambda x: triton_ops.remainder(x, math.pi), fullgraph=True)
     assert compiled(tensor([1e9])).item() == pytest.approx(1.024195)
+
+
+BEYOND_FLOAT32 = {
+    "mul": (lambda x: triton_ops.mul(x, 1e50), 1e-30, 1e20),
+    "mul by a 0-dim tensor": (lambda x: triton_ops.mul(x, x.new_full((), 1e50, dtype=f64)), 1e-30, 1e20),
+    "mul by a subnormal": (lambda x: triton_ops.mul(x, 1e-44), 1e30, 1e-14),
+    "mul of 0": (lambda x: triton_ops.mul(x, 1e39), 0, 0),
+    "div": (lambda x: triton_ops.div(x, 1e39), 1e30, 1e-9),
+    "add": (lambda x: triton_ops.add(x, 4e38), -(2.0**127), 4e38 - 2.0**127),
+    "alpha": (lambda x: triton_ops.add(torch.zeros_like(x), x, alpha=1e-50), 1e30, 1e-20),
+    "addcmul": (lambda x: triton_ops.addcmul(x * 0, x, x, value=1e-50), 1e30, 1e10),
+    "lerp": (lambda x: triton_ops.lerp(torch.zeros_like(x), x, 1e-50), 1e30, 1e-20),
+    "leaky_relu": (lambda x: triton_ops.leaky_relu(x, 1e-50), -1e30, -1e-20),
+    "pow": (lambda x: triton_ops.pow(1e50, x), 0.5, 1e25),
+    "recurrence": (lambda x: triton_ops.linear_recurrence(1e-50, torch.cat([x, x * 0]), 0)[1:], 1e30, 1e-20),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtypes.short_name)
+@pytest.mark.parametrize("label", BEYOND_FLOAT32)
+def test_a_number_outside_the_range_of_float32(way, label, dtype):
+    function, operand, expected = BEYOND_FLOAT32[label]
+    (found,) = run(way, function, [tensor([operand], dtype)])
+    assert found.dtype == dtype
+    assert found.item() == pytest.approx(expected, rel=4 * torch.finfo(dtype).eps, abs=0)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_gradients_beside_a_number_outside_the_range_of_float32(way):
+    for function in (lambda x: triton_ops.mul(x, 1e-50), lambda x: triton_ops.leaky_relu(x, 1e-50)):
+        _, found = run(way, function, [tensor([-1.0])], tensor([1e30]))
+        assert found.item() == pytest.approx(1e-20, rel=1e-6, abs=0)
+
+
+def test_a_cached_plan_tells_such_numbers_from_ordinary_ones():
+    x = tensor([2.0**100])
+    with triton_ops.enabled(include=["mul"], route="all"):
+        for multiply in (triton_ops.mul, torch.mul):
+            assert [multiply(x, 2.0**power).item() for power in (-100, -200, -100)] == [1, 2.0**-100, 1]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("dtype", "exponent"), [(torch.float32, 2.0**25), (torch.float32, -1e8), (f64, 1e17)]
+)
+def test_gradient_of_a_negative_base_with_a_huge_exponent(way, dtype, exponent):
+    for function in (
+        lambda x: triton_ops.pow(x, exponent),
+        lambda x: triton_ops.pow(x, torch.full_like(x, exponent)),
+    ):
+        _, found = run(way, function, [tensor([-1.0], dtype)], tensor([1.0], dtype))
+        assert found.item() == -exponent

@@ -104,6 +104,12 @@ def pack_sums(plain: tl.tensor, small: tl.tensor) -> tl.tensor:
 
 
 @jit
+def pack_terms(plain: tl.tensor, small: tl.tensor) -> tl.tensor:
+    """For a `small` that may have underflowed where it is not needed."""
+    return pack_sums(plain, tl.where(is_finite(plain), shrunk(plain), small))
+
+
+@jit
 def unpack_sums(packed: tl.tensor) -> tl.tuple:
     root, is_plain = packed * 2.0 ** -((packed.dtype.exponent_bias + 33) // 2), packs_as_itself(packed)
     small = tl.where(is_plain, shrunk(packed), root * tl.abs(root))

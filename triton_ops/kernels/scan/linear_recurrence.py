@@ -14,7 +14,7 @@ import triton.language as tl
 from triton_ops._compat.language import jit
 from triton_ops.kernels.common.conversion import convert
 from triton_ops.kernels.common.states import accumulator
-from triton_ops.kernels.math import extended
+from triton_ops.kernels.math import extended, in_range
 from triton_ops.kernels.scan.monoids import Monoid, Segmentwise
 
 
@@ -27,6 +27,7 @@ class Recurrence(NamedTuple):
     both: Any = False  # the result without the factor is a second output
     stored: Any = False  # the outputs are a stored extended number
     dense: Any = False  # no stored factor is an ordinary float
+    packs: Any = (False, False)  # of `both`, whether each is stored as by `in_range.pack_sums`
 
 
 @jit
@@ -110,6 +111,14 @@ def _total(steps: tl.tuple, options: Recurrence, types: tl.tuple) -> tl.tuple:
 
 
 @jit
+def _joined(x: tl.tuple, packs: tl.constexpr) -> tl.tensor:
+    if packs:
+        return in_range.pack_terms(extended.join(*x), extended.join(x[0], x[1] - 32))
+    else:
+        return extended.join(*x)
+
+
+@jit
 def _results(before: tl.tuple, steps: tl.tuple, options: Recurrence, exclusive: tl.constexpr) -> tl.tuple:
     h = before[0], before[1]
     results: tl.tuple = ()
@@ -120,8 +129,9 @@ def _results(before: tl.tuple, steps: tl.tuple, options: Recurrence, exclusive: 
         elif options.tangent or len(steps[k]) == 2:
             results += ((extended.join(*own),),)
         else:
-            scaled = extended.join(*extended.times(own, _factor(steps[k], h[0].dtype), not options.both))
-            results += ((scaled, extended.join(*own)) if options.both else (scaled,),)
+            scaled = extended.times(own, _factor(steps[k], h[0].dtype), not options.both)
+            scaled = _joined(scaled, options.packs[0])
+            results += ((scaled, _joined(own, options.packs[1])) if options.both else (scaled,),)
     h = extended.normalized(*h)
     return results, (h[0], h[1], before[2], before[3])
 
@@ -233,6 +243,8 @@ def _quick_factors(
     if options.stored:
         return results, sure & exact & extended.is_ordinary(peak)
     else:
+        if options.packs[0] or options.packs[1]:
+            sure &= in_range.packs_as_itself(peak * tl.maximum(largest, 1))
         harmless = (steepest <= 1) & ((largest <= 1) | ~underflows)
         return results, sure & tl.where(
             extended.is_ordinary(largest), exact | harmless, exact & options.dense

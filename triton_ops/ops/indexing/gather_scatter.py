@@ -77,6 +77,8 @@ class _Indexing(Op):
     has_out: bool = True
 
     def prefers_aten(self, values: Values) -> str | None:
+        if dtypes.kind_of_number(values[-1]) == torch.float64 and values[0].dtype != torch.float64:
+            return "an alpha outside the normal range of fp32"
         varies = self.action == "add" and values[0].is_floating_point()
         return "deterministic algorithms" if varies and torch.are_deterministic_algorithms_enabled() else None
 

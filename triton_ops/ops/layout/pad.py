@@ -108,7 +108,7 @@ def _padded(t: Tensor, pad: Sequence[int]) -> Tensor:
 def _aten_pad(self: Tensor, pad: Sequence[int], mode: str, value: Any = None) -> Tensor:
     if mode == "constant":  # takes integers that a double cannot hold
         return torch.constant_pad_nd(self, pad, 0 if value is None else value)
-    if self.dtype in dtypes.HALVES and self.requires_grad:  # its gradient is a scatter
+    if self.dtype in (*dtypes.HALVES, torch.float32) and self.requires_grad:  # its gradient is a scatter
         return torch.nn.functional.pad(self.double(), pad, mode, value).to(self.dtype)
     return torch.nn.functional.pad(self, pad, mode, value)
 

@@ -21,7 +21,7 @@ from triton_ops.library.aten import MIXED_TYPES, Named
 from triton_ops.library.autocast import to_float32
 from triton_ops.library.checks import one_device
 from triton_ops.library.decomposition import on_our_ops
-from triton_ops.library.derivatives import Derivatives, Saved, Tensors
+from triton_ops.library.derivatives import Derivatives, Saved, Tensors, total
 from triton_ops.library.dtensor.rule import Labels, ShardingRule
 from triton_ops.library.function import OpFunction, listed
 from triton_ops.library.gate import CONDITIONED
@@ -38,7 +38,8 @@ from triton_ops.ops.normalize.base import (
 )
 from triton_ops.ops.pointwise.arithmetic import mul
 from triton_ops.ops.pointwise.base.formulas import without_overflow
-from triton_ops.ops.pointwise.gradient.fused import fused
+from triton_ops.ops.pointwise.copy import to
+from triton_ops.ops.pointwise.gradient.fused import Fused
 from triton_ops.ops.pointwise.gradient.trace import where
 from triton_ops.ops.scan.derivatives import is_last_derivative
 
@@ -245,13 +246,30 @@ class _InOneKernel(Derivatives):
             if x.dtype == torch.float64:
                 lift = _lift(stats[-1].detach())
                 x, run = mul(x, lift), on_our_ops(functools.partial(_gradients, lift=lift))
-            layer = _layer_norm if "mean" in self.stats else _rms_norm
-            options = {"rank": saved["rank"], "eps": saved["eps"], "stats_dtype": torch.float64}
-            stats = layer(x.detach(), *(None for _ in stats), **options)[1:]
+            stats = self._without_weights(x.detach(), saved)[1:]
         return run(g, x, *stats, saved["weight"], rank=saved["rank"], wanted=list(wanted), **bias)
 
+    def _without_weights(self, x: Tensor, saved: Saved) -> Any:
+        layer = _layer_norm if "mean" in self.stats else _rms_norm
+        nothing = [None] * len(self.stats)
+        return layer(x, *nothing, rank=saved["rank"], eps=saved["eps"], stats_dtype=torch.float64)
 
-_lift = fused(lambda rstd: where(rstd.isinf(), 2.0**64, 1))
+    def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
+        """Without weights, the Jacobian is symmetric. The shares are rounded once they are added."""
+        x, weight = to(saved["input"], torch.float64), saved["weight"]
+        of_input, of_weight, *of_bias = (t if t is None else to(t, torch.float64) for t in tangents)
+        normal, *stats = self._without_weights(x, saved)
+        shares = [t for t in of_bias if t is not None]
+        if of_weight is not None:
+            shares.append(mul(normal, of_weight))
+        if of_input is not None:
+            plain = {**saved, **dict(zip(self.stats, stats)), "input": x, "weight": None}
+            share: Any = self.backward([of_input], plain, [True, *[False] * len(stats)])[0]
+            shares.append(share if weight is None else mul(share, weight))
+        return [total(shares)]
+
+
+_lift = Fused(lambda rstd: where(rstd.isinf(), 2.0**64, 1))
 
 
 def _from_aten(named: Named) -> Named | str:

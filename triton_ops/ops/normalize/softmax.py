@@ -27,6 +27,8 @@ from triton_ops.ops.normalize.base import (
     widest,
 )
 from triton_ops.ops.pointwise.base.formulas import without_overflow
+from triton_ops.ops.pointwise.copy import to
+from triton_ops.ops.reduce.logsumexp import logsumexp_tangent
 from triton_ops.ops.scan.derivatives import is_last_derivative
 
 __all__ = ["log_softmax", "softmax"]
@@ -127,6 +129,14 @@ def _from_input(log: bool, x: Tensor, g: Tensor, peak: Tensor, top_share: Tensor
     return torch.where(is_top, of_top, of_others).to(x.dtype).contiguous()
 
 
+def _log_tangent(t: Tensor, x: Tensor, peak: Tensor, top_share: Tensor, dim: int) -> Tensor:
+    """Taken from the top's tangent, which would otherwise cancel against its own share."""
+    t, x = to(t, torch.float64), to(x, torch.float64)
+    is_top = (x == peak) & (top_share > 0.6)
+    halves = t / 2 - torch.where(is_top, t / 2, 0).sum(dim, True)
+    return (halves - logsumexp_tangent(halves, x, dim, True)) * 2
+
+
 def _from_aten(named: Named) -> Named | str:
     x = named["self"]
     if named["half_to_float"] and (x.is_cpu or x.dtype != torch.float16):
@@ -167,6 +177,11 @@ def _register(name: str, log: bool) -> Callable[..., Tensor]:
     def grad(g: Tensor, self: Tensor, peak: Tensor, top_share: Tensor, dim: int) -> Any:
         return backward(self, g, peak, top_share, dim=dim)
 
+    def tangent(t: Tensor, self: Tensor, peak: Tensor, top_share: Tensor, dim: int) -> Any:
+        x = to(self, t.dtype)
+        # The Jacobian of softmax is symmetric.
+        return _log_tangent(t, x, peak, top_share, dim) if log else grad(t, x, peak, top_share, dim)
+
     arguments, gate = "Tensor self, int dim, ScalarType? dtype=None", Gate(NOISY, EXPONENTS, accumulates=True)
     with_stats = register(
         _Softmax(
@@ -177,7 +192,7 @@ def _register(name: str, log: bool) -> Callable[..., Tensor]:
             gate=replace(gate, gives_statistics=True),
             normalizer=normalizers.softmax(log=log),
             formula=functools.partial(_with_stats, log),
-            derivatives=PerOperand([grad], [grad]),  # the formula serves forward mode
+            derivatives=PerOperand([grad], [tangent]),
         )
     )
     return register(

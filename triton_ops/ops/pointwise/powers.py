@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
+from triton_ops._compat.compiler import known_true
 from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.iterator import Ints, contiguous_strides
@@ -193,7 +194,12 @@ def _pow_types(self: Operand, exponent: Operand) -> Types:
 def _by_base(g: Term, self: Term, exponent: Any) -> Any:
     if type(exponent) in (int, float) and exponent in (0, 2, 3):  # the usual ones, at less cost
         return {0: 0, 2: g * self * 2, 3: product(g, self, self) * 3}[exponent]
-    derivative = product(g, exponent, self.pow(exponent - 1), self.abs().log() * (exponent - 1))
+    power = self.pow(exponent - 1)
+    if isinstance(exponent, Term) or known_true(abs(exponent) >= 2**24):
+        # A huge float is even, and stays even where subtracting 1 rounds.
+        rounds = (as_term(exponent) - 1 - exponent + 1).abs() >= 1
+        power = where(rounds & (self < 0), -power.abs(), power)
+    derivative = product(g, exponent, power, self.abs().log() * (exponent - 1))
     return where(exponent == 0, 0, derivative) if isinstance(exponent, Term) else derivative
 
 

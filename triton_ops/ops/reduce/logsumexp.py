@@ -137,7 +137,7 @@ def _grad_from_stats(
     )
 
 
-def _tangent(t: Tensor, self: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+def logsumexp_tangent(t: Tensor, self: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return sum_shares(_weigh(t, self, dim), dim, keepdim)
 
 
@@ -148,7 +148,7 @@ _with_stats = reduction(
     formula=_aten_with_stats,
     result_type=_result_type,
     grad=_grad_from_stats,
-    tangent=_tangent,
+    tangent=logsumexp_tangent,
     **WITH_STATS,
 )
 
@@ -167,7 +167,7 @@ _logsumexp = reduction(
     formula=_rounding_once,
     result_type=_result_type,
     grad=_grad,
-    tangent=_tangent,
+    tangent=logsumexp_tangent,
     recorded_as=_recorded,
     autocast=IN_FLOAT32,
     dtypes_from_out=dtypes.FLOATS,

@@ -1,4 +1,4 @@
-"""sum, mean and logsumexp."""
+"""sum and mean."""
 
 import functools
 from collections.abc import Callable
@@ -14,9 +14,17 @@ from triton_ops.library import Aten, Gate
 from triton_ops.library.autocast import in_float32
 from triton_ops.library.dtensor.rule import ShardGroup
 from triton_ops.library.gate import REDUCTION
+from triton_ops.ops.pointwise.base.formulas import unpack
 from triton_ops.ops.pointwise.copy import to
 from triton_ops.ops.pointwise.division import div
-from triton_ops.ops.reduce.base import DIMS_AND_DTYPE, Dims, reduced_count, reduction, with_dims_kept
+from triton_ops.ops.reduce.base import (
+    DIMS_AND_DTYPE,
+    Dims,
+    reduced_count,
+    reduced_dims,
+    reduction,
+    with_dims_kept,
+)
 
 __all__ = ["mean", "sum"]
 
@@ -94,6 +102,38 @@ _sum = reduction(
     autocast=IN_FLOAT32,
     dtypes_from_out=dtypes.SUPPORTED,
 )
+
+
+def _sum_of_packed(
+    self: Tensor, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
+    plain, small = (
+        x.sum(reduced_dims(dim, x.ndim), keepdim) for x in unpack(self.to(dtypes.compute_type(self.dtype)))
+    )
+    return torch.where(plain.isfinite(), plain, small * 2.0**64).to(dtype or self.dtype)
+
+
+def _packed_over_shards(
+    group: ShardGroup, self: Tensor, *, dim: Dims, keepdim: bool, dtype: torch.dtype | None, count: int
+) -> Tensor:
+    result = dtype or self.dtype
+    return to(group.total(_packed_sum(self, dim, keepdim=keepdim, dtype=dtypes.compute_type(result))), result)
+
+
+_packed_sum = reduction(
+    f"_packed_sum(Tensor self, {DIMS_AND_DTYPE}) -> Tensor",
+    lambda self, *_, **__: reducers.packed_total(dtypes.compute_type(self.dtype)),
+    aten=(),
+    gate=Gate(REDUCTION, replayable=False),
+    formula=_sum_of_packed,
+    result_type=widened,
+    grad=_spread,
+    tangent=sum_shares,
+    exchange=_packed_over_shards,
+    autocast=None,
+    has_out=False,
+)
+"""Of the terms of a `Packed` gradient."""
 
 
 def mean_type(self: Tensor, dtype: torch.dtype | None, **_: Any) -> torch.dtype:

@@ -229,7 +229,7 @@ class _Derivatives(Derivatives):
         (t,), dim, keepdim = tangents, saved["dim"], saved["keepdim"]
         assert t is not None
         shares = self._weighted(to(saved["self"], dtypes.compute_type(t.dtype)), t, None, saved)
-        return sum_shares(shares, dim, keepdim), mean_of(t, dim, keepdim), None
+        return sum_shares(shares, dim, keepdim), mean_of(t, dim, keepdim)
 
 
 def _over_shards(
@@ -266,7 +266,9 @@ def _reference(name: str, self: Tensor, dim: Dims = None, **params: Any) -> Any:
     if isinstance(result, Tensor):
         return result
     spread, mean = result  # aten's running mean turns an infinity into NaN
-    return spread, torch.where(mean.isnan(), self.mean(dim, params.get("keepdim", False)), mean)
+    return spread, torch.where(
+        mean.isnan(), self.mean(reduced_dims(dim, self.ndim), params.get("keepdim", False)), mean
+    )
 
 
 def _declare(

@@ -19,7 +19,7 @@ from triton_ops.ops import exponents
 from triton_ops.ops.pointwise.arithmetic import mul
 from triton_ops.ops.pointwise.base import formulas
 from triton_ops.ops.pointwise.copy import to
-from triton_ops.ops.pointwise.gradient.fused import fused
+from triton_ops.ops.pointwise.gradient.fused import Fused
 from triton_ops.ops.pointwise.gradient.trace import where
 from triton_ops.ops.reduce import sum as sums
 from triton_ops.ops.reduce.base import (
@@ -84,7 +84,7 @@ def unrounded(
     return tensors, norm(tensors)
 
 
-_inwards = fused(lambda norm: where(norm.isinf(), 2.0**-64, where(norm < 2.0**-1000, 2.0**64, 1)))
+_inwards = Fused(lambda norm: where(norm.isinf(), 2.0**-64, where(norm < 2.0**-1000, 2.0**64, 1)))
 
 
 def ties_with(x: Tensor, norm: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ def ties_with(x: Tensor, norm: Tensor) -> Tensor:
     return matches(x, norm, nan_matches=True, by_magnitude=True)
 
 
-_signed_at_ties = fused(lambda x, ties, share: x.sign() * (ties * share))
+_signed_at_ties = Fused(lambda x, ties, share: x.sign() * (ties * share))
 
 
 def weigh(weight: Tensor, x: Tensor, norm: Tensor, p: float, count: Callable[[Tensor], Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import iterator
+from triton_ops import dtypes, iterator
 from triton_ops.iterator import Layout
 from triton_ops.kernels.scan import plan as scan_plan
 from triton_ops.kernels.scan.monoids import Monoid
@@ -105,10 +105,16 @@ class ScanOp(Op):
             for x in operands
         ]
 
+    def state_type(self, values: Values, result: torch.dtype) -> torch.dtype:
+        """A 0-dim operand has no say in the result's type, but fp32 must not cut off its range."""
+        operands = self.split(values)[0]
+        return torch.float64 if operands[1:] and any(map(dtypes.needs_float64, operands)) else result
+
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         operands, params = self.split(values)
+        result = self._result(values) if self.output_types else targets[0].dtype
         scan = scan_plan.Scan(
-            self.monoid(self._result(values) if self.output_types else targets[0].dtype),
+            self.monoid(self.state_type(values, result)),
             self.scanned_dims(values),
             reverse=params.get("reverse", self.reverse),
             exclusive=params.get("exclusive", self.exclusive),

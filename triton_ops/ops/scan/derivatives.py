@@ -61,7 +61,7 @@ class TwoPassOp(ScanOp):
     """The first pass scans the `primals`, which are the leading operands, into two temporaries.
 
     The second, `monoid`, reads the first operand, one temporary, the incoming derivative, the other
-    temporary, and any further operands.
+    temporary, and any further operands. It also gets the param `packs`, if there is one.
     """
 
     primals: int = 1
@@ -75,7 +75,7 @@ class TwoPassOp(ScanOp):
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         operands, params = self.split(values)
-        shape, dtype = common_shape(operands), self.result_type(*operands)
+        shape, dtype = common_shape(operands), self.state_type(values, self.result_type(*operands))
         wide, reverse, exclusive = (
             dtypes.compute_type(dtype),
             params["reverse"],
@@ -92,8 +92,13 @@ class TwoPassOp(ScanOp):
         dims = self.scanned_dims(values)
         first = scan_plan.Scan(self.first_monoid(dtype), dims, reverse, exclusive or self.extended, 2)
         monoid = (self.exclusive_monoid if exclusive else None) or self.monoid
+        options = {"packs": tuple(params["packs"])} if "packs" in params else {}
         second = scan_plan.Scan(
-            monoid(dtype), dims, reverse != self.transposed, exclusive or self.exclusive, len(targets)
+            monoid(dtype, **options),
+            dims,
+            reverse != self.transposed,
+            exclusive or self.exclusive,
+            len(targets),
         )
         incoming, *further = inputs[self.primals :]
         steps = (

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops.ops import exponents
+from triton_ops.ops.pointwise.base.formulas import pack
 
 Parts = Sequence[Tensor]
 _LEAST = -(1 << 40)  # the exponent of 0
@@ -154,10 +155,20 @@ def scaled_adjoint(a: Tensor, factor: Tensor, g: Tensor, reverse: bool = False) 
     return join(times(_adjoint(a, g, reverse), split(factor), True))
 
 
-@_along_a_dim
-def recurrence_gradients(a: Tensor, b: Tensor, g: Tensor, reverse: bool = False) -> dict[str, Tensor]:
-    of_b = _adjoint(a, g, not reverse)
-    return {"of_a": join(times(of_b, _states(a, split(b), reverse, True))), "of_b": join(of_b)}
+def recurrence_gradients(*operands: Tensor, packs: Sequence[bool], **params: Any) -> tuple[Tensor, ...]:
+    def finished(x: Parts, name: str, is_packed: bool) -> Tensor:
+        if not is_packed:
+            return join(x)
+        wide = params[f"{name}_dtype"]
+        return pack(join(x).to(wide), join((x[0], x[1] - 64)).to(wide))
+
+    @_along_a_dim
+    def gradients(a: Tensor, b: Tensor, g: Tensor, reverse: bool = False) -> dict[str, Tensor]:
+        of_b = _adjoint(a, g, not reverse)
+        of_a = times(of_b, _states(a, split(b), reverse, True))
+        return {"of_a": finished(of_a, "of_a", packs[0]), "of_b": finished(of_b, "of_b", packs[1])}
+
+    return gradients(*operands, **params)
 
 
 @_along_a_dim

@@ -1,9 +1,8 @@
 """linear_recurrence, and the form with options from which other scans' derivatives are built."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -11,12 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops._compat.compiler import known_true
 from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.kernels.scan.linear_recurrence import Recurrence, recurrence
 from triton_ops.library import register
-from triton_ops.library.derivatives import Derivatives, Saved, Tensors
+from triton_ops.library.derivatives import Derivatives, Gradients, Packed, Saved, Tensors, broadcast_dims
 from triton_ops.library.function import OpFunction, as_number
 from triton_ops.ops.pointwise.arithmetic import add, mul
 from triton_ops.ops.pointwise.base.declare import STEP, diagonal, entry
@@ -84,12 +82,13 @@ _scaled_adjoint = adjoint_op(
 
 _gradients = two_passes(
     "_recurrence_gradients(Tensor a, Tensor b, Tensor g, int? dim=None, *, bool reverse=False, "
-    "ScalarType? of_a_dtype=None, ScalarType? of_b_dtype=None) -> (Tensor of_a, Tensor of_b)",
+    "bool[2] packs=[False, False], ScalarType? of_a_dtype=None, ScalarType? of_b_dtype=None)"
+    " -> (Tensor of_a, Tensor of_b)",
     formulas.recurrence_gradients,
-    gate=RECURRENCE_GATE,
+    gate=replace(RECURRENCE_GATE, replayable=lambda named: not any(named.get("packs", ()))),
     primals=2,
     first_monoid=partial(recurrence, options=Recurrence(stored=True)),
-    monoid=partial(recurrence, options=Recurrence(adjoint=True, both=True)),
+    monoid=lambda dtype, packs: recurrence(dtype, Recurrence(adjoint=True, both=True, packs=packs)),
     transposed=True,
     exclusive=True,
 )
@@ -103,12 +102,6 @@ _tangent = two_passes(
     first_monoid=partial(recurrence, options=Recurrence(stored=True)),
     monoid=partial(recurrence, options=Recurrence(tangent=True), quick=False),
 )
-
-
-def _gradient_type(shape: torch.Size, g: Tensor) -> torch.dtype:
-    """The gradient of a broadcast operand has yet to be summed, and is rounded after that."""
-    is_whole = known_true(math.prod(shape) == g.numel()) and len(shape) == g.ndim
-    return g.dtype if is_whole else dtypes.compute_type(g.dtype)
 
 
 @dataclass
@@ -130,27 +123,31 @@ class _Derivatives(Derivatives):
         of_b = adjoint(g, saved["a"], *self._settings(saved))
         return mul(of_b, self._states_before(saved)) if wanted[0] else None, of_b
 
-    def _fused(self, g: Tensor, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+    def _fused(self, g: Tensor, saved: Saved, wanted: Sequence[bool], packs: Sequence[bool]) -> Tensors:
         g, a, (dim, reverse, _) = g.detach(), saved["a"].detach(), self._settings(saved)
-        a_type, b_type = (_gradient_type(shape, g) for shape in saved["shapes"])
-        if not wanted[0]:
+        if not (wanted[0] or packs[1]):
             return None, _scaled_adjoint(
-                a, g.new_ones(()), g, dim=dim, reverse=not reverse, scaled_dtype=b_type
+                a, g.new_ones(()), g, dim=dim, reverse=not reverse, scaled_dtype=g.dtype
             )
-        both: Tensors = _gradients(
-            a, saved["b"].detach(), g, dim=dim, reverse=reverse, of_a_dtype=a_type, of_b_dtype=b_type
+        b = saved["b"].detach() if wanted[0] else g.new_zeros(())
+        wide = dtypes.compute_type(reduce(torch.promote_types, (a.dtype, b.dtype, g.dtype)))
+        a_type, b_type = (wide if is_summed else g.dtype for is_summed in packs)
+        of_a, of_b = _gradients(
+            a, b, g, dim=dim, reverse=reverse, packs=packs, of_a_dtype=a_type, of_b_dtype=b_type
         )
-        return both
+        return of_a if wanted[0] else None, of_b
 
-    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Gradients:
         (g,) = gradients
         assert g is not None
         if saved.get("exclusive"):  # only within higher derivatives
             return self._composed(g, saved, wanted)
-        if is_last_derivative(g, *(saved[name] for name in ("a", "b") if name in saved)):
-            return self._fused(g, saved, wanted)
-        pairs = zip(self._fused(g, saved, wanted), self._composed(g, saved, wanted))
-        return [None if exact is None else with_derivatives_of(exact, stand_in) for exact, stand_in in pairs]
+        packs = [flag and bool(broadcast_dims(shape, g)) for shape, flag in zip(saved["shapes"], wanted)]
+        found = self._fused(g, saved, wanted, packs)
+        if not is_last_derivative(g, *(saved[name] for name in ("a", "b") if name in saved)):
+            pairs = zip(found, self._composed(g, saved, wanted))
+            found = [None if exact is None else with_derivatives_of(exact, other) for exact, other in pairs]
+        return [Packed(x) if x is not None and is_summed else x for x, is_summed in zip(found, packs)]
 
     def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
         (of_a, of_b), a, (dim, reverse, exclusive) = tangents, saved["a"], self._settings(saved)
@@ -201,7 +198,9 @@ def _beside(name: str, operand: Operand, other: Tensor) -> Tensor:
         return operand.to(other.device) if operand.is_cpu and not operand.ndim else operand
     number = as_number("linear_recurrence", name, operand)
     dtype = dtypes.result_type((other, number))
-    return other.new_full((), number, dtype=dtypes.compute_type(dtype) if other.ndim else dtype)
+    if other.ndim:  # the new tensor then has no say in the result's type
+        dtype = torch.float64 if dtypes.needs_float64(number) else dtypes.compute_type(dtype)
+    return other.new_full((), number, dtype=dtype)
 
 
 def linear_recurrence(a: Operand, b: Operand, dim: int) -> Tensor:

@@ -65,6 +65,12 @@ def _nearest_packets(namespace: str, name: str) -> list[str]:
     return [f"{namespace}.{each}" for each in close if _likeness(name, each) == best]
 
 
+def _mistyped_namespace(first: str, rest: list[str]) -> str | None:
+    """One that differs by about a letter, and has this very overload."""
+    alike = (x for x in _COMPLETE if abs(len(x) - len(first)) <= 1 and _likeness(first, x) >= 0.75)
+    return next((x for x in alike if _find(".".join([x, *rest])) is not None), None)
+
+
 def _meant(name: str) -> tuple[str, str, str] | None:
     """The namespace, name and overload that it was meant to have. None if it may be a user's op."""
     first, *rest = name[:_LONGEST_NAME].split(".")
@@ -72,6 +78,8 @@ def _meant(name: str) -> tuple[str, str, str] | None:
         namespace = first.lower()
     elif first == "torch" or _likeness(first, "aten") > 0.85:
         namespace = "aten"
+    elif mistyped := _mistyped_namespace(first, rest):
+        namespace = mistyped
     elif len(rest) != 2 or (rest[1] == "default" and _find(f"aten.{first}.{rest[0]}")):
         namespace, rest = "aten", [first, *rest]  # it has no namespace
     else:

@@ -13,8 +13,8 @@ from torch import Tensor
 from triton_ops._compat.autograd import in_backward
 from triton_ops._compat.dispatcher import TorchDispatchMode, call_composite, is_composite, is_op
 from triton_ops.testing import destinations
-from triton_ops.testing.recorded import files
-from triton_ops.testing.recorded.calls import Call, describe, devices_in, map_specs
+from triton_ops.testing.recorded import files, op_names
+from triton_ops.testing.recorded.calls import Call, describe, devices_in, map_specs, opaque_in, specs_in
 
 
 def _on_the_cpu(call: Call) -> Call:
@@ -64,6 +64,13 @@ class Recorder(TorchDispatchMode):
         return result
 
 
+def _reads_data(call: Call) -> bool:
+    """A block that only makes the inputs, or takes views of them, has not seen the model."""
+    arguments = call.args, call.kwargs
+    takes_tensors = bool(specs_in(arguments) or opaque_in(arguments))
+    return takes_tensors and not op_names.is_view(call.op) and not call.op.endswith("_like.default")
+
+
 def _why_empty(recorder: Recorder) -> str:
     if recorder.saw_meta:
         return "Its calls were on meta tensors, which are left out: give the model real ones."
@@ -78,15 +85,18 @@ def record(path: files.PathLike, *, source: str | None = None) -> Iterator[None]
     """Write each distinct call in the block, to aten or to us, as a line of JSON with its count.
 
     Backward passes are included, and no tensor data. The file is replaced when the block ends without an
-    exception. If the block made no call, the file stays, and that is a RuntimeError. `source` names the model
-    in each line; the default is the file's name.
+    exception. If no call in the block read a tensor, the file stays, and that is a RuntimeError. `source`
+    names the model in each line; the default is the file's name.
     """
     destinations.check_writable(path)
     path = Path(path).absolute()  # the block may change directory
     with Recorder(path.stem if source is None else str(source)) as recorder:
         yield
-    if not (lines := [call.to_json() + "\n" for call in recorder.calls]):
-        raise RuntimeError(f"record saw no call, and left {path} as it was. {_why_empty(recorder)}")
+    if not any(map(_reads_data, recorder.calls)):
+        raise RuntimeError(
+            f"record saw no call that reads a tensor, and left {path} as it was. {_why_empty(recorder)}"
+        )
+    lines = [call.to_json() + "\n" for call in recorder.calls]
     destinations.write(path, text := "".join(lines))
     if len(lines) > files.MOST_CALLS or len(text) > files.MOST_BYTES:
         warnings.warn(

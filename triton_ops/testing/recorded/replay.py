@@ -166,7 +166,7 @@ class Replay:
         try:
             overload, values, outs = self._on_meta(self.named)
             op = overload.op
-            if not op.gate.replayable or (isinstance(op, CustomOp) and not op.in_torch):
+            if not op.gate.can_replay(self.named) or (isinstance(op, CustomOp) and not op.in_torch):
                 return (
                     "it has no reference"
                     if isinstance(op, CustomOp)

@@ -3,23 +3,21 @@
 Its overloads and its aten reference follow from its name, and so do its tests and its row in the manual.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from triton_ops._compat.compiler import known_true
 from triton_ops.dtypes import Operand
 from triton_ops.library import Gate, register
-from triton_ops.library.derivatives import Formula, PerOperand, Saved, apply
+from triton_ops.library.derivatives import Formula, Packed, PerOperand, Saved, broadcast_dims, needs_of
 from triton_ops.library.function import OpFunction
 from triton_ops.library.gate import NOISY, ROUNDED_ONCE
 from triton_ops.library.schema import parse
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 from triton_ops.ops.pointwise.base.promotion import Rule, to_floats
-from triton_ops.ops.pointwise.gradient.fused import fused
+from triton_ops.ops.pointwise.gradient.fused import Fused
 
 Overloads = Mapping[str, tuple[str, ...]]
 
@@ -40,18 +38,16 @@ class _Partials(PerOperand):
     def needs(self, operand: int, forward: bool) -> Sequence[str]:
         return *super().needs(operand, forward), "shapes"
 
-    def gradient(self, operand: int, formula: Formula, incoming: Tensor, saved: Saved) -> Tensor:
-        """A broadcast operand's terms are yet to be summed, and fp16 lacks the range for them."""
-        if incoming.dtype == torch.float16 and known_true(
-            math.prod(saved["shapes"][operand]) < incoming.numel()
-        ):
-            return apply(formula, incoming, saved, unrounded=True)
-        return apply(formula, incoming, saved)
+    def gradient(self, operand: int, formula: Any, incoming: Tensor, saved: Saved) -> Tensor | Packed:
+        arguments = incoming, *(saved[name] for name in needs_of(formula))
+        if broadcast_dims(saved["shapes"][operand], incoming):
+            return formula.terms(*arguments, total_type=saved["dtypes"][operand])
+        return formula(*arguments)
 
 
 def partials(*formulas: Callable[..., Any] | None) -> PerOperand:
     """From formulas, as `gradient/trace.py` describes them. Each runs as one kernel."""
-    grads = [formula and fused(formula) for formula in formulas]
+    grads = [Fused(formula) if formula else None for formula in formulas]
     return _Partials(grads, grads) if grads[1:] else diagonal(*grads)
 
 

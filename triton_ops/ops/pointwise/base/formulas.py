@@ -151,6 +151,23 @@ def without_overflow(linear: Callable[[float], Tensor], scale: float = 0.25) -> 
     return torch.where(plain.isfinite(), plain, linear(scale) * (1 / scale))
 
 
+def pack(plain: Tensor, small: Tensor) -> Tensor:
+    """As `in_range.pack_terms`."""
+    bias = exponents.bias_of(plain.dtype)
+    total = torch.where(plain.isfinite(), plain, small * 2.0**64)
+    small = torch.where(plain.isfinite(), plain * 2.0**-64, small)
+    root = small.abs().sqrt().copysign(small) * 2.0 ** ((bias + 33) // 2)
+    return torch.where(total.abs() < 2.0 ** (bias - 31), total, root)
+
+
+def unpack(packed: Tensor) -> tuple[Tensor, Tensor]:
+    """As `in_range.unpack_sums`."""
+    bias = exponents.bias_of(packed.dtype)
+    root, is_plain = packed * 2.0 ** -((bias + 33) // 2), packed.abs() < 2.0 ** (bias - 31)
+    small = torch.where(is_plain, packed * 2.0**-64, root * root.abs())
+    return torch.where(is_plain, packed, small * 2.0**64), small
+
+
 def lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
     weight = as_tensor(weight, start.dtype, start.device)
     near = weight.abs() < 0.5

@@ -21,7 +21,7 @@ from triton_ops.library.vmap import batch_first
 from triton_ops.ops.pointwise.base import checks
 from triton_ops.ops.pointwise.base.arguments import slot_for
 from triton_ops.ops.pointwise.base.formulas import as_tensor
-from triton_ops.ops.pointwise.base.promotion import Rule, Types, common_type, range_of
+from triton_ops.ops.pointwise.base.promotion import Rule, Types, common_type, keeping_range, range_of
 
 
 def follow_operands(shape: Ints, /, *operands: Any, **_: Any) -> Ints:
@@ -75,8 +75,11 @@ class PointwiseOp(Op):
         super().__post_init__()
         self._computes, self.formula = self.formula, self._rounding_once
 
+    def computes_in(self, *operands: Any, **params: Any) -> Types:
+        return keeping_range(self.types(*operands, **params), (*operands, *params.values()))
+
     def _rounding_once(self, *operands: Any, **given: Any) -> Tensor:
-        types = self.types(*operands, **dict.fromkeys(param.name for param in self.params) | given)
+        types = self.computes_in(*operands, **dict.fromkeys(param.name for param in self.params) | given)
 
         def converted(x: Any, dtype: torch.dtype) -> Any:
             if types.rounded_to and x is not None:
@@ -89,14 +92,16 @@ class PointwiseOp(Op):
 
     def _float_types(self, values: Values) -> Types | None:
         operands, params = self.split(values)
-        types = self.types(*operands, **params)
+        types = self.computes_in(*operands, **params)
         return types if types.result.is_floating_point else None
 
     def needs_formula(self, values: Values) -> bool:
-        """Without a declared one, only where aten would round an operand to a half that we take as it is."""
+        """Without a declared one, only where aten would round an operand that we take as it is."""
         (operands, params), types = self.split(values), self._float_types(values)
         if not types or (self._computes and not (self.is_plain and self.is_plain(*operands, **params))):
             return bool(types)
+        if types.result != torch.float64 and torch.float64 in types.inputs:
+            return types != self.types(*operands, **params)
         return types.result in dtypes.HALVES and any(
             isinstance(x, Tensor) and x.dtype not in (types.result, torch.bool) and dtype == torch.float32
             for x, dtype in zip(values, types.inputs)
@@ -132,7 +137,9 @@ class PointwiseOp(Op):
 
     def expression(self, types: Types, params: Mapping[str, Any]) -> Expression:
         count = len(types.inputs)
-        step = self.step(range(count), types, params, types.result in dtypes.HALVES)
+        step = self.step(
+            range(count), types, params, types.result in dtypes.HALVES and torch.float64 not in types.inputs
+        )
         return Expression((step,), (count,), triton_types([types.result]))
 
     def _checked_tensor(self, values: Values, types: Types) -> int | None:
@@ -177,7 +184,7 @@ class PointwiseOp(Op):
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         operands, params = self.split(values)
-        types = self.types(*operands, **params)
+        types = self.computes_in(*operands, **params)
         specs, slots = list(map(spec_of, targets)), []
         for position, (value, dtype) in enumerate(zip(values, types.inputs)):
             spec, encode = slot_for(value, dtype, targets[0].device, types.defaults.get(position))

@@ -1,6 +1,6 @@
 """The dtype rules of pointwise ops. A rule takes an op's arguments, and raises its errors about types."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -95,3 +95,14 @@ def with_scalars(rule: Rule) -> Rule:
         return found._replace(inputs=found.inputs + (compute,) * len(params), ranges=ranges)
 
     return types
+
+
+def keeping_range(types: Types, arguments: Iterable[Any]) -> Types:
+    """A number or a 0-dim tensor has no say in the result's type, but fp32 must not cut off its range."""
+    if (
+        types.rounded_to
+        or not types.result.is_floating_point
+        or not any(map(dtypes.needs_float64, arguments))
+    ):
+        return types
+    return types._replace(inputs=tuple(torch.float64 if x == torch.float32 else x for x in types.inputs))

@@ -91,6 +91,10 @@ class CustomOp(PointwiseOp):
             return ON_THE_CPU
         return super().unsupported(values, outs)
 
+    def computes_in(self, *operands: Any, **params: Any) -> Types:
+        """Users write their function for the compute type."""
+        return self.types(*operands, **params)
+
     def result_types(self, types: Types) -> Sequence[torch.dtype]:
         return [dtype or types.result for dtype in self.output_types]
 

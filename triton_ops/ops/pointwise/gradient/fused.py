@@ -17,6 +17,7 @@ from triton_ops.kernels.pointwise import plan as pointwise_plan
 from triton_ops.kernels.pointwise.expression import Expression
 from triton_ops.library import Gate, Op, Output, Outs, Values, register
 from triton_ops.library.checks import common_device
+from triton_ops.library.derivatives import Packed
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import OpFunction
 from triton_ops.library.gate import AWAY_FROM_ZERO, NOISY
@@ -51,9 +52,14 @@ def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else REGISTERED["_to_copy"](x, dtype=dtype)
 
 
+def _compute_type(result: torch.dtype, arguments: Sequence[Any]) -> torch.dtype:
+    return torch.float64 if any(map(dtypes.needs_float64, arguments)) else dtypes.compute_type(result)
+
+
 def _op_by_op(tensors: Sequence[Tensor], numbers: Sequence[Any], text: str) -> Tensor:
     result, device = dtypes.result_type(tensors), common_device(tuple(tensors), ())
-    wide, values = dtypes.compute_type(result), [*tensors, *numbers]
+    values = [*tensors, *numbers]
+    wide = _compute_type(result, values)
 
     @functools.cache
     def widened(pick: int) -> Any:
@@ -85,7 +91,8 @@ class FusedOp(Op):
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
         (*tensors, numbers, text), (target,) = values, targets
-        wide = dtypes.compute_type(target.dtype)
+        wide = _compute_type(target.dtype, (*tensors, *numbers))
+        half_result = target.dtype in dtypes.HALVES and wide == torch.float32
         real, truth = (torch.empty(1, dtype=dtype, device="meta") for dtype in (wide, torch.bool))
         parsed = list(_steps(text, len(tensors), len(numbers)))
         # The program's inputs are the defaults of the steps' "Scalar" params, the tensors, and the numbers.
@@ -102,7 +109,7 @@ class FusedOp(Op):
             params = {param.name: param.default for param in op.params}
             types = op.types(*operands, **params)
             places += map(defaults.index, _scalar_defaults(op))
-            steps.append(op.step(places, types, params, target.dtype in dtypes.HALVES))
+            steps.append(op.step(places, types, params, half_result))
             samples.append(truth if types.result == torch.bool else real)
         expression = Expression(tuple(steps), (len(samples) - 1,), (TRITON_TYPES[target.dtype],))
 
@@ -128,7 +135,7 @@ _derivative = (
             follows_strides=True,
             aten=(),
             autocast=None,
-            gate=Gate(NOISY, AWAY_FROM_ZERO),
+            gate=Gate(NOISY, AWAY_FROM_ZERO, replayable=lambda named: "_pack(" not in named.get("steps", "")),
         )
     )
     .overloads[0]
@@ -142,33 +149,52 @@ def cached_trace(formula: Callable[..., Any], arguments: Values, _: str, first: 
     return trace.trace(formula, arguments, first)
 
 
-def fused(formula: Callable[..., Any]) -> Callable[..., Tensor]:
-    """A formula as a function of tensors and numbers. The first argument is a tensor.
+def _trace(formula: Callable[..., Any], arguments: Values) -> trace.Trace:
+    kinds = tuple(trace.TENSOR if isinstance(x, Tensor) else x for x in arguments)
+    if any(isinstance(x, _SYMBOLIC) for x in kinds):
+        return trace.trace(formula, kinds)
+    return cached_trace(formula, kinds, repr(kinds))
 
-    With `unrounded`, a result that takes arithmetic stays in the type of the computation.
-    """
 
-    @functools.wraps(formula)
-    def run(*arguments: Any, unrounded: bool = False) -> Tensor:
-        kinds = tuple(trace.TENSOR if isinstance(x, Tensor) else x for x in arguments)
-        symbolic = any(isinstance(x, _SYMBOLIC) for x in kinds)
-        text, positions, numbers, result = (
-            trace.trace(formula, kinds) if symbolic else cached_trace(formula, kinds, repr(kinds))
-        )
+def _run(tensors: Sequence[Tensor], numbers: Sequence[Any], text: str) -> Tensor:
+    if any(isinstance(x, _SYMBOLIC) for x in numbers):
+        return _op_by_op(tensors, numbers, text)
+    return _derivative(tensors, list(map(float, numbers)), text)  # export cannot save a mixed list
+
+
+class Fused:
+    """A formula as a function of tensors and numbers. The first argument is a tensor."""
+
+    def __init__(self, formula: Callable[..., Any]) -> None:
+        self.__wrapped__ = formula  # its parameters say what to save
+        self._packing = functools.partial(_packed_terms, formula)
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        text, positions, numbers, result = _trace(self.__wrapped__, arguments)
         if not text:
             return torch.zeros_like(arguments[0]) if result is None else arguments[result]
         tensors = [arguments[position] for position in positions]
-        if unrounded and not _ONLY_PICKS.fullmatch(
-            text
-        ):  # no step reads this one, but it counts in promotion
-            tensors.append(arguments[0].new_empty(1, dtype=dtypes.compute_type(arguments[0].dtype)))
-        elif " " not in text:  # one op rounds once anyway
+        if " " not in text:  # one op rounds once anyway
             ((name, picks),) = trace.parse(text, len(tensors), len(numbers))
             operands = [(*tensors, *numbers)[pick] for pick in picks]
             if REGISTERED[name].pick("new", operands):
                 return REGISTERED[name](*operands)
-        if symbolic:
-            return _op_by_op(tensors, numbers, text)
-        return _derivative(tensors, list(map(float, numbers)), text)  # export cannot save a mixed list
+        return _run(tensors, numbers, text)
 
-    return run
+    def terms(self, *arguments: Any, total_type: torch.dtype) -> Tensor | Packed:
+        """Of a gradient that is yet to be summed, and may fit `total_type` although they do not."""
+        text = _trace(self.__wrapped__, arguments).text
+        if not text or _ONLY_PICKS.fullmatch(text):
+            return self(*arguments)
+        text, positions, numbers, _ = _trace(self._packing, arguments)
+        tensors, g = [arguments[position] for position in positions], arguments[0]
+        wide = _compute_type(torch.promote_types(g.dtype, total_type), (*tensors, *numbers))
+        stays_narrow = g.dtype == total_type == torch.bfloat16 and wide == torch.float32  # it has the range
+        if g.dtype != wide and not stays_narrow:
+            tensors.append(g.new_empty(1, dtype=wide))  # no step reads this one, but it counts in promotion
+        return Packed(_run(tensors, numbers, text))
+
+
+def _packed_terms(formula: Callable[..., Any], g: trace.Term, *rest: Any) -> trace.Term:
+    """A formula is linear in `g`, so a term that overflows is found from a smaller one."""
+    return trace.Term("_pack", formula(g, *rest), formula(g * 2.0**-64, *rest))

@@ -50,6 +50,16 @@ entry(
     gate=STEP,
 )(in_range.quotient)
 
+# Its derivative and that of `_packed_sum` are together those of a plain sum.
+entry(
+    "_pack(Tensor plain, Tensor small) -> Tensor",
+    reference=lambda plain, small: plain,
+    formula=formulas.pack,
+    types=floats_only,
+    derivatives=partials(lambda g: g, None),
+    gate=FED_BY_AN_OP,
+)(in_range.pack_terms)
+
 
 def split_exp(x: Term) -> tuple[Term, Callable[[Term], Term]]:
     """exp(x) as e times a rest, which the function applies. Give it the gradient, before anything else.
