@@ -128,6 +128,8 @@ def _problem(workload: Workload, args: tuple[Tensor, ...], result: Any, implemen
     call = functools.partial(workload.call, torch)
     if re.search("reduce|l2", workload.name):
         return mismatch(result, call, args, {}, REDUCTION, strides=implementation == "ours")
+    if workload.family == "variance":
+        return mismatch(result, call, args, {}, Rule("reduction", noisy=True))
     if "topk" in workload.name:  # eager's ties are in no order
         values, indices = result
         right = torch.equal(values, call(*args).values) and torch.equal(args[0].gather(-1, indices), values)

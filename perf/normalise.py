@@ -1,4 +1,4 @@
-"""Time softmax, log_softmax, layer_norm and rms_norm, forward and backward, against eager."""
+"""Time softmax, log_softmax, layer_norm and rms_norm, forward and backward, and var and std."""
 
 import argparse
 import functools
@@ -15,6 +15,7 @@ from torch.nn import functional
 import registry
 import triton_ops
 from perf import device, render
+from perf.workloads import Workload, r
 from triton_ops import dtypes
 from triton_ops.testing.compare import Rule, mismatch
 from triton_ops.testing.timing import device_microseconds
@@ -24,6 +25,13 @@ Case = tuple[str, torch.dtype, int]
 _BYTES = 256 << 20
 _WIDTHS = (96, 768, 4096, 128256)
 _TYPES = (torch.float32, torch.bfloat16)
+_VARIANCES = (
+    ("var", torch.bfloat16, (32768, 4096), 1),
+    ("var", torch.float32, (87381, 768), 1),
+    ("std", torch.float32, (1 << 20, 64), 0),
+    ("std", torch.bfloat16, (32768, 4096), 0),
+    ("var", torch.float32, (1 << 26,), 0),
+)
 CASES: list[Case] = list(
     itertools.product((entry.name for entry in registry.NORMALIZATIONS), _TYPES, _WIDTHS)
 )
@@ -66,6 +74,21 @@ def _measure(case: Case, bandwidth: float) -> list[dict[str, Any]]:
     return rows
 
 
+def _variance(name: str, ns: Any, x: torch.Tensor, *, dim: int) -> torch.Tensor:
+    return getattr(ns, name)(x, dim)
+
+
+def variances() -> list[Workload]:
+    return [
+        Workload(
+            f"variance/`{name}` of {dtypes.short_name(dtype)} {list(shape)} along dim {dim}",
+            functools.partial(lambda shape, dtype: (r(*shape, dtype=dtype),), shape, dtype),
+            functools.partial(_variance, name, dim=dim),
+        )
+        for name, dtype, shape, dim in _VARIANCES
+    ]
+
+
 def markdown(results: render.Results) -> str:
     cells: dict[tuple[str, str], list[str]] = {}
     for row in results["workloads"]:
@@ -73,7 +96,12 @@ def markdown(results: render.Results) -> str:
     table = render.table(["pass", "dtype", *map(str, _WIDTHS)], ([*key, *row] for key, row in cells.items()))
     title = "## Rows of each width in 256 MB: share of copy bandwidth, and speed-up over eager"
     heading = render.heading(results, "Softmax and norm layers", "perf.normalise", "softmax-and-norm-layers")
-    return "\n\n".join([heading, title, table]) + "\n"
+    return (
+        "\n\n".join(
+            [heading, title, table, "## Variances, in µs", render.against_eager(results["variances"])]
+        )
+        + "\n"
+    )
 
 
 def main() -> int:
@@ -87,10 +115,13 @@ def main() -> int:
         list(pool.map(_fill_caches, CASES))
     bandwidth = device.copy_bandwidth()
     results = device.setting(bandwidth) | {
-        "workloads": [row for case in CASES for row in _measure(case, bandwidth)]
+        "workloads": [row for case in CASES for row in _measure(case, bandwidth)],
+        "variances": [
+            device.measure(each, device.IMPLEMENTATIONS[:2], bandwidth, {}) for each in variances()
+        ],
     }
     render.publish(results, markdown, out, "normalize")
-    return device.complain(results["workloads"])
+    return device.complain(results["workloads"] + results["variances"])
 
 
 if __name__ == "__main__":

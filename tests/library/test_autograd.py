@@ -152,7 +152,7 @@ def test_gradients_of_broadcast_operands_reduce_in_our_kernels(shape):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         ours = torch.autograd.grad(triton_ops.mul(x, y), x, g)
     assert_close(ours, torch.autograd.grad(x * y, x, g))
-    assert "sum" in {row.op for row in triton_ops.report().rows}
+    assert "_packed_sum" in {row.op for row in triton_ops.report().rows}
     assert "aten::sum" not in {event.name for event in profile.events()}
 
 

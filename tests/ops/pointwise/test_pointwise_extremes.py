@@ -164,7 +164,7 @@ CASES = {
     "remainder": Case(np.remainder, lambda a, b: [1, -np.floor_divide(a, b)]),
     "pow": Case(
         np.power,
-        lambda a, b: [b * a ** (b - 1), a**b * np.log(a)],
+        lambda a, b: [b * np.where(abs(b) < 2.0**60, a ** (b - 1), a**b / a), a**b * np.log(a)],
         lambda a, b: (1 + abs(b)) * abs(np.log(abs(a))),
     ),
     "hypot": Case(np.hypot, lambda a, b: [a / np.hypot(a, b), b / np.hypot(a, b)]),
@@ -280,6 +280,15 @@ def test_a_saturated_result_keeps_its_gradient():
 def test_inductor_keeps_a_remainder_exact(fresh_compiler):
     compiled = torch.compile(lambda x: triton_ops.remainder(x, math.pi), fullgraph=True)
     assert compiled(tensor([1e9])).item() == pytest.approx(1.024195)
+
+
+def test_inductor_keeps_the_digits_of_cpu_tensors_near_0(fresh_compiler):
+    names = ("expm1", "erf", "atanh", "elu", "sinh", "tanh", "log1p")
+    x = torch.tensor([-1e-10, -1e-4] * 16)
+    with triton_ops.flags.override(allow_fallback=True):
+        found = torch.compile(lambda: [getattr(triton_ops, name)(x) for name in names], fullgraph=True)()
+    expected = [ENTRIES[name].eager(x.double()).float() for name in names]
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
 
 
 BEYOND_FLOAT32 = {

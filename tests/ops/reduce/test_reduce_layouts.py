@@ -18,7 +18,8 @@ from triton_ops import dtypes, flags
 from triton_ops.kernels.reduce import plan as reduce_plan, tiling as reduce_tiling
 
 ENTRIES = {entry.id: entry for entry in registry.REDUCTIONS}
-ROUNDED = ("mean", "logsumexp", "vector_norm", "var", "std", "var_mean", "std_mean")
+EXACT = {"sum", "prod", "amax", "amin", "argmax", "argmin", "max", "min", "any", "all"}  # after `make_exact`
+ROUNDED = {entry.name for entry in registry.REDUCTIONS} - EXACT
 REFERENCE_ERROR = 8 * torch.finfo(torch.float64).eps  # it rounds 1 / p, and the sum is far from 1
 
 

@@ -46,6 +46,7 @@ def pointwise():
             yield f"{name}_64", launch_of("add", *operands)
     yield "one_element", launch_of("sub", meta(1, dtype=torch.int8), 1)
     yield "double_number", launch_of("mul", meta(100, dtype=f64), 0.1)
+    yield "pack", launch_of("_pack", meta(100), meta(100))
     yield "copy", launch_of("_copy", meta(5001, dtype=f32), meta(5001, dtype=f32))
     yield "where", launch_of("where", meta(9, dtype=torch.bool), meta(9, dtype=bf16), 0.5)
     yield "to", launch_of("_to_copy", meta(9, dtype=f64), dtype=torch.bool)
@@ -92,6 +93,8 @@ def scan():
     yield "columns", launch_of("linear_recurrence", meta(9, 4000, 64), meta(9, 4000, 64), dim=1)
     for name, count in (("_recurrence_gradients", 3), ("_logcumsumexp_gradient", 2)):
         yield name, launches_of(launch_of(name, *[meta(999, 64, dtype=bf16)] * count, dim=1))[1]
+    halves, summed = [meta(999, 64, dtype=bf16)] * 3, {"packs": [True, False], "of_a_dtype": f32}
+    yield "packing", launches_of(launch_of("_recurrence_gradients", *halves, dim=1, **summed))[1]
     yield "narrow", launch_of("cummin", meta(10**5, 3, dtype=u8), dim=0)
     yield "transposed", launch_of("logcumsumexp", meta(300, 70, dtype=f64).t(), dim=1)
     yield "flattened", launch_of("cumsum", meta(5, 2).t(), dim=None)
@@ -106,6 +109,7 @@ def reduce():
     yield "sum_columns", launch_of("sum", meta(40000, 256, dtype=bf16), dim=[0])
     yield "mean_channels_64", launch_of("mean", meta(2**11, 2**10, 2**11), dim=[0, 2])
     yield "max_rows", launch_of("max.dim", meta(9999, 128, dtype=u8), dim=1)
+    yield "packed_sum", launch_of("_packed_sum", meta(9999, 256, dtype=bf16), dim=[0])
     yield "var_rows", launch_of("var", meta(9999, 4096, dtype=bf16), dim=[1])
     yield "std_columns", launch_of("std_mean", meta(40000, 64), dim=[0])
     yield "prod_narrow", launch_of("prod", meta(9999, 3), dim=[1])

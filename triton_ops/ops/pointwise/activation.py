@@ -24,6 +24,7 @@ from triton_ops.ops.pointwise.base.declare import (
     STEP,
     UnaryInPlace,
     entry,
+    on_the_cpu,
     partials,
     published,
     unary,
@@ -185,6 +186,7 @@ def _elu_backward(named: Named) -> Named | str:
     _elu_derivative,
     adapted_backward("elu", _elu_backward),
     formula=formulas.elu,
+    opaque=on_the_cpu,
     gate=Gate(NOISY, WITH_ZEROS),
 )
 @jit

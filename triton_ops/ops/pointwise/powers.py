@@ -23,6 +23,7 @@ from triton_ops.ops.pointwise.base.declare import (
     always,
     binary,
     entry,
+    on_the_cpu,
     partials,
     unary,
 )
@@ -64,7 +65,13 @@ exp2, exp2_ = unary(
     formula=formulas.exp2,
 )
 expm1, expm1_ = unary(
-    "expm1", elementary.expm1, to_floats, _exp_derivative, formula=formulas.expm1, autocast=to_float32
+    "expm1",
+    elementary.expm1,
+    to_floats,
+    _exp_derivative,
+    formula=formulas.expm1,
+    opaque=on_the_cpu,
+    autocast=to_float32,
 )
 
 
@@ -126,6 +133,7 @@ erf, erf_ = unary(
     to_floats,
     _erf_derivative,
     formula=formulas.linear_at_zero(torch.erf, _ERF_SLOPE_AT_ZERO),
+    opaque=on_the_cpu,
 )
 
 

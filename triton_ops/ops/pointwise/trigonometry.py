@@ -9,7 +9,7 @@ from triton_ops.library import Gate
 from triton_ops.library.autocast import promote, to_float32
 from triton_ops.library.gate import ABOVE_ONE, ROUNDED_ONCE, WITHIN_ONE
 from triton_ops.ops.pointwise.base import formulas
-from triton_ops.ops.pointwise.base.declare import always, binary, unary
+from triton_ops.ops.pointwise.base.declare import always, binary, on_the_cpu, unary
 from triton_ops.ops.pointwise.base.formulas import linear_at_zero
 from triton_ops.ops.pointwise.base.promotion import to_floats
 from triton_ops.ops.pointwise.gradient.aten_backward import aten_backward
@@ -119,6 +119,7 @@ atanh, atanh_ = unary(
     to_floats,
     lambda g, self: g / _one_minus_square(self),
     formula=linear_at_zero(torch.atanh),
+    opaque=on_the_cpu,
     gate=Gate(ROUNDED_ONCE, WITHIN_ONE),
 )
 

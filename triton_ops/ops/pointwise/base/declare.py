@@ -56,6 +56,11 @@ def always(*_: Any, **__: Any) -> bool:
     return True
 
 
+def on_the_cpu(self: Tensor, **_: Any) -> bool:
+    """For `opaque`: there, Inductor's function loses all its digits near 0."""
+    return self.is_cpu
+
+
 def entry(
     schema: str, *, gate: Gate, family: type[PointwiseOp] = PointwiseOp, **fields: Any
 ) -> Callable[[Any], OpFunction]:
