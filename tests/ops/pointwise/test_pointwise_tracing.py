@@ -42,6 +42,8 @@ def test_one_graph_of_all_ops_with_their_gradients(fresh_compiler):
 
     compiled = with_gradients(torch.compile(everything, backend="aot_eager", fullgraph=True)(operands))
     opaque = "acos acosh asin asinh atan atan2 div floor_divide fmod hypot pow remainder round"
+    if leaves[0].is_cpu:
+        opaque += " atanh elu erf expm1"
     assert {row.op for row in triton_ops.report().rows if row.where != "compiler"} == set(opaque.split())
     assert_close(compiled, with_gradients(everything(operands)), equal_nan=True)
 
