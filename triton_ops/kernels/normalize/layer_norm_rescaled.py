@@ -8,7 +8,7 @@ import triton.language as tl
 from triton_ops._compat.language import jit
 from triton_ops.kernels.math import exponents, in_range, intrinsics
 from triton_ops.kernels.normalize import layer_norm
-from triton_ops.kernels.normalize.kernel import Config, Roles
+from triton_ops.kernels.normalize.args import Config, Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer, Registers, row_sums
 
 

@@ -1,9 +1,9 @@
 """What an op tells the family's kernel: functions of a tile's inputs and its lanes' states.
 
-- ``summarize(inputs, exists, count, number, roles, form)`` gives each lane's state for one tile.
+- ``summarize(inputs, exists, count, number, roles, config)`` gives each lane's state for one tile.
 - ``merge(states, counts, count)`` joins each row of states, which stand for so many elements, perhaps none.
-- ``emit(inputs, state, count, number, roles, form)`` gives the result and the stats.
-- ``weigh(first, inputs, roles, form)`` gives the terms of any sums over the lanes, in proportion to `first`.
+- ``emit(inputs, state, count, number, roles, config)`` gives the result and the stats.
+- ``weigh(first, inputs, roles, config)`` gives the terms of sums over the lanes, in proportion to `first`.
 - ``fits(inputs, state, number, roles)`` says, in a column, which lanes the first try gets right.
   The `second_try` has a stricter one, and redoes the others.
 

@@ -14,7 +14,8 @@ from triton_ops.iterator import Dim, Dims, Ints, Layout, count
 from triton_ops.kernels.common.axis import index_bits, index_type, make_axis, moves_in_vectors
 from triton_ops.kernels.common.conversion import double_bits
 from triton_ops.kernels.common.tiling import first_stride, is_column_major, move_inward, neighbours
-from triton_ops.kernels.normalize.kernel import Args, Config, Roles, Rules, Tile, normalize_kernel
+from triton_ops.kernels.normalize.args import Args, Config, Roles, Rules, Tile
+from triton_ops.kernels.normalize.kernel import normalize_kernel
 from triton_ops.kernels.normalize.normalizer import Normalizer
 from triton_ops.kernels.reduce import plan as reduce_plan, reducers
 from triton_ops.runtime.launch import (

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from triton_ops._compat.language import jit
 from triton_ops.kernels.math import in_range, intrinsics
-from triton_ops.kernels.normalize.kernel import Config, Roles
+from triton_ops.kernels.normalize.args import Config, Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer, Registers, merge_sums, row_sums
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from triton_ops.iterator import Ints
 from triton_ops.kernels.normalize import plan as normalize_plan
-from triton_ops.kernels.normalize.kernel import Roles
+from triton_ops.kernels.normalize.args import Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer
 from triton_ops.library import Gate, Op, Output, Values
 from triton_ops.library.dtensor.rule import ShardingRule

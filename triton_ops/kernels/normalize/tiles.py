@@ -1,0 +1,125 @@
+"""Where a tile lies in each operand, and how it is read into a row for each lane."""
+
+import triton.language as tl
+
+from triton_ops._compat.language import jit
+from triton_ops.kernels.common.axis import in_vectors, offsets
+from triton_ops.kernels.common.conversion import convert
+from triton_ops.kernels.normalize.args import Args, Config, Tile
+
+
+@jit
+def access(base: tl.tensor, i: tl.constexpr, first_lane: tl.tensor, start: tl.tensor, args: Args) -> tl.tuple:
+    """Pointers and a mask in operand i's own order. As in `reduce._place`, masks keep vectors whole."""
+    width: tl.constexpr = args.tile.width
+    index = tl.arange(0, width * args.tile.length)
+    if args.tile.column_major[i]:
+        vector: tl.constexpr = args.tile.vectors[i]
+        lane, position = index % width, index // width
+        mask = index // vector % (width // vector) < (args.lanes.size - first_lane) // vector
+        mask &= position < args.line.size - start
+    else:
+        run: tl.constexpr = args.tile.run
+        span: tl.constexpr = args.tile.span
+        lane = index // span % width
+        nth = index // (span * width) * (span // run) + index // run % (span // run)
+        position = nth * run + index % run
+        mask = (lane < args.lanes.size - first_lane) & (nth < (args.line.size - start) // run)
+    base += offsets(first_lane + lane, args.lanes)[i]
+    # Added apart, constant offsets go into the instructions. Others would take two registers each in a loop.
+    if len(args.line.strides[i]) == 1 and not isinstance(args.line.strides[i][0], tl.tensor):
+        base += offsets(start, args.line)[i]
+        at = offsets(position.to(start.dtype), args.line)[i]
+    else:
+        at = offsets(start + position, args.line)[i]
+    return in_vectors(base, at, args.tile.vectors[i]), mask
+
+
+@jit
+def _to_rows(flat: tl.tensor, column_major: tl.constexpr, tile: Tile) -> tl.tensor:
+    if column_major:
+        return tl.trans(tl.reshape(flat, (tile.length, tile.width)))
+    else:
+        steps = tl.reshape(flat, (tile.length // tile.span, tile.width, tile.span))
+        return tl.reshape(tl.permute(steps, (1, 0, 2)), (tile.width, tile.length))
+
+
+@jit
+def from_rows(rows: tl.tensor, column_major: tl.constexpr, tile: Tile) -> tl.tensor:
+    if column_major:
+        ordered = tl.trans(rows)
+    else:
+        ordered = tl.permute(tl.reshape(rows, (tile.width, tile.length // tile.span, tile.span)), (1, 0, 2))
+    return tl.reshape(ordered, (tile.width * tile.length,))
+
+
+@jit
+def _load(
+    operands: tl.tuple, i: tl.constexpr, first_lane: tl.tensor, start: tl.tensor, args: Args
+) -> tl.tensor:
+    """A row for each lane."""
+    pointers, mask = access(operands[i], i, first_lane, start, args)
+    padding: tl.constexpr = args.config.padding if i == args.roles.result + args.roles.stats else 0
+    if operands[i].dtype.element_ty.is_floating():
+        flat = tl.load(pointers, mask, other=padding)
+    else:
+        flat = tl.where(mask, convert(tl.load(pointers, mask), args.config.reads_as[0]), padding)
+    return _to_rows(flat, args.tile.column_major[i], args.tile)
+
+
+@jit
+def _load_shared(
+    operands: tl.tuple, i: tl.constexpr, first_lane: tl.tensor, start: tl.tensor, args: Args
+) -> tl.tensor:
+    """A weight or a bias. Only in vectors is it cheaper to read again for each lane than to hand round."""
+    if args.tile.vectors[i] > 1 or args.tile.width == 1:
+        return _load(operands, i, first_lane, start, args)
+    else:
+        position = start + tl.arange(0, args.tile.length)
+        return tl.load(operands[i] + offsets(position, args.line)[i], position < args.line.size, 0)[None, :]
+
+
+@jit
+def load_block(operands: tl.tuple, first_lane: tl.tensor, start: tl.tensor, args: Args) -> tl.tuple:
+    """The streamed and the given inputs. Several stay as they are stored, which takes fewer registers."""
+    first: tl.constexpr = args.roles.result + args.roles.stats + args.roles.weight_sum + args.roles.bias_sum
+    block: tl.tuple = ()
+    for i in tl.static_range(first, first + args.roles.streamed):
+        block += (_load(operands, i, first_lane, start, args),)
+    lane = first_lane + tl.arange(0, args.tile.width)
+    for i in tl.static_range(first + args.roles.streamed, first + args.roles.streamed + args.roles.given):
+        block += (tl.load(operands[i] + offsets(lane, args.lanes)[i], lane < args.lanes.size, other=0),)
+    return _widened(block, args.config) if args.roles.streamed == 1 else block
+
+
+@jit
+def _widened(block: tl.tuple, config: Config) -> tl.tuple:
+    wide: tl.tuple = ()
+    for k in tl.static_range(len(block)):
+        wide += (convert(convert(block[k], config.reads_as[k]), config.wide),)
+    return wide
+
+
+@jit
+def prefetch(base: tl.tensor, i: tl.constexpr, first_lane: tl.tensor, start: tl.tensor, args: Args) -> None:
+    """Into the L2 cache. It keeps the memory busy while programs wait, and shortens what they wait for."""
+    burst: tl.constexpr = 512 // max(8, base.dtype.element_ty.primitive_bitwidth)
+    position = tl.minimum(start + tl.arange(0, args.tile.length // burst) * burst, args.line.size - 1)
+    lane = tl.minimum(args.ahead, args.lanes.size - 1 - first_lane) + first_lane
+    address = (base + offsets(lane, args.lanes)[i] + offsets(position, args.line)[i]).to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)
+
+
+@jit
+def load_inputs(
+    operands: tl.tuple, block: tl.tuple, first_lane: tl.tensor, start: tl.tensor, args: Args
+) -> tl.tuple:
+    """All of them, widened. The compiler drops the loads of those that go unused."""
+    inputs: tl.tuple = ()
+    wide = block if args.roles.streamed == 1 else _widened(block, args.config)
+    for k in tl.static_range(len(wide)):
+        inputs += (wide[k] if k < args.roles.streamed else wide[k][:, None],)
+    stop: tl.constexpr = len(args.tile.vectors)
+    for i in tl.static_range(stop - args.roles.weight - args.roles.bias, stop):
+        inputs += (convert(_load_shared(operands, i, first_lane, start, args), args.config.wide),)
+    return inputs
