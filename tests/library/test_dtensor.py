@@ -18,6 +18,8 @@ def outcomes(ranks):
     """
     device, interpret = ("cuda", None) if ranks == 1 else ("cpu", "1")
     environment = {"TRITON_INTERPRET": interpret, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if device == "cpu":  # forked ranks cannot use the GPU, which Dynamo would ask for its random state
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as folder:
         done = run_python(
             "tests/support/scripts/dtensor_checks.py",

@@ -131,6 +131,12 @@ def test_recorded_narrow_layers_pass(kind, width, dtype, tmp_path, capsys):
         assert any(" ok " in line and "_norm_backward" in line for line in printed.splitlines()), printed
 
 
+def test_the_reference_of_a_recorded_rms_norm_has_the_eps_of_its_dtype():
+    replay, x = recorded("rms", 1, 1, bf16), tensor([[1e-4]], f64)
+    exact = replay.subject(replay.named).eager(x, [1], None, None)[0]
+    assert exact.item() == pytest.approx(1e-4 / math.sqrt(1e-8 + EPS["rms"]))
+
+
 def test_float64_keeps_the_default_eps_of_rms_norm():
     """With float64's own, eager would seem so far off on small rows that it excused anything."""
     x = 1e-4 * rand(8, 16)

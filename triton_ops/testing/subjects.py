@@ -109,10 +109,10 @@ def subject_of(
         op = REGISTERED[other].op
     ours = functools.partial(_through, mapping) if mapping else function
     eager = reference or _eager_for(ours, mapping, op)
+    if not has_float64((args, kwargs)):  # the innermost mode sees a call first, and the others need its eps
+        eager = corrected(EpsOfFloat32, eager)
     if not reference:
         eager = corrected(NormsInRange, corrected(RmsByDefinition, eager))
-    if not has_float64((args, kwargs)):
-        eager = corrected(EpsOfFloat32, eager)
     if op and op.gate.around_both:
         ours, eager = (functools.partial(op.gate.around_both, each) for each in (ours, eager))
     return Subject(ours, eager, op, _rule(op, mapping, args, kwargs))

@@ -76,7 +76,9 @@ def test_whole_rows_of_many_terms_in_place(dtype):
     table = terms.new_zeros(70, 48)[:, :24]
     table[67] = terms[:, 0]
     triton_ops.index_add_(table, 0, torch.full_like(terms[0, 1:], 67).long(), terms[:, 1:].t().contiguous())
-    assert_within_bound("index_add_", table[67], sums_of(terms), terms)
+    total, size = sums_of(terms)
+    chain = max(1, terms.shape[1] / 2 / extremes.ULPS)  # each atomic addition rounds
+    assert_within_bound("index_add_", table[67], Exact(total, size * chain), terms)
     assert not table[:67].any() and not table[68:].any()
 
 

@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
+from extremes import rounded, wide
 from helpers import DEVICE, assert_matches, assert_same, each_pointwise, mixed_layouts, rand, tensor
 from special_values import combinations, special_values
 
@@ -90,15 +92,30 @@ def test_accuracy_over_the_whole_range(entry):
         )
         ours, eager = entry.ours(*operands, **entry.kwargs), in_eager(entry, *operands)
         exact = in_float64(entry.precise or entry.eager, operands, entry.kwargs)
-        assert value_mismatch(ours, eager, exact.clone, Rule(atol=cancellation(entry, operands))) is None, (
-            dtype
-        )
+        if dtype == f64:
+            exact = in_long_double(entry, operands[0], exact)
+        rule = Rule(atol=cancellation(entry, operands))
+        assert value_mismatch(ours, eager, exact.clone, rule) is None, dtype
+
+
+def in_long_double(entry, x, eagers):
+    """Where eager cannot be its own reference: its tanh cancels, or its exponential leaves the range."""
+    if entry.id == "gelu-tanh":
+        with np.errstate(over="ignore"):
+            gate = np.sqrt(2 / np.arctan(np.longdouble(1))) * (
+                wide(x) + wide(x) ** 3 * np.longdouble("0.044715")
+            )
+            return rounded(wide(x) / (1 + np.exp(-gate)), f64).to(DEVICE)
+    if entry.id not in ("sigmoid", "silu", "mish"):
+        return eagers
+    tail = np.exp(wide(x.clamp(max=0))) * (1 if entry.id == "sigmoid" else wide(x))
+    return eagers.where(x > -708, rounded(tail, f64).to(DEVICE))
 
 
 def cancellation(entry, operands):
     """The CPU rounds these ops' terms otherwise than the GPU, whose order we follow."""
     if entry.name == "gelu":  # eager's own error, which one element may be spared; the next test is stricter
-        return torch.finfo(f32).eps / 2 * operands[0].abs() * (operands[0].dtype == f32)
+        return 0 if (x := operands[0]).dtype in dtypes.HALVES else torch.finfo(x.dtype).eps / 2 * x.abs()
     if DEVICE == "cuda" or entry.name not in ("addcmul", "addcdiv", "lerp", "gelu", "logaddexp"):
         return 0
     terms = operands[:1] if entry.name == "addcmul" else operands[:2]

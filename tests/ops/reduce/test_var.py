@@ -61,6 +61,13 @@ def test_a_constant_row_has_no_deviation_and_no_gradient(dtype):
     assert_same(average, x[:, 0])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("length", [777, 40001])
+def test_nor_has_a_long_one_whose_parts_differ_in_length(length, dtype):
+    x = tensor([[-1.0], [0.1], [0.7]], dtype).repeat(1, length)
+    assert not triton_ops.std(x, 1).any() and not triton_ops.std(x.t().contiguous(), 0).any()
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     ("args", "kwargs"),
@@ -112,7 +119,7 @@ def test_a_large_mean_costs_the_gradient_no_digits(way, name):
     wide = x.double().requires_grad_()
     (expected,) = torch.autograd.grad(getattr(torch, name)(wide), wide)
     _, found = run(way, getattr(triton_ops, name), [x], torch.ones_like(x[0]))
-    torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-6 * expected.abs().max().item())
+    torch.testing.assert_close(found.to(expected), expected, rtol=0, atol=1e-6 * expected.abs().max().item())
 
 
 @pytest.mark.parametrize("name", NAMES)

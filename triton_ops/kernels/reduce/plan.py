@@ -30,6 +30,7 @@ CHAINS_PER_SM = 4  # with this many, one program for each chain keeps the GPU fu
 # Short programs share the bandwidth best. Across the lanes they would leave too many states to read.
 ROW_PROGRAMS_PER_SM = 62
 COLUMN_PROGRAMS_PER_SM = 4
+COSTLY_COLUMN_PROGRAMS_PER_SM = 4  # they load nothing while they compute
 
 
 def plan(
@@ -41,7 +42,8 @@ def plan(
     if problem.tiles <= (MOST_TILES if full else UNSPLIT_TILES):
         return launch(problem)
     first = to_states(problem)
-    programs = (COLUMN_PROGRAMS_PER_SM if problem.column_major else ROW_PROGRAMS_PER_SM) * num_sms
+    of_columns = COSTLY_COLUMN_PROGRAMS_PER_SM if reducer.costly else COLUMN_PROGRAMS_PER_SM
+    programs = (of_columns if problem.column_major else ROW_PROGRAMS_PER_SM) * num_sms
     if problem.reads_single_columns:  # each program then has fewer bytes in flight
         programs *= 2
     chunks = chunk_count(first, wanted=max(1, programs // first.chains))

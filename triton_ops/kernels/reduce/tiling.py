@@ -28,6 +28,7 @@ FIRST_OF_ROWS = BlockConfig(16, 32)  # of the two launches of a split reduction
 FIRST_OF_COLUMNS = BlockConfig(4, 64)
 LAST_OF_ONE = BlockConfig(16, 16)  # one tile then holds all the states
 LAST_OF_MANY = BlockConfig(4, 16)
+LAST_OF_COSTLY = BlockConfig(4, 16)  # with few lanes, a thread's own work is what takes the time
 CROWDED = BlockConfig(8, 32)  # the most where each element takes several registers
 WITH_POSITIONS = BlockConfig(4, 16)
 SHORT_ELEMENTS = 16
@@ -100,7 +101,8 @@ class Problem:
     @functools.cached_property
     def block_config(self) -> BlockConfig:
         if self.reads_states:
-            return LAST_OF_MANY if self.lanes else LAST_OF_ONE
+            of_many = LAST_OF_COSTLY if self.reducer.costly else LAST_OF_MANY
+            return of_many if self.lanes else LAST_OF_ONE
         warps, elements = (
             (FIRST_OF_COLUMNS if self.column_major else FIRST_OF_ROWS) if self.writes_states else WHOLE
         )

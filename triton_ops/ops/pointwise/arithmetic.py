@@ -300,11 +300,8 @@ def _addcdiv(x: tl.tensor, a: tl.tensor, b: tl.tensor, value: tl.tensor) -> tl.t
     b, b_exponent = exponents.split_quickly(b)
     first, second = in_range.balanced(value, intrinsics.divide(a, b), a_exponent - b_exponent)
     term = first * second  # as in eager, a subnormal one is rounded first
-    return tl.where(
-        tl.abs(term) < 2.0 ** (1 - x.dtype.exponent_bias),
-        intrinsics.fma(term, 1.0, x),
-        intrinsics.fma(first, second, x),
-    )
+    is_small = tl.abs(term) < 2.0 ** (1 - x.dtype.exponent_bias)
+    return intrinsics.fma(tl.where(is_small, term, first), tl.where(is_small, 1, second), x)
 
 
 def addcdiv(

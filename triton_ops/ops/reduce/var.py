@@ -84,23 +84,26 @@ def _absorb(
     squares = count * deviation * deviation + _sum(block[0] * deviations * deviations, local)
 
     excess = tl.where(rough * rough * total < squares, 0, excess)  # near 0 it is only rounding
-    between = squares - excess * (excess * share)
-    between = tl.where(
-        between < squares * 2.0 ** (3 - unit.dtype.fp_mantissa_width), 0, between
-    )  # so is that
-    return total, exponents.power_of_two(exponent, unit.dtype), rough, excess * share, within + between
+    noise: tl.constexpr = 2.0 ** (3 - unit.dtype.fp_mantissa_width)
+    correction = excess * share
+    between = squares - excess * correction
+    between = tl.where(between < squares * noise, 0, between)
+
+    # Equal elements must give their very value and no rest, or their states would differ when they meet.
+    mean = tl.where(in_range.is_finite(rough), rough + correction, rough)
+    rest = rough - mean + correction
+    rest = tl.where(tl.abs(rest) > tl.abs(correction) * noise, rest, 0)
+    return total, exponents.power_of_two(exponent, unit.dtype), mean, rest, within + between
 
 
 @jit
 def _results(state: tl.tuple, degrees: tl.tensor) -> tl.tuple:
     """The variance, its root, the mean, and what the mean lost in rounding."""
-    count, unit, rough, rest, spread = state
+    count, unit, mean, rest, spread = state
     degrees = tl.broadcast_to(degrees.to(spread.dtype), spread.shape)
     scaled = tl.where(count == 0, float("nan"), intrinsics.divide(spread, degrees))
-    finite = in_range.is_finite(rough)
-    mean = tl.where(count == 0, float("nan"), tl.where(finite, rough + rest, rough))
-    lost = tl.where(finite, rough - mean + rest, 0)
-    return scaled * unit * unit, intrinsics.sqrt(scaled) * unit, mean * unit, lost * unit
+    mean = tl.where(count == 0, float("nan"), mean)
+    return scaled * unit * unit, intrinsics.sqrt(scaled) * unit, mean * unit, rest * unit
 
 
 @jit
