@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import triton_ops as ops
-from triton_ops.runtime import launch
+from triton_ops.runtime import cache
 
 _THREADS, _ROUNDS, _WIDTH = 4, 10, 192
 _MOST_ROWS = 20_000  # with the calls, far more layouts than the cache of plans holds
@@ -82,7 +82,7 @@ def main() -> int:
             host, device, reserved = (size / 2**20 for size in (*samples[-1], torch.cuda.memory_reserved()))
             print(
                 f"{done * each * _THREADS} calls: host {host:.1f} MB, device {device:.1f} MB "
-                f"of {reserved:.0f} reserved, {launch.compiled_variants()} kernels",
+                f"of {reserved:.0f} reserved, {cache.variants()} kernels",
                 flush=True,
             )
     faulthandler.cancel_dump_traceback_later()

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
+import fake_driver
 import interpreter
 import plans
 
@@ -27,6 +29,10 @@ if language.INTERPRETING:
     interpreter.speed_up()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--launcher", action="store_true", help="without a GPU, run all calls through the C++")
+
+
 def pytest_collection_modifyitems(items):
     # No worker should start a long test when the others are nearly done. xdist starts with the groups.
     items.sort(key=lambda item: not item.get_closest_marker("long"))
@@ -44,6 +50,19 @@ def only_our_kernels(monkeypatch):
         allow_fallback=False, use_stride_compute_kernel=True, force_int64_index=False
     ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _launcher_if_asked(request):
+    if request.config.getoption("--launcher"):
+        request.getfixturevalue("driver")
+
+
+@pytest.fixture
+def driver():
+    """Calls go through the launcher in C++: to the GPU, or else to a fake driver, which this then gives."""
+    with fake_driver.in_use() if language.INTERPRETING else contextlib.nullcontext() as fake:
+        yield fake
 
 
 @pytest.fixture(autouse=True)

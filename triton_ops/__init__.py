@@ -46,7 +46,6 @@ from triton_ops.ops.scan.logcumsumexp import *
 from triton_ops.ops.window.unfold import *
 from triton_ops.reporting import FallbackError, report
 from triton_ops.routing.api import disable, enable, enabled
-from triton_ops.routing.enable_for import enable_for
 
 __version__ = "0.2.0"
 

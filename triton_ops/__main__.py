@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from triton_ops import reporting
 from triton_ops._compat import language
 from triton_ops.tables import table
 from triton_ops.testing import destinations
@@ -17,8 +18,9 @@ from triton_ops.testing.commands import bench, check, outcomes
 from triton_ops.testing.commands.cases import built_in_calls
 from triton_ops.testing.commands.environment import environment
 from triton_ops.testing.recorded import files
-from triton_ops.testing.recorded.calls import printable
+from triton_ops.testing.recorded.calls import first_line, printable
 from triton_ops.testing.recorded.replay import Replay, load
+from triton_ops.testing.recorded.warming import warm_up
 
 _PROGRAM = "python -m triton_ops"
 _UNUSABLE = 2
@@ -105,6 +107,18 @@ def _bench(options: argparse.Namespace) -> int:
     return 0 if rows and not any("refused" in row for row in rows) else 1
 
 
+def _warm(options: argparse.Namespace) -> int:
+    try:
+        count = warm_up(options.file)
+    except RuntimeError as error:
+        raise _Unusable(first_line(error)) from error
+    report = reporting.report()
+    print(
+        f"{count} kernels are ready. {report.compiles} had to be compiled, which took {report.waited_seconds:.1f} s."
+    )
+    return 0
+
+
 def _info(options: argparse.Namespace) -> int:
     print(*table("<<", [(f"{name}:", value) for name, value in environment().items()]), sep="\n")
     return 0
@@ -147,6 +161,8 @@ def _parser() -> argparse.ArgumentParser:
             metavar="N",
             help="only this line; may repeat",
         )
+    warming = command("warm", _warm, "compile the kernels of recorded calls for this GPU, side by side")
+    warming.add_argument("file", help="from triton_ops.testing.record")
     command("info", _info, "print versions, device and flags for a bug report")
     return parser
 

@@ -8,7 +8,7 @@ import contextlib as _contextlib
 import difflib as _difflib
 import os as _os
 import sys as _sys
-from collections.abc import Iterator as _Iterator
+from collections.abc import Callable as _Callable, Iterator as _Iterator
 from types import ModuleType as _ModuleType
 
 __all__ = ["allow_fallback", "force_int64_index", "override", "use_stride_compute_kernel"]
@@ -22,6 +22,9 @@ force_int64_index: bool = False
 allow_fallback: bool = True
 """Hand calls that no kernel covers to aten. Off: they raise `triton_ops.FallbackError`."""
 
+LISTENERS: list[_Callable[[], None]] = []
+"""Called after each change."""
+
 _NAMES = tuple(name for name in __all__ if name != "override")
 _WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
@@ -34,9 +37,16 @@ def override(**values: bool) -> _Iterator[None]:
     before = {name: globals()[name] for name in values}
     globals().update(values)
     try:
+        notify()
         yield
     finally:
         globals().update(before)
+        notify()
+
+
+def notify() -> None:
+    for listener in LISTENERS:
+        listener()
 
 
 def _unknown(name: str) -> AttributeError:
@@ -73,6 +83,7 @@ class _CheckedModule(_ModuleType):
         if not name.startswith("__"):
             _check(name, value)
         super().__setattr__(name, value)
+        notify()
 
 
 _read_environment()

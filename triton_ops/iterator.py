@@ -1,10 +1,9 @@
 """Layouts as plain integers: broadcasting, dim order, coalescing, output strides, index width.
 
 Sizes and strides are in elements. `broadcast_shapes` and the stride rules also take symbolic sizes,
-so that traced calls get the metadata of real ones; `iterate` caches and takes integers only.
+so that traced calls get the metadata of real ones.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +11,6 @@ from typing import NamedTuple
 Ints = tuple[int, ...]
 
 INT32_MAX = 2**31 - 1
-CACHED_PLANS = 4096
 
 
 class Layout(NamedTuple):
@@ -186,14 +184,12 @@ def coalesce(dims: Sequence[Dim]) -> Dims:
     return tuple(merged)
 
 
-@functools.lru_cache(maxsize=CACHED_PLANS)
 def iterate(shape: Ints, operands: tuple[Layout, ...]) -> Dims:
     """The fewest dims that visit `shape`, fastest first in the memory order of the first operand."""
     strides = zip(*(operand.broadcast_to(shape) for operand in operands))
     return coalesce(sorted(map(Dim, shape, strides), key=lambda dim: dim.strides[0]))
 
 
-@functools.lru_cache(maxsize=CACHED_PLANS)
 def split(shape: Ints, operands: tuple[Layout, ...], chosen: Ints, lead: int) -> tuple[Dims, Dims]:
     """The `chosen` dims in logical order, and the others in the memory order of the operand `lead`.
 
@@ -208,8 +204,7 @@ def split(shape: Ints, operands: tuple[Layout, ...], chosen: Ints, lead: int) ->
 def index_bits(dims: Dims, overhang: int) -> int:
     """32 if every offset fits, and every index up to `overhang` past the last; otherwise 64."""
     reaches = zip(*([(dim.size - 1) * abs(stride) for stride in dim.strides] for dim in dims))
-    largest = max([count(dims) + overhang, *map(sum, reaches)])
-    return 32 if largest <= INT32_MAX else 64
+    return 32 if all(each <= INT32_MAX for each in (count(dims) + overhang, *map(sum, reaches))) else 64
 
 
 def reciprocal(divisor: int, bits: int) -> tuple[int, int]:
@@ -218,4 +213,4 @@ def reciprocal(divisor: int, bits: int) -> tuple[int, int]:
     Giving up the sign bit of n is what lets m fit in `bits` bits (Granlund and Montgomery, 1994).
     """
     shift = (divisor - 1).bit_length() - 1
-    return -(-(1 << (bits + shift)) // divisor), shift
+    return ((1 << (bits + shift)) - 1) // divisor + 1, shift

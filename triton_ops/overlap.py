@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from triton_ops.iterator import CACHED_PLANS, Layout
+from triton_ops.iterator import Layout
+from triton_ops.sizes import pinned
 
 _SOLVER_STEPS = 1_000_000  # the problem is NP-hard; views made by slicing need a handful
+_SOLVED = 1024
 _ORIGIN = 1 << 61
 
 
@@ -28,12 +30,33 @@ def _phantom(layout: Layout, itemsize: int, address: int) -> Any:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-@functools.lru_cache(maxsize=CACHED_PLANS)
+def _interleave(first: Layout, first_itemsize: int, second: Layout, second_itemsize: int, gap: int) -> bool:
+    """Whether they keep to different parts of each row, as two slices of a last dim do."""
+    sides = [
+        [(size, stride * itemsize) for size, stride in zip(*layout) if size != 1 and stride]
+        for layout, itemsize in ((first, first_itemsize), (second, second_itemsize))
+    ]
+    for _, row in sides[0]:
+        widths = [
+            itemsize + sum((size - 1) * step for size, step in dims if step % row)
+            for dims, itemsize in zip(sides, (first_itemsize, second_itemsize))
+        ]
+        if widths[0] <= gap % row <= row - widths[1]:
+            return True
+    return False
+
+
 def may_overlap(first: Layout, first_itemsize: int, second: Layout, second_itemsize: int, gap: int) -> bool:
     """Whether two non-empty layouts share a byte when the second starts `gap` bytes after the first.
 
     True also where the solver runs out of steps.
     """
+    problem = first, first_itemsize, second, second_itemsize, gap
+    return not _interleave(*problem) and _solve(*pinned(problem))
+
+
+@functools.lru_cache(maxsize=_SOLVED)
+def _solve(first: Layout, first_itemsize: int, second: Layout, second_itemsize: int, gap: int) -> bool:
     arrays = _phantom(first, first_itemsize, 0), _phantom(second, second_itemsize, gap)
     try:
         return bool(np.shares_memory(*arrays, max_work=_SOLVER_STEPS))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 import triton_ops
-from triton_ops.runtime.launch import compiled_variants
+from triton_ops.runtime import cache
 
 _CALLS = 1000
 _ROUNDS = 15
@@ -72,8 +72,8 @@ def host_microseconds() -> dict[str, dict[str, float]]:
 
 def first_call_seconds() -> dict[str, float]:
     """In a new process with CUDA started: first with an empty Triton cache, then with the filled one."""
-    with tempfile.TemporaryDirectory() as cache:
-        environment = {**os.environ, "TRITON_CACHE_DIR": cache}
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {**os.environ, "TRITON_CACHE_DIR": folder}
         return {
             state: float(subprocess.check_output([sys.executable, "-c", _FIRST_CALL], env=environment))
             for state in ("cold", "warm")
@@ -92,8 +92,8 @@ def variants_for_500_lengths() -> dict[str, int]:
     }
     counts = {}
     for name, make in sites.items():
-        before = compiled_variants()
+        before = cache.variants()
         for length in range(1, 501):
             torch.ops.triton_ops.sub(*make(length))
-        counts[name] = compiled_variants() - before
+        counts[name] = cache.variants() - before
     return counts

@@ -10,16 +10,17 @@ from triton_ops._compat.language import jit
 from triton_ops.library import Gate, Op, Output, register
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.gate import EXACT
-from triton_ops.library.op import Plan, contiguous_layout
+from triton_ops.library.op import Schedule, contiguous_layout
 from triton_ops.library.schema import REQUIRED, parse
-from triton_ops.runtime.launch import KernelArg, Launch, Path, pass_tensor, pointer
+from triton_ops.runtime.launch import KernelArg, Launch, Path, pointer
+from triton_ops.runtime.plan import Input, Number
 
 FACTS = {"aten": (), "autocast": None, "gate": Gate(EXACT)}
 
 
 @jit
 def tally_kernel(operands):
-    """The operands are the output, the running total, a seed, and the terms."""
+    """The operands are the output, the running total, a start, and the terms."""
     total = operands[2].to(tl.float32)
     for k in tl.static_range(3, len(operands)):
         total += tl.load(operands[k])
@@ -27,12 +28,8 @@ def tally_kernel(operands):
     tl.store(operands[1], tl.load(operands[1]) + total)
 
 
-def seed_of(generator):
-    return 0 if generator is None else generator.initial_seed()
-
-
-def tally_in_torch(self, others, running, scale, generator=None):
-    total = sum(x for x in (self, *others) if x is not None) + seed_of(generator)
+def tally_in_torch(self, others, running, start, generator=None):
+    total = sum(x for x in (self, *others) if x is not None) + start
     running.add_(total)
     return total
 
@@ -46,14 +43,14 @@ class Tally(Op):
         terms = [k for k in range(running) if values[k] is not None]
         floats = pointer(torch.float32)
         operands = (floats, floats, KernelArg("i64"), *(floats for _ in terms))
-        slots = [(running, pass_tensor), (len(values) - 1, seed_of), *((k, pass_tensor) for k in terms)]
-        return Plan(Launch(tally_kernel, 1, 1, (operands,), Path("tally", 32)), slots)
+        slots = [Input(running), Number(running + 1, "int"), *map(Input, terms)]
+        return Schedule(Launch(tally_kernel, 1, 1, (operands,), Path("tally", 32)), slots)
 
     def sharding_rule(self, values):
         return ShardingRule()
 
 
-SCHEMA = "tally(Tensor self, Tensor?[] others, float scale, Tensor(m!) running, *, Generator? generator=None) -> Tensor"
+SCHEMA = "tally(Tensor self, Tensor?[] others, Scalar start, Tensor(m!) running, *, Generator? generator=None) -> Tensor"
 register(Tally(schema=SCHEMA, formula=tally_in_torch, composite=True, **FACTS), "declared")
 tally = torch.ops.declared.tally.default
 
@@ -97,21 +94,19 @@ def test_a_list_with_gaps_a_written_operand_and_a_generator():
     running = tensor([0.0])
     for turn, seed in enumerate((100, 200), 1):
         generator = torch.Generator(DEVICE).manual_seed(seed)
-        found = tally(tensor([1.0]), [None, tensor([2.0]), tensor([4.0])], 1.0, running, generator=generator)
+        found = tally(tensor([1.0]), [None, tensor([2.0]), tensor([4.0])], seed, running, generator=generator)
         assert found.item() == seed + 7 and running._version == turn
-    assert tally(tensor([1.0]), [tensor([2.0]), None], 1.0, running).item() == 3
+    assert tally(tensor([1.0]), [tensor([2.0]), None], 0, running).item() == 3
     assert running.item() == 317 and triton_ops.report().kernel_calls == 3
 
 
 def test_a_written_operand_shares_no_memory():
     x = rand(1)
     with pytest.raises(RuntimeError, match="single memory location"):
-        tally(rand(1), [x], 1.0, x)
+        tally(rand(1), [x], 0, x)
 
 
 def test_a_written_operand_is_written_when_compiled(fresh_compiler):
     running = tensor([1.0])
-    compiled = torch.compile(
-        lambda x, y: tally(x, [None, x], 1.0, y) * 2, backend="aot_eager", fullgraph=True
-    )
+    compiled = torch.compile(lambda x, y: tally(x, [None, x], 0, y) * 2, backend="aot_eager", fullgraph=True)
     assert_same((compiled(tensor([3.0]), running), running), (tensor([12.0]), tensor([7.0])))

@@ -143,7 +143,6 @@ def test_the_catalog_has_every_public_op():
         "report",
         "testing",
         "enable",
-        "enable_for",
         "enabled",
         "disable",
     }

@@ -75,7 +75,7 @@ def test_the_stub_is_current():
     assert (ROOT / "triton_ops/__init__.pyi").read_text() == signatures.stub(), "run `make generate`"
 
 
-@pytest.mark.parametrize("name", ["add", "sin", "mul_", "relu", "cumsum", "enable_for"])
+@pytest.mark.parametrize("name", ["add", "sin", "mul_", "relu", "cumsum", "enable"])
 def test_an_editor_shows_the_signature_and_the_docstring(name, tmp_path_factory, monkeypatch):
     # Workers that shared a cache would read each other's half-written files.
     monkeypatch.setattr(jedi.settings, "cache_directory", tmp_path_factory.getbasetemp() / "jedi")
@@ -89,7 +89,7 @@ def test_an_editor_shows_the_signature_and_the_docstring(name, tmp_path_factory,
     assert shown.docstring(raw=True) == inspect.getdoc(function)
 
 
-LAYERS = "__main__ testing routing ops library kernels runtime overlap iterator reporting tables dtypes flags _compat".split()
+LAYERS = "__main__ testing routing ops library kernels runtime overlap iterator sizes reporting tables dtypes flags _compat".split()
 
 
 def test_imports_point_down():
@@ -101,4 +101,4 @@ def test_imports_point_down():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("triton_ops"):
                 used = node.module.split(".")[1:2] or [each.name for each in node.names]
                 upward += [(path.name, name) for name in used if LAYERS.index(name) < LAYERS.index(own)]
-    assert set(upward) == {("enable_for.py", "testing")}, "only its timing of recorded calls needs the gate"
+    assert not upward

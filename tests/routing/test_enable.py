@@ -1,4 +1,4 @@
-"""enable(), disable(), enabled() and enable_for()."""
+"""enable(), disable() and enabled()."""
 
 import itertools
 import random
@@ -12,12 +12,10 @@ from sample_calls import sample_call
 from torch.autograd import forward_ad
 
 import triton_ops
-from triton_ops.routing import api as routing, enable_for, heuristics, kernel as routed_kernel
+from triton_ops.routing import api as routing
 from triton_ops.routing.aten import aten_mappings
-from triton_ops.routing.kernel import why_not_ours
 from triton_ops.testing import assert_matches_eager
 from triton_ops.testing.compare import tensors_in
-from triton_ops.testing.recorded.calls import parse
 from triton_ops.testing.recorded.replay import Replay
 
 aten, bf16 = torch.ops.aten, torch.bfloat16
@@ -26,7 +24,7 @@ aten, bf16 = torch.ops.aten, torch.bfloat16
 @pytest.fixture(autouse=True)
 def nothing_left_enabled():
     yield
-    assert not routing._stack and routing._installed is None
+    assert not routing._stack
 
 
 def ran_ours(call):
@@ -293,145 +291,3 @@ def test_our_own_ops_and_the_gate_are_unaffected():
     with triton_ops.enabled(route="all"):
         assert ran_ours(lambda: triton_ops.mul(x, x)) == {"mul"}
         assert ran_ours(lambda: assert_matches_eager(triton_ops.neg, x, check_gradients=False)) == {"neg"}
-
-
-def meta(*shape, dtype=torch.float32):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-BIG = meta(4096, 4096)
-RULES = [
-    ("mul.Tensor", (BIG, BIG), heuristics.NO_GAIN),
-    ("mul.Tensor", (BIG.t(), BIG.t()), heuristics.NO_GAIN),
-    ("mul.Tensor", (BIG, 2.5), heuristics.NO_GAIN),
-    ("mul.Tensor", (BIG, BIG.t()), None),
-    ("mul.Tensor", (BIG, BIG[0]), None),
-    ("mul.Tensor", (BIG, BIG.half()), None),
-    ("mul.Tensor", (BIG[:64], BIG[0]), heuristics.TOO_SMALL),
-    ("silu.default", (BIG[:, 1:],), None),
-    ("where.self", (BIG > 0, BIG, BIG), heuristics.NO_GAIN),
-    ("copy_.default", (BIG, BIG.bfloat16()), None),
-    ("cat.default", ([BIG, BIG],), heuristics.NO_GAIN),
-    ("cumsum.default", (BIG[:256], 1), None),
-    ("topk.default", (BIG, 8), None),
-    ("topk.default", (BIG, 2000), "k over 1024"),
-    ("_softmax.default", (BIG[:8], 1, False), heuristics.TOO_SMALL),
-    ("_log_softmax.default", (BIG, 1, False), None),
-    ("_softmax.default", (meta(65536, 272, dtype=torch.half), 1, False), None),
-    ("_softmax.default", (meta(65536, 269, dtype=torch.half), 1, False), heuristics.NO_GAIN),
-    ("_softmax.default", (meta(4096, 4096, 2), 1, False), heuristics.NO_GAIN),
-    ("_log_softmax_backward_data.default", (BIG, BIG, 1, torch.float32), heuristics.NO_GAIN),
-]
-
-
-@pytest.mark.parametrize(("op", "args", "why"), RULES)
-def test_the_rules(op, args, why):
-    assert why_not_ours(aten_mappings()[f"aten.{op}"], False, args, {}) == why
-
-
-@pytest.fixture
-def auto_route_here(fresh_plans, monkeypatch):
-    """In the interpreter too, and from 64 elements on."""
-    monkeypatch.setattr(routing, "_devices", lambda everything: [DEVICE.upper()])
-    monkeypatch.setattr(heuristics, "_least_elements", lambda op: 64)
-
-
-def test_by_default_only_faster_calls_are_routed(auto_route_here, monkeypatch):
-    monkeypatch.setattr(heuristics, "_GREATEST_BROADCAST", 2)
-    x, small = rand(8, 8), rand(2, 2)
-
-    def calls():
-        return (
-            x * x,
-            x + x.t(),
-            small + small.t(),
-            2 - small,
-            small.exp(),
-            torch.cat([small, small]),
-            x.sum(0),
-        )
-
-    expected = calls()
-    with triton_ops.enabled():
-        assert ran_ours(calls) == {"aten.add", "aten.sum"}
-        torch.testing.assert_close(calls(), expected)
-        assert reasons() == {heuristics.TOO_SMALL, heuristics.NO_GAIN}
-
-
-def test_by_default_the_cpu_is_left_alone():
-    with triton_ops.enabled():
-        torch.ones(2048, 2048).t() + torch.ones(2048)
-    assert not triton_ops.report().rows
-
-
-@pytest.mark.parametrize(
-    ("routed_times", "chosen"),
-    [([900, 910, 920], ("aten.cumsum",)), ([1100] * 3, ()), ([900, 1200, 950], ())],
-    ids=["faster", "slower", "noise"],
-)
-def test_enable_for_weighs_gains_against_costs(auto_route_here, monkeypatch, capsys, routed_times, chosen):
-    """Both ops save 100 µs, and one of them also has many small calls."""
-    times = iter(routed_times)
-    monkeypatch.setattr(enable_for, "_saved_microseconds", lambda line: 100)
-    monkeypatch.setattr(enable_for, "_eager_call_microseconds", lambda: 10)
-
-    def microseconds(_, policy):
-        routed = set(map(routed_kernel.label, policy.mappings))
-        return 1300 if "aten.mul" in routed else next(times) if routed else 1000
-
-    monkeypatch.setattr(enable_for, "_step_microseconds", microseconds)
-    x = rand(8, 8)
-
-    def step():
-        return x.cumsum(0), x * x.t(), [x[0] * 2 for _ in range(20)]
-
-    choice = triton_ops.enable_for(step)
-    assert ran_ours(step) == set(chosen) == set(choice.ops)
-    triton_ops.disable()
-    assert choice.estimates == (("aten.cumsum", 1, 1, 100, 25), ("aten.mul", 21, 1, 100, 185))
-    assert ("expects to save 90 µs" if chosen else "routes nothing") in capsys.readouterr().out
-
-
-def test_enable_for_keeps_the_best_few_where_all_would_lose(auto_route_here, monkeypatch):
-    def microseconds(_, policy):
-        return {0: 1000, 1: 980, 2: 950, 4: 1100}[len(set(map(routed_kernel.label, policy.mappings)))]
-
-    savings = {"cumsum": 900, "cumprod": 700, "sum": 500, "amax": 300}
-    monkeypatch.setattr(
-        enable_for, "_saved_microseconds", lambda line: savings[parse(line, 0).op.split(".")[1]]
-    )
-    monkeypatch.setattr(enable_for, "_eager_call_microseconds", lambda: 10)
-    monkeypatch.setattr(enable_for, "_step_microseconds", microseconds)
-    x = rand(8, 8)
-    choice = triton_ops.enable_for(lambda: [getattr(x, name)(0) for name in savings], verbose=False)
-    triton_ops.disable()
-    assert (choice.ops, choice.expected_gain_us) == (("aten.cumsum", "aten.cumprod"), 50)
-
-
-def test_enable_for_small_calls_routes_nothing():
-    x = rand(3)
-    assert triton_ops.enable_for(lambda: x * x, verbose=False).ops == ()
-    assert routing._installed is None
-    triton_ops.disable()
-    with pytest.raises(ZeroDivisionError):
-        triton_ops.enable_for(lambda: 1 / 0)
-
-
-def test_enable_for_leaves_the_random_numbers_as_they_were():
-    def step():
-        return torch.rand(3, device=DEVICE), torch.rand(3)
-
-    torch.manual_seed(0)
-    expected = step()
-    torch.manual_seed(0)
-    triton_ops.enable_for(step, verbose=False)
-    triton_ops.disable()
-    assert_same(step(), expected)
-
-
-@pytest.mark.gpu
-def test_enable_for_measures():
-    x = rand(2**17, 64)
-    choice = triton_ops.enable_for(lambda: x.cumsum(0), repeats=0)
-    triton_ops.disable()
-    assert [estimate[:3] for estimate in choice.estimates] == [("aten.cumsum", 1, 1)]

@@ -9,6 +9,7 @@ from triton_ops.kernels.reduce import multi_tensor, vector_norm as norm_reducers
 from triton_ops.library.op import spec_of
 from triton_ops.library.register import REGISTERED
 from triton_ops.runtime.launch import Stages
+from triton_ops.runtime.variant import Variant
 
 f64, f32, bf16, u8 = torch.float64, torch.float32, torch.bfloat16, torch.uint8
 
@@ -22,7 +23,7 @@ def launch_of(name, *operands, **params):
     if op.takes_list:
         operands = operands[0]
     values = (*operands, *(params.get(param.name, param.default) for param in op.params))
-    return op.plan(values, op.meta(values, ())).launch
+    return op.plan(values, op.meta(values, ())).work
 
 
 def launches_of(plan):
@@ -38,7 +39,7 @@ def list_plan(tensors, p=2.0):
 
 def build(launch, target):
     """The facts about the compiled kernel that tests look at."""
-    compiled = launch.compile(GPUTarget(*target))
+    compiled = Variant.of(launch, "test").compile(GPUTarget(*target))
     asm = compiled.asm
     code = asm["ptx" if target[0] == "cuda" else "amdgcn"]
     return {

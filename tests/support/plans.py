@@ -1,39 +1,40 @@
-"""The only module of the tests that knows where plans are cached."""
+"""Counts the calls that have to be planned."""
 
 import contextlib
 
 import pytest
 
-from triton_ops.library import execute
-from triton_ops.routing import kernel as routed_kernel
+from triton_ops.library import planning
+from triton_ops.runtime import cache
 
 
 class Plans:
     def __init__(self):
-        self.misses = 0
+        self.made = []
+
+    @property
+    def misses(self):
         """The calls of our kernels, direct or routed, that had to be planned."""
+        return len(self.made)
 
     def clear(self):
         """Needed after each change to a planner's constants or functions, which are no part of a plan's key."""
-        execute._routines.clear()
-        for of_one_op in routed_kernel._ways.values():  # installed kernels hold on to these
-            of_one_op.clear()
+        cache.clear()
 
 
 @contextlib.contextmanager
 def fresh():
     """No earlier plan is used inside, and no plan made inside is used afterwards."""
-    plans, prepare = Plans(), execute.prepare
+    plans, make_plan = Plans(), planning.make_plan
 
     def counted(*args):
-        plans.misses += 1
-        return prepare(*args)
+        plans.made.append(plan := make_plan(*args))
+        return plan
 
     plans.clear()
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(execute, "prepare", counted)
-            patch.setattr(routed_kernel, "prepare", counted)
+            patch.setattr(planning, "make_plan", counted)
             yield plans
     finally:
         plans.clear()

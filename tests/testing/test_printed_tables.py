@@ -7,7 +7,6 @@ import pytest
 
 from triton_ops import reporting
 from triton_ops.__main__ import _main
-from triton_ops.routing.enable_for import Choice, Estimate
 from triton_ops.testing.commands import bench, check
 from triton_ops.testing.recorded.calls import parse
 from triton_ops.testing.recorded.replay import Replay
@@ -34,12 +33,6 @@ def test_the_report(name):
     lines = str(reporting.Report(rows)).splitlines()
     assert len(starts(lines, "where|interpreter|aten")) == len(ends(lines, r"calls|\d+")) == 1
     assert len(starts(lines, "why|dense|dtype")) == 1
-
-
-def test_the_choice_of_ops():
-    estimates = Estimate(LONG, 10**8, 10**7, 1e11, 1e10), Estimate("add", 1, 1, 1, 1)
-    lines = str(Choice((), 0, estimates)).splitlines()[:3]
-    assert len(set(map(len, lines))) == len(ends(lines, r"calls|\d+")) == 1
 
 
 def test_the_progress_of_check(capsys):

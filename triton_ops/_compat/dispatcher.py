@@ -24,6 +24,11 @@ class Argument(NamedTuple):
     default: Any  # `inspect.Parameter.empty` if there is none
     keyword_only: bool
     is_out: bool
+    is_written: bool
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is inspect.Parameter.empty
 
 
 @functools.cache
@@ -35,6 +40,7 @@ def arguments_of(op: Any) -> tuple[Argument, ...]:
             each.default_value if each.has_default_value() else inspect.Parameter.empty,
             each.kwarg_only,
             each.is_out,
+            bool(each.alias_info and each.alias_info.is_write),
         )
         for each in op._schema.arguments
     )
@@ -131,9 +137,13 @@ def kernel_of(op: Any, key: str) -> Callable[..., Any]:
     )
 
 
-def keys_of(x: Tensor) -> int:
-    """Its dispatch keys, which tell all that `has_hidden_meaning` asks for."""
-    return _C._dispatch_keys(x).raw_repr()
+def address_of_impl(x: Tensor) -> int:
+    return x._cdata
+
+
+def as_subclass(x: Tensor, subclass: type) -> Any:
+    """`Tensor.as_subclass` is an op, which modes would see."""
+    return _torch.Tensor._make_subclass(subclass, x)
 
 
 def has_hidden_meaning(x: Tensor) -> bool:

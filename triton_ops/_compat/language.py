@@ -14,12 +14,28 @@ INTERPRETING: bool = not isinstance(triton.language.zeros, triton.JITFunction)
 """Whether Triton was imported under TRITON_INTERPRET=1."""
 
 
+OUR_FUNCTIONS: dict[str, Any] = {}
+"""By `lasting_name`."""
+
+
+def _our_name(function: Any) -> str | None:
+    is_ours = function.__module__.startswith("triton_ops.") and not function.__closure__
+    return f"{function.__module__}:{function.__code__.co_firstlineno}" if is_ours else None
+
+
+def lasting_name(function: Any) -> str:
+    """Of a jitted function, in every process. Triton's own would take a parse of all that it calls."""
+    return _our_name(function.fn) or function.cache_key
+
+
 class _LazyJit(triton.JITFunction):
     """Triton parses a function's source as it decorates it, which would be half of our import time."""
 
     def __init__(self, function: Any) -> None:
         self.fn, self.__name__, self.__module__ = function, function.__name__, function.__module__
         self._lines = linecache.getlines(function.__code__.co_filename)
+        if name := _our_name(function):
+            OUR_FUNCTIONS[name] = self
 
     def __getattr__(self, name: str) -> Any:
         with _parsing:

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -86,14 +85,25 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
 
     assert derivatives
     modes = autograd_modes() if transforms_active() else None
-    call = _Call(overload, keyset, modes, forward, {}, {}, set())
-    if is_sharded:
-        call.sharding = dtensor.plan(overload, values, outs)[0]
-    for position, operand in enumerate(values[: len(op.operands)]):
-        if isinstance(operand, Tensor) and (forward or operand.requires_grad):
-            for need in derivatives.needs(position, forward):
-                call.keep(need, values, outs)
-    return apply_single_level(_function_for(name), *values, call)
+    sharding = dtensor.plan(overload, values, outs)[0] if is_sharded else None
+    recipe = _recipe(overload, forward, *[getattr(x, "requires_grad", None) for x in values])
+    kept = [_shielded(values[at], outs) for at in recipe.saved] if outs else None
+    return apply_single_level(recipe.function, *values, _Call(recipe, keyset, modes, sharding, kept))
+
+
+def record_plain(registered: Overload, operands: Values, params: dict[str, Any]) -> Any:
+    """For a call without outs that the launcher has a plan for, in which only reverse mode has a say."""
+    op = registered.op
+    if op.takes_list or transforms_active():
+        return None
+    values = (
+        *operands,
+        *[convert(params.get(name, default)) for name, default, convert in registered.params],
+    )
+    if op.recorded_as or not registered.derivatives:
+        return op.recorded_as and op.recorded_as(*values)
+    recipe = _recipe(registered, False, *[getattr(x, "requires_grad", None) for x in values])
+    return recipe.function.apply(*values, recipe.plain_call)
 
 
 def _shielded(value: Any, outs: Outs) -> Any:
@@ -104,66 +114,92 @@ def _shielded(value: Any, outs: Outs) -> Any:
     return value
 
 
-@dataclass(slots=True)
-class _Call:
+class _Recipe:
+    """What a call keeps for its derivatives."""
+
+    def __init__(self, overload: Overload, forward: bool, *requires_grad: bool | None) -> None:
+        """The last has None for each value that is no tensor."""
+        op, positions = overload.op, overload.positions
+        assert overload.derivatives
+        differentiated = [
+            at
+            for at, flag in enumerate(requires_grad[: len(op.operands)])
+            if flag or (forward and flag is False)
+        ]
+        needs = dict.fromkeys(
+            need for at in differentiated for need in overload.derivatives.needs(at, forward)
+        )
+        self.overload, self.forward, self.function = overload, forward, _function_for(overload.name)
+        self.needs_operands = "operands" in needs
+        names = [x for x in (*(op.operands if self.needs_operands else ()), *needs) if x in positions]
+        tensors = [name for name in dict.fromkeys(names) if requires_grad[positions[name]] is not None]
+        self.saved = [positions[name] for name in tensors]
+        self.saved_outputs = [
+            k for k, name in enumerate(op.outputs) if name in needs and name not in positions
+        ]
+        self.tensor_names = [*tensors, *(op.outputs[k] for k in self.saved_outputs)]
+        self.constants = {name: positions[name] for name in names if name not in tensors}
+        self.needs_layouts = any(need not in positions for need in needs)
+        self.plain_call = _Call(self, None, None, None, None)
+
+
+_recipe = functools.lru_cache(maxsize=4096)(_Recipe)
+
+
+class _Call(NamedTuple):
     """What the Function needs beside the values."""
 
-    overload: Overload
-    keyset: Any
+    recipe: _Recipe
+    keyset: Any  # None if it is plain
     outer_modes: tuple[bool, bool] | None  # under torch.func
-    forward: bool
-    tensors: dict[str, Tensor]
-    constants: dict[str, Any]
-    others: set[str]  # the needs that are no argument
-    sharding: Any = None  # of DTensors
-
-    def keep(self, need: str, values: Values, outs: Outs) -> None:
-        position = self.overload.positions.get(need)
-        if position is None:
-            if need == "operands" and need not in self.others:
-                self.tensors.update(zip(self.overload.op.operands, values))
-            self.others.add(need)
-        elif not isinstance(values[position], Tensor):
-            self.constants[need] = values[position]
-        elif need not in self.tensors:
-            self.tensors[need] = _shielded(values[position], outs)
+    sharding: Any  # of DTensors
+    kept: list[Tensor] | None  # in the place of the operands to save, where the call may overwrite those
 
 
 def _forward(ctx: Any, *arguments: Any) -> Any:
-    values, call = arguments[:-1], arguments[-1]
-    overload: Overload = call.overload
+    values = arguments[:-1]
+    recipe, keyset, outer_modes, sharding, kept = arguments[-1]
+    overload: Overload = recipe.overload
     outs = values[:1] if overload.form == "in_place" else ()
-    if call.outer_modes:  # Function has turned recording off for the outer levels too
-        with set_autograd_modes(*call.outer_modes):
-            result = _run(overload, call.keyset, values, outs)
+    if keyset is None:
+        result = execute(overload, values, outs)
+    elif outer_modes:  # Function has turned recording off for the outer levels too
+        with set_autograd_modes(*outer_modes):
+            result = _run(overload, keyset, values, outs)
     else:
-        result = _run(overload, call.keyset, values, outs)
+        result = _run(overload, keyset, values, outs)
     if outs:
         result = outs[0]
         ctx.mark_dirty(result)
 
-    tensors, operands = call.tensors, values[: len(overload.op.operands)]
-    ctx.shapes = [getattr(operand, "shape", None) for operand in operands]
-    ctx.dtypes = [getattr(operand, "dtype", None) for operand in operands]
-    if call.others:
-        call.constants.update(shape=ctx.shapes[0], shapes=ctx.shapes, dtypes=ctx.dtypes)
-        call.constants["input_dtype"] = getattr(operands[0], "dtype", None)
-        named = zip(overload.op.outputs, as_tensors(result))
-        tensors = tensors | {name: output for name, output in named if name in call.others}
-    ctx.overload, ctx.tensor_names, ctx.constants = overload, tuple(tensors), call.constants
-    ctx.needs_operands, ctx.sharding = "operands" in call.others, call.sharding
-    ctx.save_for_backward(*tensors.values())
+    ctx.call = recipe, sharding, [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in values]
     ctx.set_materialize_grads(False)
-    if call.forward:
-        ctx.save_for_forward(*tensors.values())
-        ctx.results = [(output.shape, output.dtype, output.device) for output in as_tensors(result)]
+    if recipe.tensor_names or recipe.forward:
+        outputs = as_tensors(result)
+        tensors = (kept or [values[at] for at in recipe.saved]) + [outputs[k] for k in recipe.saved_outputs]
+        ctx.save_for_backward(*tensors)
+        if recipe.forward:
+            ctx.save_for_forward(*tensors)
+            ctx.results = [(output.shape, output.dtype, output.device) for output in outputs]
     return result
 
 
+def _layouts(ctx: Any) -> tuple[list[Any], list[Any]]:
+    """The shapes and the dtypes of the operands. A number has neither."""
+    recipe, _, values = ctx.call
+    described = [x if type(x) is tuple else (None, None) for x in values[: len(recipe.overload.op.operands)]]
+    return [shape for shape, _ in described], [dtype for _, dtype in described]
+
+
 def _saved(ctx: Any, tensors: tuple[Tensor, ...]) -> dict[str, Any]:
-    saved = {**ctx.constants, **dict(zip(ctx.tensor_names, tensors))}
-    if ctx.needs_operands:
-        saved["operands"] = [saved[name] for name in ctx.overload.op.operands]
+    recipe, _, values = ctx.call
+    saved = {name: values[at] for name, at in recipe.constants.items()}
+    if recipe.needs_layouts:
+        shapes, dtypes = _layouts(ctx)
+        saved |= {"shape": shapes[0], "shapes": shapes, "dtypes": dtypes, "input_dtype": dtypes[0]}
+    saved.update(zip(recipe.tensor_names, tensors))
+    if recipe.needs_operands:
+        saved["operands"] = [saved[name] for name in recipe.overload.op.operands]
     return saved
 
 
@@ -171,20 +207,21 @@ def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     if all(gradient is None for gradient in gradients):
         return (None,) * len(ctx.needs_input_grad)
     saved = _saved(ctx, ctx.saved_tensors)
-    if ctx.sharding:
-        return *ctx.sharding.backward(functools.partial(_differentiate, ctx), gradients, saved), None
+    if sharding := ctx.call[1]:
+        return *sharding.backward(functools.partial(_differentiate, ctx), gradients, saved), None
     return *_differentiate(ctx, gradients, saved), None
 
 
 def _differentiate(ctx: Any, gradients: Tensors, saved: Saved) -> Tensors:
     # The engine casts each gradient to its operand's dtype.
     results: list[Tensor | None] = [None] * (len(ctx.needs_input_grad) - 1)
-    derivatives: Derivatives = ctx.overload.derivatives
-    wanted = ctx.needs_input_grad[: len(ctx.shapes)]
+    derivatives: Derivatives = ctx.call[0].overload.derivatives
+    shapes, dtypes = _layouts(ctx)
+    wanted = ctx.needs_input_grad[: len(shapes)]
     for position, full in enumerate(derivatives.backward(gradients, saved, wanted)):
         if full is not None and wanted[position]:
-            if isinstance(full, Packed) or ctx.shapes[1:]:
-                full = _sum_to(full, ctx.shapes[position], ctx.dtypes[position])
+            if isinstance(full, Packed) or shapes[1:]:
+                full = _sum_to(full, shapes[position], dtypes[position])
             results[position] = full
     return results
 
@@ -209,11 +246,12 @@ def _jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
     floats = [dtype for _, dtype, _ in ctx.results if dtype.is_floating_point]
     if not floats:
         return tuple(results)
-    derivatives: Derivatives = ctx.overload.derivatives
+    overload = ctx.call[0].overload
+    derivatives: Derivatives = overload.derivatives
     widest = functools.reduce(torch.promote_types, floats)
     # Without this, an outer jvp would take the tangent for a constant.
     with set_autograd_modes(torch.is_grad_enabled(), True):
-        given = [t if t is None else t.to(widest) for t in tangents[: len(ctx.shapes)]]
+        given = [t if t is None else t.to(widest) for t in tangents[: len(overload.op.operands)]]
         found = derivatives.jvp(given, _saved(ctx, tuple(map(primal, ctx.saved_tensors))))
         for position, (shape, dtype, device) in enumerate(ctx.results):
             if not dtype.is_floating_point:

@@ -1,111 +1,91 @@
-"""Runs a call on real tensors.
+"""Runs a call on real tensors: by the launcher in C++ if that has a plan for it, and otherwise here.
 
 All that follows from metadata is worked out once, into a routine. A call then costs a cache lookup,
-an allocation and a launch.
+its checks, and what its plan says.
 """
 
-import threading
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_ops import flags, iterator, reporting
+from triton_ops import flags, reporting
 from triton_ops._compat import language
 from triton_ops._compat.autograd import increment_version
-from triton_ops._compat.device import current_device
+from triton_ops._compat.device import address_of
 from triton_ops._compat.dispatcher import deterministic
 from triton_ops.dtypes import kind_of_number
-from triton_ops.library import writes
-from triton_ops.library.op import (
-    ON_THE_CPU,
-    DynamicShapeOp,
-    Output,
-    Outs,
-    Slots,
-    Values,
-    is_aligned,
-    layout_of,
-)
+from triton_ops.library import native, planning, writes
+from triton_ops.library.op import DynamicShapeOp, Output, Outs, Values
 from triton_ops.library.overloads import Overload, as_result, as_tensors
-from triton_ops.runtime import launch as launching
-from triton_ops.runtime.launch import VECTOR_BYTES, allocator, pass_tensor
+from triton_ops.runtime import cache, executor
+from triton_ops.runtime.launch import VECTOR_BYTES
+from triton_ops.runtime.variant import BuildError
 
 Routine = Callable[[Values, Outs], Any]
 
 _WHERE = "interpreter" if language.INTERPRETING else "triton"
 _VARIABLE = frozenset(["Scalar", "Scalar?", "Generator", "Generator?"])
-_routines: dict[tuple[Any, ...], Routine] = {}
-_inserting = threading.Lock()
 
 
 def execute(overload: Overload, values: Values, outs: Outs) -> Any:
+    if (result := native.run(overload, values, outs)) is not None:
+        return result
     key = [overload, flags.use_stride_compute_kernel, flags.force_int64_index, torch.get_default_dtype()]
-    key += (deterministic(), launching.poisoned)
+    key += (deterministic(), executor.poisoned)
     for kind, x in zip(overload.types, values):
         if kind == "Tensor" and x is not None:
-            key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
+            key += (x.shape, x.stride(), x.dtype, x.get_device(), address_of(x) % VECTOR_BYTES)
         elif type(x) is list:
             key.append(tuple(map(kind_of_number, x) if kind == "Scalar[]" else x))
         else:
             key.append(kind_of_number(x) if kind in _VARIABLE else repr(x) if kind == "float" else x)
     for x in outs:
         key += (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % VECTOR_BYTES)
-    routine = _routines.get(signature := tuple(key))
-    if routine is None:
-        routine = prepare(overload, values, outs)
-        with _inserting:
-            if len(_routines) >= iterator.CACHED_PLANS:
-                del _routines[next(iter(_routines))]
-            _routines[signature] = routine
+    if (routine := cache.find(signature := tuple(key))) is None:
+        cache.keep(signature, routine := _prepare(overload, values, outs))
     return routine(values, outs)
 
 
 def fall_back(overload: Overload, why: str, values: Values, outs: Outs) -> Any:
-    reporting.count_fallback(overload.name, why)
-    return overload.call_aten(values, outs)
+    counter = reporting.count_fallback(overload.name, why, values)
+    return reporting.count_results(counter, overload.call_aten(values, outs))
 
 
-def prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
+def _prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
     if why := overload.op.unsupported(values, outs):
         return lambda values, outs: fall_back(overload, why, values, outs)
     outputs = overload.meta(values, outs)
-    if any(writes.needs_resize(overload.name, values, *pair) for pair in zip(outs, outputs)):
-        return _resizing(overload, outputs)
-    on_cpu = outputs[0].device.type == "cpu" and not language.INTERPRETING
-    if reason := ON_THE_CPU if on_cpu else overload.op.prefers_aten(values):
-        return _in_aten(overload, reason, values, outs, outputs)
-    if not flags.use_stride_compute_kernel:
-        if not all(value.is_contiguous() for value in values + outs if isinstance(value, Tensor)):
-            return _staging(overload, values, outs)
-    if isinstance(overload.op, DynamicShapeOp):
-        return _counting(overload, *overload.op.prepare(values))
-    return _launching(overload, values, outs, outputs)
+    if (obstacle := planning.obstacle(overload, values, outs, outputs)) is None:
+        return _launching(overload, values, outs, outputs)
+    if obstacle.remedy == "aten":
+        return _in_aten(overload, obstacle.why, values, outs, outputs)
+    return _resizing(overload, outputs) if obstacle.remedy == "resize" else _staging(overload, values, outs)
 
 
-def _guard(overload: Overload, values: Values, outs: Outs) -> Callable[[Values, Outs], None]:
-    check_outs = writes.guard(overload.name, values, outs, overload.op.writable_operands)
-    if not overload.op.written:
-        return check_outs
-    check_written = writes.guard_written(overload.name, values, overload.op.written)
+def _checks(overload: Overload, values: Values, outs: Outs) -> Callable[[Values, Outs], None]:
+    check_writes, checks = (
+        writes.guard_call(overload.name, overload.op, values, outs),
+        overload.op.checks(values),
+    )
 
     def check(values: Values, outs: Outs) -> None:
-        check_written(values)
-        check_outs(values, outs)
+        for position, check_value in checks:
+            check_value(values[position])
+        check_writes(values, outs)
 
     return check
 
 
 def _in_aten(overload: Overload, why: str, values: Values, outs: Outs, outputs: Sequence[Output]) -> Routine:
-    check, checks = _guard(overload, values, outs), overload.op.checks(values)
+    check = _checks(overload, values, outs)
 
     def routine(values: Values, outs: Outs) -> Any:
-        for position, check_value in checks:
-            check_value(values[position])
         check(values, outs)
-        reporting.count_fallback(overload.name, why)
-        result = overload.call_formula(values, outs)
+        counter = reporting.count_fallback(overload.name, why, values)
+        result = reporting.count_results(counter, overload.call_formula(values, outs))
         keep = outs or has_atens_strides(overload, values) or isinstance(overload.op, DynamicShapeOp)
         return result if keep else restride(result, outputs)
 
@@ -144,12 +124,12 @@ def _resizing(overload: Overload, outputs: Sequence[Output]) -> Routine:
 
 def _staging(overload: Overload, values: Values, outs: Outs) -> Routine:
     """The safe path: aten makes every strided read and write."""
-    check = _guard(overload, values, outs)
-    copies = reporting.counter(overload.name, "copy", "use_stride_compute_kernel is off")
+    check = writes.guard_call(overload.name, overload.op, values, outs)
+    copies = reporting.counter(overload.name, "copy", planning.STRIDES_ARE_OFF)
 
     def routine(values: Values, outs: Outs) -> Any:
         check(values, outs)
-        copies.calls += 1
+        copies.add(values)
         staged = tuple(value.contiguous() if isinstance(value, Tensor) else value for value in values)
         if overload.form == "in_place":
             buffers = staged[:1]
@@ -164,53 +144,26 @@ def _staging(overload: Overload, values: Values, outs: Outs) -> Routine:
     return routine
 
 
-def _counting(overload: Overload, run: Callable[..., Tensor], path: str) -> Routine:
-    counter = reporting.counter(overload.name, _WHERE, path)
-
-    def routine(values: Values, outs: Outs) -> Any:
-        with torch.cuda.device_of(values[0]):
-            result = run(*values)
-        counter.calls += 1
-        return result
-
-    return routine
-
-
 def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence[Output]) -> Routine:
-    check, checks = _guard(overload, values, outs), overload.op.checks(values)
-    in_place, counts_versions = overload.form == "in_place", overload.counts_versions
-    targets = [
-        Output(layout_of(out), out.dtype, out.device, is_aligned(out), in_place) for out in outs
-    ] or outputs
-    device, written = targets[0].device, [at for at in overload.op.written if values[at] is not None]
-
-    slots: Slots
-    if not written and all(0 in target.layout.shape for target in targets):
-        slots, run, path = (), lambda *_: None, "empty"
-    else:
-        launch, slots = overload.op.plan(values, targets)
-        run, path = launch.runner(device), str(launch.path)
-    counter = reporting.counter(overload.name, _WHERE, path)
-
-    index = device.index if device.type == "cuda" else None
-    allocators = [allocator(target.layout, target.dtype, device) for target in targets]
-    allocate, single = allocators[0], len(targets) == 1
+    check, plan = _checks(overload, values, outs), planning.make_plan(overload, values, outs, outputs)
+    counter = reporting.counter(overload.name, _WHERE, plan.path)
+    aside = [at for at in overload.op.written if values[at] is not None]
+    try:
+        run = executor.Executor(plan)
+    except BuildError as error:
+        return functools.partial(_fail, error)
 
     def routine(values: Values, outs: Outs) -> Any:
-        if index is not None and current_device() != index:
-            with torch.cuda.device(index):
-                return routine(values, outs)
-        for position, check_value in checks:
-            check_value(values[position])
-        inputs = [encode(values[position]) for position, encode in slots]
-        if outs or written:
-            check(values, outs)
-            if counts_versions:
-                increment_version((*outs, *(values[at] for at in written)) if written else outs)
-        if not outs:
-            outs = (allocate(),) if single else tuple(each() for each in allocators)
-        run(*map(pass_tensor, outs), *inputs)
-        counter.calls += 1
-        return outs[0] if single else outs
+        check(values, outs)
+        if (written := (*outs, *(values[at] for at in aside))) and overload.counts_versions:
+            increment_version(written)
+        results = run(values + outs, written)
+        counter.add((values, results))
+        return as_result(results)
 
     return routine
+
+
+def _fail(error: BuildError, *_: Any) -> None:
+    """A new error each time, for a kept one would keep the call's tensors."""
+    raise BuildError(*error.args) from error.__cause__

@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from triton_ops.library.autograd import record_plain
 from triton_ops.library.op import Op, Values
 from triton_ops.library.overloads import Form, Overload
 from triton_ops.library.schema import Argument
+from triton_ops.runtime.native import launcher
 
 _NUMBERS = (bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat)
 
@@ -23,7 +26,13 @@ class OpFunction:
         self.overloads = overloads
         self._by_kinds: dict[tuple[Any, ...], Overload] = {}
         self._optional = {each.name for each in op.tensors if each.type == "Tensor?"}
+        self._routes: dict[Form, list[int]] = {form: [] for form in get_args(Form)}
+        self._routed: dict[Form, list[Overload]] = {form: [] for form in get_args(Form)}
         for each in overloads:
+            each.routes_of_its_form, each.routed_of_its_form = (
+                self._routes[each.form],
+                self._routed[each.form],
+            )
             kinds = [
                 (name not in each.numbers, None) if name in self._optional else (name not in each.numbers,)
                 for name in op.operands
@@ -38,6 +47,12 @@ class OpFunction:
 
     def __call__(self, *operands: Any, out: Any = None, **params: Any) -> Any:
         if out is None:
+            # The launcher knows the calls that the dispatcher has checked before, and that nothing else sees.
+            if not is_dynamo_compiling() and (routes := self._routes["new"]):
+                if type(found := launcher.module.call(routes, operands, params)) is int:
+                    found = record_plain(self._routed["new"][found], operands, params)
+                if found is not None:
+                    return found
             return self._call("new", operands, params)
         outs = tuple(out) if isinstance(out, (tuple, list)) else (out,)
         if len(outs) != len(self.op.outputs) or not all(isinstance(each, Tensor) for each in outs):
@@ -45,6 +60,9 @@ class OpFunction:
         return self._call("out", operands, {**params, **dict(zip(self.op.outputs, outs))})
 
     def in_place(self, *operands: Any, **params: Any) -> Tensor:
+        if not is_dynamo_compiling() and (routes := self._routes["in_place"]):
+            if isinstance(found := launcher.module.call(routes, operands, params), Tensor):
+                return found
         return self._call("in_place", operands, params)
 
     def _call(self, form: Form, operands: Values, params: dict[str, Any]) -> Any:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from triton_ops import dtypes
+from triton_ops._compat.device import address_of
 from triton_ops._compat.dispatcher import autocast_devices
-from triton_ops.iterator import SCALAR, Layout
+from triton_ops.iterator import SCALAR, Layout, contiguous_strides
 from triton_ops.library import schema as schemas
 from triton_ops.library.aten import Aten
 from triton_ops.library.decomposition import on_our_ops
@@ -22,6 +23,7 @@ from triton_ops.library.derivatives import Derivatives
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.gate import Gate
 from triton_ops.runtime.launch import VECTOR_BYTES, Launch, OperandSpec, Stages
+from triton_ops.runtime.plan import Builder, Input, Plan, Slot
 
 Values = tuple[Any, ...]
 """A call's *operands*, which are its tensors, and then its *params*, with defaults and without `out`.
@@ -51,17 +53,46 @@ class Output(NamedTuple):
         return torch.empty_strided(*self.layout, dtype=self.dtype, device=self.device)
 
 
-Slots = Sequence[tuple[int, Callable[[Any], Any]]]
-"""For each kernel operand after the outputs: which value it comes from, and how to encode that."""
-
-
 Checks = Sequence[tuple[int, Callable[[Any], None]]]
 """Positions among the values, each with a function that raises if that one is bad."""
 
 
-class Plan(NamedTuple):
-    launch: Launch | Stages
-    slots: Slots
+@dataclass(frozen=True)
+class NumberCheck:
+    """A check that the launcher can make by itself."""
+
+    check: Callable[[Any], None]
+    passes: Callable[[Any], tuple[float, float]]
+    """From a finite number: the ends of a range in which all others of its type pass."""
+
+    def __call__(self, number: Any) -> None:
+        self.check(number)
+
+    def alike(self, number: float) -> tuple[float, float]:
+        """A range around `number` whose numbers all fare as it does. Those that are not finite fare alike."""
+        if not math.isfinite(number):
+            return -math.inf, math.inf
+        low, high = self.passes(number)
+        if not low <= number <= high:
+            return number, number
+        if isinstance(number, int):
+            return math.ceil(max(low, -(2**63))), math.floor(min(high, 2**63))
+        least, most = float(low), float(high)  # which may round outwards
+        return math.nextafter(least, 0) if least < low else least, math.nextafter(
+            most, 0
+        ) if most > high else most
+
+
+class Schedule(NamedTuple):
+    """An op's part of a plan."""
+
+    work: Launch | Stages
+    slots: Sequence[Slot]
+    """Its operands after the outputs."""
+
+
+def inputs(count: int) -> list[Slot]:
+    return list(map(Input, range(count)))
 
 
 def layout_of(operand: Any) -> Layout:
@@ -71,13 +102,16 @@ def layout_of(operand: Any) -> Layout:
 def contiguous_layout(shape: Sequence[int]) -> Layout:
     """A meta tensor knows the strides of sizes that depend on data, too."""
     check_size(shape)
-    return layout_of(torch.empty(shape, device="meta"))
+    if any(isinstance(size, torch.SymInt) or size < 0 for size in shape):
+        return layout_of(torch.empty(shape, device="meta"))
+    return Layout(tuple(shape), contiguous_strides(tuple(shape)))
 
 
 def check_size(shape: Sequence[int], strides: Sequence[int] = ()) -> None:
     """Past 64 bits, torch would raise a TypeError about one of its own arguments."""
-    sizes = [size for size in shape if type(size) is int]
-    if max([math.prod(sizes), *sizes, *(each for each in strides if type(each) is int)]) >= 2**63:
+    sizes, steps = ([n for n in each if not isinstance(n, torch.SymInt)] for each in (shape, strides))
+    count = math.prod(sizes)
+    if count >= 2**63 or (not count and any(n >= 2**63 for n in (*sizes, *steps))):
         raise RuntimeError(f"a result of size {list(shape)} overflows 64 bits")
 
 
@@ -100,7 +134,7 @@ def is_strided(value: Any) -> bool:
 
 
 def is_aligned(tensor: Tensor) -> bool:
-    return tensor.data_ptr() % VECTOR_BYTES == 0
+    return address_of(tensor) % VECTOR_BYTES == 0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -126,6 +160,11 @@ class Op(ABC):
     """Whether the formula, run on our ops, serves vmap and stands in for missing derivatives."""
     differences: str = ""
     """From eager, for the manual."""
+
+    same_bits: bool = False
+    """Whether aten's kernel gives the very bits that ours does, unless a call `needs_formula`."""
+    routed_by_default: bool = True
+    """Off where our kernel is no faster than aten's. `include` still routes it."""
 
     # Further overloads.
     numbers: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -244,6 +283,14 @@ class Op(ABC):
         """For a call that our kernels could run."""
         return bool(self.formula) and any(isinstance(x, Tensor) and x.is_floating_point() for x in values)
 
+    def gives_eagers_bits(self, values: Values) -> bool:
+        """If so, aten may run a routed call until our kernel is compiled."""
+        return self.same_bits and not self.needs_formula(values)
+
+    def loses_to_eager(self, values: Values) -> bool:
+        """By dtypes, layout and the length of a row. Never by the batch, on which no bit may depend."""
+        return False
+
     def decomposes(self, values: Values) -> bool:
         """Whether torch.compile gets aten's ops for this call."""
         return self.decompose_when_compiled
@@ -278,7 +325,7 @@ class Op(ABC):
         return ()
 
     @abstractmethod
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         """How to fill `targets`, which are not empty. This is cached, so numbers must not decide it."""
 
     def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
@@ -304,11 +351,11 @@ class DynamicShapeOp(Op):
     def output(self, values: Values, count: Any) -> Output: ...
 
     @abstractmethod
-    def prepare(self, values: Values) -> tuple[Callable[..., Tensor], str]:
-        """A function of the operands, for when their device is current, and the name of its path."""
+    def plan_counting(self, values: Values, builder: Builder) -> Plan:
+        """All of the plan, which reads that size back."""
 
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         return (self.output(values, self.max_size(values)),)
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
-        raise AssertionError("it has `prepare` instead")
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
+        raise AssertionError("it has `plan_counting` instead")

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from torch import Tensor
@@ -20,13 +20,23 @@ def _out_overload(op: Op, overload_name: str) -> str:
     return "out" if overload_name == "default" else f"{overload_name}_out"
 
 
+def _converter(kind: str) -> Callable[[Any], Any]:
+    """To what the dispatcher makes of a valid argument of this type."""
+    made = list if "[" in kind else float if kind.startswith("float") else None
+    return (lambda x: x if x is None else made(x)) if made else lambda x: x
+
+
 class Overload:
     handle: Any  # the registered torch.ops overload
     functional: "Overload"  # the same overload in the form "new"
     counts_versions = True  # off below aten's own ops, which decide that for themselves
+    route = 0  # in the launcher, from its first call on the GPU
+    routes_of_its_form: list[int]
+    routed_of_its_form: list["Overload"]
 
     def __init__(self, op: Op, form: Form, overload_name: str) -> None:
         self.op, self.form = op, form
+        self.registered: Overload | None = self  # the one in the dispatcher
         self.name = op.in_place.__name__.split(".")[0] if op.in_place and form == "in_place" else op.name
         self.numbers = op.overloads[overload_name]
         self.overload_name = overload_name if form != "out" else _out_overload(op, overload_name)
@@ -37,6 +47,7 @@ class Overload:
             *("Scalar" if name in self.numbers else "Tensor" for name in op.operands),
             *(param.type for param in op.params),
         )
+        self.params = [(param.name, param.default, _converter(param.type)) for param in op.params]
         # For each argument of the schema, its place once the tensors stand first.
         self._places = [(*op.tensors, *op.params).index(each) for each in op.arguments]
         self._is_in_order = self._places == sorted(self._places)
@@ -172,7 +183,7 @@ def _for_lengths(registered: Overload, lengths: tuple[int | None, ...]) -> Overl
     overload = Overload(
         registered.op.with_lengths(lengths), registered.form, next(iter(registered.op.overloads))
     )
-    overload.handle = registered.handle
+    overload.handle, overload.registered = registered.handle, registered
     overload.functional = overload if overload.form == "new" else _for_lengths(registered.functional, lengths)
     return overload
 

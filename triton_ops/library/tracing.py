@@ -1,9 +1,6 @@
 """What an overload does on fake, functional, batched and sharded tensors, and under autocast."""
 
-import functools
-import hashlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,12 +19,7 @@ from triton_ops.library import writes
 from triton_ops.library.execute import has_atens_strides, restride
 from triton_ops.library.op import DynamicShapeOp, Output, Outs, Values
 from triton_ops.library.overloads import Overload, as_result, as_tensors
-
-
-@functools.cache
-def source_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+from triton_ops.runtime.store import source_digest
 
 
 def _meta(overload: Overload, values: Values, outs: Outs) -> Sequence[Output]:

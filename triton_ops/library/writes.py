@@ -8,11 +8,18 @@ import torch
 from torch import Tensor
 
 from triton_ops import overlap
+from triton_ops._compat.device import address_of
 from triton_ops.iterator import Layout
 from triton_ops.library.checks import check_cast
-from triton_ops.library.op import Output, Outs, Values, layout_of
+from triton_ops.library.op import Op, Output, Outs, Values, layout_of
 
 _ADVICE = "Please clone() the tensor before performing the operation."
+
+
+class OverlapError(RuntimeError):
+    """An input shares memory with a tensor that the call writes."""
+
+    input: Tensor
 
 
 def needs_resize(name: str, values: Values, out: Tensor, output: Output) -> bool:
@@ -68,7 +75,21 @@ def guard(name: str, values: Values, outs: Outs, writable: int | None) -> Callab
     return check
 
 
-def guard_written(name: str, values: Values, written: Sequence[int]) -> Callable[[Values], None]:
+def guard_call(name: str, op: Op, values: Values, outs: Outs) -> Callable[[Values, Outs], None]:
+    """For its outs, and for the operands that it writes on the side."""
+    check_outs = guard(name, values, outs, op.writable_operands)
+    if not op.written:
+        return check_outs
+    check_written = _guard_written(name, values, op.written)
+
+    def check(values: Values, outs: Outs) -> None:
+        check_written(values)
+        check_outs(values, outs)
+
+    return check
+
+
+def _guard_written(name: str, values: Values, written: Sequence[int]) -> Callable[[Values], None]:
     """For the operands that a call writes on the side, which may share memory with no other."""
     present = [at for at in written if values[at] is not None]
     checks = [_guard_one(name, values[:at] + values[at + 1 :], 0, values[at]) for at in present]
@@ -110,13 +131,18 @@ def _guard_one(name: str, values: Values, writable: int, out: Tensor) -> Callabl
             )
         address = out.data_ptr()
         for position, layout, input_itemsize, start, in_step in inputs:
-            gap = values[position].data_ptr() - address
-            near = start < gap < end and not (in_step and gap == 0)
+            if in_step and values[position] is out:
+                continue
+            gap = address_of(values[position]) - address
+            # As ``start < gap < end``, but traced it is one guard, on whichever side the input lies.
+            near = abs(2 * gap - start - end) < end - start and not (in_step and gap == 0)
             if near and overlap.may_overlap(target, itemsize, layout, input_itemsize, gap):
-                raise RuntimeError(
+                error = OverlapError(
                     f"triton_ops.{name}: unsupported operation: some elements of the input tensor and "
                     f"the written-to tensor refer to a single memory location. {_ADVICE}"
                 )
+                error.input = values[position]
+                raise error
 
     return check
 

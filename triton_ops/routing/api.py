@@ -6,28 +6,35 @@ import difflib
 import functools
 import re
 import threading
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from triton_ops._compat import language
-from triton_ops._compat.dispatcher import AtenOverrides, has_kernel, is_composite
-from triton_ops.routing import heuristics
+from triton_ops._compat.autograd import in_backward
+from triton_ops._compat.dispatcher import has_kernel, is_composite
+from triton_ops.routing import in_cpp, in_python
 from triton_ops.routing.aten import AtenMapping, aten_mappings
-from triton_ops.routing.kernel import Kernel, routed_kernel
+from triton_ops.routing.policy import Mode
+from triton_ops.runtime.native import launcher
 
 Route = Literal["auto", "all"]
 Names = str | Iterable[Any] | None
 
 
 class Policy(NamedTuple):
-    mappings: frozenset[AtenMapping]
-    everything: bool = False
-    wrap: Callable[[AtenMapping, Kernel], Kernel] | None = None
+    mappings: frozenset[AtenMapping] = frozenset()
+    mode: Mode = Mode.AUTO
 
 
-_stack: list[Policy] = []
-_installed: tuple[Policy, AtenOverrides] | None = None
+@dataclass(eq=False)
+class _Enabled:
+    policy: Policy
+    thread: int = field(default_factory=threading.get_ident)
+
+
+_stack: list[_Enabled] = []
+_routes: dict[AtenMapping, launcher.Route | in_python.Route] = {}
 _changing = threading.RLock()
 
 
@@ -76,54 +83,55 @@ def _chosen(names: Names, argument: str) -> set[AtenMapping]:
 def policy(include: Names = None, exclude: Names = None, route: Route = "auto") -> Policy:
     if route not in ("auto", "all"):
         raise ValueError(f'triton_ops: route must be "auto" or "all", not {route!r}')
-    chosen = (set(_routable()) if include is None else _chosen(include, "include")) - _chosen(
-        exclude, "exclude"
-    )
-    return Policy(
-        frozenset(mapping for mapping in chosen if route == "all" or heuristics.can_gain(mapping.op)),
-        route == "all",
-    )
+    if include is None:
+        chosen = {mapping for mapping in _routable() if route == "all" or mapping.op.routed_by_default}
+    else:
+        chosen = _chosen(include, "include")
+    mode = Mode.AUTO if route == "auto" and include is None else Mode.ALWAYS
+    return Policy(frozenset(chosen - _chosen(exclude, "exclude")), mode)
+
+
+def _is_alone() -> bool:
+    """Whether no other thread can be inside the dispatcher, whose table has no lock."""
+    others = (each for each in threading.enumerate() if each is not threading.current_thread())
+    return not in_backward() and all(each.name.startswith("triton_ops") for each in others)
 
 
 def _install() -> None:
     """Makes the dispatcher follow the top of the stack."""
-    global _installed
-    wanted = in_force()
-    if _installed and _installed[0] == wanted:
-        return
-    if _installed:
-        _installed[1].remove()
-        _installed = None
-    if not wanted.mappings:
-        return
-    _installed = wanted, AtenOverrides()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for mapping in wanted.mappings:
-            for key in (key for key in _devices(wanted.everything) if _has_own_kernel(mapping, key)):
-                kernel = routed_kernel(mapping, key, wanted.everything)
-                _installed[1].add(mapping.aten, key, wanted.wrap(mapping, kernel) if wanted.wrap else kernel)
+    wanted, mode = in_force()
+    has_launcher = bool(wanted and launcher.is_possible() and launcher.load())
+    if mode == Mode.AUTO and not has_launcher:  # through Python, most calls would lose
+        wanted = frozenset()
+    key = "CPU" if language.INTERPRETING else "CUDA"
+    for mapping in (each for each in wanted if _has_own_kernel(each, key)):
+        if mapping not in _routes:
+            _routes[mapping] = in_cpp.route_for(mapping) if has_launcher else in_python.Route(mapping, key)
+        _routes[mapping].set_mode(mode)
+    is_alone = _is_alone()
+    for route in (route for mapping, route in _routes.items() if mapping not in wanted):
+        route.set_mode(Mode.OFF)
+        if is_alone:
+            route.remove()
 
 
-def _devices(everything: bool) -> list[str]:
-    """The interpreter is never faster."""
-    if language.INTERPRETING:
-        return ["CPU"] if everything else []
-    return ["CUDA"]
-
-
+@functools.cache
 def _has_own_kernel(mapping: AtenMapping, key: str) -> bool:
     return any(has_kernel(mapping.aten.name(), each) for each in (key, "CompositeExplicitAutograd"))
 
 
 def in_force() -> Policy:
-    return _stack[-1] if _stack else Policy(frozenset())
+    return _stack[-1].policy if _stack else Policy()
 
 
 def push(chosen: Policy) -> None:
     with _changing:
-        _stack.append(chosen)
-        _install()
+        _stack.append(_Enabled(chosen))
+        try:
+            _install()
+        except BaseException:  # as Ctrl-C during the build
+            _stack.pop()
+            raise
 
 
 @contextlib.contextmanager
@@ -135,7 +143,9 @@ def applied(chosen: Policy) -> Iterator[None]:
         yield
     finally:
         with _changing:
-            _stack[:] = before
+            here = threading.get_ident()  # the blocks of other threads begin and end as they like
+            kept = [each for each in before if each.thread == here or each in _stack]
+            _stack[:] = kept + [each for each in _stack if each.thread != here and each not in before]
             _install()
 
 
@@ -145,16 +155,16 @@ def enable(*, include: Names = None, exclude: Names = None, route: Route = "auto
     The latest `enable` is the one in force, and `disable` goes back to the one before.
 
     Args:
-        include: Only these ops, such as ``["mul", "layer_norm"]``. In-place and backward forms count.
+        include: Exactly these ops, such as ``["mul", "layer_norm"]``. In-place and backward forms count.
         exclude: Not these.
-        route: With "auto", a call goes to our kernel only where that was measured to be faster. With "all",
-            whenever we can run it: for testing.
+        route: With "auto", aten keeps the few calls on which it is faster. With "all", or for the ops in
+            `include`, every call that we can run is ours.
     """
     push(policy(include, exclude, route))
 
 
 def disable() -> None:
-    """Undo the latest `enable` or `enable_for`, if there is one."""
+    """Undo the latest `enable`, if there is one."""
     with _changing:
         del _stack[-1:]
         _install()

@@ -9,10 +9,10 @@ from torch import Tensor, fx
 from triton_ops import flags, reporting
 from triton_ops._compat import language
 from triton_ops._compat.compiler import compile_with_inductor, inductor_settings, reset_cuda_graphs, size_hint
-from triton_ops.library.tracing import source_digest
 from triton_ops.routing import heuristics
 from triton_ops.routing.aten import aten_mappings
-from triton_ops.routing.kernel import label
+from triton_ops.routing.policy import label
+from triton_ops.runtime.store import source_digest
 
 
 def _traced_value(node: fx.Node) -> Any:

@@ -18,7 +18,7 @@ from triton_ops.ops.normalize.base import NormalizingOp
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 from triton_ops.ops.pointwise.gradient.fused import FusedOp
 from triton_ops.routing import api as routing
-from triton_ops.runtime.launch import poisoning
+from triton_ops.runtime.executor import poisoning
 from triton_ops.testing import compare
 from triton_ops.testing.compare import Expected, Rule, tensors_in
 from triton_ops.testing.conditioning import Nudge

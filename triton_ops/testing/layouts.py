@@ -10,7 +10,7 @@ from torch import Tensor
 
 from triton_ops._compat import language
 from triton_ops.iterator import Ints, Layout
-from triton_ops.runtime.launch import POISON
+from triton_ops.runtime.executor import POISON
 
 DEVICE = "cpu" if language.INTERPRETING else "cuda"
 """Where our kernels run in this process."""

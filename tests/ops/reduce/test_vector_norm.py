@@ -17,7 +17,7 @@ from triton_ops import dtypes
 from triton_ops.kernels.common import conversion
 from triton_ops.kernels.reduce import plan as reduce_plan
 from triton_ops.library.register import REGISTERED
-from triton_ops.runtime import launch
+from triton_ops.runtime import cache
 
 inf, nan = math.inf, math.nan
 f64, f32, f16, bf16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
@@ -179,7 +179,7 @@ def test_the_gradient_is_one_kernel():
 def test_a_new_p_compiles_nothing():
     x = rand(9, 50)
     norm_and_gradient(x, 2.3)
-    before = launch.compiled_variants()
+    before = cache.variants()
     for p in (2.4, 3, 0.1, -1, 1000):
         norm_and_gradient(x, p)
-    assert launch.compiled_variants() == before
+    assert cache.variants() == before

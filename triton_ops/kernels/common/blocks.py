@@ -6,11 +6,11 @@ how many of its programs run at once. The rest therefore goes in shorter blocks.
 
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 
 from triton_ops._compat.language import jit
 from triton_ops.runtime.grid import program_id
+from triton_ops.sizes import cdiv
 
 LONGEST_MASKED = 2048
 
@@ -25,7 +25,7 @@ class Blocks(NamedTuple):
 def share(size: int, block: int) -> tuple[int, Blocks]:
     """The number of programs, and the kernel's argument."""
     masked = min(block, LONGEST_MASKED)
-    return size // block + triton.cdiv(size % block, masked), Blocks(block, masked)
+    return size // block + cdiv(size % block, masked), Blocks(block, masked)
 
 
 @jit

@@ -13,12 +13,12 @@ A word of the workspace holds 32 bits of a state and a ready bit. One store writ
 from collections.abc import Sequence
 
 import torch
-import triton
 import triton.language as tl
 
 from triton_ops._compat import language
 from triton_ops._compat.language import jit
 from triton_ops.kernels.common import states
+from triton_ops.sizes import cdiv
 
 
 def words_per_state(dtypes: Sequence[torch.dtype]) -> int:
@@ -27,7 +27,7 @@ def words_per_state(dtypes: Sequence[torch.dtype]) -> int:
 
 def workspace_entries(tiles: int, fan: int) -> int:
     """The entries for one chain of tiles. Nobody reads the last node of a level."""
-    return 0 if tiles == 1 else tiles - 1 + workspace_entries(triton.cdiv(tiles, fan), fan)
+    return 0 if tiles == 1 else tiles - 1 + workspace_entries(cdiv(tiles, fan), fan)
 
 
 @jit

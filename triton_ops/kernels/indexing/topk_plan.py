@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-import triton
 
 from triton_ops import iterator
 from triton_ops.iterator import Dim, Dims, Layout, count
@@ -35,6 +34,7 @@ from triton_ops.runtime.launch import (
     integer,
     pointer,
 )
+from triton_ops.sizes import next_power_of_2
 
 LARGEST_K = 1024
 WARPS = 4
@@ -89,19 +89,19 @@ def _chunk(size: int, k: int) -> int:
     if size <= MOST_CANDIDATES and (size <= LONGEST_UNCHUNKED or size < 64 * k):
         return 0
     balanced = 1 << round(math.log2(size / k) / 2)  # as many chunks as candidates
-    return max(2, min(balanced, LONGEST_CHUNK, MOST_CANDIDATES // triton.next_power_of_2(k)))
+    return max(2, min(balanced, LONGEST_CHUNK, MOST_CANDIDATES // next_power_of_2(k)))
 
 
 def _tile_for_rounds(level: _Level, k: int) -> tuple[Tile, int] | None:
     """And how many of them hold a row, or 0 to walk along it. Nothing if the row is too long."""
-    rows, width = count(level.rows), triton.next_power_of_2(level.size)
-    batch = min(BATCH, triton.next_power_of_2(k))
+    rows, width = count(level.rows), next_power_of_2(level.size)
+    batch = min(BATCH, next_power_of_2(k))
     share = min(width, max(8, ELEMENTS_PER_ROUND * batch))  # of a row, for each of its lanes
     own_rows = max(1, min(THREAD_ELEMENTS // share, THREAD_RESULTS // batch))
     lanes, longest = min(WARP, width // share), LONGEST_HELD
     if level.column_major and k <= BATCH and (own_rows > 1 or lanes > LANES_ACROSS):
         # A thread for each row reads best, if that makes enough threads.
-        lanes = min(lanes, triton.next_power_of_2(-(-BUSY_THREADS // rows)))
+        lanes = min(lanes, next_power_of_2(-(-BUSY_THREADS // rows)))
         if lanes <= LANES_ACROSS and k * level.spec.dtype.itemsize <= WALKED_BYTES:
             longest = LONGEST_WALKED
     else:
@@ -114,7 +114,7 @@ def _tile_for_rounds(level: _Level, k: int) -> tuple[Tile, int] | None:
         share //= 4 if share >= THREAD_ELEMENTS and lanes > 1 else 1
         held = -(-level.size // (lanes * share))
     else:
-        own_rows, held = min(own_rows, triton.next_power_of_2(-(-rows // BUSY_THREADS))), 0
+        own_rows, held = min(own_rows, next_power_of_2(-(-rows // BUSY_THREADS))), 0
     height = WARPS * WARP // lanes * own_rows
     if lanes * share == batch:  # Triton would deal out the results as vectors too, and then move them again
         return Tile(height, batch, 1, 1), held
@@ -167,7 +167,7 @@ class _Problem:
         return launch, _Level(operand, keys, dense, size, 1, largest=True)
 
     def select(self, level: _Level, chunk: int) -> Launch:
-        words = triton.next_power_of_2(-(-(self.k * chunk or level.size) // WORD))
+        words = next_power_of_2(-(-(self.k * chunk or level.size) // WORD))
         column_major = level.column_major and not chunk
         # One warp needs no barriers. Across, several rows share what is read.
         height = max(1, (8 * WARP if column_major else WARP) // words)
@@ -222,7 +222,7 @@ def plan(
         chunks.append(chunk)
     for depth, (level, chunk) in reversed(list(enumerate(zip(levels, [*chunks, 0])))):
         steps.append((problem.select(level, chunk), (3 + depth % 2, level.operand, 4 - depth % 2)))
-    width = triton.next_power_of_2(k)
+    width = next_power_of_2(k)
     last = problem.line(levels[0]), integer(k, 32), strides, integer(width, 32), LARGEST_K, sorts
     operands, programs = (*results, problem.index_type), -(-count(rows) * width // LARGEST_K)
     steps.append((problem.launch(sort_kernel, programs, SORT_WARPS, operands, rows, *last), (0, 1, 2, 3)))

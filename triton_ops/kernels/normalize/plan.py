@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import triton
 
 from triton_ops import dtypes, iterator
 from triton_ops._compat import language
@@ -29,6 +28,7 @@ from triton_ops.runtime.launch import (
     integer,
     pointer,
 )
+from triton_ops.sizes import next_power_of_2
 
 
 class BlockConfig(NamedTuple):
@@ -114,7 +114,7 @@ class Problem:
     def has_vectors(self) -> bool:
         line, lanes = self.axes
         size = lanes[0].size if any(self.column_major) else count(line)
-        return size % min(triton.next_power_of_2(max(count(line), 2)), VECTOR_BYTES // 2) == 0
+        return size % min(next_power_of_2(max(count(line), 2)), VECTOR_BYTES // 2) == 0
 
     @property
     def least_width(self) -> int:
@@ -122,7 +122,7 @@ class Problem:
         (line, lanes), widths = self.axes, [1]
         for i in (i for i in self.moved if self.column_major[i]):
             wanted = LEAST_COLUMN_LANES * (2 if self.specs[i].dtype.itemsize <= 2 else 1)
-            widths.append(min(wanted, triton.next_power_of_2(neighbours(lanes, i, line[0].strides[i]))))
+            widths.append(min(wanted, next_power_of_2(neighbours(lanes, i, line[0].strides[i]))))
         return max(widths)
 
     @functools.cached_property
@@ -133,7 +133,7 @@ class Problem:
             0 if self.sums else self.roles.streamed,
             any(self.column_major),
         )
-        length, width = triton.next_power_of_2(max(count(line), 2)), self.least_width
+        length, width = next_power_of_2(max(count(line), 2)), self.least_width
 
         def sized(block_config: BlockConfig, warps: int) -> BlockConfig:
             most = block_config.registers and min(block_config.registers, REGISTERS_PER_SM // (warps * WARP))

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import triton
-
 from triton_ops import iterator
 from triton_ops.iterator import Dim, Dims, count
 from triton_ops.kernels.common.axis import (
@@ -34,6 +32,7 @@ from triton_ops.runtime.launch import (
     integer,
     pointer,
 )
+from triton_ops.sizes import cdiv
 
 FLAT_WARPS = 8
 VECTORS_PER_THREAD = 2
@@ -142,7 +141,7 @@ class _Problem:
         widths = [self.width(i, vector, walk, [step]) for i, step in enumerate(steps)]
         pixels = make_axis(walk, bits, widths, run=vector, size_multiple=vector)
         step_args = tuple(integer(step, bits, width) for step, width in zip(steps, widths))
-        programs = triton.cdiv(count(walk), block)
+        programs = cdiv(count(walk), block)
         args = (pixels, step_args, packed, channel.size, vector, block)
         return self.launch(narrow_kernel, "narrow", programs, NARROW_WARPS, bits, widths, *args)
 
@@ -174,7 +173,7 @@ class _Problem:
             make_axis(rows, bits, widths, row_multiple, row_multiple),
             make_axis(batch, bits, widths),
         )
-        programs = triton.cdiv(count(columns), width) * triton.cdiv(count(rows), height) * count(batch)
+        programs = cdiv(count(columns), width) * cdiv(count(rows), height) * count(batch)
         # Triton converts narrower types before it widens them anyway, and a copy has one value only.
         needs_anchor = self.expression.steps and any(self.itemsizes[i] >= 4 for i in transposed)
         anchor = reads.index("tile") if needs_anchor and "tile" in reads else None

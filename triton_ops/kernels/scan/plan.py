@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import triton
 
 from triton_ops import iterator
 from triton_ops.iterator import Dims, count
@@ -34,6 +33,7 @@ from triton_ops.runtime.launch import (
     integer,
     pointer,
 )
+from triton_ops.sizes import cdiv, next_power_of_2
 
 WARPS = 4
 THREAD_ELEMENTS = 32  # few enough registers for several programs on an SM
@@ -171,12 +171,12 @@ class _Problem:
             width = next((w for w in widths if self.near <= w), widths[-1])
             width = min(width, area // TILE_LENGTHS[0])
         if split:
-            width = min(width, triton.next_power_of_2(count(self.lanes)))
+            width = min(width, next_power_of_2(count(self.lanes)))
             entry_bytes = 8 * self.words * LEAST_FAN / (LEAST_FAN - 1)
             element_bytes = sum(spec.dtype.itemsize for spec in self.specs[self.scan.outputs :])
             lanes = count(self.lanes)
             budget = SCRATCH_SHARE * element_bytes * lanes
-            while width > 1 and entry_bytes * triton.cdiv(lanes, width) * width > budget * (area // width):
+            while width > 1 and entry_bytes * cdiv(lanes, width) * width > budget * (area // width):
                 width //= 2
         length = min(area // width, self.length or area)
         return area // length, length
@@ -217,8 +217,8 @@ class _Problem:
         """Whether to walk columns in small tiles, which pays if their programs fill whole waves."""
         if not (self.scan.monoid.segmentwise.quick_total and self.column_major) or self.owned:
             return False
-        chains, wave = triton.cdiv(count(self.lanes), WARP), 4 * self.num_sms
-        fills = chains >= 0.85 * triton.cdiv(chains, wave) * wave
+        chains, wave = cdiv(count(self.lanes), WARP), 4 * self.num_sms
+        fills = chains >= 0.85 * cdiv(chains, wave) * wave
         return (
             fills and self.near >= WARP and self.input_size in (2, 4) and count(self.line) > TILE_LENGTHS[3]
         )
@@ -235,7 +235,7 @@ class _Problem:
         elif self.has_no_vectors:
             elements = min(elements, FEW_ELEMENTS)
         width, length = self.shape(elements, split=False)
-        enough = triton.cdiv(count(self.lanes), width) >= CHAINS_PER_SM * self.num_sms
+        enough = cdiv(count(self.lanes), width) >= CHAINS_PER_SM * self.num_sms
         if enough or count(self.line) <= 2 * length:
             return width, length, False
         # Large tiles would leave a small input with too few programs.
@@ -317,7 +317,7 @@ class _Problem:
     def launch(self) -> Launch:
         width, length, split = self.choose()
         tile, lane_multiple, line_multiple = self.tile(width, length, split)
-        chains, tiles = triton.cdiv(count(self.lanes), width), triton.cdiv(count(self.line), length)
+        chains, tiles = cdiv(count(self.lanes), width), cdiv(count(self.line), length)
         workspace_words = workspace_entries(tiles, tile.fan) * self.words * width if split else 0
         config = Config(
             reverse=self.scan.reverse,

@@ -12,7 +12,6 @@ from triton_ops import dtypes, reporting
 from triton_ops._compat.compiler import known_true
 from triton_ops._compat.device import assert_on_device
 from triton_ops.iterator import Layout
-from triton_ops.kernels.common.conversion import double_bits
 from triton_ops.kernels.indexing import gather_scatter, scatter_plan
 from triton_ops.library import Aten, Gate, Op, Output, Outs, Values, register
 from triton_ops.library.autocast import promote
@@ -21,7 +20,7 @@ from triton_ops.library.derivatives import Derivatives, PerOperand, Saved, Tenso
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import OpFunction, as_number
 from triton_ops.library.gate import EXACT, INDICES, NOISY
-from triton_ops.library.op import Checks, Plan, contiguous_layout, spec_of
+from triton_ops.library.op import Checks, Schedule, contiguous_layout, inputs, spec_of
 from triton_ops.library.register import REGISTERED
 from triton_ops.library.schema import parse
 from triton_ops.library.vmap import batch_first_in_all
@@ -31,7 +30,8 @@ from triton_ops.ops.pointwise.arithmetic import mul
 from triton_ops.ops.pointwise.base.checks import number_check
 from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP
 from triton_ops.ops.pointwise.base.promotion import range_of
-from triton_ops.runtime.launch import pass_tensor, sm_count, wrap
+from triton_ops.runtime.launch import sm_count
+from triton_ops.runtime.plan import Number, Word
 
 __all__ = ["gather", "index_add", "index_add_", "index_select", "scatter_add", "scatter_add_"]
 
@@ -56,11 +56,9 @@ def _check_within(index: Tensor, name: str, other: Tensor, but: int | None) -> N
             )
 
 
-def _alpha_word(dtype: torch.dtype, alpha: Any) -> int:
+def _alpha_word(dtype: torch.dtype) -> Word:
     """As eager converts it."""
-    if dtype.is_floating_point:
-        return double_bits(alpha)
-    return wrap(int(bool(alpha) if dtype == torch.bool else alpha), 64)
+    return "float" if dtype.is_floating_point else "bool" if dtype == torch.bool else "int"
 
 
 class _OutOfBounds(IndexError, RuntimeError):
@@ -141,7 +139,7 @@ class _Indexing(Op):
             checks.append((4, number_check("index_add: alpha", table.dtype, range_of(table.dtype))))
         return checks
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         (first, index, *source), params = self.split(values)
         dim, target = wrap_dim(params["dim"], first.ndim), spec_of(targets[0], least_rank=1)
         table, places = spec_of(first, least_rank=1), spec_of(index, least_rank=1)
@@ -149,19 +147,18 @@ class _Indexing(Op):
             rank = len(table.layout.shape)
             strides = _with([0] * rank, dim, places.layout.strides[0])
             places = places._replace(layout=Layout(_with([1] * rank, dim, index.numel()), strides))
-        slots: list[tuple[int, Callable[[Any], Any]]] = [(0, pass_tensor), (1, pass_tensor)]
+        slots = inputs(2 + len(source))
         if not source:
-            return Plan(gather_scatter.plan("gather", target, table, places, dim), slots)
+            return Schedule(gather_scatter.plan("gather", target, table, places, dim), slots)
 
         plain = spec_of(source[0], least_rank=1)
         if not self.by_slices:
             plain = plain._replace(layout=Layout(places.layout.shape, plain.layout.strides))
-        slots.append((2, pass_tensor))
         if scaled := "alpha" in params:
-            slots.append((4, functools.partial(_alpha_word, target.dtype)))
+            slots.append(Number(4, _alpha_word(target.dtype)))
         specs = (target, table, places, plain)
         in_place, num_sms = targets[0].holds_first, sm_count(targets[0].device)
-        return Plan(scatter_plan.plan(self.action, specs, dim, in_place, scaled, num_sms), slots)
+        return Schedule(scatter_plan.plan(self.action, specs, dim, in_place, scaled, num_sms), slots)
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         (table, *others), params = self.split(values)
@@ -298,6 +295,7 @@ _gather = _register(
     PerOperand((_gather_grad, None), (_gathered, None)),
     aten=[Aten("gather", lambda named: "a sparse gradient" if named["sparse_grad"] else named)],
     gate=_READS,
+    same_bits=True,
     differences="`sparse_grad` falls back.",
 )
 _index_select = _register(
@@ -305,7 +303,9 @@ _index_select = _register(
     "gather",
     PerOperand((_index_select_grad, None), (_selected, None)),
     aten=["index_select"],
+    routed_by_default=False,
     gate=_READS,
+    same_bits=True,
     by_slices=True,
     batched_as=_gathered,
 )
@@ -314,6 +314,7 @@ _scatter_add = _register(
     "add",
     _OfScatter("scatter_add"),
     aten=["scatter_add"],
+    routed_by_default=False,
     autocast=promote,
     gate=_ADDS,
     differences=_UNREPEATABLE,
@@ -334,6 +335,7 @@ _index_add = _register(
     "add",
     _OfScatter("index_add"),
     aten=["index_add"],
+    routed_by_default=False,
     gate=_ADDS,
     differences=_UNREPEATABLE,
     by_slices=True,

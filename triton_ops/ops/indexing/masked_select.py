@@ -1,7 +1,7 @@
 """masked_select and nonzero, whose sizes depend on the data."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,20 @@ from triton_ops.library.checks import check_dtype, one_device
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.gate import EXACT, ROUNDED_ONCE, Domain, Sampler
-from triton_ops.library.op import DynamicShapeOp, Plan, common_shape, contiguous_layout, layout_of, spec_of
+from triton_ops.library.op import (
+    DynamicShapeOp,
+    Schedule,
+    common_shape,
+    contiguous_layout,
+    inputs,
+    layout_of,
+    spec_of,
+)
 from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP
+from triton_ops.ops.pointwise.base.op import broadcast
 from triton_ops.ops.pointwise.copy import copy_
-from triton_ops.runtime.launch import Stages, allocator, pass_tensor, sm_count
+from triton_ops.runtime.launch import Stages, sm_count
+from triton_ops.runtime.plan import Builder, Input, Plan
 
 __all__ = ["masked_select", "nonzero"]
 
@@ -27,34 +37,24 @@ class _Packing(DynamicShapeOp):
 
     def max_size(self, values: Values) -> Any:
         one_device({x.device for x in values})
-        return math.prod(common_shape(values))
+        is_symbolic = any(isinstance(size, torch.SymInt) for x in values for size in x.shape)
+        return math.prod(common_shape(values) if is_symbolic else broadcast(values))
 
-    def prepare(self, values: Values) -> tuple[Callable[..., Tensor], str]:
-        x, selects = values[0], len(values) == 2
-        shape, device = common_shape(values), x.device
+    def plan_counting(self, values: Values, builder: Builder) -> Plan:
+        x, selects, shape = values[0], len(values) == 2, broadcast(values)
         if 0 in shape:
-            return lambda *operands: self.output(operands, 0).allocate(), "empty"
+            return builder.plan([builder.buffer(*self.output(values, 0)[:2])], "empty")
         action: compaction.Action = "pack" if selects else "coordinates"
         unpacked = spec_of(x) if selects else None
-        plan = compaction.plan(action, spec_of(values[-1]), unpacked, shape, sm_count(device))
-        mark, move = plan.mark.runner(device), plan.move.runner(device)
-        allocators = [
-            allocator(Layout((size,), (1,)), torch.int64, device) for size in (plan.tiles, plan.marks)
-        ]
-
-        def run(*operands: Tensor) -> Tensor:
-            counts, marks = (allocate() for allocate in allocators)
-            mark(*map(pass_tensor, (counts, marks, operands[-1])))
-            scratch = pass_tensor(marks), pass_tensor(counts)
-            source = [pass_tensor(operands[0])] if selects else []
-            count = int(counts[-1].item())  # from here the device idles, so every microsecond shows
-            layout, dtype, *_ = self.output(operands, count)
-            out = allocator(layout, dtype, device)()
-            if out.numel():
-                move(pass_tensor(out), *scratch, count, *source)
-            return out
-
-        return run, str(plan.move.path)
+        plan = compaction.plan(action, spec_of(values[-1]), unpacked, shape, sm_count(x.device))
+        counts, marks = (
+            builder.buffer(Layout((size,), (1,)), torch.int64) for size in (plan.tiles, plan.marks)
+        )
+        builder.launch(plan.mark, counts, marks, Input(len(values) - 1))
+        count = builder.read(counts)
+        out = builder.buffer(*self.output(values, count)[:2])
+        builder.launch(plan.move, out, marks, counts, count, *inputs(len(values) - 1))
+        return builder.plan([out], plan.move.path)
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         """An element's place depends on all before it, so the input is gathered."""
@@ -91,14 +91,14 @@ class _Unpacking(Op):
         packed, mask = values
         return (Output(contiguous_layout(mask.shape), packed.dtype, packed.device),)
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
-        (_, mask), (target,) = values, targets
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
+        (packed, mask), (target,) = values, targets
         num_sms = sm_count(target.device)
         plan = compaction.plan("unpack", spec_of(mask), spec_of(target), target.layout.shape, num_sms)
         # The operands are the output, the packed elements, the mask and a stride; then counts and marks.
         steps = ((plan.mark, (4, 5, 2)), (plan.move, (1, 5, 4, 3, 0)))
         stages = Stages(steps, ((plan.tiles, torch.int64), (plan.marks, torch.int64)), plan.move.path)
-        return Plan(stages, [(0, pass_tensor), (1, pass_tensor), (0, lambda packed: packed.stride(0))])
+        return Schedule(stages, [*inputs(2), packed.stride(0)])
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         """An element's place depends on all before it, so the input is gathered."""
@@ -133,6 +133,7 @@ _masked_select = register(
         aten=["masked_select"],
         autocast=None,
         gate=Gate(EXACT),
+        same_bits=True,
         differences=_OUT_COSTS_A_COPY,
         reference=torch.masked_select,
         derivatives=PerOperand([_select_grad, None], [_packed, None]),
@@ -144,6 +145,7 @@ _nonzero = register(
         aten=["nonzero"],
         autocast=None,
         gate=Gate(ROUNDED_ONCE, Domain(_half_zeros, near_zero=False), gives_positions=True),
+        same_bits=True,
         differences=_OUT_COSTS_A_COPY,
         reference=torch.nonzero,
     )

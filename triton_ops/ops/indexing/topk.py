@@ -15,10 +15,9 @@ from triton_ops.library.checks import check_dtype, one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.gate import EXACT, WITH_TIES
-from triton_ops.library.op import Plan, contiguous_layout, spec_of
+from triton_ops.library.op import Schedule, contiguous_layout, inputs, spec_of
 from triton_ops.library.writes import written
 from triton_ops.ops.indexing.gather_scatter import gather, scatter_distinct, zeros_of
-from triton_ops.runtime.launch import pass_tensor
 
 __all__ = ["topk"]
 
@@ -39,11 +38,11 @@ class _Topk(Op):
         layout = contiguous_layout([k if each == dim else size for each, size in enumerate(x.shape)])
         return tuple(Output(layout, dtype, device) for dtype in types)
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         x, _, dim, largest, sorts = values
         best, indices, source = (spec_of(each, least_rank=1) for each in (*targets, x))
-        return Plan(
-            topk_plan.plan(best, indices, source, wrap_dim(dim, x.ndim), largest, sorts), [(0, pass_tensor)]
+        return Schedule(
+            topk_plan.plan(best, indices, source, wrap_dim(dim, x.ndim), largest, sorts), inputs(1)
         )
 
     def sharding_rule(self, values: Values) -> ShardingRule:

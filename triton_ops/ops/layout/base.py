@@ -8,12 +8,11 @@ from triton_ops.kernels.layout import plan as layout_plan
 from triton_ops.kernels.layout.plan import Region
 from triton_ops.library import Output
 from triton_ops.library.checks import wrap_dim
-from triton_ops.library.op import Plan, spec_of
-from triton_ops.runtime.launch import pass_tensor
+from triton_ops.library.op import Schedule, inputs, spec_of
 
 
-def copied(x: Tensor, target: Output, parts: Sequence[Region]) -> Plan:
-    return Plan(layout_plan.plan(spec_of(target), [spec_of(x)], parts), [(0, pass_tensor)])
+def copied(x: Tensor, target: Output, parts: Sequence[Region]) -> Schedule:
+    return Schedule(layout_plan.plan(spec_of(target), [spec_of(x)], parts), inputs(1))
 
 
 def batched_dims(dims: Sequence[int], rank: int) -> list[int]:

@@ -19,9 +19,8 @@ from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import OpFunction
 from triton_ops.library.gate import EXACT
-from triton_ops.library.op import Plan, layout_of, spec_of
+from triton_ops.library.op import Schedule, inputs, layout_of, spec_of
 from triton_ops.library.vmap import batch_first_in_all
-from triton_ops.runtime.launch import pass_tensor
 
 __all__ = ["cat", "stack"]
 
@@ -56,7 +55,7 @@ class _Join(Op):
             )
         return (Output(layout, dtype, one_device({x.device for x in (*tensors, *outs)})),)
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         (*tensors, dim), (target,) = values, targets
         dim = wrap_dim(dim, len(target.layout.shape))
         parts, filled = [], 0
@@ -68,7 +67,7 @@ class _Join(Op):
                 parts.append(layout_plan.Region(corner, shape, position, strides))
                 filled += shape[dim]
         launches = layout_plan.plan(spec_of(target), list(map(spec_of, tensors)), parts)
-        return Plan(launches, [(position, pass_tensor) for position in range(len(tensors))])
+        return Schedule(launches, inputs(len(tensors)))
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         *tensors, dim = values
@@ -154,6 +153,7 @@ def _joining(name: str, aten: Aten, adds_dim: bool) -> OpFunction:
         _Join(
             schema=f"{name}(Tensor[] tensors, int dim=0) -> Tensor",
             aten=[aten],
+            same_bits=True,
             autocast=None,
             gate=Gate(EXACT),
             adds_dim=adds_dim,

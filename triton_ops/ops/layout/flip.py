@@ -14,7 +14,7 @@ from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import listed
 from triton_ops.library.gate import EXACT
-from triton_ops.library.op import Plan, contiguous_layout, layout_of
+from triton_ops.library.op import Schedule, contiguous_layout, layout_of
 from triton_ops.ops.layout.base import batched_dims, copied
 
 __all__ = ["flip"]
@@ -30,7 +30,7 @@ class _Flip(Op):
             layout = Layout(layout.shape, iterator.preserved_strides(layout_of(x)))
         return (Output(layout, x.dtype, x.device),)
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         x, dims = values
         (shape, strides), flipped = layout_of(x), {wrap_dim(dim, x.ndim) for dim in dims}
         last = [size - 1 if dim in flipped else 0 for dim, size in enumerate(shape)]
@@ -53,6 +53,7 @@ _flip = register(
     _Flip(
         schema="flip(Tensor self, int[] dims) -> Tensor",
         aten=["flip"],
+        same_bits=True,
         autocast=None,
         gate=Gate(EXACT),
         reference=torch.flip,

@@ -18,11 +18,11 @@ from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import as_number
 from triton_ops.library.gate import EXACT
-from triton_ops.library.op import Checks, Plan, layout_of, spec_of
+from triton_ops.library.op import Checks, Schedule, layout_of, spec_of
 from triton_ops.ops.pointwise.base.arguments import slot_for
 from triton_ops.ops.pointwise.base.checks import number_check
 from triton_ops.ops.pointwise.base.promotion import range_of
-from triton_ops.runtime.launch import pass_tensor
+from triton_ops.runtime.plan import Input
 
 __all__ = ["pad"]
 
@@ -63,7 +63,7 @@ class _Pad(Op):
         bounds = range_of(x.dtype)._replace(low=0) if x.dtype == torch.uint8 else range_of(x.dtype)
         return [] if value is None else [(3, number_check("pad: value", x.dtype, bounds))]
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         (x, pad, _, value), (target,) = values, targets
         margins, (box, onto) = _margins(pad, x.ndim), target.layout
         parts, corner = [], (0,) * x.ndim
@@ -77,9 +77,9 @@ class _Pad(Op):
             corner, box = _replaced(corner, dim, before), _replaced(box, dim, box[dim] - before - after)
         cut = [max(-before, 0) for before, _ in margins]
         parts.append(Region(corner, box, 0, x.stride(), offset(cut, x.stride())))
-        filler, encode = slot_for(value, x.dtype, x.device, default=0)
+        filler, slot = slot_for(value, 3, x.dtype, x.device, default=0)
         launches = layout_plan.plan(spec_of(target), [spec_of(x), filler], parts)
-        return Plan(launches, [(0, pass_tensor), (3, encode)])
+        return Schedule(launches, [Input(0), slot])
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         x, pad, *_ = values
@@ -129,6 +129,7 @@ _pad = register(
         differences='Modes other than `"constant"` fall back.',
         reference=_aten_pad,
         derivatives=PerOperand([_unpadded], [_padded]),
+        same_bits=True,
         autocast=_autocast_pad,
         autocast_as="replication_pad1d",
         decompose_when_compiled=True,

@@ -16,7 +16,7 @@ from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import listed
 from triton_ops.library.gate import EXACT
-from triton_ops.library.op import Plan, contiguous_layout, layout_of
+from triton_ops.library.op import Schedule, contiguous_layout, layout_of
 from triton_ops.ops.layout.base import batched_dims, copied
 
 __all__ = ["roll"]
@@ -51,7 +51,7 @@ class _Roll(Op):
             wrap_dim(dim, x.ndim)
         return (Output(contiguous_layout(x.shape), x.dtype, x.device),)
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         (x, shifts, dims), (target,) = values, targets
         shape, strides = layout_of(x)
         parts = []
@@ -87,6 +87,7 @@ _roll = register(
     _Roll(
         schema="roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor",
         aten=["roll"],
+        same_bits=True,
         autocast=None,
         gate=Gate(EXACT),
         reference=torch.roll,

@@ -17,9 +17,10 @@ from triton_ops.kernels.normalize.normalizer import Normalizer
 from triton_ops.library import Gate, Op, Output, Values
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.gate import NOISY
-from triton_ops.library.op import Plan, spec_of
+from triton_ops.library.op import Schedule, spec_of
 from triton_ops.ops.pointwise.base.promotion import floats_only
-from triton_ops.runtime.launch import pass_tensor, sm_count
+from triton_ops.runtime.launch import sm_count
+from triton_ops.runtime.plan import Input
 
 NAN_OR_INFINITE = Gate(NOISY, accumulates=True, non_finite=(math.nan,))
 """Eager's kernels disagree among themselves on which of the two an infinite input gives."""
@@ -50,7 +51,7 @@ class NormalizingOp(Op):
         operands, params = self.split(values)
         return ShardingRule(operands[0].shape, self.work(*operands, **params).dims)
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         operands, params = self.split(values)
         work = self.work(*operands, **params)
         present = {
@@ -69,9 +70,7 @@ class NormalizingOp(Op):
             self.normalizer, roles, tuple(specs), work.dims, wide, work.number, num_sms
         )
         places = range(len(targets), len(targets) + len(inputs))
-        return Plan(
-            normalize_plan.plan(problem, outputs, places, places.stop), [(k, pass_tensor) for k in inputs]
-        )
+        return Schedule(normalize_plan.plan(problem, outputs, places, places.stop), list(map(Input, inputs)))
 
 
 def check_floats(*tensors: Tensor | None) -> None:

@@ -1,6 +1,7 @@
 """softmax and log_softmax."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -33,6 +34,9 @@ from triton_ops.ops.scan.derivatives import is_last_derivative
 
 __all__ = ["log_softmax", "softmax"]
 
+_NARROW, _WIDE = 1024, 16384  # rows at which eager changes its kernel
+_VECTOR = 8  # of halves
+
 
 def _stats_shape(x: Tensor, dim: int) -> list[int]:
     return [1 if each == wrap_dim(dim, x.ndim) else size for each, size in enumerate(x.shape)]
@@ -49,6 +53,13 @@ class _Softmax(NormalizingOp):
         stats = Output(contiguous_layout(_stats_shape(x, dim)), dtypes.compute_type(result), x.device)
         return Output(contiguous_layout(x.shape), result, x.device), *(stats for _ in self.outputs[1:])
 
+    def loses_to_eager(self, values: Values) -> bool:
+        """It runs at the speed of memory on narrow rows, and beats our single loads."""
+        x, dim, _ = values
+        width, lanes = (x.shape[dim], math.prod(x.shape[wrap_dim(dim, x.ndim) + 1 :])) if x.ndim else (1, 1)
+        is_narrow = width <= _NARROW and (x.dtype not in dtypes.HALVES or width % _VECTOR != 0)
+        return 1 < lanes < _VECTOR or is_narrow
+
     def work(self, x: Tensor, *, dim: int, dtype: torch.dtype | None) -> Work:  # type: ignore[override]
         outputs = {"result": [0], "stats": range(1, len(self.outputs))}
         return Work((wrap_dim(dim, x.ndim),), outputs, {"streamed": [0]}, dtype)
@@ -58,9 +69,16 @@ class _FromOutput(NormalizingOp):
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         g, out, dim, dtype = values
         wrap_dim(dim, g.ndim)
-        check_floats(g, out, g.new_empty(0, dtype=dtype, device="meta"))
+        check_floats(g, out, torch.empty(0, dtype=dtype, device="meta"))
         check_shape("the gradient", g, out.shape)
         return (Output(contiguous_layout(g.shape), dtype, one_device({g.device, out.device})),)
+
+    def loses_to_eager(self, values: Values) -> bool:
+        g, _, dim, _ = values
+        if self.name != "_log_softmax_backward":
+            return False
+        width = g.shape[dim] if g.ndim else 1
+        return width <= _WIDE and (g.dtype not in dtypes.HALVES or width > _NARROW)
 
     def work(self, g: Tensor, out: Tensor, *, dim: int, input_dtype: torch.dtype) -> Work:  # type: ignore[override]
         return Work((wrap_dim(dim, g.ndim),), {"result": [0]}, {"streamed": [0, 1]})

@@ -107,7 +107,8 @@ def _sum_fields(name: str, *more: Aten) -> dict[str, Any]:
         scale = torch.where((b * alpha).isinf(), b.new_full((), 0.5), 1)
         return fields["reference"](a * scale, b * scale, alpha=alpha) / scale
 
-    return fields | {"aten": [name, *more], "formula": formula, "is_plain": lambda *_, alpha: _is_one(alpha)}
+    fields |= {"aten": [name, *more], "same_bits": True}
+    return fields | {"formula": formula, "is_plain": lambda *_, alpha: _is_one(alpha)}
 
 
 @entry(
@@ -168,6 +169,7 @@ mul, mul_ = binary(
     (lambda g, other: g * other, lambda g, self: g * self),
     ANY_NUMBERS,
     takes_symbolic_floats=True,
+    same_bits=True,
 )
 
 
@@ -185,7 +187,7 @@ def _neg(a: tl.tensor) -> tl.tensor:
         return -a
 
 
-neg, neg_ = unary("neg", _neg, _neg_types, lambda g: -g)
+neg, neg_ = unary("neg", _neg, _neg_types, lambda g: -g, same_bits=True)
 
 
 def _lerp_types(self: Tensor, end: Tensor, weight: Operand) -> Types:

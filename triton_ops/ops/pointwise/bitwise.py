@@ -32,9 +32,9 @@ def _combine(a: tl.tensor, b: tl.tensor, name: tl.constexpr) -> tl.tensor:
         return a ^ b
 
 
-bitwise_and, bitwise_and_ = binary("bitwise_and", _combine, _BITS, numbers=EITHER_NUMBER)
-bitwise_or, bitwise_or_ = binary("bitwise_or", _combine, _BITS, numbers=EITHER_NUMBER)
-bitwise_xor, bitwise_xor_ = binary("bitwise_xor", _combine, _BITS, numbers=EITHER_NUMBER)
+bitwise_and, bitwise_and_ = binary("bitwise_and", _combine, _BITS, numbers=EITHER_NUMBER, same_bits=True)
+bitwise_or, bitwise_or_ = binary("bitwise_or", _combine, _BITS, numbers=EITHER_NUMBER, same_bits=True)
+bitwise_xor, bitwise_xor_ = binary("bitwise_xor", _combine, _BITS, numbers=EITHER_NUMBER, same_bits=True)
 
 
 @jit
@@ -42,7 +42,7 @@ def _bitwise_not(x: tl.tensor) -> tl.tensor:
     return x == 0 if x.dtype == tl.int1 else x ^ (tl.zeros_like(x) - 1)
 
 
-bitwise_not, bitwise_not_ = unary("bitwise_not", _bitwise_not, _BITS)
+bitwise_not, bitwise_not_ = unary("bitwise_not", _bitwise_not, _BITS, same_bits=True)
 
 
 @jit

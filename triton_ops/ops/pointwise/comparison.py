@@ -37,6 +37,7 @@ def _relate(a: tl.tensor, b: tl.tensor, name: tl.constexpr) -> tl.tensor:
 _COMPARISON: dict[str, Any] = {
     "numbers": NUMBER_SECOND,
     "takes_symbolic_floats": True,
+    "same_bits": True,
     "gate": Gate(ROUNDED_ONCE, thresholds=True),
 }
 
@@ -58,9 +59,9 @@ def _connect(a: tl.tensor, b: tl.tensor, name: tl.constexpr) -> tl.tensor:
         return (a != 0) ^ (b != 0)
 
 
-logical_and, logical_and_ = binary("logical_and", _connect, predicate)
-logical_or, logical_or_ = binary("logical_or", _connect, predicate)
-logical_xor, logical_xor_ = binary("logical_xor", _connect, predicate)
+logical_and, logical_and_ = binary("logical_and", _connect, predicate, same_bits=True)
+logical_or, logical_or_ = binary("logical_or", _connect, predicate, same_bits=True)
+logical_xor, logical_xor_ = binary("logical_xor", _connect, predicate, same_bits=True)
 
 
 @jit
@@ -68,7 +69,7 @@ def _logical_not(x: tl.tensor) -> tl.tensor:
     return x == 0
 
 
-logical_not, logical_not_ = unary("logical_not", _logical_not, predicate, casts_to_out=True)
+logical_not, logical_not_ = unary("logical_not", _logical_not, predicate, casts_to_out=True, same_bits=True)
 
 
 @jit
@@ -87,18 +88,21 @@ _isnan = entry(
     "isnan(Tensor self) -> Tensor",
     types=predicate,
     has_out=False,
+    same_bits=True,
     gate=Gate(ROUNDED_ONCE),
 )(_classify)
 _isinf = entry(
     "isinf(Tensor self) -> Tensor",
     types=predicate,
     has_out=False,
+    same_bits=True,
     gate=Gate(ROUNDED_ONCE),
 )(_classify)
 _isfinite = entry(
     "isfinite(Tensor self) -> Tensor",
     types=predicate,
     has_out=False,
+    same_bits=True,
     gate=Gate(ROUNDED_ONCE),
 )(_classify)
 

@@ -109,6 +109,7 @@ def _aten_copy(self: Tensor, src: Operand, non_blocking: bool) -> Tensor:
     derivatives=partials(lambda g: 0, lambda g: g),
     public_name="copy_",
     aten=["copy_"],
+    same_bits=True,
     gate=Gate(EXACT),
     differences="Transfers fall back.",
 )
@@ -130,6 +131,8 @@ def _copy(target: tl.tensor, source: tl.tensor) -> tl.tensor:
     batched_as=_copy,
     derivatives=partials(lambda g: 0, lambda g: g),
     public_name="fill_",
+    same_bits=True,
+    routed_by_default=False,
     aten=[
         Aten("fill_", left_to_aten=checks.of_another_type),
         Aten("zero_", lambda named: named | {"value": 0}, calls="fill"),

@@ -64,6 +64,7 @@ def _deprecated_condition(condition: Tensor, *_: Operand) -> str | None:
         lambda g, condition: trace.where(condition, 0, g),
     ),
     aten=[Aten("where", left_to_aten=_deprecated_condition)],
+    same_bits=True,
     gate=Gate(EXACT),
 )
 @jit
@@ -107,6 +108,7 @@ def _masked_fill_batch(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
         lambda g, mask: trace.where(mask, 0, g), None, lambda g, mask: trace.where(mask, g, 0)
     ),
     aten=[Aten("masked_fill", wraps_numbers=False, left_to_aten=checks.of_another_type)],
+    same_bits=True,
     gate=Gate(EXACT),
 )
 @jit

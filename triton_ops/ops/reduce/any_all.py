@@ -33,6 +33,7 @@ def _logical(name: str, *, any_suffices: bool) -> Callable[..., Tensor]:
         reference=reference,
         result_type=lambda self, **_: torch.uint8 if self.dtype == torch.uint8 else torch.bool,
         accepts_out=lambda _, out: out in (torch.bool, torch.uint8),
+        same_bits=True,
         no_dims_are_all=False,
     )
 

@@ -20,8 +20,8 @@ from triton_ops.library.checks import check_dtype, one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.gate import AWAY_FROM_ZERO, NOISY_REDUCTION
-from triton_ops.library.op import Plan, contiguous_layout, spec_of
-from triton_ops.runtime.launch import OperandSpec, pass_tensor, sm_count
+from triton_ops.library.op import Schedule, contiguous_layout, inputs, spec_of
+from triton_ops.runtime.launch import OperandSpec, sm_count
 
 Dims = int | Sequence[int] | None
 
@@ -111,7 +111,7 @@ class ReductionOp(Op):
         layout = contiguous_layout([1 if each in dims else size for each, size in kept])
         return tuple(Output(layout, dtype, device) for dtype in types)
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         (x,), params = self.split(values)
         dims = self._dims(params, x.ndim)
         shape = tuple(1 if each in dims else size for each, size in enumerate(x.shape))
@@ -124,7 +124,7 @@ class ReductionOp(Op):
             specs.append(OperandSpec(Layout(shape, tuple(strides)), dtype, dtype, aligned))
         specs.append(spec_of(x))
         reducer = self.reducer(x, targets[0].dtype, **params)
-        return Plan(reduce_plan.plan(reducer, dims, specs, sm_count(x.device)), [(0, pass_tensor)])
+        return Schedule(reduce_plan.plan(reducer, dims, specs, sm_count(x.device)), inputs(1))
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         (x,), params = self.split(values)

@@ -159,6 +159,7 @@ _prod = reduction(
     f"prod(Tensor self, {DIMS_AND_DTYPE}) -> Tensor",
     lambda self, result, **_: reducers.product(self.dtype, result),
     aten=["prod"],
+    routed_by_default=False,  # it computes in fp64
     gate=Gate(NOISY_REDUCTION, FACTORS),
     differences="Takes several dims.",
     reference=_aten_prod,

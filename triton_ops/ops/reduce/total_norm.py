@@ -19,7 +19,7 @@ from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.dtensor.rule import ShardGroup, ShardingRule
 from triton_ops.library.function import as_list
 from triton_ops.library.gate import AWAY_FROM_ZERO, NOISY_REDUCTION
-from triton_ops.library.op import Plan, spec_of
+from triton_ops.library.op import Schedule, inputs, spec_of
 from triton_ops.ops.pointwise.copy import to
 from triton_ops.ops.reduce import sum as sums
 from triton_ops.ops.reduce.base import empty_dims
@@ -35,7 +35,7 @@ from triton_ops.ops.reduce.vector_norm import (
     vector_norm,
     weigh,
 )
-from triton_ops.runtime.launch import OperandSpec, pass_tensor, sm_count
+from triton_ops.runtime.launch import OperandSpec, sm_count
 
 __all__ = ["total_norm"]
 
@@ -83,12 +83,12 @@ class _TotalNorm(Op):
     def sharding_rule(self, values: Values) -> ShardingRule:
         return ShardingRule(exchange=_over_shards)
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         (*tensors, p), (target,) = values, targets
         specs = [OperandSpec(target.layout, target.dtype, target.dtype)]
         specs += map(spec_of, tensors)
         launch = multi_tensor.plan(norm_reducers.norm(target.dtype, p), specs, sm_count(target.device))
-        return Plan(launch, [(position, pass_tensor) for position in range(len(tensors))])
+        return Schedule(launch, inputs(len(tensors)))
 
 
 def _joined(parts: Sequence[Tensor], p: float, norm: Callable[..., Tensor] = vector_norm) -> Tensor:

@@ -18,10 +18,10 @@ from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import OpFunction
 from triton_ops.library.gate import CONTRACTING, NOISY_SCAN
-from triton_ops.library.op import Plan, common_shape, contiguous_layout, is_aligned, layout_of
+from triton_ops.library.op import Schedule, common_shape, contiguous_layout, inputs, is_aligned, layout_of
 from triton_ops.library.vmap import batch_first
 from triton_ops.ops.pointwise.base.promotion import floats_only
-from triton_ops.runtime.launch import OperandSpec, pass_tensor, sm_count
+from triton_ops.runtime.launch import OperandSpec, sm_count
 
 OPTIONS = "bool reverse=False, bool exclusive=False"
 
@@ -110,7 +110,7 @@ class ScanOp(Op):
         operands = self.split(values)[0]
         return torch.float64 if operands[1:] and any(map(dtypes.needs_float64, operands)) else result
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         operands, params = self.split(values)
         result = self._result(values) if self.output_types else targets[0].dtype
         scan = scan_plan.Scan(
@@ -121,7 +121,7 @@ class ScanOp(Op):
             outputs=len(targets),
         )
         launch = scan_plan.plan(scan, self.specs(values, targets), sm_count(targets[0].device))
-        return Plan(launch, [(position, pass_tensor) for position in range(len(operands))])
+        return Schedule(launch, inputs(len(operands)))
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         operands, params = self.split(values)

@@ -19,10 +19,10 @@ from triton_ops.kernels.scan import plan as scan_plan
 from triton_ops.kernels.scan.monoids import Monoid
 from triton_ops.library import Output, Values, register
 from triton_ops.library.function import OpFunction
-from triton_ops.library.op import Plan, common_shape, contiguous_layout
+from triton_ops.library.op import Schedule, common_shape, contiguous_layout
 from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP, diagonal, entry
 from triton_ops.ops.scan.base import OPTIONS, SCAN_STEP, ScanOp, float_result
-from triton_ops.runtime.launch import OperandSpec, Stages, pass_tensor, sm_count
+from triton_ops.runtime.launch import OperandSpec, Stages, sm_count
 
 DERIVATIVE_PARAMS = f"int? dim=None, *, {OPTIONS}, ScalarType? out_dtype=None"
 
@@ -73,7 +73,7 @@ class TwoPassOp(ScanOp):
     exclusive_monoid: Callable[[torch.dtype], Monoid] | None = None
     """For an exclusive scan's derivative, where an inclusive one's second pass is exclusive already."""
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         operands, params = self.split(values)
         shape, dtype = common_shape(operands), self.state_type(values, self.result_type(*operands))
         wide, reverse, exclusive = (
@@ -106,7 +106,7 @@ class TwoPassOp(ScanOp):
             stage(second, *range(len(targets)), inputs[0], held[0], incoming, held[1], *further),
         )
         stages = Stages(steps, tuple((math.prod(shape), each) for each in types), steps[1][0].path)
-        return Plan(stages, [(position, pass_tensor) for position in range(len(operands))])
+        return Schedule(stages, inputs(len(operands)))
 
 
 def two_passes(schema: str, formula: Callable[..., Any], **fields: Any) -> OpFunction:

@@ -17,9 +17,8 @@ from triton_ops.library import Gate, Op, Output, Outs, Values, register
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.gate import EXACT, NOISY
-from triton_ops.library.op import Plan, contiguous_layout, spec_of
+from triton_ops.library.op import Schedule, contiguous_layout, inputs, spec_of
 from triton_ops.ops.indexing import formulas
-from triton_ops.runtime.launch import pass_tensor
 
 __all__ = ["fold", "unfold"]
 
@@ -86,10 +85,10 @@ class _Windows(Op):
         shape = (*x.shape[:-2], channels // taps, height.size, width.size)
         return (Output(contiguous_layout(shape), x.dtype, x.device),)
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         image, columns = (targets[0], values[0]) if self.folds else (values[0], targets[0])
         specs = spec_of(image, least_rank=4), spec_of(columns, least_rank=3)
-        return Plan(unfold_kernels.plan(*specs, self._geometry(values), folds=self.folds), [(0, pass_tensor)])
+        return Schedule(unfold_kernels.plan(*specs, self._geometry(values), folds=self.folds), inputs(1))
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         x, rank = values[0], 3 if self.folds else 4

@@ -86,8 +86,8 @@ class Replay:
 
     def __init__(self, call: Call) -> None:
         """Raises ValueError if the arguments do not fit the op's schema."""
-        self.call, self._mapping, self._overload = call, aten_mappings().get(call.op), OVERLOADS.get(call.op)
-        self._handle = self._mapping.aten if self._mapping else self._overload and self._overload.handle
+        self.call, self.mapping, self._overload = call, aten_mappings().get(call.op), OVERLOADS.get(call.op)
+        self._handle = self.mapping.aten if self.mapping else self._overload and self._overload.handle
         opaque = opaque_in((call.args, call.kwargs))
         self.named = typed_arguments(call, self._handle) if self._handle and not opaque else {}
         self._opaque = opaque or opaque_in(self.named)
@@ -121,10 +121,10 @@ class Replay:
             args.append(rest.pop(argument.name))
         return tuple(args), rest
 
-    def _our_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+    def our_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
         bound = (
-            self._mapping.translate(args, kwargs)
-            if self._mapping
+            self.mapping.translate(args, kwargs)
+            if self.mapping
             else bind_call(OVERLOADS[self.call.op], args, kwargs)
         )
         if isinstance(bound, str):
@@ -132,7 +132,7 @@ class Replay:
         return bound
 
     def _on_meta(self, named: Named) -> Bound:
-        return self._our_call(*self.arranged(map_specs(_without_data, named), "meta"))
+        return self.our_call(*self.arranged(map_specs(_without_data, named), "meta"))
 
     def outputs(self, named: Named) -> Sequence[Output]:
         overload, values, outs = self._on_meta(named)
@@ -258,16 +258,16 @@ class Replay:
     def functions(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """Ours and eager's, for any arguments of this op."""
         subject = self.subject(self.named)
-        return subject.ours, self._mapping.aten if self._mapping else subject.eager
+        return subject.ours, self.mapping.aten if self.mapping else subject.eager
 
     def for_timing(self, named: Named) -> tuple[Callable[[], Any], Callable[[], Any]]:
         """Our call and eager's, with nothing added for a comparison."""
         args, kwargs = self.made(named, 0, "plain")
-        overload, values, outs = self._our_call(args, kwargs)
+        overload, values, outs = self.our_call(args, kwargs)
         operands, params = overload.unbind(values, outs)
         ours = functools.partial(overload.handle, *operands, **params)
-        if self._mapping:
-            return ours, functools.partial(self._mapping.aten, *args, **kwargs)
+        if self.mapping:
+            return ours, functools.partial(self.mapping.aten, *args, **kwargs)
         if eager := overload.op.gate.eager:
             return ours, functools.partial(eager, *values, out=outs or None)
         return ours, functools.partial(overload.call_aten, values, outs)

@@ -11,10 +11,11 @@ from triton_ops import dtypes
 from triton_ops._compat.compiler import require
 from triton_ops._compat.device import assert_on_device
 from triton_ops.library.checks import is_on_host
+from triton_ops.library.op import NumberCheck
 from triton_ops.ops.pointwise.base.promotion import Range
 
 
-def number_check(label: str, dtype: torch.dtype, bounds: Range) -> Callable[[Any], None]:
+def number_check(label: str, dtype: torch.dtype, bounds: Range) -> NumberCheck:
     """`label` names the op and its argument. A symbolic number passes, so that it stays variable."""
     low, high, complaint = bounds
     is_integer = dtype in dtypes.INTEGERS
@@ -30,7 +31,7 @@ def number_check(label: str, dtype: torch.dtype, bounds: Range) -> Callable[[Any
         if not fits:
             raise RuntimeError(f"triton_ops.{label}={number} {complaint}")
 
-    return check
+    return NumberCheck(check, lambda number: (least_float if type(number) is float else low, high))
 
 
 def may_exceed(given: torch.dtype, dtype: torch.dtype) -> bool:
@@ -57,7 +58,7 @@ def single_check(label: str, dtype: torch.dtype, bounds: Range) -> Callable[[Ten
     return check
 
 
-def divisor_check(name: str, dtype: torch.dtype, quotients: int) -> Callable[[Any], None]:
+def divisor_check(name: str, dtype: torch.dtype, quotients: int) -> NumberCheck:
     """For a number, or a tensor on the host. It counts as what it wraps around to in `dtype`."""
     message, modulus = f"triton_ops.{name}: ZeroDivisionError", 256**dtype.itemsize
 
@@ -69,7 +70,7 @@ def divisor_check(name: str, dtype: torch.dtype, quotients: int) -> Callable[[An
         if usable is not True:
             require(usable | (quotients == 0), message)
 
-    return check
+    return NumberCheck(check, lambda divisor: (1, modulus - 1) if divisor > 0 else (1 - modulus, -1))
 
 
 def of_another_type(self: Tensor, *others: Any) -> str | None:

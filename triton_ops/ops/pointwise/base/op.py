@@ -16,7 +16,7 @@ from triton_ops.kernels.pointwise.expression import Expression, Step, triton_typ
 from triton_ops.library import Op, Output, Outs, Values
 from triton_ops.library.checks import check_cast, check_dtype, common_device, is_on_host
 from triton_ops.library.dtensor.rule import ShardingRule
-from triton_ops.library.op import Checks, Plan, layout_of, spec_of
+from triton_ops.library.op import Checks, Schedule, layout_of, spec_of
 from triton_ops.library.vmap import batch_first
 from triton_ops.ops.pointwise.base import checks
 from triton_ops.ops.pointwise.base.arguments import slot_for
@@ -182,18 +182,18 @@ class PointwiseOp(Op):
             found.append((1, checks.divisor_check(name, types.result, math.prod(broadcast(operands)))))
         return found
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         operands, params = self.split(values)
         types = self.computes_in(*operands, **params)
         specs, slots = list(map(spec_of, targets)), []
         for position, (value, dtype) in enumerate(zip(values, types.inputs)):
-            spec, encode = slot_for(value, dtype, targets[0].device, types.defaults.get(position))
+            spec, slot = slot_for(value, position, dtype, targets[0].device, types.defaults.get(position))
             specs.append(spec)
-            slots.append((position, encode))
+            slots.append(slot)
         expression = self.expression(types, params)
         if self.divides and self.checks_elements(values) and not is_on_host(values[1]):
             expression = expression._replace(divides=True)
-        return Plan(pointwise_plan.plan(expression, specs), slots)
+        return Schedule(pointwise_plan.plan(expression, specs), slots)
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         return ShardingRule(broadcast(self.split(values)[0]))

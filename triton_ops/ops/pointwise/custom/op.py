@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from triton_ops import dtypes, flags
@@ -15,13 +14,13 @@ from triton_ops._compat.autograd import transforms_active
 from triton_ops.kernels.pointwise.expression import Expression, triton_types
 from triton_ops.library import Aten, Gate, Output, Outs, Values
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors, total
-from triton_ops.library.op import NOTHING, ON_THE_CPU, Plan, common_shape, contiguous_layout, layout_of
+from triton_ops.library.op import NOTHING, ON_THE_CPU, Schedule, common_shape, contiguous_layout, layout_of
 from triton_ops.library.overloads import as_result, as_tensors
 from triton_ops.library.writes import written
 from triton_ops.ops.pointwise.base.declare import STEP
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 from triton_ops.ops.pointwise.base.promotion import Rule, Types
-from triton_ops.runtime.launch import Runner, Stages
+from triton_ops.runtime.launch import Stages
 
 _A_NUMBER = {torch.bool: True, torch.int64: 1, torch.float64: 1.0, torch.complex128: 1j}
 
@@ -124,33 +123,11 @@ class CustomOp(PointwiseOp):
         step = self.step(range(count), types, params, half_result=False)._replace(returns=results)
         return Expression((step,), tuple(count + k for k in wanted), tuple(results[k] for k in wanted))
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         wanted = self._wanted(self.split(values)[1])
         launch, slots = super().plan(values, [targets[k] for k in wanted])
         picks = (*wanted, *range(len(targets), len(targets) + len(slots)))
-        return Plan(_Explained(((launch, picks),), (), launch.path, self.name), slots)
-
-
-@dataclass(frozen=True)
-class _Explained(Stages):
-    """Triton buries a mistake in the user's function under an error for each of our functions around it."""
-
-    op: str
-
-    def runner(self, device: torch.device) -> Runner:
-        build = functools.partial(super().runner, device)
-        return functools.partial(self._explaining, self._explaining(build))
-
-    def _explaining(self, call: Callable[..., Any], *operands: Any) -> Any:
-        try:
-            return call(*operands)
-        except triton.TritonError as error:
-            causes: list[BaseException] = [error]
-            while causes[-1].__cause__:
-                causes.append(causes[-1].__cause__)
-            located = [each for each in causes if isinstance(each, triton.CompilationError)]
-            innermost = (located or causes)[-1]
-            raise RuntimeError(f"triton_ops.pointwise: in {self.op}: {innermost}") from causes[-1]
+        return Schedule(Stages(((launch, picks),), (), launch.path), slots)
 
 
 @dataclass

@@ -21,7 +21,7 @@ from triton_ops.library.derivatives import Packed
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import OpFunction
 from triton_ops.library.gate import AWAY_FROM_ZERO, NOISY
-from triton_ops.library.op import Plan, spec_of
+from triton_ops.library.op import Schedule, spec_of
 from triton_ops.library.register import REGISTERED
 from triton_ops.ops.pointwise.base.arguments import slot_for
 from triton_ops.ops.pointwise.base.formulas import as_tensor
@@ -29,6 +29,7 @@ from triton_ops.ops.pointwise.base.op import PointwiseOp, broadcast, follow_oper
 from triton_ops.ops.pointwise.base.promotion import predicate
 from triton_ops.ops.pointwise.gradient import trace
 from triton_ops.runtime.launch import TRITON_TYPES
+from triton_ops.runtime.plan import Number
 
 _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
 _ONLY_PICKS = re.compile(r"((neg|where)\(\S+\) ?)+")
@@ -89,7 +90,7 @@ class FusedOp(Op):
     def sharding_rule(self, values: Values) -> ShardingRule:
         return ShardingRule(broadcast(values[:-2]))
 
-    def plan(self, values: Values, targets: Sequence[Output]) -> Plan:
+    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         (*tensors, numbers, text), (target,) = values, targets
         wide = _compute_type(target.dtype, (*tensors, *numbers))
         half_result = target.dtype in dtypes.HALVES and wide == torch.float32
@@ -98,7 +99,11 @@ class FusedOp(Op):
         # The program's inputs are the defaults of the steps' "Scalar" params, the tensors, and the numbers.
         defaults = sorted({default for _, op, _ in parsed for default in _scalar_defaults(op)})
         samples = [*defaults, *tensors, *map(float, numbers)]
-        specs, encoders = zip(*(slot_for(x, wide, target.device) for x in samples))
+        found = [slot_for(None, 0, wide, target.device, default) for default in defaults]
+        found += [slot_for(x, at, wide, target.device) for at, x in enumerate(tensors)]
+        as_number = slot_for(0.0, 0, wide, target.device)[0]
+        found += [(as_number, Number(len(tensors), "float", k)) for k in range(len(numbers))]
+        specs, slots = zip(*found)
 
         steps = []
         for _, op, picks in parsed:
@@ -113,12 +118,7 @@ class FusedOp(Op):
             samples.append(truth if types.result == torch.bool else real)
         expression = Expression(tuple(steps), (len(samples) - 1,), (TRITON_TYPES[target.dtype],))
 
-        encode = iter(encoders)
-        words = [f(default) for default, f in zip(defaults, encode)]
-        slots: list[tuple[int, Callable[..., Any]]] = [(0, lambda _, word=word: word) for word in words]
-        slots += zip(range(len(tensors)), encode)
-        slots += [(len(tensors), lambda numbers, k=k, f=f: f(numbers[k])) for k, f in enumerate(encode)]
-        return Plan(pointwise_plan.plan(expression, [spec_of(target), *specs]), slots)
+        return Schedule(pointwise_plan.plan(expression, [spec_of(target), *specs]), slots)
 
 
 def _scalar_defaults(op: Op) -> list[Any]:

@@ -1,0 +1,66 @@
+"""A Python kernel in the place of one of aten's, where the launcher cannot run. It is slower than aten's."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops import reporting
+from triton_ops._compat import language
+from triton_ops._compat.compiler import hide_from_dynamo
+from triton_ops._compat.dispatcher import AtenOverrides, has_hidden_meaning, tree_leaves
+from triton_ops.library.execute import execute
+from triton_ops.library.op import Values
+from triton_ops.routing import policy
+from triton_ops.routing.aten import AtenMapping, keep_wanted
+from triton_ops.routing.wrapped_numbers import aten_kernel
+
+
+class Route:
+    """As `launcher.Route`."""
+
+    def __init__(self, mapping: AtenMapping, key: str) -> None:
+        self._mapping, self._key, self._mode = mapping, key, 0
+        self._override: AtenOverrides | None = None
+
+    def set_mode(self, mode: int) -> None:
+        self._mode = mode
+        if mode and not self._override:
+            self._in_aten, self._override = aten_kernel(self._mapping, self._key), AtenOverrides()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                self._override.add(self._mapping.aten, self._key, self._kernel)
+
+    def remove(self) -> None:
+        if self._override:
+            self._override.remove()
+            self._override = None
+
+    @hide_from_dynamo
+    def _kernel(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not (mode := self._mode) or getattr(language.in_interpreter, "now", False):
+            return self._in_aten(*args, **kwargs)
+        if not isinstance(found := self._in_ours(mode, args, kwargs), str):
+            return found
+        (counter := reporting.counter(policy.label(self._mapping), "aten", found)).add(args)
+        return reporting.count_results(counter, self._in_aten(*args, **kwargs))
+
+    def _in_ours(self, mode: int, args: Values, kwargs: dict[str, Any]) -> Any:
+        """The result, or why aten is to run the call."""
+        if any(isinstance(x, Tensor) and has_hidden_meaning(x) for x in tree_leaves((args, kwargs))):
+            return policy.LAZY
+        bound = None
+        try:
+            if isinstance(bound := policy.our_call(self._mapping, mode, args, kwargs), str):
+                return bound
+            result, wanted = execute(*bound), bound[0].op.output_mask(bound[1])
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            if (shared := policy.input_to_copy(error, bound)) is None:
+                return policy.reason_for(error)
+            reporting.counter(policy.label(self._mapping), "copy", policy.OVERLAP).add((shared, shared))
+            others = (x.clone() if x is shared else x for x in args[1:])
+            return self._in_ours(mode, (args[0], *others), kwargs)
+        return result if wanted is None else keep_wanted(result, wanted)
