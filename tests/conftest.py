@@ -14,6 +14,7 @@ import plans
 
 import triton_ops
 from triton_ops._compat import autograd, language
+from triton_ops.runtime.native import kernels
 
 settings.register_profile(
     "seeded",
@@ -45,6 +46,8 @@ def pytest_collection_modifyitems(items):
 def only_our_kernels(monkeypatch):
     monkeypatch.setattr(autograd, "_traced_forward_ad", False)
     torch.manual_seed(0)
+    # Or tests of routed calls on a GPU would test aten while our kernels compile.
+    monkeypatch.setattr(kernels.Kernel, "start", kernels.Kernel.wait)
     triton_ops.report(reset=True)
     with triton_ops.flags.override(
         allow_fallback=False, use_stride_compute_kernel=True, force_int64_index=False

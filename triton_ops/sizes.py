@@ -6,6 +6,7 @@ right, only to give plans that serve many sizes. torch's `SymInt` does the same 
 """
 
 import operator
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,8 +21,7 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "<<": operator.lshift,
     "distance": lambda a, b: abs(a - b),
     "bit_length": lambda a, _: a.bit_length(),
-    "min": min,
-    "max": max,
+    "double_bits": lambda a, _: double_bits(a),
     "==": operator.eq,
     "!=": operator.ne,
     "<": operator.lt,
@@ -126,7 +126,7 @@ def _least_result(operation: str, a: int, b: int) -> int:
         return 0
     if operation == "-" or min(a, b) < 0:
         return INT64.start
-    return min(OPERATIONS[operation](a, b), 2**62) if operation in ("+", "*", "min", "max") else 0
+    return min(OPERATIONS[operation](a, b), 2**62) if operation in ("+", "*") else 0
 
 
 def _arithmetic(operation: str, neutral: int | None = None, reflected: bool = False) -> Callable[..., Any]:
@@ -232,23 +232,11 @@ class Size:
         return float(other) / int(self)
 
 
-def _extreme(operation: str, values: Sequence[Any]) -> Any:
-    best, *others = values
-    for x in others:
-        value = OPERATIONS[operation](_example(best), _example(x))
-        size = best if type(best) is Size else x
-        best = size.trace.compute(operation, best, x, value) if type(size) is Size else value
-    return best
-
-
-def smaller(*values: Any) -> Any:
-    """`min`, without a guard on which it is."""
-    return _extreme("min", values)
-
-
-def larger(*values: Any) -> Any:
-    """`max`, likewise."""
-    return _extreme("max", values)
+def double_bits(number: float) -> int:
+    """Numbers travel as 64-bit words: Triton would cut a float argument to fp32."""
+    if isinstance(number, Size):
+        return number.trace.compute("double_bits", number, 0, double_bits(number.example))
+    return int(struct.unpack("q", struct.pack("d", number))[0])
 
 
 def cdiv(size: int, block: int) -> int:

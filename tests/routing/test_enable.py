@@ -21,9 +21,11 @@ from triton_ops.testing.recorded.replay import Replay
 aten, bf16 = torch.ops.aten, torch.bfloat16
 
 
-@pytest.fixture(autouse=True)
-def nothing_left_enabled():
-    yield
+@pytest.fixture(autouse=True, params=["python", "launcher"] if DEVICE == "cpu" else ["launcher"])
+def router(request):
+    if request.param == "launcher":
+        request.getfixturevalue("driver")
+    yield request.param
     assert not routing._stack
 
 
@@ -73,16 +75,26 @@ def test_nesting():
     assert routed() == set()
 
 
-def test_it_undoes_completely():
-    before = [torch._C._dispatch_dump(mapping.aten.name()) for mapping in aten_mappings().values()]
+def test_it_undoes_completely_unless_another_thread_may_be_in_the_dispatcher(monkeypatch):
+    def registered():
+        return [torch._C._dispatch_dump(mapping.aten.name()) for mapping in aten_mappings().values()]
+
+    threads = [threading.current_thread()]
+    monkeypatch.setattr(threading, "enumerate", lambda: threads)
+    triton_ops.disable()
+    before = registered()
     with triton_ops.enabled(route="all"):
-        assert before != [
-            torch._C._dispatch_dump(mapping.aten.name()) for mapping in aten_mappings().values()
-        ]
-    assert before == [torch._C._dispatch_dump(mapping.aten.name()) for mapping in aten_mappings().values()]
+        assert before != registered()
+    assert before == registered()
+    with triton_ops.enabled(route="all"):
+        threads.append(threading.Thread())
+    assert before != registered() and not ran_ours(lambda: rand(3).sin())
+    threads.pop(), triton_ops.disable()
 
 
 def test_it_prints_nothing():
+    with triton_ops.enabled():
+        pass  # builds the launcher, which it would mention
     code = f"import torch, triton_ops; triton_ops.enable(route='all'); torch.ones(3, device='{DEVICE}') * 2"
     done = run_python("-W", "error::UserWarning", "-c", code)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
@@ -126,6 +138,7 @@ def test_a_routed_call_gives_what_its_mapping_gives(op):
     torch.testing.assert_close(tensors_in(results), expected, equal_nan=True, check_stride=True)
 
 
+BEYOND_64_BITS = "an argument of a kind that we do not take"
 NUMBERS = [True, 3, 2**63, -0.0, 0.1, 1.003, 70000.0, 1e39, 1j]
 OPERATIONS = [
     torch.add,
@@ -163,7 +176,9 @@ def test_with_the_flag_off_numbers_reach_aten_as_they_would(dtype, each_default_
     expected = [outcome(*call) for call in calls]
     with triton_ops.enabled(route="all"), triton_ops.flags.override(use_stride_compute_kernel=False):
         assert [(call, outcome(*call)) for call in calls] == list(zip(calls, expected))
-    assert triton_ops.report().kernel_calls == 0 and reasons() == {"use_stride_compute_kernel is off"}
+    assert triton_ops.report().kernel_calls == 0 and reasons() - {BEYOND_64_BITS} == {
+        "use_stride_compute_kernel is off"
+    }
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -291,3 +306,93 @@ def test_our_own_ops_and_the_gate_are_unaffected():
     with triton_ops.enabled(route="all"):
         assert ran_ours(lambda: triton_ops.mul(x, x)) == {"mul"}
         assert ran_ours(lambda: assert_matches_eager(triton_ops.neg, x, check_gradients=False)) == {"neg"}
+
+
+def test_include_always_routes_what_it_names():
+    x, index = rand(4, 3), tensor([0, 2, 2, 1])
+    with triton_ops.enabled(include=["index_add", "softmax"]):
+        assert ran_ours(lambda: x.index_add(0, index, x).softmax(1)) == {"aten.index_add", "aten._softmax"}
+
+
+@pytest.mark.parametrize("router", ["launcher"], indirect=True)
+def test_by_default_aten_keeps_the_calls_on_which_it_is_faster():
+    x, index = rand(2, 2000), tensor([0, 1])
+    with triton_ops.enabled():
+        assert ran_ours(lambda: (x.exp(), x[:1, :1].sin(), x.softmax(1))) == {
+            "aten.exp",
+            "aten.sin",
+            "aten._softmax",
+        }
+        x[:, :8].softmax(1), torch.cat([x] * 5), x.index_add(0, index, x)
+        assert reasons() == {"aten is faster on such calls"}
+
+
+@pytest.mark.parametrize("router", ["python"], indirect=True)
+def test_by_default_the_cpu_is_left_alone():
+    with triton_ops.enabled():
+        torch.ones(2048, 2048).t() + torch.ones(2048)
+    assert not triton_ops.report().rows
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, y: x.sub_(y[:, :1]),
+        lambda x, y: x.div_(y[:, -1:].expand_as(y)),
+        lambda x, y: x[:, 1:].copy_(y[:, :-1]),
+        lambda x, y: x[:, 1:].addcmul_(y[:, :-1], y[:, :1]),
+    ],
+)
+def test_an_input_that_overlaps_the_output_is_read_first(update):
+    x = rand(3, 9000)
+    expected = x.clone()
+    update(expected, x.clone())
+    with triton_ops.enabled(route="all"):
+        update(x, x)
+    torch.testing.assert_close(x, expected)
+    assert ("copy", "an input overlaps the output") in {
+        (row.where, row.why) for row in triton_ops.report().rows
+    }
+
+
+TOGGLING = f"""
+import contextlib, sys, threading, time, torch, fake_driver, triton_ops
+x, stop, wrong = torch.ones(4, device="{DEVICE}"), threading.Event(), []
+triton_ops.add(triton_ops.mul(x, 2), 1)  # compiles
+
+def compute():
+    while not stop.is_set():
+        wrong.extend({{*(x * 2 + 1).tolist()}} - {{3}})
+
+def toggle():
+    for _ in range(150):
+        with triton_ops.enabled(route="all"):
+            time.sleep(0.001)
+
+with fake_driver.in_use() if sys.argv[1] == "fake" else contextlib.nullcontext():
+    threads = [threading.Thread(target=each) for each in (compute, toggle)]
+    [thread.start() for thread in threads]
+    toggle(), threads[1].join(), stop.set(), threads[0].join()
+    ran = triton_ops.report(reset=True).kernel_calls
+    x * 2
+    print(wrong, ran > 0, triton_ops.report().rows)
+"""
+
+
+@pytest.mark.long
+def test_entering_and_leaving_beside_other_threads(router):
+    done = run_python("-c", TOGGLING, "fake" if (router, DEVICE) == ("launcher", "cpu") else "none")
+    assert (done.returncode, done.stdout) == (0, "[] True ()\n"), done.stderr
+
+
+def test_the_report_ranks_by_bytes():
+    small, large = rand(10), rand(1000)
+    with triton_ops.enabled(route="all"):
+        small.sin(), small.sin(), large.exp(), torch.complex(small, small).cos()
+    lines = str(report := triton_ops.report()).splitlines()
+    assert [(row.op, row.calls, row.bytes) for row in report.rows] == [
+        ("aten.exp", 1, 8000),
+        ("aten.cos", 1, 160),
+        ("aten.sin", 2, 160),
+    ]
+    assert lines[0] == "Our kernels: 3 calls, 8.2 kB (98%). Left to aten: 1 calls, 160 B."

@@ -115,17 +115,6 @@ def test_reciprocal_divides_exactly(data, bits):
         assert n * multiplier >> bits >> shift == n // divisor
 
 
-def test_the_cache_of_iterations_is_bounded():
-    def iterate(size):
-        return iterator.iterate((size,), (Layout((size,), (1,)),))
-
-    first = iterate(2)
-    assert iterate(2) is first
-    for size in range(3, 3 + iterator.CACHED_PLANS):
-        iterate(size)
-    assert iterate(2) is not first
-
-
 ANY_LAYOUT = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 9)), max_size=3).map(
     lambda dims: Layout(tuple(size for size, _ in dims), tuple(stride for _, stride in dims))
 )

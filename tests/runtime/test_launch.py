@@ -9,8 +9,9 @@ import torch
 from helpers import DEVICE, assert_same, rand, run_python
 
 import triton_ops
-from triton_ops import iterator
 from triton_ops._compat.device import stall_device
+from triton_ops.runtime import executor
+from triton_ops.runtime.native import launcher
 
 
 def test_threads_on_a_cold_kernel():
@@ -31,10 +32,12 @@ def test_the_plan_cache_drops_its_oldest(fresh_plans, monkeypatch):
     def misses(sizes):
         before = fresh_plans.misses
         for size in sizes:
-            assert_same(triton_ops.neg(x := rand(size)), -x)
+            with executor.poisoning():  # which only the Python executor does
+                assert_same(triton_ops.neg(x := rand(size)), -x)
         return fresh_plans.misses - before
 
-    monkeypatch.setattr(iterator, "CACHED_PLANS", 5)
+    triton_ops.neg(rand(1))  # loads any launcher with its usual bound
+    monkeypatch.setattr(launcher, "CAPACITY", 5)
     assert misses(range(2, 12)) == 10
     assert misses(range(7, 12)) == 0
     assert misses([6]) == 1
@@ -128,4 +131,4 @@ def test_profilers_that_hook_triton_see_our_launches():
         assert_same(triton_ops.neg(x), -x)
     finally:
         triton.knobs.runtime.launch_enter_hook.remove(hook)
-    assert seen == ["flat_kernel"]
+    assert seen == ["triton_ops_neg_flat"]

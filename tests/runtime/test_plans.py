@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from helpers import ROOT, assert_same, compiler_output, run_python
-from launches import bf16, f32, launch_of, launches_of, meta
+from launches import bf16, f32, launch_of, launches_of, meta, variant_of
 
 import triton_ops
 from triton_ops._compat import language
@@ -15,7 +15,7 @@ from triton_ops.runtime import grid
 
 ASSERTING = """
 import json, torch, triton, triton.language as tl, triton_ops
-from launches import build, meta
+from launches import build, meta, variant_of
 from triton_ops.library.register import OVERLOADS
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 
@@ -26,9 +26,9 @@ def positive(x):
     return x
 
 op, values = OVERLOADS["tests.positive.default"].op, (meta(9), [])
-launch = PointwiseOp.plan(op, values, op.meta(values, ())).launch
+launch = PointwiseOp.plan(op, values, op.meta(values, ())).work
 triton.knobs.compilation.instrumentation_mode = "planted"
-mode = launch.compile(triton.backends.compiler.GPUTarget("cuda", 90, 32)).metadata.instrumentation_mode
+mode = variant_of(launch).compile(triton.backends.compiler.GPUTarget("cuda", 90, 32)).metadata.instrumentation_mode
 print(json.dumps([build(launch, ["cuda", 90, 32])["asserts"], mode]))
 """
 
@@ -108,7 +108,7 @@ CALL_SITES = {
 @pytest.mark.parametrize("dtype", [f32, bf16], ids=str)
 @pytest.mark.parametrize("site", CALL_SITES)
 def test_500_sequence_lengths_need_few_variants(site, dtype):
-    assert len({CALL_SITES[site](length, dtype).variant for length in range(1, 501)}) <= 8
+    assert len({variant_of(CALL_SITES[site](length, dtype)) for length in range(1, 501)}) <= 8
 
 
 REDUCTION_SITES = {
@@ -125,12 +125,12 @@ REDUCTION_SITES = {
 def test_500_sequence_lengths_need_few_reduction_variants(site, dtype):
     """From 2 on: a dim of length 1 is not reduced at all, which can be one more."""
     plans = [REDUCTION_SITES[site](length, dtype) for length in range(2, 502)]
-    assert len({launch.variant for plan in plans for launch in launches_of(plan)}) <= 8
+    assert len({variant_of(launch) for plan in plans for launch in launches_of(plan)}) <= 8
 
 
 def test_a_new_p_is_no_new_variant():
     orders = [2.3, 3.0, 4.0, 0.5, 1e-3, 1e9, -1.0, -2.0, -0.3]
-    assert len({launch_of("vector_norm", meta(64, 512), ord=p, dim=[1]).variant for p in orders}) == 1
+    assert len({variant_of(launch_of("vector_norm", meta(64, 512), ord=p, dim=[1])) for p in orders}) == 1
 
 
 SHAPES = [
@@ -178,11 +178,11 @@ def test_scans_fill_the_gpu_with_little_scratch(op):
 
 
 ONE_WARP = """
-from launches import launch_of, meta, u8
+from launches import launch_of, meta, u8, variant_of
 from triton.backends.compiler import GPUTarget
 from triton_ops.kernels.scan import plan as scan_plan
-scan_plan.WARPS, scan_plan.THREAD_ELEMENTS, scan_plan.SCRATCH_SHARE = 1, 8, 100
-launch_of("cummin", meta(2, 80000, 8, dtype=u8), dim=1).compile(GPUTarget("cuda", 90, 32))
+scan_plan.WARPS, scan_plan.THREAD_ELEMENTS, scan_plan.SCRATCH_PERCENT = 1, 8, 10000
+variant_of(launch_of("cummin", meta(2, 80000, 8, dtype=u8), dim=1)).compile(GPUTarget("cuda", 90, 32))
 """
 
 

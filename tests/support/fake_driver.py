@@ -38,6 +38,7 @@ def _set(out, value):
 class Driver:
     def __init__(self):
         self.launches, self.variants, self.is_capturing, self.load_error = [], [], False, 0
+        self.interprets = True
         out = POINTER(c_void_p)
         functions = {
             "current_stream": (lambda _, stream: _set(stream, 0), c_int, out),
@@ -93,7 +94,8 @@ class Driver:
         self.launches.append(Launched(variant, programs, tuple(words[:-2])))
         try:
             assert words[-2:] == [0, 0] and config[0].block[0] == 32 * variant.warps
-            executor.interpret(variant, programs, 1, arguments)
+            if self.interprets:
+                executor.interpret(variant, programs, 1, arguments)
         except Exception:
             traceback.print_exc()
             return 1
@@ -118,16 +120,16 @@ def in_use():
         patch.setattr(api, "_routes", _aten_routes)
         patch.setattr(kernels, "KERNELS", _kernels)
         patch.setattr(kernels, "target_of", lambda device: None)
-        patch.setattr(kernels.Kernel, "start", kernels.Kernel.wait)
         patch.setattr(binaries, "stored", DRIVER.build)
         launcher.start(DRIVER.table)
         DRIVER.launches.clear()
+        DRIVER.interprets, DRIVER.is_capturing, DRIVER.load_error = True, False, 0
         for route in set(_direct_routes) - set(_aten_routes.values()):
-            route.set_mode(1)
+            route.set_mode(launcher.Mode.ALWAYS)
         try:
             yield DRIVER
         finally:
             for route in _direct_routes:
-                route.set_mode(0)
+                route.set_mode(launcher.Mode.OFF)
                 route.remove()
             cache.clear()

@@ -32,6 +32,10 @@ def launches_of(plan):
     )
 
 
+def variant_of(launch):
+    return Variant.of(launch, "test")
+
+
 def list_plan(tensors, p=2.0):
     specs = list(map(spec_of, (meta(), *tensors)))
     return multi_tensor.plan(norm_reducers.norm(f32, p), specs, num_sms=132)
@@ -39,7 +43,7 @@ def list_plan(tensors, p=2.0):
 
 def build(launch, target):
     """The facts about the compiled kernel that tests look at."""
-    compiled = Variant.of(launch, "test").compile(GPUTarget(*target))
+    compiled = variant_of(launch).compile(GPUTarget(*target))
     asm = compiled.asm
     code = asm["ptx" if target[0] == "cuda" else "amdgcn"]
     return {

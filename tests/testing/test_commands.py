@@ -11,7 +11,7 @@ from helpers import DEVICE, ROOT, rand, run_python
 
 import triton_ops
 from triton_ops.__main__ import _main
-from triton_ops.ops.pointwise.base import arguments
+from triton_ops.runtime import executor
 from triton_ops.testing import CallFileError, pytest_params, record
 from triton_ops.testing.commands import bench
 from triton_ops.testing.recorded import replay
@@ -34,8 +34,8 @@ def write(tmp_path):
 
 @pytest.fixture
 def scalars_cut(fresh_plans, monkeypatch):
-    bits = arguments.double_bits
-    monkeypatch.setattr(arguments, "double_bits", lambda number: bits(torch.tensor(number).item()))
+    bits = executor.double_bits
+    monkeypatch.setattr(executor, "double_bits", lambda number: bits(torch.tensor(number).item()))
 
 
 @pytest.mark.xdist_group("memory")

@@ -18,6 +18,7 @@ from triton_ops.library.op import spec_of
 from triton_ops.library.register import OVERLOADS
 from triton_ops.ops.pointwise.base import arguments
 from triton_ops.ops.pointwise.base.declare import partials
+from triton_ops.runtime import executor
 from triton_ops.testing import View, assert_matches_eager, random_shape, random_view, subjects
 from triton_ops.testing.recorded.replay import Replay
 
@@ -53,8 +54,8 @@ def test_a_dropped_stride(plant):
 
 
 def test_a_scalar_cut_to_fp32(plant):
-    def fault(bits=arguments.double_bits):
-        plant(arguments, "double_bits", lambda number: bits(torch.tensor(number, dtype=torch.float32).item()))
+    def fault(bits=executor.double_bits):
+        plant(executor, "double_bits", lambda number: bits(torch.tensor(number, dtype=torch.float32).item()))
 
     passes_then_fails(fault, "40 of 40 elements differ", triton_ops.mul, rand(40, dtype=f64), 0.1)
 

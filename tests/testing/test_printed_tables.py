@@ -30,7 +30,7 @@ def ends(lines, pattern):
 @pytest.mark.parametrize("name", ["f", LONG])
 def test_the_report(name):
     rows = reporting.Row(name, "interpreter", "dense", 10**12), reporting.Row("g", "aten", "dtype", 1)
-    lines = str(reporting.Report(rows)).splitlines()
+    lines = str(reporting.Report(rows)).splitlines()[2:]
     assert len(starts(lines, "where|interpreter|aten")) == len(ends(lines, r"calls|\d+")) == 1
     assert len(starts(lines, "why|dense|dtype")) == 1
 

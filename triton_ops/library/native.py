@@ -78,7 +78,7 @@ def _attach(registered: Overload) -> None:
         order=[*order, *op.outputs] if registered.form == "out" else order,
         has_autocast=bool(op.autocast_devices),
     )
-    route.set_mode(1)
+    route.set_mode(launcher.Mode.ALWAYS)
     registered.route = route.address
     registered.routed_of_its_form.append(registered)
     registered.routes_of_its_form.append(route.address)

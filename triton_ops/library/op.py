@@ -15,7 +15,7 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops._compat.device import address_of
 from triton_ops._compat.dispatcher import autocast_devices
-from triton_ops.iterator import SCALAR, Layout, contiguous_strides
+from triton_ops.iterator import SCALAR, Layout, broadcast_shapes, contiguous_strides
 from triton_ops.library import schema as schemas
 from triton_ops.library.aten import Aten
 from triton_ops.library.decomposition import on_our_ops
@@ -124,8 +124,18 @@ def spec_of(x: Tensor | Output, least_rank: int = 0) -> OperandSpec:
     return OperandSpec(Layout((1,) * added + shape, (0,) * added + strides), x.dtype, x.dtype, aligned)
 
 
+def broadcast(operands: Values) -> tuple[int, ...]:
+    try:
+        return broadcast_shapes([layout_of(operand).shape for operand in operands])
+    except ValueError as error:
+        raise RuntimeError(str(error)) from None
+
+
 def common_shape(operands: Values) -> tuple[int, ...]:
-    return tuple(torch.broadcast_tensors(*operands)[0].shape if operands[1:] else operands[0].shape)
+    """torch can also broadcast sizes that depend on data."""
+    if operands[1:] and any(isinstance(size, torch.SymInt) for x in operands for size in x.shape):
+        return tuple(torch.broadcast_tensors(*operands)[0].shape)
+    return broadcast(operands) if operands[1:] else tuple(operands[0].shape)
 
 
 def is_strided(value: Any) -> bool:

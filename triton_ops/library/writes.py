@@ -16,10 +16,9 @@ from triton_ops.library.op import Op, Output, Outs, Values, layout_of
 _ADVICE = "Please clone() the tensor before performing the operation."
 
 
-class OverlapError(RuntimeError):
-    """An input shares memory with a tensor that the call writes."""
-
-    input: Tensor
+def overlapping_input(error: Exception) -> Tensor | None:
+    """If that is what a guard has raised. The error's type is eager's, so it cannot tell."""
+    return getattr(error, "overlapping_input", None)
 
 
 def needs_resize(name: str, values: Values, out: Tensor, output: Output) -> bool:
@@ -137,11 +136,11 @@ def _guard_one(name: str, values: Values, writable: int, out: Tensor) -> Callabl
             # As ``start < gap < end``, but traced it is one guard, on whichever side the input lies.
             near = abs(2 * gap - start - end) < end - start and not (in_step and gap == 0)
             if near and overlap.may_overlap(target, itemsize, layout, input_itemsize, gap):
-                error = OverlapError(
+                error = RuntimeError(
                     f"triton_ops.{name}: unsupported operation: some elements of the input tensor and "
                     f"the written-to tensor refer to a single memory location. {_ADVICE}"
                 )
-                error.input = values[position]
+                error.overlapping_input = values[position]  # type: ignore[attr-defined]
                 raise error
 
     return check

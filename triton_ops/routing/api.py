@@ -15,8 +15,8 @@ from triton_ops._compat.autograd import in_backward
 from triton_ops._compat.dispatcher import has_kernel, is_composite
 from triton_ops.routing import in_cpp, in_python
 from triton_ops.routing.aten import AtenMapping, aten_mappings
-from triton_ops.routing.policy import Mode
 from triton_ops.runtime.native import launcher
+from triton_ops.runtime.native.launcher import Mode
 
 Route = Literal["auto", "all"]
 Names = str | Iterable[Any] | None

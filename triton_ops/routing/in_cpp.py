@@ -1,5 +1,6 @@
 """Puts the launcher in the place of one of aten's kernels, and plans the calls that are new to it."""
 
+import functools
 from collections.abc import Collection
 
 from triton_ops import reporting
@@ -36,7 +37,11 @@ def _plan(mapping: AtenMapping, call: TracedCall, mode: int) -> bytes:
 
 
 def route_for(mapping: AtenMapping) -> launcher.Route:
-    unkeyed = reporting.counter(policy.label(mapping), "aten", "an argument of a kind that we do not take")
+    name, op = policy.label(mapping), mapping.op
+    unkeyed = reporting.counter(name, "aten", "an argument of a kind that we do not take")
+    unplanned = reporting.counter(name, "aten", "too many kinds of call to repay their plans")
+    is_always_alike = op.same_bits and not op.formula
+    plan = functools.partial(_plan, mapping)
     return launcher.Route(
-        mapping.aten, lambda call, mode: _plan(mapping, call, mode), _varying(mapping), unkeyed
+        mapping.aten, plan, _varying(mapping), unkeyed, unplanned if is_always_alike else None
     )

@@ -1,7 +1,6 @@
 """Whether a call of aten's is ours to run. That depends on the call and the settings, and never on the past."""
 
 import copy
-import enum
 import functools
 import re
 
@@ -11,19 +10,14 @@ from triton_ops import flags, reporting
 from triton_ops.library import planning
 from triton_ops.library.op import Values, layout_of
 from triton_ops.library.overloads import Bound, Overload
-from triton_ops.library.writes import OverlapError
+from triton_ops.library.writes import overlapping_input
 from triton_ops.routing.aten import AtenMapping
+from triton_ops.runtime.native.launcher import Mode
 from triton_ops.runtime.variant import BuildError
 
 LAZY = "a lazy or named tensor"
-EAGER_WINS = "aten is faster on rows of this length"
+EAGER_WINS = "aten is faster on such calls"
 OVERLAP = "an input overlaps the output"
-
-
-class Mode(enum.IntEnum):
-    OFF = 0
-    AUTO = 1
-    ALWAYS = 2
 
 
 def label(mapping: AtenMapping) -> str:
@@ -57,9 +51,9 @@ def our_call(mapping: AtenMapping, mode: int, args: Values, kwargs: dict[str, ob
 
 def input_to_copy(error: Exception, bound: Bound | str | None) -> Tensor | None:
     """aten refuses an overlap of two dense tensors. Any other it cannot see, and would race."""
-    if not isinstance(error, OverlapError) or not isinstance(bound, tuple):
+    if (shared := overlapping_input(error)) is None or not isinstance(bound, tuple):
         return None
-    return None if all(layout_of(x).is_dense for x in (error.input, *bound[2])) else error.input
+    return None if all(layout_of(x).is_dense for x in (shared, *bound[2])) else shared
 
 
 def reason_for(error: Exception) -> str:

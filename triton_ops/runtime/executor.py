@@ -1,7 +1,6 @@
 """Runs a plan in Python: in the interpreter, on AMD, under Triton's profiler, and where C++ cannot be built."""
 
 import contextlib
-import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from triton_ops._compat.launching import current_target, load_kernel
 from triton_ops.runtime.launch import KernelArg, wrap
 from triton_ops.runtime.plan import Allocate, Buffer, Count, Input, Number, Plan, Read, Slot, Word
 from triton_ops.runtime.variant import BuildError, Variant, map_leaves
+from triton_ops.sizes import double_bits
 
 POISON = 77
 poisoned = False
@@ -46,7 +46,7 @@ def poisoning() -> Iterator[None]:
 
 def bits_of(number: Any, word: Word) -> int:
     if word == "float":
-        return int(struct.unpack("q", struct.pack("d", number))[0])
+        return double_bits(number)
     return wrap(int(bool(number) if word == "bool" else number), 64)
 
 

@@ -116,13 +116,9 @@ def test_short_unaligned_regions_are_written_in_one_walk(dtype):
     assert not any("interleaved" in path for path in paths_taken())
 
 
-def test_like_regions_share_launches(monkeypatch):
-    launches, runner = [], triton_ops.runtime.launch.Launch.runner
-    monkeypatch.setattr(
-        "triton_ops.runtime.launch.Launch.runner", lambda *a: launches.append(a) or runner(*a)
-    )
+def test_like_regions_share_launches(fresh_plans):
     check("stack", list(rand(19, 7, 3)), -1)
-    assert len(launches) == 3
+    assert len(fresh_plans.made[0].variants) == 3
 
 
 def test_cat_skips_empty_vectors_but_for_their_dtype():

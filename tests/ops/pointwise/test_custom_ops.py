@@ -195,10 +195,10 @@ assert torch.autograd.gradcheck(lambda x: rotate(x, x, 2)[:2], [x.double().requi
 with pytest.raises(NotImplementedError, match="no `reference`"):
     swiglu(x, x)
 
-from launches import bf16, meta
+from launches import bf16, meta, variant_of
 from triton.backends.compiler import GPUTarget
 op, values = inspect.getclosurevars(rotate).nonlocals["op"].op, (*[meta(64, 64, dtype=bf16)] * 4, True, [])
-op.plan(values, op.meta(values, ())).launch.steps[0][0].compile(GPUTarget("cuda", 90, 32))
+variant_of(op.plan(values, op.meta(values, ())).work.steps[0][0]).compile(GPUTarget("cuda", 90, 32))
 """
 
 

@@ -24,7 +24,7 @@ OPTIONS = [{"reverse": r, "exclusive": e} for r, e in itertools.product([False, 
 @pytest.fixture
 def small_tiles(fresh_plans, monkeypatch):
     """Small inputs then take several tiles, and several levels of the look-back tree."""
-    smaller = {"WARPS": 2, "THREAD_ELEMENTS": 8, "THREAD_BYTES": 64, "LEAST_FAN": 2, "SCRATCH_SHARE": 100}
+    smaller = {"WARPS": 2, "THREAD_ELEMENTS": 8, "THREAD_BYTES": 64, "LEAST_FAN": 2, "SCRATCH_PERCENT": 10000}
     for name, value in (smaller | ({"WARP": 1} if DEVICE == "cpu" else {})).items():
         monkeypatch.setattr(scan_plan, name, value)
 

@@ -73,7 +73,7 @@ def every_function(dtype):
                 results.append(types.result)
     expression = Expression(tuple(steps), tuple(range(3, 3 + len(steps))), triton_types(results))
     specs = [spec_of(meta(1, dtype=each)) for each in (*results, dtype, dtype)]
-    launch = pointwise_plan.plan(expression, [*specs, slot_for(2.5, dtype, None)[0]])
+    launch = pointwise_plan.plan(expression, [*specs, slot_for(2.5, 2, dtype, None)[0]])
     return dataclasses.replace(launch, args=(*launch.args[:-1], blocks.Blocks(32, 32)), warps=1)
 
 

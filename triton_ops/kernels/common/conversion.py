@@ -3,21 +3,10 @@
 The interpreter converts to and from bf16 wrongly.
 """
 
-import struct
-
 import triton.language as tl
 
 from triton_ops._compat import language
 from triton_ops._compat.language import jit
-
-_pack_double = struct.Struct("d").pack
-_unpack_word = struct.Struct("q").unpack
-
-
-def double_bits(number: float) -> int:
-    """Numbers travel as 64-bit words: Triton would cut a float argument to fp32."""
-    word: int = _unpack_word(_pack_double(number))[0]
-    return word
 
 
 @jit

@@ -34,7 +34,7 @@ from triton_ops.runtime.launch import (
     integer,
     pointer,
 )
-from triton_ops.sizes import next_power_of_2
+from triton_ops.sizes import cdiv, next_power_of_2
 
 LARGEST_K = 1024
 WARPS = 4
@@ -81,27 +81,30 @@ class _Level(NamedTuple):
         if inner.strides != (1,) or not self.spec.aligned:
             return 1
         whole = VECTOR_BYTES // self.spec.dtype.itemsize
-        return math.gcd(most, whole, inner.size, *(dim.strides[0] for dim in dims))
+        vector = math.gcd(most, whole)
+        while any(n % vector for n in (inner.size, *(dim.strides[0] for dim in dims))):
+            vector //= 2
+        return vector
 
 
 def _chunk(size: int, k: int) -> int:
     """For a row of this size, or 0 if it is better left whole."""
     if size <= MOST_CANDIDATES and (size <= LONGEST_UNCHUNKED or size < 64 * k):
         return 0
-    balanced = 1 << round(math.log2(size / k) / 2)  # as many chunks as candidates
+    balanced = 1 << int((size // k).bit_length() // 2)  # as many chunks as candidates
     return max(2, min(balanced, LONGEST_CHUNK, MOST_CANDIDATES // next_power_of_2(k)))
 
 
 def _tile_for_rounds(level: _Level, k: int) -> tuple[Tile, int] | None:
     """And how many of them hold a row, or 0 to walk along it. Nothing if the row is too long."""
-    rows, width = count(level.rows), next_power_of_2(level.size)
+    rows, width = count(level.rows), next_power_of_2(min(level.size, LONGEST_WALKED))
     batch = min(BATCH, next_power_of_2(k))
     share = min(width, max(8, ELEMENTS_PER_ROUND * batch))  # of a row, for each of its lanes
     own_rows = max(1, min(THREAD_ELEMENTS // share, THREAD_RESULTS // batch))
     lanes, longest = min(WARP, width // share), LONGEST_HELD
     if level.column_major and k <= BATCH and (own_rows > 1 or lanes > LANES_ACROSS):
         # A thread for each row reads best, if that makes enough threads.
-        lanes = min(lanes, next_power_of_2(-(-BUSY_THREADS // rows)))
+        lanes = next_power_of_2(min(lanes, cdiv(BUSY_THREADS, rows)))
         if lanes <= LANES_ACROSS and k * level.spec.dtype.itemsize <= WALKED_BYTES:
             longest = LONGEST_WALKED
     else:
@@ -114,7 +117,7 @@ def _tile_for_rounds(level: _Level, k: int) -> tuple[Tile, int] | None:
         share //= 4 if share >= THREAD_ELEMENTS and lanes > 1 else 1
         held = -(-level.size // (lanes * share))
     else:
-        own_rows, held = min(own_rows, next_power_of_2(-(-rows // BUSY_THREADS))), 0
+        own_rows, held = next_power_of_2(min(own_rows, cdiv(rows, BUSY_THREADS))), 0
     height = WARPS * WARP // lanes * own_rows
     if lanes * share == batch:  # Triton would deal out the results as vectors too, and then move them again
         return Tile(height, batch, 1, 1), held

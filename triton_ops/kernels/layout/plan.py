@@ -69,11 +69,14 @@ def _one_by_one(
     target: OperandSpec, sources: Sequence[OperandSpec], regions: Sequence[Region]
 ) -> list[tuple[Launch, Ints]]:
     """Like regions share a launch."""
-    alike: dict[tuple[object, ...], list[Region]] = {}
+    groups: list[tuple[object, list[Region]]] = []  # no dict: a hash would tie the plan to these very sizes
     for region in regions:
-        alike.setdefault((region.shape, region.strides, sources[region.source].dtype), []).append(region)
+        kind = region.shape, region.strides, sources[region.source].dtype
+        if (alike := next((group for other, group in groups if other == kind), None)) is None:
+            groups.append((kind, alike := []))
+        alike.append(region)
     steps = []
-    for group in alike.values():
+    for _, group in groups:
         for first in range(0, len(group), REGIONS_PER_LAUNCH):
             batch = group[first : first + REGIONS_PER_LAUNCH]
             targets, inputs = zip(*(_ends(target, sources, region) for region in batch))
@@ -124,8 +127,8 @@ def _interleaved(
     dims = iterator.iterate(shape, (target.layout, *(Layout(shape, strides) for strides in reads + units)))
     vector = VECTOR_BYTES // max(spec.dtype.itemsize for pair in ends for spec in pair)
     block = WARP * pointwise_plan.FLAT_WARPS * vector
-    reach = max(source.start + source.layout.span for _, source in ends if source.start is not None)
-    bits = index_bits(dims, block) if reach <= iterator.INT32_MAX else 64
+    reaches = (source.start + source.layout.span for _, source in ends if source.start is not None)
+    bits = index_bits(dims, block) if all(reach <= iterator.INT32_MAX for reach in reaches) else 64
     width = vector if target.aligned and has_vector_strides(dims, 0, vector) else 1
     boxes = tuple(
         Box(

@@ -11,7 +11,6 @@ from triton_ops import dtypes, iterator
 from triton_ops._compat import language
 from triton_ops.iterator import Dim, Dims, Ints, Layout, count
 from triton_ops.kernels.common.axis import index_bits, index_type, make_axis, moves_in_vectors
-from triton_ops.kernels.common.conversion import double_bits
 from triton_ops.kernels.common.tiling import first_stride, is_column_major, move_inward, neighbours
 from triton_ops.kernels.normalize.args import Args, Config, Roles, Rules, Tile
 from triton_ops.kernels.normalize.kernel import normalize_kernel
@@ -28,7 +27,7 @@ from triton_ops.runtime.launch import (
     integer,
     pointer,
 )
-from triton_ops.sizes import next_power_of_2
+from triton_ops.sizes import double_bits, next_power_of_2
 
 
 class BlockConfig(NamedTuple):
@@ -114,7 +113,7 @@ class Problem:
     def has_vectors(self) -> bool:
         line, lanes = self.axes
         size = lanes[0].size if any(self.column_major) else count(line)
-        return size % min(next_power_of_2(max(count(line), 2)), VECTOR_BYTES // 2) == 0
+        return size % next_power_of_2(min(max(count(line), 2), VECTOR_BYTES // 2)) == 0
 
     @property
     def least_width(self) -> int:
@@ -122,7 +121,7 @@ class Problem:
         (line, lanes), widths = self.axes, [1]
         for i in (i for i in self.moved if self.column_major[i]):
             wanted = LEAST_COLUMN_LANES * (2 if self.specs[i].dtype.itemsize <= 2 else 1)
-            widths.append(min(wanted, next_power_of_2(neighbours(lanes, i, line[0].strides[i]))))
+            widths.append(next_power_of_2(min(wanted, neighbours(lanes, i, line[0].strides[i]))))
         return max(widths)
 
     @functools.cached_property
@@ -179,12 +178,13 @@ class Problem:
             max(1, -(-size // length)),
         )
         read = width * size * sum(self.specs[i].dtype.itemsize for i in self.moved[: self.roles.streamed])
-        fills = self.groups >= WALKERS_PER_SM * self.num_sms
+        by_rows = not any(self.column_major)  # whose bits must not depend on how many there are
+        fills = by_rows or self.groups >= WALKERS_PER_SM * self.num_sms
         if fills and read <= WALKED_BYTES and not (self.has_vectors or self.sums):
             return 1, tiles * length  # chunks of single elements are too few at a time to cover their waits
         if tiles <= most:
             return tiles, length
-        wanted = most if self.sums else min(most, -(-WALKERS_PER_SM * self.num_sms // self.groups))
+        wanted = most if self.sums or by_rows else min(most, -(-WALKERS_PER_SM * self.num_sms // self.groups))
         each = -(-tiles // wanted)
         return -(-tiles // each), each * length
 

@@ -15,7 +15,6 @@ import torch
 from triton_ops import iterator
 from triton_ops.iterator import Dim, Layout, count
 from triton_ops.kernels.common.axis import index_bits, make_axis
-from triton_ops.kernels.common.conversion import double_bits
 from triton_ops.kernels.common.states import POSITION
 from triton_ops.kernels.common.tiling import move_inward
 from triton_ops.kernels.reduce import tiling as reduce_tiling
@@ -23,8 +22,10 @@ from triton_ops.kernels.reduce.kernel import Config, reduce_kernel
 from triton_ops.kernels.reduce.reducers import Reducer
 from triton_ops.kernels.reduce.tiling import Problem
 from triton_ops.runtime.launch import TRITON_TYPES, WARP, Launch, OperandSpec, Path, Stages, integer, pointer
+from triton_ops.sizes import double_bits
 
 UNSPLIT_TILES = 8  # up to this many take less time than a second launch
+LONGEST_WHOLE_ROW = 1 << 15  # the same as a length, where the number of rows must have no say
 MOST_TILES = 64  # for one program, which bounds the rounding errors that a running sum collects
 CHAINS_PER_SM = 4  # with this many, one program for each chain keeps the GPU full
 # Short programs share the bandwidth best. Across the lanes they would leave too many states to read.
@@ -38,15 +39,23 @@ def plan(
 ) -> Launch | Stages:
     """`specs` are the outputs, which are not empty and have size 1 along `dims`, and then the input."""
     problem = problem_of(reducer, dims, specs)
-    full = problem.chains >= CHAINS_PER_SM * num_sms
-    if problem.tiles <= (MOST_TILES if full else UNSPLIT_TILES):
+    if _rounds_along_rows(problem, dims):
+        problem = replace(problem, ignores_batch=True)
+        is_whole = count(problem.line) <= LONGEST_WHOLE_ROW
+    else:
+        is_whole = problem.tiles <= (
+            MOST_TILES if problem.chains >= CHAINS_PER_SM * num_sms else UNSPLIT_TILES
+        )
+    if is_whole:
         return launch(problem)
     first = to_states(problem)
     of_columns = COSTLY_COLUMN_PROGRAMS_PER_SM if reducer.costly else COLUMN_PROGRAMS_PER_SM
     programs = (of_columns if problem.column_major else ROW_PROGRAMS_PER_SM) * num_sms
     if problem.reads_single_columns:  # each program then has fewer bytes in flight
         programs *= 2
-    chunks = chunk_count(first, wanted=max(1, programs // first.chains))
+    chunks = chunk_count(
+        first, wanted=programs if problem.ignores_batch else max(1, programs // first.chains)
+    )
     outputs, parts = range(problem.outputs), range(len(specs), len(specs) + first.outputs)
     return Stages(
         (
@@ -56,6 +65,13 @@ def plan(
         tuple((chunks * count(problem.lanes), dtype) for dtype in problem.state),
         Path(f"split {_path(problem).strategy}", problem.bits),
     )
+
+
+def _rounds_along_rows(problem: Problem, dims: Sequence[int]) -> bool:
+    state, rank = problem.reducer.state, len(problem.specs[-1].layout.shape)
+    takes_last_dims = rank - 1 in dims and (len(dims) < rank or rank == 1)
+    rounds = POSITION not in state and state[0].is_floating_point
+    return rounds and takes_last_dims and len(problem.line) == 1 and not problem.column_major
 
 
 def problem_of(reducer: Reducer, dims: Sequence[int], specs: Sequence[OperandSpec]) -> Problem:
@@ -72,7 +88,7 @@ def problem_of(reducer: Reducer, dims: Sequence[int], specs: Sequence[OperandSpe
     kept = targets[0].layout.shape
     layouts = (*(target.layout for target in targets), Layout(kept, source.layout.strides))
     long_rows = line[0].strides[0] == 1 and line[0].size * itemsize >= reduce_tiling.LINE_BYTES
-    writes_most = count(line) <= max(2, sum(target.dtype.itemsize for target in targets) / itemsize)
+    writes_most = count(line) <= max(2, sum(target.dtype.itemsize for target in targets) // itemsize)
     lanes = iterator.split(kept, layouts, (), lead=0 if long_rows or writes_most else len(targets))[1]
     if not long_rows:
         lanes = move_inward(lanes, len(targets) if writes_most else 0)

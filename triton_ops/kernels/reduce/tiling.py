@@ -41,6 +41,7 @@ TILE_LENGTHS = {4: 4, 16: 16, 32: 32, 64: 64, 511: 128, 767: 512}
 SHORTEST_LENGTHS = (2, 4, 8, 16)  # for many lanes, which pay for more variants
 LONGEST_SHORT_ROW = 511
 LONG_TILE = 1024
+FEW_STATES = 64
 # Loads that leave the L2 cache as it is save writing it back, but stream a few percent slower.
 SPARE_CACHE_BELOW = 6 * (50 << 20)
 
@@ -55,6 +56,8 @@ class Problem:
     lanes: Dims
     line: Dims
     bits: int
+    ignores_batch: bool = False
+    """Whether the order of a row's terms must not depend on the lanes. They then count as many."""
 
     @property
     def index_type(self) -> torch.dtype:
@@ -83,10 +86,24 @@ class Problem:
     @property
     def column_major(self) -> bool:
         """Whether neighbouring lanes are closer in memory than most of a lane's elements."""
+        if self.ignores_batch:  # also of its states
+            return False
         between = self.lanes[0].strides[-1] if self.lanes else 0
         interleaved = len(self.line) > 1 and between * self.itemsize < SECTOR_BYTES
         along = self.line[0].strides[0]
         return (interleaved and between > 0) or is_column_major(between, along, also_if_broadcast=True)
+
+    @property
+    def tiled_lanes(self) -> int:
+        """How many the tile is chosen for."""
+        return MANY_LANES if self.ignores_batch else count(self.lanes)
+
+    @property
+    def has_one_lane(self) -> bool:
+        """Whether a program takes a lane, however short."""
+        if self.ignores_batch:
+            return self.reads_states and count(self.line) > FEW_STATES
+        return not self.lanes
 
     @property
     def chains(self) -> int:
@@ -102,7 +119,7 @@ class Problem:
     def block_config(self) -> BlockConfig:
         if self.reads_states:
             of_many = LAST_OF_COSTLY if self.reducer.costly else LAST_OF_MANY
-            return of_many if self.lanes else LAST_OF_ONE
+            return LAST_OF_ONE if self.has_one_lane else of_many
         warps, elements = (
             (FIRST_OF_COLUMNS if self.column_major else FIRST_OF_ROWS) if self.writes_states else WHOLE
         )
@@ -124,7 +141,7 @@ class Problem:
         """So that a thread takes several of them, each with its addresses."""
         size = count(self.line)
         is_short_row = not self.column_major and self.itemsize == 4 and size <= LONGEST_SHORT_ROW
-        return not self.writes_states and (is_short_row or (size <= 4 and count(self.lanes) >= MANY_LANES))
+        return not self.writes_states and (is_short_row or (size <= 4 and self.tiled_lanes >= MANY_LANES))
 
     @property
     def reads_single_columns(self) -> bool:
@@ -143,9 +160,11 @@ class Problem:
     @functools.cached_property
     def shape(self) -> tuple[int, int]:
         """The tile's width and length."""
-        area, size, lanes = math.prod(self.block_config) * WARP, count(self.line), count(self.lanes)
-        if not self.lanes or (self.writes_states and not self.column_major):
+        area, size, lanes = math.prod(self.block_config) * WARP, count(self.line), self.tiled_lanes
+        if self.has_one_lane or (self.writes_states and not self.column_major):
             return 1, area
+        if self.ignores_batch and self.reads_states:
+            return area // FEW_STATES, FEW_STATES
         longest = area
         if self.column_major:
             widths = (4,) if self.reads_states else (2, 4, 16, LANE_BYTES // max(2, self.itemsize))
@@ -173,7 +192,9 @@ class Problem:
         threads, (width, length) = self.block_config.warps * WARP, self.shape
         vector = min(self.block_config.thread_elements, VECTOR_BYTES // self.itemsize)
         run = self._line_vector(min(vector, length)) if length > 4 else 1
-        gapless = len(self.line) == 1 and set(self.line[0].strides) == {1} and not self.reads_states
+        gapless = (
+            len(self.line) == 1 and all(step == 1 for step in self.line[0].strides) and not self.reads_states
+        )
         peels = run == 1 and gapless and not self.column_major and length > max(64, 8 * vector)
         run = vector if peels else run
         # In the shortest tiles a thread has its lanes to itself, since joining them would cost most.

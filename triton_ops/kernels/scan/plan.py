@@ -49,7 +49,7 @@ OWNED_LANES_PER_SM = 3 * WARPS * WARP  # with this many, a thread for each lane 
 VECTORS_PER_SM = 4 * WARPS * WARP  # of lanes: wider ones would leave too few threads
 FEW_ELEMENTS = 16  # where each step, element or short row needs an address of its own
 MANY_LANES = 1 << 18
-SCRATCH_SHARE = 0.02  # of the input
+SCRATCH_PERCENT = 2  # of the input
 # Few lengths keep the variants few. A tile walks on along a line up to twice as long.
 TILE_LENGTHS = (4, 16, 64, 256, 1024, 4096)
 SHORTEST_LENGTHS = (2, 4, 8)  # for many lanes, which pay for more variants
@@ -171,12 +171,12 @@ class _Problem:
             width = next((w for w in widths if self.near <= w), widths[-1])
             width = min(width, area // TILE_LENGTHS[0])
         if split:
-            width = min(width, next_power_of_2(count(self.lanes)))
-            entry_bytes = 8 * self.words * LEAST_FAN / (LEAST_FAN - 1)
-            element_bytes = sum(spec.dtype.itemsize for spec in self.specs[self.scan.outputs :])
             lanes = count(self.lanes)
-            budget = SCRATCH_SHARE * element_bytes * lanes
-            while width > 1 and entry_bytes * cdiv(lanes, width) * width > budget * (area // width):
+            width = next_power_of_2(min(width, lanes))
+            entry_bytes = 8 * self.words * LEAST_FAN  # for each LEAST_FAN - 1 tiles
+            element_bytes = sum(spec.dtype.itemsize for spec in self.specs[self.scan.outputs :])
+            budget = SCRATCH_PERCENT * element_bytes * lanes * (LEAST_FAN - 1)
+            while width > 1 and 100 * entry_bytes * cdiv(lanes, width) * width > budget * (area // width):
                 width //= 2
         length = min(area // width, self.length or area)
         return area // length, length
@@ -208,7 +208,7 @@ class _Problem:
         """A thread takes a vector of lanes as far as that leaves enough threads."""
         elements = min(FEW_ELEMENTS, self.thread_elements(large=False))
         spare = max(1, count(self.lanes) // max(1, VECTORS_PER_SM * self.num_sms))
-        lanes = self.lane_vector(min(1 << spare.bit_length() - 1, elements // 2))
+        lanes = self.lane_vector(next_power_of_2(min(spare, elements // 2) + 1) // 2)
         length = min(elements // lanes, self.length or elements, self.most_steps)
         return WARPS * WARP * max(lanes, elements // length), length
 
@@ -218,7 +218,7 @@ class _Problem:
         if not (self.scan.monoid.segmentwise.quick_total and self.column_major) or self.owned:
             return False
         chains, wave = cdiv(count(self.lanes), WARP), 4 * self.num_sms
-        fills = chains >= 0.85 * cdiv(chains, wave) * wave
+        fills = 100 * chains >= 85 * cdiv(chains, wave) * wave
         return (
             fills and self.near >= WARP and self.input_size in (2, 4) and count(self.line) > TILE_LENGTHS[3]
         )

@@ -4,7 +4,6 @@ An *image* is (batch, channel, height, width). Its *columns* are (batch, channel
 is one place in a window.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -142,8 +141,9 @@ def plan(image: OperandSpec, columns: OperandSpec, sides: tuple[Side, Side], *, 
         dims = [Dim(width.size, (pixels[1], 0, 0, 1)), Dim(height.size, (pixels[0], 0, 1, 0))]
         dims += [Dim(size, (in_image, in_columns, 0, 0)) for size, in_image, in_columns in outer]
         # In the order of the columns: a pixel is written once, but read from several taps.
-        apart = dict(zip(dims, (window, strides[0].window, *(each[2] for each in outer))))
-        walk = move_inward(iterator.coalesce(sorted(dims, key=lambda dim: apart[dim] or math.inf)), 0)
+        apart = (window, strides[0].window, *(each[2] for each in outer))
+        order = sorted(range(len(dims)), key=lambda k: (apart[k] == 0, apart[k]))
+        walk = move_inward(iterator.coalesce([dims[k] for k in order]), 0)
     else:
         dims = [
             Dim(width.windows, (window, 0, 0, width.step)),
@@ -154,7 +154,7 @@ def plan(image: OperandSpec, columns: OperandSpec, sides: tuple[Side, Side], *, 
     block = WARPS * WARP * THREAD_ELEMENTS
     reaches = [image.layout.span, columns.layout.span, height.taps * width.taps + ENOUGH_PROGRAMS]
     reaches += [2 * (side.size + 2 * side.padding + side.step + side.dilation) for side in sides]
-    bits = max(index_bits(walk, block), 64 if max(reaches) > iterator.INT32_MAX else 32)
+    bits = max(index_bits(walk, block), 64 if any(n > iterator.INT32_MAX for n in reaches) else 32)
 
     def at_run_time(numbers: Any) -> Any:
         return type(numbers)(*(integer(number, bits) for number in numbers))

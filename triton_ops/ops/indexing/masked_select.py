@@ -24,7 +24,6 @@ from triton_ops.library.op import (
     spec_of,
 )
 from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP
-from triton_ops.ops.pointwise.base.op import broadcast
 from triton_ops.ops.pointwise.copy import copy_
 from triton_ops.runtime.launch import Stages, sm_count
 from triton_ops.runtime.plan import Builder, Input, Plan
@@ -37,11 +36,10 @@ class _Packing(DynamicShapeOp):
 
     def max_size(self, values: Values) -> Any:
         one_device({x.device for x in values})
-        is_symbolic = any(isinstance(size, torch.SymInt) for x in values for size in x.shape)
-        return math.prod(common_shape(values) if is_symbolic else broadcast(values))
+        return math.prod(common_shape(values))
 
     def plan_counting(self, values: Values, builder: Builder) -> Plan:
-        x, selects, shape = values[0], len(values) == 2, broadcast(values)
+        x, selects, shape = values[0], len(values) == 2, common_shape(values)
         if 0 in shape:
             return builder.plan([builder.buffer(*self.output(values, 0)[:2])], "empty")
         action: compaction.Action = "pack" if selects else "coordinates"
@@ -53,7 +51,8 @@ class _Packing(DynamicShapeOp):
         builder.launch(plan.mark, counts, marks, Input(len(values) - 1))
         count = builder.read(counts)
         out = builder.buffer(*self.output(values, count)[:2])
-        builder.launch(plan.move, out, marks, counts, count, *inputs(len(values) - 1))
+        if selects or x.ndim:  # or there are no coordinates
+            builder.launch(plan.move, out, marks, counts, count, *inputs(len(values) - 1))
         return builder.plan([out], plan.move.path)
 
     def sharding_rule(self, values: Values) -> ShardingRule:

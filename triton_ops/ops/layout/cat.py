@@ -55,6 +55,10 @@ class _Join(Op):
             )
         return (Output(layout, dtype, one_device({x.device for x in (*tensors, *outs)})),)
 
+    def loses_to_eager(self, values: Values) -> bool:
+        """It copies tensors of many shapes in one launch."""
+        return len(self.operands) > layout_plan.MOST_INTERLEAVED
+
     def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         (*tensors, dim), (target,) = values, targets
         dim = wrap_dim(dim, len(target.layout.shape))

@@ -58,9 +58,8 @@ def _over_shards(group: ShardGroup, *shards: Tensor, p: float) -> Tensor:
 
 class _TotalNorm(Op):
     def unsupported(self, values: Values, outs: Outs) -> str | None:
-        if language.INTERPRETING and any(
-            x.is_cuda for x in values[:-1]
-        ):  # their addresses are not the host's
+        # Their addresses are not the host's.
+        if language.INTERPRETING and any(x.device.type == "cuda" for x in values[:-1]):
             return "CUDA tensors in the interpreter"
         return super().unsupported(values, outs)
 

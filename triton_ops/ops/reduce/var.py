@@ -127,8 +127,16 @@ def _degrees(count: Any, correction: float) -> Any:
     return torch.sym_max(count - correction, 0.0)
 
 
+def _whole(correction: float) -> float:
+    """As an integer, it lets a plan serve other counts."""
+    return int(correction) if abs(correction) < 2**31 and correction == int(correction) else correction
+
+
 def _reducer(root: bool, self: Tensor, _: torch.dtype, dim: Dims, correction: float, **__: Any) -> Reducer:
-    wide, degrees = dtypes.compute_type(self.dtype), _degrees(reduced_count(self.shape, dim), correction)
+    wide, degrees = (
+        dtypes.compute_type(self.dtype),
+        max(reduced_count(self.shape, dim) - _whole(correction), 0),
+    )
     finish = _root if root else _variance
     return Reducer(_element, _absorb, None, finish, (wide,) * 5, (0,) * 5, wide, degrees, costly=True)
 
@@ -261,7 +269,7 @@ def _from_aten(named: Named) -> Named | str:
 
 
 def _warns_in_aten(self: Tensor, dim: Dims, correction: float, keepdim: bool) -> str | None:
-    return "no degrees of freedom" if reduced_count(self.shape, dim) <= correction else None
+    return "no degrees of freedom" if reduced_count(self.shape, dim) <= _whole(correction) else None
 
 
 def _reference(name: str, self: Tensor, dim: Dims = None, **params: Any) -> Any:

@@ -83,7 +83,7 @@ class TwoPassOp(ScanOp):
         )
         types = (wide, torch.int32) if self.extended else (operands[0].dtype, wide)
         specs = self.specs(values, targets)
-        inputs, held = range(len(targets), len(specs)), (len(specs), len(specs) + 1)
+        given, held = range(len(targets), len(specs)), (len(specs), len(specs) + 1)
         specs += [OperandSpec(contiguous_layout(shape), each, each, True) for each in types]
 
         def stage(scan: scan_plan.Scan, *picks: int) -> Any:
@@ -100,10 +100,10 @@ class TwoPassOp(ScanOp):
             exclusive or self.exclusive,
             len(targets),
         )
-        incoming, *further = inputs[self.primals :]
+        incoming, *further = given[self.primals :]
         steps = (
-            stage(first, *held, *inputs[: self.primals]),
-            stage(second, *range(len(targets)), inputs[0], held[0], incoming, held[1], *further),
+            stage(first, *held, *given[: self.primals]),
+            stage(second, *range(len(targets)), given[0], held[0], incoming, held[1], *further),
         )
         stages = Stages(steps, tuple((math.prod(shape), each) for each in types), steps[1][0].path)
         return Schedule(stages, inputs(len(operands)))

@@ -149,6 +149,7 @@ _unfold = register(
         aten=["im2col"],
         autocast=None,
         gate=Gate(EXACT, reshape=_shrunk_image),
+        same_bits=True,
         folds=False,
         reference=torch.nn.functional.unfold,
         derivatives=PerOperand([_unfold_grad], [_unfolded]),

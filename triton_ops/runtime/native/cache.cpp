@@ -24,6 +24,10 @@ using Key = c10::SmallVector<int64_t, 48>;
 
 constexpr size_t kMostForOneKey = 64;  // they are tried in turn
 
+// A plan takes as long to make as some hundred calls. Where aten gives the same bits, a route whose calls keep
+// needing new ones gets one for every so many calls, after a number to start with.
+constexpr int64_t kCallsPerPlan = 2048, kPlansOnCredit = 64;
+
 // Never destroyed: other threads may still make calls while the process ends.
 auto& mutex = *new std::mutex;
 auto& buckets = *new std::unordered_map<uint64_t, std::vector<EntryPointer>>;
@@ -138,6 +142,10 @@ bool is_stale(const Entry& entry) {
   return entry.action == Entry::kReplay && (entry.is_compiled() ? !entry.load() : entry.is_capturing());
 }
 
+bool can_afford_a_plan(const Route& route) {
+  return route.debt < kCallsPerPlan * kPlansOnCredit && (route.debt += kCallsPerPlan);
+}
+
 }  // namespace
 
 bool find_entry(const Route& route, Call& call, bool may_plan) {
@@ -150,6 +158,12 @@ bool find_entry(const Route& route, Call& call, bool may_plan) {
   const uint64_t hash = hash_of(key);
   const size_t inputs = call.registers.size();
   call.entry = look_up(key, hash, call, inputs);
+  if (route.unplanned && mode == kAuto) {
+    route.debt -= route.debt > 0;
+    if (!call.entry && !can_afford_a_plan(route)) {
+      return call.why_not = route.unplanned, false;
+    }
+  }
   for (int tries = 0; !call.entry || is_stale(*call.entry); tries++) {
     call.entry = may_plan && tries < 2 ? ask_planner(route, mode, call.leaves) : nullptr;
     if (!call.entry || !call.entry->admits(call.leaves, call.registers, inputs)) {

@@ -85,6 +85,7 @@ void kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stac
     return previous.callBoxed(op, keys, stack);
   }
   Call call;
+  call.why_not = route.unkeyed;
   const bool found = read_stack(route, *stack, call.leaves) &&
       (level == kDevice || (is_plain(route, call.leaves) && autograd_of(call.leaves) == Autograd::kNone)) &&
       find_entry(route, call, true);
@@ -103,12 +104,12 @@ void kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stac
   }
   const size_t first_result = stack->size() - route.arguments.size();
   previous.callBoxed(op, keys, stack);
-  for (size_t k = first_result; found && k < stack->size(); k++) {
+  for (size_t k = first_result; k < stack->size(); k++) {
     const c10::IValue& result = (*stack)[k];
-    call.bytes += result.isTensor() && result.toTensor().has_storage() ? result.toTensor().nbytes() : 0;
+    call.bytes += call.bytes && result.isTensor() && result.toTensor().has_storage() ? result.toTensor().nbytes() : 0;
   }
   const bool is_compiling = found && call.entry->action == Entry::kReplay;
-  count(is_compiling ? call.entry->while_compiling : found ? call.entry->counter : route.unkeyed, call.bytes);
+  count(is_compiling ? call.entry->while_compiling : found ? call.entry->counter : call.why_not, call.bytes);
 }
 
 struct Silence : c10::WarningHandler {

@@ -61,14 +61,17 @@ struct Argument {
   void *name, *default_value;  // Python objects
 };
 
+enum Mode { kOff, kAuto, kAlways };  // as in launcher.py
+
 // One overload, of aten's or of ours.
 struct Route {
   std::string name, overload;
   std::vector<Argument> arguments;
   bool is_direct = false, has_autocast = false;
   void* planner = nullptr;  // a Python function
-  Counter* unkeyed = nullptr;
-  std::atomic<int> mode{0};  // 0 leaves every call to the kernel that was there. The planner reads the rest
+  Counter *unkeyed = nullptr, *unplanned = nullptr;  // with the latter, aten may stand in for any call
+  mutable std::atomic<int64_t> debt{0};  // for its plans, in calls
+  std::atomic<int> mode{kOff};
 };
 
 // A plan, for all sizes that pass its guards. native/encode.py has the format.
@@ -94,6 +97,7 @@ struct Call {
   EntryPointer entry;
   Results results;
   int64_t bytes = 0;  // of its tensors
+  Counter* why_not = nullptr;  // if it has no entry
 };
 
 inline void count(Counter* counter, int64_t bytes) {

@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import enum
 import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -24,6 +25,13 @@ CAPACITY = 4096
 device_type: str | None = "cuda" if torch.version.cuda and not language.INTERPRETING else None
 """Whose calls it serves. None where it cannot run at all."""
 module: Any = None
+
+
+class Mode(enum.IntEnum):
+    OFF = 0  # every call goes to the kernel that was there before
+    AUTO = 1
+    ALWAYS = 2
+
 
 routes: list["Route"] = []
 _loading = threading.RLock()
@@ -75,7 +83,7 @@ def _send_settings() -> None:
 def _switch_off() -> None:
     """Its plans point into Python's memory, which is about to go."""
     for route in routes:
-        route.set_mode(0)
+        route.set_mode(Mode.OFF)
 
 
 class Route:
@@ -87,12 +95,14 @@ class Route:
         plan: Callable[[TracedCall, int], bytes],
         varying: Collection[str],
         unkeyed: reporting.Counter | None = None,
+        unplanned: reporting.Counter | None = None,
         order: Sequence[str] = (),
         has_autocast: bool = False,
     ) -> None:
         """`varying` names the arguments whose numbers are only passed on to a kernel.
 
-        Only our own ops have an `order`: of their arguments, as Python hands them over.
+        The counters are for calls that go to aten without a key, and without a plan because too many have been
+        made. None rules the latter out. Only our own ops have an `order`: of their arguments, as Python hands them over.
         """
         arguments = arguments_of(handle)
 
@@ -109,14 +119,12 @@ class Route:
             for each in arguments
         ]
         name, _, overload = handle.name().partition(".")
-        counter = ctypes.addressof(unkeyed) if unkeyed else 0
-        self.address = module.add_route(
-            name, overload, planner, counter, bool(order), has_autocast, described
-        )
+        first, second = (ctypes.addressof(each) if each else 0 for each in (unkeyed, unplanned))
+        facts = first, bool(order), has_autocast, described, second
+        self.address = module.add_route(name, overload, planner, *facts)
         routes.append(self)
 
     def set_mode(self, mode: int) -> None:
-        """0 leaves all calls to the kernel that was there before. Any other is for `plan` to read."""
         module.set_mode(self.address, mode, device_type == "cpu")
 
     def remove(self) -> None:

@@ -172,11 +172,12 @@ PyObject* run(PyObject* const* args) {
   return found ? serve_for_python(route, call) : Py_NewRef(Py_None);
 }
 
-// (name, overload, planner, counter, is_direct, has_autocast, arguments): the address of a new route.
+// (name, overload, planner, unkeyed, is_direct, has_autocast, arguments, unplanned): the address of a new route.
 PyObject* add_route(PyObject* const* args) {
   auto* route = new Route;
   route->name = PyUnicode_AsUTF8(args[0]), route->overload = PyUnicode_AsUTF8(args[1]);
   route->planner = Py_NewRef(args[2]), route->unkeyed = static_cast<Counter*>(PyLong_AsVoidPtr(args[3]));
+  route->unplanned = static_cast<Counter*>(PyLong_AsVoidPtr(args[7]));
   route->is_direct = args[4] == Py_True, route->has_autocast = args[5] == Py_True;
   for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[6]); k++) {
     int varies, written, is_tensor, is_float;
@@ -243,7 +244,7 @@ PyObject* dtype_code(PyObject* const* args) {
   {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(guarded<name, arguments>)), METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
-    METHOD(call, 3),      METHOD(run, 2),          METHOD(add_route, 7), METHOD(set_mode, 3),
+    METHOD(call, 3),      METHOD(run, 2),          METHOD(add_route, 8), METHOD(set_mode, 3),
     METHOD(configure, 7), METHOD(set_settings, 1), METHOD(publish, 1),   METHOD(remove_route, 1),
     METHOD(clear, 0),     METHOD(size, 0),         METHOD(dtype_code, 1), {nullptr, nullptr, 0, nullptr},
 };

@@ -32,7 +32,7 @@ constexpr int kProgrammaticStreamSerialization = 6, kMaxDynamicSharedBytes = 8;
 constexpr int64_t kStaticSharedBytes = 48 << 10;
 
 // In the order of `sizes.OPERATIONS`, and of the tables in encode.py.
-enum Operation { kAdd, kSub, kMul, kDiv, kMod, kShift, kDistance, kBitLength, kMin, kMax, kEq, kNe, kLt, kLe };
+enum Operation { kAdd, kSub, kMul, kDiv, kMod, kShift, kDistance, kBitLength, kDoubleBits, kEq, kNe, kLt, kLe };
 enum Step { kNumber, kAllocate, kRun, kRead, kReturnBuffer, kReturnInput, kReturnNothing };
 enum Word { kAsFloat, kAsInt, kAsBool };
 
@@ -59,8 +59,7 @@ inline bool apply(int64_t operation, int64_t a, int64_t b, int64_t& result) {
     case kShift: return b >= 0 && b < 63 && !__builtin_mul_overflow(a, int64_t(1) << b, &result);
     case kDistance: return !__builtin_sub_overflow(std::max(a, b), std::min(a, b), &result);
     case kBitLength: return result = a ? 64 - __builtin_clzll(a < 0 ? -uint64_t(a) : a) : 0, true;
-    case kMin: return result = std::min(a, b), true;
-    case kMax: return result = std::max(a, b), true;
+    case kDoubleBits: return result = c10::bit_cast<int64_t>(double(a)), true;
     case kEq: return a == b;
     case kNe: return a != b;
     case kLt: return a < b;

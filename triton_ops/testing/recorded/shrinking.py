@@ -60,7 +60,7 @@ def _listed(value: Any) -> list[int]:
     return value if isinstance(value, list) else [value]
 
 
-def _resized(gate: Gate, named: Named, sizes: Mapping[int, int]) -> Named | None:
+def resized(gate: Gate, named: Named, sizes: Mapping[int, int]) -> Named | None:
     def signed(size: int) -> int:
         return sizes[size] if size >= 0 else -sizes[-size]
 
@@ -98,7 +98,7 @@ def shrink(gate: Gate, named: Named, most: int, measure: Callable[[Named], int |
     for _ in range(_MOST_TRIES):
         if (sizes := next(steps, None)) is None:
             break
-        candidate = _resized(gate, named, sizes)
+        candidate = resized(gate, named, sizes)
         if candidate is not None and (elements := measure(candidate)) is not None:
             best, steps = candidate, _steps(sizes)
             if elements <= most:

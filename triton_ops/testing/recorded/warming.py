@@ -2,17 +2,22 @@
 
 import contextlib
 import os
+from typing import cast
 
 import torch
 
 from triton_ops.iterator import Layout
 from triton_ops.library import planning
+from triton_ops.library.overloads import Bound
 from triton_ops.routing import policy
+from triton_ops.routing.aten import aten_mappings
 from triton_ops.runtime.native import kernels, launcher
 from triton_ops.runtime.native.tracing import TracedTensor
 from triton_ops.runtime.plan import Plan
 from triton_ops.testing.recorded.calls import TensorSpec, map_specs
 from triton_ops.testing.recorded.replay import Replay, load
+
+_COPY = "aten.copy_.default"
 
 
 def _plan(replay: Replay, device: torch.device) -> Plan | None:
@@ -23,9 +28,12 @@ def _plan(replay: Replay, device: torch.device) -> Plan | None:
 
     bound = replay.our_call(*replay.arranged(map_specs(without_memory, replay.named), str(device)))
     overload, values, outs = bound
-    if replay.mapping:
-        overload = policy.below_aten(overload, policy.label(replay.mapping))
     outputs = overload.meta(values, outs)
+    if mapping := replay.mapping:
+        if mapping.declared.calls == "copy":  # a clone or a cast reaches us as a copy into a new tensor
+            target = TracedTensor.of(*outputs[0][:3], address=0)
+            overload, values, outs = cast(Bound, aten_mappings()[_COPY].translate((target, values[0]), {}))
+        overload = policy.below_aten(overload, mapping.declared.calls or policy.label(mapping))
     is_blocked = planning.obstacle(overload, values, outs, outputs)
     return None if is_blocked else planning.make_plan(overload, values, outs, outputs)
 

@@ -16,7 +16,7 @@ from triton_ops.kernels.pointwise.expression import Expression, Step, triton_typ
 from triton_ops.library import Op, Output, Outs, Values
 from triton_ops.library.checks import check_cast, check_dtype, common_device, is_on_host
 from triton_ops.library.dtensor.rule import ShardingRule
-from triton_ops.library.op import Checks, Schedule, layout_of, spec_of
+from triton_ops.library.op import Checks, Schedule, broadcast, layout_of, spec_of
 from triton_ops.library.vmap import batch_first
 from triton_ops.ops.pointwise.base import checks
 from triton_ops.ops.pointwise.base.arguments import slot_for
@@ -28,13 +28,6 @@ def follow_operands(shape: Ints, /, *operands: Any, **_: Any) -> Ints:
     if not flags.use_stride_compute_kernel:
         return iterator.contiguous_strides(shape)
     return iterator.pointwise_strides(shape, [layout_of(operand) for operand in operands])
-
-
-def broadcast(operands: Values) -> Ints:
-    try:
-        return iterator.broadcast_shapes([layout_of(operand).shape for operand in operands])
-    except ValueError as error:
-        raise RuntimeError(str(error)) from None
 
 
 def _promoted(operands: Sequence[Any]) -> torch.dtype | None:
