@@ -137,9 +137,11 @@ def test_cpu_tensors_without_the_interpreter():
     assert_expected_inline(
         done.stdout,
         """\
-op   where  calls  why
-mul  aten       3  CPU tensors without TRITON_INTERPRET=1
-neg  aten       2  CPU tensors without TRITON_INTERPRET=1
+Our kernels: 0 calls, 0 B (0%). Left to aten: 5 calls, 624 B.
+
+op   where  calls  bytes  why
+mul  aten       3  432 B  CPU tensors without TRITON_INTERPRET=1
+neg  aten       2  192 B  CPU tensors without TRITON_INTERPRET=1
 """,
     )
 

@@ -182,7 +182,7 @@ triton_ops.topk: selected index k out of range: k is -1, and dimension 1 has siz
 triton_ops.topk: Dimension out of range (expected to be in range of [-2, 1], but got 2)
 triton_ops.topk: expected indices to be torch.int64, but it is torch.int32
 triton_ops.masked_select: expected BoolTensor for mask, but got torch.int32
-triton_ops.masked_select: The size of tensor a (4) must match the size of tensor b (3) at non-singleton dimension 0
+triton_ops.masked_select: shapes [4, 4] and [3, 4] do not broadcast: size 4 must match size 3 at dim 0
 expected the out of triton_ops.nonzero to be torch.int64, but it is torch.int32
 triton_ops.gather: Expected dtype int32 or int64 for index, but got torch.float32
 triton_ops.gather: Index tensor must have the same number of dimensions as input tensor

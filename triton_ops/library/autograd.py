@@ -91,19 +91,26 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
     return apply_single_level(recipe.function, *values, _Call(recipe, keyset, modes, sharding, kept))
 
 
-def record_plain(registered: Overload, operands: Values, params: dict[str, Any]) -> Any:
-    """For a call without outs that the launcher has a plan for, in which only reverse mode has a say."""
-    op = registered.op
-    if op.takes_list or transforms_active():
-        return None
+def record_known(
+    registered: Overload, kinds: int, operands: Values, params: dict[str, Any], result: Any
+) -> Any:
+    """For a call that the launcher has a plan for, and in which only reverse mode has a say.
+
+    `kinds` differs where the operands differ in being given or in requiring a gradient. None leaves the call
+    to the dispatcher.
+    """
+    if result is not None and (recipe := registered.recipes.get(kinds)):
+        return recipe.attach(*operands, (recipe, params, result))
     values = (
         *operands,
         *[convert(params.get(name, default)) for name, default, convert in registered.params],
     )
-    if op.recorded_as or not registered.derivatives:
-        return op.recorded_as and op.recorded_as(*values)
-    recipe = _recipe(registered, False, *[getattr(x, "requires_grad", None) for x in values])
-    return recipe.function.apply(*values, recipe.plain_call)
+    if result is None:
+        return registered.op.recorded_as and registered.op.recorded_as(*values)
+    registered.recipes[kinds] = _Recipe(
+        registered, False, *[getattr(x, "requires_grad", None) for x in values]
+    )
+    return record_known(registered, kinds, operands, params, result)
 
 
 def _shielded(value: Any, outs: Outs) -> Any:
@@ -129,7 +136,7 @@ class _Recipe:
         needs = dict.fromkeys(
             need for at in differentiated for need in overload.derivatives.needs(at, forward)
         )
-        self.overload, self.forward, self.function = overload, forward, _function_for(overload.name)
+        self.overload, self.forward, self.function = overload, forward, _function_for(overload.name, _forward)
         self.needs_operands = "operands" in needs
         names = [x for x in (*(op.operands if self.needs_operands else ()), *needs) if x in positions]
         tensors = [name for name in dict.fromkeys(names) if requires_grad[positions[name]] is not None]
@@ -140,7 +147,8 @@ class _Recipe:
         self.tensor_names = [*tensors, *(op.outputs[k] for k in self.saved_outputs)]
         self.constants = {name: positions[name] for name in names if name not in tensors}
         self.needs_layouts = any(need not in positions for need in needs)
-        self.plain_call = _Call(self, None, None, None, None)
+        self.tensors = [at for at, flag in enumerate(requires_grad) if flag is not None]
+        self.attach = _function_for(overload.name, _attach).apply
 
 
 _recipe = functools.lru_cache(maxsize=4096)(_Recipe)
@@ -150,7 +158,7 @@ class _Call(NamedTuple):
     """What the Function needs beside the values."""
 
     recipe: _Recipe
-    keyset: Any  # None if it is plain
+    keyset: Any
     outer_modes: tuple[bool, bool] | None  # under torch.func
     sharding: Any  # of DTensors
     kept: list[Tensor] | None  # in the place of the operands to save, where the call may overwrite those
@@ -161,9 +169,7 @@ def _forward(ctx: Any, *arguments: Any) -> Any:
     recipe, keyset, outer_modes, sharding, kept = arguments[-1]
     overload: Overload = recipe.overload
     outs = values[:1] if overload.form == "in_place" else ()
-    if keyset is None:
-        result = execute(overload, values, outs)
-    elif outer_modes:  # Function has turned recording off for the outer levels too
+    if outer_modes:  # Function has turned recording off for the outer levels too
         with set_autograd_modes(*outer_modes):
             result = _run(overload, keyset, values, outs)
     else:
@@ -172,16 +178,33 @@ def _forward(ctx: Any, *arguments: Any) -> Any:
         result = outs[0]
         ctx.mark_dirty(result)
 
-    ctx.call = recipe, sharding, [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in values]
-    ctx.set_materialize_grads(False)
-    if recipe.tensor_names or recipe.forward:
-        outputs = as_tensors(result)
-        tensors = (kept or [values[at] for at in recipe.saved]) + [outputs[k] for k in recipe.saved_outputs]
+    _keep(ctx, recipe, sharding, list(values), result, kept)
+    if recipe.forward:
+        ctx.results = [(output.shape, output.dtype, output.device) for output in as_tensors(result)]
+    return result
+
+
+def _attach(ctx: Any, *arguments: Any) -> Any:
+    """As `_forward`, for a result that is there already."""
+    *values, (recipe, params, result) = arguments
+    if recipe.constants:
+        values += [convert(params.get(name, default)) for name, default, convert in recipe.overload.params]
+    _keep(ctx, recipe, None, values, result, None)
+    return result
+
+
+def _keep(ctx: Any, recipe: _Recipe, sharding: Any, values: list[Any], result: Any, kept: Any) -> None:
+    if recipe.tensor_names:
+        tensors = kept or [values[at] for at in recipe.saved]
+        if recipe.saved_outputs:
+            tensors = tensors + [as_tensors(result)[k] for k in recipe.saved_outputs]
         ctx.save_for_backward(*tensors)
         if recipe.forward:
             ctx.save_for_forward(*tensors)
-            ctx.results = [(output.shape, output.dtype, output.device) for output in outputs]
-    return result
+    for at in recipe.tensors:
+        values[at] = values[at].shape, values[at].dtype
+    ctx.call = recipe, sharding, values
+    ctx.set_materialize_grads(False)
 
 
 def _layouts(ctx: Any) -> tuple[list[Any], list[Any]]:
@@ -265,10 +288,10 @@ def _jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
 
 
 @functools.cache
-def _function_for(op: str) -> Any:
-    """The classes differ in nothing but the name that `grad_fn` shows."""
+def _function_for(op: str, forward: Callable[..., Any]) -> Any:
+    """An op's classes bear the name that `grad_fn` shows."""
     methods = {
-        "forward": staticmethod(_forward),
+        "forward": staticmethod(forward),
         "backward": staticmethod(_backward),
         "jvp": staticmethod(_jvp),
     }

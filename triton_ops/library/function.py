@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from triton_ops.library.autograd import record_plain
+from triton_ops.library.autograd import record_known
 from triton_ops.library.op import Op, Values
 from triton_ops.library.overloads import Form, Overload
 from triton_ops.library.schema import Argument
@@ -49,8 +49,9 @@ class OpFunction:
         if out is None:
             # The launcher knows the calls that the dispatcher has checked before, and that nothing else sees.
             if not is_dynamo_compiling() and (routes := self._routes["new"]):
-                if type(found := launcher.module.call(routes, operands, params)) is int:
-                    found = record_plain(self._routed["new"][found], operands, params)
+                if type(found := launcher.module.call(routes, operands, params)) is list:
+                    kinds, result = found
+                    found = record_known(self._routed["new"][kinds & 255], kinds, operands, params, result)
                 if found is not None:
                     return found
             return self._call("new", operands, params)

@@ -13,6 +13,8 @@ from triton_ops.library.writes import written
 Form = Literal["new", "in_place", "out"]
 Bound = tuple["Overload", Values, Outs]
 
+_MOST_ARGUMENTS = 32  # which of them require a gradient must fit in a word
+
 
 def _out_overload(op: Op, overload_name: str) -> str:
     if not op.overloads[overload_name]:
@@ -36,11 +38,15 @@ class Overload:
 
     def __init__(self, op: Op, form: Form, overload_name: str) -> None:
         self.op, self.form = op, form
+        self.recipes: dict[int, Any] = {}  # of what its calls keep for a gradient
         self.registered: Overload | None = self  # the one in the dispatcher
         self.name = op.in_place.__name__.split(".")[0] if op.in_place and form == "in_place" else op.name
         self.numbers = op.overloads[overload_name]
         self.overload_name = overload_name if form != "out" else _out_overload(op, overload_name)
         self.derivatives = (form == "in_place" and op.derivatives_in_place) or op.derivatives
+        is_simple = form == "new" and not (op.recorded_as or op.takes_list or op.written)
+        self.records_itself = is_simple and bool(self.derivatives) and len(op.arguments) <= _MOST_ARGUMENTS
+        """Whether a call's gradient can be recorded after the call has run."""
         self.defaults = (None,) * len(op.operands) + tuple(param.default for param in op.params)
         self.positions = {name: position for position, name in enumerate(op.argument_names)}
         self.types = (

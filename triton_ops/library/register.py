@@ -16,6 +16,7 @@ from triton_ops.library.execute import execute, fall_back
 from triton_ops.library.function import OpFunction
 from triton_ops.library.op import Op, Values
 from triton_ops.library.overloads import Overload, overloads_of
+from triton_ops.runtime.native import launcher
 
 NAMESPACE = "triton_ops"
 TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
@@ -50,8 +51,11 @@ def register(op: Op, namespace: str = NAMESPACE) -> OpFunction:
 
 def register_composite(
     schema: str, function: Callable[..., Any], *, autocast: Callable[[Values, str], Values] | None
-) -> None:
-    """An op that only calls others of ours, in the place of aten's composite of that name."""
+) -> Callable[..., Any]:
+    """An op that only calls others of ours, in the place of aten's composite of that name.
+
+    It gives a function of a tuple of the op's tensors, and of all its arguments, which calls it the quickest way.
+    """
     library, name = _library(NAMESPACE), schema.partition("(")[0]
     library.define(schema)
     for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
@@ -64,6 +68,19 @@ def register_composite(
 
     for device in autocast_devices(name) if autocast else ():
         library.impl(name, partial(cast_first, device), f"Autocast{device.upper()}")
+    packet, _, overload_name = name.partition(".")
+    handle = getattr(getattr(getattr(torch.ops, NAMESPACE), packet), overload_name or "default")
+
+    def call(tensors: Values, *args: Any) -> Any:
+        if (
+            not torch.compiler.is_dynamo_compiling()
+            and launcher.module
+            and launcher.module.is_unseen(tensors)
+        ):
+            return function(*args)
+        return handle(*args)
+
+    return call
 
 
 def _implement(registered: Overload, library: torch.library.Library) -> None:

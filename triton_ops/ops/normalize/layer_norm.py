@@ -392,12 +392,12 @@ def _public_rms_norm(
 
 
 _ARGUMENTS = "Tensor input, SymInt[] normalized_shape, Tensor? weight=None"
-register_composite(
+_whole_layer_norm = register_composite(
     f"layer_norm({_ARGUMENTS}, Tensor? bias=None, float eps=1e-05) -> Tensor",
     _public_layer_norm,
     autocast=to_float32,
 )
-register_composite(
+_whole_rms_norm = register_composite(
     f"rms_norm({_ARGUMENTS}, float? eps=None) -> Tensor", _public_rms_norm, autocast=to_float32
 )
 
@@ -410,7 +410,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """The last dims brought to mean 0 and variance 1, as `torch.nn.functional.layer_norm`."""
-    return torch.ops.triton_ops.layer_norm.default(input, listed(normalized_shape), weight, bias, eps)
+    return _whole_layer_norm((input, weight, bias), input, listed(normalized_shape), weight, bias, eps)
 
 
 def rms_norm(
@@ -420,4 +420,4 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     """The last dims over their root mean square, as `torch.nn.functional.rms_norm`."""
-    return torch.ops.triton_ops.rms_norm.default(input, listed(normalized_shape), weight, eps)
+    return _whole_rms_norm((input, weight), input, listed(normalized_shape), weight, eps)

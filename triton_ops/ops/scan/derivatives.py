@@ -19,7 +19,7 @@ from triton_ops.kernels.scan import plan as scan_plan
 from triton_ops.kernels.scan.monoids import Monoid
 from triton_ops.library import Output, Values, register
 from triton_ops.library.function import OpFunction
-from triton_ops.library.op import Schedule, common_shape, contiguous_layout
+from triton_ops.library.op import Schedule, common_shape, contiguous_layout, inputs
 from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP, diagonal, entry
 from triton_ops.ops.scan.base import OPTIONS, SCAN_STEP, ScanOp, float_result
 from triton_ops.runtime.launch import OperandSpec, Stages, sm_count

@@ -87,7 +87,7 @@ void kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stac
   Call call;
   call.why_not = route.unkeyed;
   const bool found = read_stack(route, *stack, call.leaves) &&
-      (level == kDevice || (is_plain(route, call.leaves) && autograd_of(call.leaves) == Autograd::kNone)) &&
+      (level == kDevice || (is_plain(route.has_autocast, call.leaves) && autograd_of(call.leaves) == Autograd::kNone)) &&
       find_entry(route, call, true);
   if (found && serve(route, call)) {
     torch::jit::drop(*stack, route.arguments.size());
@@ -158,7 +158,7 @@ void uninstall(Route& route) {
 }
 
 // Whether no mode, transform or lazy view has a say between autograd and the device.
-bool is_plain(const Route& route, const Leaves& leaves) {
+bool is_plain(bool has_autocast, const Leaves& leaves) {
   const auto local = c10::impl::tls_local_dispatch_key_set();
   DispatchKeySet keys = local.included_;
   for (const Leaf& leaf : leaves) {
@@ -167,7 +167,7 @@ bool is_plain(const Route& route, const Leaves& leaves) {
   constexpr DispatchKeySet idle{DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::AutogradCPU,
                                 DispatchKey::ADInplaceOrView, DispatchKey::BackendSelect};
   constexpr DispatchKeySet casts{DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA};
-  const DispatchKeySet allowed = route.has_autocast ? idle : idle | casts;
+  const DispatchKeySet allowed = has_autocast ? idle : idle | casts;
   return !((keys - local.excluded_).raw_repr() & ~allowed.raw_repr());
 }
 

@@ -67,7 +67,7 @@ enum Mode { kOff, kAuto, kAlways };  // as in launcher.py
 struct Route {
   std::string name, overload;
   std::vector<Argument> arguments;
-  bool is_direct = false, has_autocast = false;
+  bool is_direct = false, has_autocast = false, records_itself = false;
   void* planner = nullptr;  // a Python function
   Counter *unkeyed = nullptr, *unplanned = nullptr;  // with the latter, aten may stand in for any call
   mutable std::atomic<int64_t> debt{0};  // for its plans, in calls
@@ -122,7 +122,7 @@ int64_t torch_settings();
 // dispatch.cpp
 void install(Route& route, bool on_cpu);
 void uninstall(Route& route);
-bool is_plain(const Route& route, const Leaves& leaves);
+bool is_plain(bool has_autocast, const Leaves& leaves);
 bool is_watched();
 enum class Autograd { kNone, kReverse, kForward };
 Autograd autograd_of(const Leaves& leaves);

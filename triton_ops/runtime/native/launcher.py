@@ -98,6 +98,7 @@ class Route:
         unplanned: reporting.Counter | None = None,
         order: Sequence[str] = (),
         has_autocast: bool = False,
+        records_itself: bool = False,
     ) -> None:
         """`varying` names the arguments whose numbers are only passed on to a kernel.
 
@@ -120,7 +121,7 @@ class Route:
         ]
         name, _, overload = handle.name().partition(".")
         first, second = (ctypes.addressof(each) if each else 0 for each in (unkeyed, unplanned))
-        facts = first, bool(order), has_autocast, described, second
+        facts = first, bool(order), has_autocast, described, second, records_itself
         self.address = module.add_route(name, overload, planner, *facts)
         routes.append(self)
 

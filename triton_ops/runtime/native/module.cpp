@@ -146,21 +146,39 @@ T& at_address(PyObject* address) {
 }
 
 // (routes, operands, params): the result of a call whose plan is known. None leaves it to the dispatcher, which
-// checks its types. If it has a gradient to record, the answer is the position of its route.
+// checks its types. With a gradient to record, the answer is a list: of a number that tells the route's position
+// and which arguments require one, and of the result, unless the route records another op in its place.
 PyObject* call(PyObject* const* args) {
   for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[0]); k++) {
     const Route& route = at_address<Route>(PyList_GET_ITEM(args[0], k));
     if (Call call; read_call(route, args[1], args[2], call.leaves)) {
-      if (is_watched() || !is_plain(route, call.leaves) || !find_entry(route, call, false)) {
+      const Autograd autograd = autograd_of(call.leaves);
+      if (is_watched() || !is_plain(route.has_autocast, call.leaves) || autograd == Autograd::kForward ||
+          !find_entry(route, call, false)) {
         break;
       }
-      const Autograd autograd = autograd_of(call.leaves);
-      return autograd == Autograd::kNone   ? serve_for_python(route, call)
-          : autograd == Autograd::kReverse ? PyLong_FromSsize_t(k)
-                                           : Py_NewRef(Py_None);
+      if (autograd == Autograd::kNone) {
+        return serve_for_python(route, call);
+      }
+      uint64_t kinds = 0;
+      for (const Leaf& leaf : call.leaves) {
+        kinds = leaf.kind == Leaf::kTensor ? kinds * 3 + 1 + leaf.tensor().requires_grad()
+            : leaf.kind == Leaf::kNone     ? kinds * 3
+                                           : kinds;
+      }
+      PyObject* result = route.records_itself ? serve_for_python(route, call) : Py_NewRef(Py_None);
+      return result ? Py_BuildValue("[KN]", static_cast<unsigned long long>(kinds << 8 | k), result) : nullptr;
     }
   }
   Py_RETURN_NONE;
+}
+
+// (tensors): whether only autograd would see a call of an op that autocast has a rule for.
+PyObject* is_unseen(PyObject* const* args) {
+  Leaves leaves;
+  Argument tensor{};
+  tensor.is_tensor = true;
+  return PyBool_FromLong(add_leaves(args[0], tensor, leaves) && !is_watched() && is_plain(true, leaves));
 }
 
 // (route, arguments): for a call that is checked and below autograd. None if it is Python's to run.
@@ -172,13 +190,14 @@ PyObject* run(PyObject* const* args) {
   return found ? serve_for_python(route, call) : Py_NewRef(Py_None);
 }
 
-// (name, overload, planner, unkeyed, is_direct, has_autocast, arguments, unplanned): the address of a new route.
+// (name, overload, planner, unkeyed, is_direct, has_autocast, arguments, unplanned, records_itself): the address of a new route.
 PyObject* add_route(PyObject* const* args) {
   auto* route = new Route;
   route->name = PyUnicode_AsUTF8(args[0]), route->overload = PyUnicode_AsUTF8(args[1]);
   route->planner = Py_NewRef(args[2]), route->unkeyed = static_cast<Counter*>(PyLong_AsVoidPtr(args[3]));
   route->unplanned = static_cast<Counter*>(PyLong_AsVoidPtr(args[7]));
   route->is_direct = args[4] == Py_True, route->has_autocast = args[5] == Py_True;
+  route->records_itself = args[8] == Py_True;
   for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[6]); k++) {
     int varies, written, is_tensor, is_float;
     Py_ssize_t position;
@@ -244,9 +263,10 @@ PyObject* dtype_code(PyObject* const* args) {
   {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(guarded<name, arguments>)), METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
-    METHOD(call, 3),      METHOD(run, 2),          METHOD(add_route, 8), METHOD(set_mode, 3),
+    METHOD(call, 3),      METHOD(run, 2),          METHOD(add_route, 9), METHOD(set_mode, 3),
     METHOD(configure, 7), METHOD(set_settings, 1), METHOD(publish, 1),   METHOD(remove_route, 1),
-    METHOD(clear, 0),     METHOD(size, 0),         METHOD(dtype_code, 1), {nullptr, nullptr, 0, nullptr},
+    METHOD(clear, 0),     METHOD(size, 0),         METHOD(dtype_code, 1), METHOD(is_unseen, 1),
+    {nullptr, nullptr, 0, nullptr},
 };
 
 PyModuleDef definition{PyModuleDef_HEAD_INIT, "launcher", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
