@@ -44,8 +44,6 @@ def main() -> int:
     if not options.only:
         results["cumsum_errors"] = scans.cumsum_errors()
         results["flag"] = device.flag_on_and_off()
-        results["host_us"] = host.host_microseconds()
-        results["first_call_s"] = host.first_call_seconds()
         results["variants"] = host.variants_for_500_lengths()
 
     render.publish(results, render.markdown, options.out, "results")

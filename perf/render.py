@@ -103,7 +103,7 @@ def markdown(results: Results) -> str:
             "## `topk` on sorted and on equal elements, in µs",
             against_eager(results["ordered_topk"]),
         ]
-    if "host_us" in results:
+    if "variants" in results:
         parts += _side_tables(results)
     return "\n\n".join(parts) + "\n"
 
@@ -173,7 +173,6 @@ def _reduction_tables(results: Results) -> list[str]:
 
 
 def _side_tables(results: Results) -> list[str]:
-    first = results["first_call_s"]
     variants = ", ".join(f"{count} ({site})" for site, count in results["variants"].items())
     return [
         "## Error of `cumsum` along dim 0",
@@ -201,16 +200,6 @@ def _side_tables(results: Results) -> list[str]:
                 for row in results["flag"]
             ),
         ),
-        "## Host time in µs, for 1,024 floats",
-        table(
-            ["call", "triton_ops", "eager", "ratio"],
-            (
-                [f"`{call}`", f"{us['ours']:.1f}", f"{us['eager']:.1f}", f"{us['ours'] / us['eager']:.2f}"]
-                for call, us in results["host_us"].items()
-            ),
-        ),
-        f"The first call takes {first['cold']:.2f} s with an empty Triton cache, "
-        f"and {first['warm']:.2f} s with a filled one.\n"
         f"Variants compiled for 500 sequence lengths at one call site: {variants}.",
     ]
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import itertools
 import json
@@ -21,7 +22,8 @@ from perf import device, render
 from perf.cases import random_calls
 from perf.cases.random_calls import Case, layout_bytes, name_of
 from triton_ops.library.op import layout_of
-from triton_ops.runtime import launch
+from triton_ops.runtime.native import encode
+from triton_ops.runtime.plan import Plan, Run
 from triton_ops.testing.compare import tensors_in
 from triton_ops.testing.gate import Trial
 from triton_ops.testing.layouts import DEVICE, GUARD
@@ -79,7 +81,13 @@ def _is_scaled(case: Case) -> bool:
 
 def _fill_caches(case: Case) -> None:
     """In a process of its own, which builds kernels but launches none: the tensors hold no valid indices."""
-    launch.launcher = lambda *_: lambda *_: None
+    whole = encode.replaying
+
+    def without_launches(call: Any, plan: Plan, *rest: Any) -> bytes:
+        steps = tuple(step for step in plan.steps if not isinstance(step, Run))
+        return whole(call, dataclasses.replace(plan, steps=steps), *rest)
+
+    encode.replaying = without_launches  # type: ignore[assignment]
     for call in (case.call, case.larger) if _is_scaled(case) else (case.call,):
         with contextlib.suppress(
             Exception

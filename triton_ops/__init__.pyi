@@ -98,7 +98,6 @@ from triton_ops.reporting import report as report
 from triton_ops.routing.api import disable as disable
 from triton_ops.routing.api import enable as enable
 from triton_ops.routing.api import enabled as enabled
-from triton_ops.routing.enable_for import enable_for as enable_for
 
 __version__: str
 
@@ -110,11 +109,11 @@ __all__ = [
     "bitwise_or", "bitwise_or_", "bitwise_right_shift", "bitwise_right_shift_", "bitwise_xor",
     "bitwise_xor_", "cat", "ceil", "ceil_", "clamp", "clamp_", "clone", "copy_", "copysign",
     "copysign_", "cos", "cos_", "cosh", "cosh_", "cummax", "cummin", "cumprod", "cumprod_", "cumsum",
-    "cumsum_", "disable", "div", "div_", "elu", "elu_", "enable", "enable_for", "enabled", "eq", "eq_",
-    "erf", "erf_", "exp", "exp2", "exp2_", "exp_", "expm1", "expm1_", "fill_", "flags", "flip", "floor",
-    "floor_", "floor_divide", "floor_divide_", "fmax", "fmin", "fmod", "fmod_", "fold", "gather", "ge",
-    "ge_", "gelu", "gelu_", "gt", "gt_", "hardsigmoid", "hardsigmoid_", "hardswish", "hardswish_",
-    "hardtanh", "hardtanh_", "heaviside", "heaviside_", "hypot", "hypot_", "index_add", "index_add_",
+    "cumsum_", "disable", "div", "div_", "elu", "elu_", "enable", "enabled", "eq", "eq_", "erf", "erf_",
+    "exp", "exp2", "exp2_", "exp_", "expm1", "expm1_", "fill_", "flags", "flip", "floor", "floor_",
+    "floor_divide", "floor_divide_", "fmax", "fmin", "fmod", "fmod_", "fold", "gather", "ge", "ge_",
+    "gelu", "gelu_", "gt", "gt_", "hardsigmoid", "hardsigmoid_", "hardswish", "hardswish_", "hardtanh",
+    "hardtanh_", "heaviside", "heaviside_", "hypot", "hypot_", "index_add", "index_add_",
     "index_select", "isfinite", "isinf", "isnan", "layer_norm", "le", "le_", "leaky_relu",
     "leaky_relu_", "lerp", "lerp_", "linear_recurrence", "log", "log10", "log10_", "log1p", "log1p_",
     "log2", "log2_", "log_", "log_softmax", "logaddexp", "logcumsumexp", "logical_and", "logical_and_",

@@ -113,9 +113,7 @@ def _warm(options: argparse.Namespace) -> int:
     except RuntimeError as error:
         raise _Unusable(first_line(error)) from error
     report = reporting.report()
-    print(
-        f"{count} kernels are ready. {report.compiles} had to be compiled, which took {report.waited_seconds:.1f} s."
-    )
+    print(f"{count} kernels are ready. Compiled {report.compiles} in {report.waited_seconds:.1f} s.")
     return 0
 
 

@@ -133,7 +133,7 @@ def waiting(what: str) -> Iterator[None]:
     """Around a compile for which a call stands still."""
     if _is_first("waiting"):
         logging.getLogger("triton_ops").warning(
-            "triton_ops is compiling %s, so the first calls take longer. Later runs find the results on disk.",
+            "triton_ops is compiling %s, so the first calls take longer. Later runs find it all on disk.",
             what,
         )
     start = time.perf_counter()

@@ -1,6 +1,5 @@
 """Unmodified `transformers` models, built from configs, and one step of each."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -113,17 +112,3 @@ def sampling_step(logits: Tensor) -> tuple[Tensor, Tensor]:
         logits = warper(None, logits)
     probabilities = logits.softmax(-1)
     return probabilities, torch.multinomial(probabilities, 1)
-
-
-def decode_step(model: Any, prompt: Tensor) -> Callable[[], Tensor]:
-    """One more token, again and again from the same cache."""
-    with torch.no_grad():
-        cache = model.eval()(prompt, use_cache=True).past_key_values
-
-    @torch.no_grad()
-    def step() -> Tensor:
-        token = model(prompt[:, -1:], past_key_values=cache, use_cache=True).logits.argmax(-1)
-        cache.crop(-1)
-        return token
-
-    return step

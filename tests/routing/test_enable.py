@@ -323,7 +323,7 @@ def test_by_default_aten_keeps_the_calls_on_which_it_is_faster():
             "aten.sin",
             "aten._softmax",
         }
-        x[:, :8].softmax(1), torch.cat([x] * 5), x.index_add(0, index, x)
+        x[:, :9].softmax(1), torch.cat([x] * 5), x.index_add(0, index, x)
         assert reasons() == {"aten is faster on such calls"}
 
 

@@ -1,6 +1,7 @@
 """Grids, workspaces and compiler settings of the plans, and how many variants there are."""
 
 import itertools
+import random
 import re
 
 import pytest
@@ -123,9 +124,14 @@ REDUCTION_SITES = {
 @pytest.mark.parametrize("dtype", [f32, bf16], ids=str)
 @pytest.mark.parametrize("site", REDUCTION_SITES)
 def test_500_sequence_lengths_need_few_reduction_variants(site, dtype):
-    """From 2 on: a dim of length 1 is not reduced at all, which can be one more."""
+    """From 2 on: a dim of length 1 is not reduced at all, which can be one more.
+
+    Short rows have four more: their tiles are those for a huge batch, as their bits must be the same in any.
+    """
     plans = [REDUCTION_SITES[site](length, dtype) for length in range(2, 502)]
-    assert len({variant_of(launch) for plan in plans for launch in launches_of(plan)}) <= 8
+    assert len({variant_of(launch) for plan in plans for launch in launches_of(plan)}) <= (
+        12 if site == "rows" else 8
+    )
 
 
 def test_a_new_p_is_no_new_variant():
@@ -190,3 +196,11 @@ def test_a_kernel_that_triton_would_miscompile_is_refused():
     """With 3.6 this one stores element 1 of each segment in the place of element 2."""
     done = run_python("-c", ONE_WARP, TRITON_INTERPRET=None)
     assert "may miscompile" in done.stderr if SHUFFLES_BYTES_WRONGLY else done.returncode == 0
+
+
+@pytest.mark.parametrize(("op", "most"), [("softmax", 19), ("topk", 43)])
+def test_rows_of_any_length_and_number_need_few_variants(op, most):
+    rng, params = random.Random(0), {"k": 50} if op == "topk" else {}
+    shapes = [(int(2 ** rng.uniform(0, 14)), int(2 ** rng.uniform(6, 17))) for _ in range(1500)]
+    plans = [launch_of(op, meta(*shape), dim=1, **params) for shape in shapes]
+    assert len({variant_of(launch) for plan in plans for launch in launches_of(plan)}) <= most

@@ -54,7 +54,7 @@ def register_composite(
 ) -> Callable[..., Any]:
     """An op that only calls others of ours, in the place of aten's composite of that name.
 
-    It gives a function of a tuple of the op's tensors, and of all its arguments, which calls it the quickest way.
+    It gives the quickest way to call the op: a function of a tuple of its tensors, and of all its arguments.
     """
     library, name = _library(NAMESPACE), schema.partition("(")[0]
     library.define(schema)

@@ -1,4 +1,4 @@
-"""Whether a call of aten's is ours to run. That depends on the call and the settings, and never on the past."""
+"""Whether a call of aten's is ours to run. That depends on the call and the settings, not on the past."""
 
 import copy
 import functools

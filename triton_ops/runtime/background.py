@@ -1,6 +1,6 @@
 """Compiles in other processes, which leave their binaries in the store.
 
-A thread would not do: Triton's front end is Python, and each op of the user's program would queue for the GIL.
+A thread would not do: Triton's front end is Python, and each of the program's ops would queue for the GIL.
 Nor would `multiprocessing`, which runs the user's script again.
 """
 
@@ -121,6 +121,7 @@ def serve() -> None:
     """The other process. It answers each job with an empty line."""
     answers: IO[bytes] = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
-    while answers.write(b"\n") and sys.stdin.buffer.peek(1):
+    jobs = open(0, "rb")
+    while answers.write(b"\n") and jobs.peek(1):
         with contextlib.suppress(BuildError, KeyError):  # the latter: a function of the user's
-            binaries.build(*_Unpickler(io.BytesIO(pickle.load(sys.stdin.buffer))).load())
+            binaries.build(*_Unpickler(io.BytesIO(pickle.load(jobs))).load())

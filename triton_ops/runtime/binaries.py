@@ -1,7 +1,7 @@
 """A variant's machine code for NVIDIA, from our store or from Triton.
 
-Triton's own cache would do, but to find an entry there it hashes all of Triton and parses each of the kernel's
-functions, and it trusts what it finds.
+Triton's own cache would do, but to find an entry there it hashes all of Triton and parses each of the
+kernel's functions, and it trusts what it finds.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Runs a plan in Python: in the interpreter, on AMD, under Triton's profiler, and where C++ cannot be built."""
+"""Runs a plan in Python: in the interpreter, on AMD, under Triton's profiler, and without a C++ compiler."""
 
 import contextlib
 import threading

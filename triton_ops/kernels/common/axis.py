@@ -77,7 +77,9 @@ def make_axis(dims: Dims, bits: int, multiples: Sequence[int], run: int = 1, siz
     strides = tuple(
         tuple(
             stride if stride == 0 or (stride, position) == (1, 0) else integer(stride, bits, multiple)
-            for position, stride in enumerate(operand_strides(dims, operand))
+            for position, stride in enumerate(
+                operand_strides(dims, operand) if len(dims) != 1 else [dims[0].strides[operand]]
+            )
         )
         for operand, multiple in enumerate(multiples)
     )

@@ -81,10 +81,8 @@ class _Level(NamedTuple):
         if inner.strides != (1,) or not self.spec.aligned:
             return 1
         whole = VECTOR_BYTES // self.spec.dtype.itemsize
-        vector = math.gcd(most, whole)
-        while any(n % vector for n in (inner.size, *(dim.strides[0] for dim in dims))):
-            vector //= 2
-        return vector
+        vector = math.gcd(most, whole)  # or none: narrower ones would not repay their variants
+        return 1 if any(n % vector for n in (inner.size, *(dim.strides[0] for dim in dims))) else vector
 
 
 def _chunk(size: int, k: int) -> int:
@@ -144,7 +142,9 @@ class _Problem:
     def launch(
         self, kernel: Any, programs: int, warps: int, operands: Sequence[torch.dtype], dims: Dims, *args: Any
     ) -> Launch:
-        axis = make_axis(dims, self.bits, [1] * (len(dims[0].strides) if dims else 3))
+        # A lone row takes the variant of many.
+        dims = dims or (Dim(1, (VECTOR_BYTES,) * (1 if kernel is select_kernel else 3)),)
+        axis = make_axis(dims, self.bits, [1] * len(dims[0].strides))
         args = (tuple(map(pointer, operands)), TRITON_TYPES[self.index_type], axis, *args)
         return Launch(kernel, programs, warps, args, Path("rounds", self.bits))
 

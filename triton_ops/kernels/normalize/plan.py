@@ -101,8 +101,18 @@ class Problem:
             lanes = move_inward(lanes, crossing[-1])
         elif self.roles.result and count(line) * self.specs[0].dtype.itemsize < SHORT_ROW_BYTES:
             lanes = move_inward(lanes, 0)
+        if count(lanes) == 1 and count(line) > 1:
+            return line, (self._lone_lane(line),)
         return tuple(  # type: ignore[return-value]
             dims if count(dims) > 1 else (Dim(count(dims), nothing),) for dims in (line, lanes)
+        )
+
+    def _lone_lane(self, line: Dims) -> Dim:
+        """With the strides that a batch would have, so that it runs the same variant."""
+        shared = {*self.sums, *self.tiled} - set(self.moved)
+        spans = (line[-1].size * stride for stride in line[-1].strides)
+        return Dim(
+            1, tuple(0 if i in shared else span if i in self.moved else 1 for i, span in enumerate(spans))
         )
 
     @functools.cached_property
@@ -113,7 +123,8 @@ class Problem:
     def has_vectors(self) -> bool:
         line, lanes = self.axes
         size = lanes[0].size if any(self.column_major) else count(line)
-        return size % next_power_of_2(min(max(count(line), 2), VECTOR_BYTES // 2)) == 0
+        vector = VECTOR_BYTES // min(4, *(self.specs[i].dtype.itemsize for i in self.moved))
+        return size % next_power_of_2(min(max(count(line), 2), vector, VECTOR_BYTES // 2)) == 0
 
     @property
     def least_width(self) -> int:

@@ -40,7 +40,9 @@ def plan(
     """`specs` are the outputs, which are not empty and have size 1 along `dims`, and then the input."""
     problem = problem_of(reducer, dims, specs)
     if _rounds_along_rows(problem, dims):
-        problem = replace(problem, ignores_batch=True)
+        (size, (step,)), *_ = problem.line
+        as_in_a_batch = Dim(1, (*[1] * problem.outputs, size * step))  # which spares a variant
+        problem = replace(problem, ignores_batch=True, lanes=problem.lanes or (as_in_a_batch,))
         is_whole = count(problem.line) <= LONGEST_WHOLE_ROW
     else:
         is_whole = problem.tiles <= (

@@ -34,7 +34,7 @@ from triton_ops.ops.scan.derivatives import is_last_derivative
 
 __all__ = ["log_softmax", "softmax"]
 
-_NARROW, _WIDE = 1024, 16384  # rows at which eager changes its kernel
+_NARROW = 1024  # beyond it, eager changes its kernel
 _VECTOR = 8  # of halves
 
 
@@ -54,11 +54,10 @@ class _Softmax(NormalizingOp):
         return Output(contiguous_layout(x.shape), result, x.device), *(stats for _ in self.outputs[1:])
 
     def loses_to_eager(self, values: Values) -> bool:
-        """It runs at the speed of memory on narrow rows, and beats our single loads."""
+        """A warp of its threads holds a narrow row, which beats our loads of single elements."""
         x, dim, _ = values
         width, lanes = (x.shape[dim], math.prod(x.shape[wrap_dim(dim, x.ndim) + 1 :])) if x.ndim else (1, 1)
-        is_narrow = width <= _NARROW and (x.dtype not in dtypes.HALVES or width % _VECTOR != 0)
-        return 1 < lanes < _VECTOR or is_narrow
+        return 1 < lanes < _VECTOR or (width <= _NARROW and width % _VECTOR != 0)
 
     def work(self, x: Tensor, *, dim: int, dtype: torch.dtype | None) -> Work:  # type: ignore[override]
         outputs = {"result": [0], "stats": range(1, len(self.outputs))}
@@ -75,10 +74,7 @@ class _FromOutput(NormalizingOp):
 
     def loses_to_eager(self, values: Values) -> bool:
         g, _, dim, _ = values
-        if self.name != "_log_softmax_backward":
-            return False
-        width = g.shape[dim] if g.ndim else 1
-        return width <= _WIDE and (g.dtype not in dtypes.HALVES or width > _NARROW)
+        return self.name == "_log_softmax_backward" and g.ndim > 0 and g.shape[dim] % _VECTOR != 0
 
     def work(self, g: Tensor, out: Tensor, *, dim: int, input_dtype: torch.dtype) -> Work:  # type: ignore[override]
         return Work((wrap_dim(dim, g.ndim),), {"result": [0]}, {"streamed": [0, 1]})

@@ -35,7 +35,7 @@ class Kernel:
     def check(self) -> None:
         if code := self.shared.load_error:
             raise BuildError(
-                f"triton_ops could not load its kernel {self.variant.name}: CUDA's driver gave error {code}.\n"
+                f"triton_ops could not load its kernel {self.variant.name}: the driver gave error {code}.\n"
                 "Check that the GPU has free memory, and that the driver is as new as Triton needs."
             )
         if self._failure:

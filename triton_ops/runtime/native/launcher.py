@@ -53,9 +53,9 @@ def load() -> Any:
                 reporting.warn_once(
                     "launcher",
                     f"triton_ops could not build its launcher: {type(error).__name__}: {error}\n"
-                    "So enable() routes only what `include` names, and each call costs more CPU time. It takes "
-                    "a C++ compiler (set CXX to choose one), Python's headers, and room in a folder that can be "
-                    f"written: {store.FOLDER} (set TRITON_CACHE_DIR to move it).",
+                    "So enable() routes only what `include` names, and each call costs more CPU time. It "
+                    "takes a C++ compiler (set CXX to choose one), Python's headers, and room in a folder "
+                    f"that can be written: {store.FOLDER} (set TRITON_CACHE_DIR to move it).",
                 )
         return module if device_type else None
 
@@ -102,8 +102,9 @@ class Route:
     ) -> None:
         """`varying` names the arguments whose numbers are only passed on to a kernel.
 
-        The counters are for calls that go to aten without a key, and without a plan because too many have been
-        made. None rules the latter out. Only our own ops have an `order`: of their arguments, as Python hands them over.
+        The counters are for calls that go to aten without a key, and without a plan because too many have
+        been made. None rules the latter out. Only our own ops have an `order`, in which Python hands over
+        their arguments.
         """
         arguments = arguments_of(handle)
 

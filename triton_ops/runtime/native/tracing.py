@@ -17,7 +17,7 @@ _MEMORY_FORMATS = torch.contiguous_format, torch.preserve_format, torch.channels
 
 
 class TracedTensor(Tensor):
-    """It has no memory. What it does not answer by itself, a meta tensor does, at the price of pinned sizes."""
+    """It has no memory. What it does not answer by itself, a meta tensor does, which pins its sizes."""
 
     # They hide Tensor's properties, so that each instance can have its own.
     shape: Any = None

@@ -51,13 +51,13 @@ def warm_up(path: str | os.PathLike[str]) -> int:
         raise RuntimeError(
             "triton_ops: a warm-up needs an NVIDIA GPU and a C++ compiler, and TRITON_INTERPRET unset"
         )
-    device, needed = torch.empty(0, device=launcher.device_type).device, {}
+    device, needed = torch.empty(0, device=launcher.device_type).device, set()
     for replay in replays:
         with contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError):  # `check` names a bad call
             if plan := _plan(replay, device):
-                needed |= {variant: kernels.kernel_for(variant, device) for variant in plan.variants}
-    kernels.wait_for(needed.values())
-    for kernel in needed.values():
+                needed |= {kernels.kernel_for(variant, device) for variant in plan.variants}
+    kernels.wait_for(needed)
+    for kernel in needed:
         kernel.check()
     return len(needed)
 

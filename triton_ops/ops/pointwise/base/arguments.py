@@ -15,7 +15,7 @@ from triton_ops.runtime.plan import Input, Number, Slot, Word
 def slot_for(
     value: Any, at: int, dtype: torch.dtype, device: torch.device, default: dtypes.Number | None = None
 ) -> tuple[OperandSpec, Slot]:
-    """For the value at that position, which a kernel on `device` uses as `dtype`. None stands for `default`."""
+    """For the value at that position, which a kernel on `device` uses as `dtype`. None is `default`."""
     if isinstance(value, Tensor) and value.device == device:
         return spec_of(value), Input(at)
     example: Any = default if value is None else value

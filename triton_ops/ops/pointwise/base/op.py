@@ -159,7 +159,7 @@ class PointwiseOp(Op):
         if all(x.dtype == torch.bool for x in operands if isinstance(x, Tensor)):
             # A larger integer counts as a uint64, which does not promote with bool.
             ranges = {k: range_of(torch.int64) for k, x in enumerate(operands) if type(x) is int} | ranges
-        found = []
+        found: list[tuple[int, Callable[[Any], None]]] = []
         for position, bounds in ranges.items():
             label, dtype = f"{name}: {self.argument_names[position]}", types.inputs[position]
             if not isinstance(values[position], Tensor):
