@@ -18,7 +18,7 @@ from perf.cases import random_calls
 from triton_ops import kernels
 from triton_ops._compat.dispatcher import tree_map_only
 from triton_ops.iterator import Layout
-from triton_ops.runtime.native import kernels
+from triton_ops.runtime.native import kernels as loaded
 from triton_ops.testing.compare import tensors_in
 from triton_ops.testing.layouts import DEVICE, distinct_part
 from triton_ops.testing.recorded.replay import Replay
@@ -90,7 +90,7 @@ def _run_part(part: int, parts: int, seed: int, count: int) -> None:
         with triton_ops.flags.override(force_int64_index=(number + seed) % 3 == 0):
             call()
     torch.cuda.synchronize()
-    print("ran", *{variant.kernel.__name__ for variant, _ in kernels.KERNELS}, sep="\nkernel: ")
+    print("ran", *{variant.kernel.__name__ for variant, _ in loaded.KERNELS}, sep="\nkernel: ")
     print("ran", *{path for row in triton_ops.report().rows for path in row.why.split(" + ")}, sep="\npath: ")
 
 

@@ -105,7 +105,11 @@ def _steps(names: list[str]) -> list[dict[str, Any]]:
     at_once = max(1, torch.cuda.get_device_properties(0).total_memory // (_GIGABYTES_FOR_A_MODEL << 30))
     with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
         shared = manager.Semaphore(at_once), manager.Lock(), manager.Barrier(len(names))
-        return [job.result() for job in [pool.submit(_measure, name, *shared) for name in names]]
+        jobs = {name: pool.submit(_measure, name, *shared) for name in names}
+    for name, job in jobs.items():
+        if error := job.exception():
+            print(f"{name} failed: {error!r}", file=sys.stderr)
+    return [job.result() for job in jobs.values() if not job.exception()]
 
 
 def _first_steps() -> dict[str, float]:
@@ -172,7 +176,7 @@ def main() -> int:
     if "calls" in names:
         results["calls"] = calls.host_microseconds()
     render.publish(results, markdown, options.out, "steps")
-    return 0
+    return int(len(results.get("steps", ())) < len(steps))
 
 
 if __name__ == "__main__":

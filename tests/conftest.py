@@ -57,7 +57,7 @@ def only_our_kernels(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _launcher_if_asked(request):
-    if request.config.getoption("--launcher"):
+    if request.config.getoption("--launcher") and not request.node.get_closest_marker("in_python"):
         request.getfixturevalue("driver")
 
 

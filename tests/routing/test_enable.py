@@ -328,6 +328,7 @@ def test_by_default_aten_keeps_the_calls_on_which_it_is_faster():
 
 
 @pytest.mark.parametrize("router", ["python"], indirect=True)
+@pytest.mark.in_python
 def test_by_default_the_cpu_is_left_alone():
     with triton_ops.enabled():
         torch.ones(2048, 2048).t() + torch.ones(2048)

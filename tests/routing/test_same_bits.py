@@ -131,7 +131,7 @@ def test_where_aten_may_stand_in_it_gives_our_very_bits(name):
         ):
             try:
                 expected = call()
-            except RuntimeError:
+            except (RuntimeError, TypeError):
                 continue
             with pytest.MonkeyPatch.context() as patch, triton_ops.enabled(route="all"):
                 claims = claimed(patch)

@@ -107,7 +107,8 @@ from triton.backends.compiler import GPUTarget
 from triton_ops.runtime import background, binaries
 
 variant, target = variant_of(launch_of("neg", meta(9))), GPUTarget("cuda", 90, 32)
-first = background.submit(variant, target).result()
+build, binaries.build = binaries.build, None  # only the other process can
+first, binaries.build = background.submit(variant, target).result(), build
 found = [binaries.stored(variant, target) == first, first.name, first.parameters, triton_ops.report().compiles]
 for pattern in ("*.cubin", "triton_ops*.json"):
     for path in pathlib.Path(os.environ["TRITON_CACHE_DIR"]).rglob("*"):

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import DEVICE, assert_same, rand, tensor
+from helpers import DEVICE, assert_same, rand, run_python, tensor
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import triton_ops
 from triton_ops import reporting
 from triton_ops._compat import language
+from triton_ops.routing import api
 from triton_ops.runtime import binaries, cache
 from triton_ops.runtime.native import kernels, launcher
 from triton_ops.runtime.variant import BuildError
@@ -256,6 +257,54 @@ def test_a_kernel_that_cannot_be_loaded(slow_compiles, driver):
     assert rows() == {("aten.sin", "aten", "our kernel could not be built"): 2}
 
 
+@on_the_fake_driver
+def test_a_lack_of_memory_for_a_kernel_is_not_remembered(slow_compiles, driver):
+    x, driver.load_error = rand(3), 2
+    with triton_ops.enabled():
+        with pytest.raises(torch.OutOfMemoryError):
+            x.sin()
+        driver.load_error = 0
+        x.sin()
+    assert rows() == {("aten.sin", "triton", "dense, 32-bit"): 1}
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+def test_another_librarys_kernel_may_go_while_ours_is_in_its_place(monkeypatch):
+    z = torch.complex(rand(3), rand(3))
+    expected, library = z.atanh(), torch.library.Library("aten", "IMPL")
+    monkeypatch.setattr(api, "_is_alone", lambda: True)
+    triton_ops.disable()  # takes ours out
+    library.impl("atanh", torch.zeros_like, DEVICE.upper())
+    with triton_ops.enabled():
+        assert not z.atanh().any()
+        library._destroy()
+        assert_same(z.atanh(), expected)
+
+
+@pytest.mark.gpu
+def test_a_graph_reads_a_pinned_number_on_each_replay():
+    pinned, x = torch.zeros(()).pin_memory(), rand(())
+    with triton_ops.enabled(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        x.copy_(pinned, non_blocking=True)
+    pinned.fill_(3), graph.replay()
+    assert x.item() == 3
+
+
+FORKING = """
+import os, torch, triton_ops
+triton_ops.enable()
+if not (child := os.fork()):
+    os._exit(int(torch.ones(3, device="cuda").sum().item()) + triton_ops.report().kernel_calls)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+@pytest.mark.gpu
+def test_a_child_that_is_forked_after_enable_can_use_the_gpu():
+    done = run_python("-c", FORKING)
+    assert done.stdout == "4\n", done.stderr
+
+
 def test_ctrl_c_during_a_compile_reaches_the_program(slow_compiles, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -279,8 +328,9 @@ def test_a_warm_up_compiles_what_the_calls_then_need(slow_compiles, tmp_path):
     slow_compiles.clear()
     with triton_ops.enabled():
         step()
-    triton_ops.testing.finish_compiling()
-    assert [variant.name for variant in slow_compiles] == []
+    assert not slow_compiles
+    # A recording lacks the copies that aten's own kernels make.
+    assert {op for op, _, why in rows() if why == "our kernel was still compiling"} <= {"aten.copy_"}
 
 
 def test_lazy_clones_stay_shared_until_they_are_written():

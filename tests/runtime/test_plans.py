@@ -69,6 +69,7 @@ def test_huge_grids_stay_within_hips_limit():
 
 
 @pytest.mark.skipif(not language.INTERPRETING, reason="NVIDIA's kernels have a flat grid")
+@pytest.mark.in_python
 def test_a_grid_in_rows_does_each_programs_work_once(fresh_plans, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(grid, "ROW_THREADS", 512)

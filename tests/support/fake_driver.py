@@ -11,6 +11,7 @@ import pytest
 import torch
 from triton.runtime.interpreter import GridExecutor
 
+from triton_ops._compat.compiler import hide_from_dynamo
 from triton_ops.ops.indexing import gather_scatter
 from triton_ops.routing import api
 from triton_ops.runtime import binaries, cache, executor
@@ -80,6 +81,7 @@ class Driver:
         image = str(len(self.variants)).encode()
         return binaries.Binary(image, variant.name, 32 * variant.warps, 0, False, len(variant.parameters) + 2)
 
+    @hide_from_dynamo
     def _launch(self, config, function, parameters, _):
         variant, programs = self.variants[function - 1], config[0].grid[0]
         types = [each.type for each in variant.parameters]

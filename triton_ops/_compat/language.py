@@ -37,6 +37,8 @@ class _LazyJit(triton.JITFunction):
         if name := _our_name(function):
             OUR_FUNCTIONS[name] = self
 
+    __hash__ = object.__hash__  # Triton's parses too
+
     def __getattr__(self, name: str) -> Any:
         with _parsing:
             if lines := self.__dict__.pop("_lines", None):
@@ -52,7 +54,7 @@ jit: Callable[[Any], Any] = triton.jit if INTERPRETING else _LazyJit
 
 
 def is_jit(function: Any) -> bool:
-    return type(function).__name__ in ("JITFunction", "InterpretedFunction")
+    return isinstance(function, triton.JITFunction) or type(function).__name__ == "InterpretedFunction"
 
 
 _interpreter_lock = threading.RLock()

@@ -208,6 +208,7 @@ OUT_OF_RANGE = {
 
 
 @pytest.mark.parametrize(("name", "bad"), list(zip(OUT_OF_RANGE, [4, -1, 2**32 + 1, -(2**40)])))
+@pytest.mark.in_python
 def test_an_index_out_of_range_fails_as_in_eager(name, bad):
     error, call = OUT_OF_RANGE[name]
     setup = f"import torch, triton_ops; x = torch.zeros(4, device={DEVICE!r}); index = x.new_tensor([1, {bad}], dtype=int)"

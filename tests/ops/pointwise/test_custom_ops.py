@@ -301,6 +301,7 @@ def test_mistakes_get_a_clear_message_and_register_nothing(message):
     assert not hasattr(torch.ops.triton_ops_custom, "wrong")
 
 
+@pytest.mark.in_python
 def test_mistakes_that_show_at_the_first_call():
     with pytest.raises(RuntimeError, match=r'(?s)halve.*pass promotion="float"'):
         pointwise("tests::halve")(halve)(rand(3, dtype=i32))

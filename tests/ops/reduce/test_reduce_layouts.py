@@ -31,8 +31,10 @@ def small_tiles(fresh_plans, monkeypatch):
         monkeypatch.setattr(reduce_tiling, "LANE_BYTES", 32)
         monkeypatch.setattr(reduce_tiling, "FIRST_OF_ROWS", reduce_tiling.BlockConfig(8, 32))
         monkeypatch.setattr(reduce_plan, "UNSPLIT_TILES", 3)
+        monkeypatch.setattr(reduce_plan, "LONGEST_WHOLE_ROW", 3 * 256)
+        monkeypatch.setattr(reduce_tiling, "FEW_STATES", 4)
+        monkeypatch.setattr(reduce_plan, "ROW_PROGRAMS_PER_SM", 5)
         monkeypatch.setattr("triton_ops.ops.reduce.base.sm_count", lambda device: 1)
-        monkeypatch.setattr(reduce_plan, "ROW_PROGRAMS_PER_SM", 4)
 
 
 def make_exact(name, x):

@@ -14,10 +14,10 @@ from torch.testing import assert_close
 
 import triton_ops
 from triton_ops import dtypes
-from triton_ops.kernels.common import conversion
 from triton_ops.kernels.reduce import plan as reduce_plan
 from triton_ops.library.register import REGISTERED
 from triton_ops.runtime import cache
+from triton_ops.sizes import double_bits
 
 inf, nan = math.inf, math.nan
 f64, f32, f16, bf16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
@@ -57,7 +57,7 @@ def test_known_values():
 
 
 def test_cutting_p_to_fp32_would_be_noticed(fresh_plans, monkeypatch):
-    monkeypatch.setattr(reduce_plan, "double_bits", lambda p: conversion.double_bits(torch.tensor(p).item()))
+    monkeypatch.setattr(reduce_plan, "double_bits", lambda p: double_bits(torch.tensor(p).item()))
     with pytest.raises(AssertionError, match="not close"):
         test_p_is_a_double(2.3)
 

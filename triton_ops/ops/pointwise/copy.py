@@ -93,6 +93,11 @@ class _Copy(PointwiseOp):
         return super().unsupported(values, outs)
 
 
+def _from_the_host(self: Tensor, src: Operand, non_blocking: bool) -> str | None:
+    """aten reads even a 0-dim source in the stream's order, and anew on each replay of a graph."""
+    return TRANSFER if isinstance(src, Tensor) and src.device != self.device else None
+
+
 def _aten_copy(self: Tensor, src: Operand, non_blocking: bool) -> Tensor:
     return aten.copy(self, src, non_blocking)
 
@@ -108,7 +113,7 @@ def _aten_copy(self: Tensor, src: Operand, non_blocking: bool) -> Tensor:
     # Not None: writing through a view would then drop the gradient of the rest of its base.
     derivatives=partials(lambda g: 0, lambda g: g),
     public_name="copy_",
-    aten=["copy_"],
+    aten=[Aten("copy_", left_to_aten=_from_the_host)],
     same_bits=True,
     gate=Gate(EXACT),
     differences="Transfers fall back.",

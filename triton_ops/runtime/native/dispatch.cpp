@@ -7,6 +7,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/bit_cast.h>
 
+#include <mutex>
+
 #include "launcher.h"
 
 namespace triton_ops {
@@ -20,6 +22,7 @@ enum Level { kDevice, kAutograd };
 struct Installed {
   Route* route;
   const void* op;
+  bool on_cpu;
   std::atomic<const c10::SafeKernelFunction*> previous[2];  // never freed: a call may be inside one
   std::vector<c10::RegistrationHandleRAII> handles;
   std::string registrations;  // when `previous` was taken, which leaks a little each time
@@ -28,6 +31,7 @@ struct Installed {
 constexpr size_t kSlots = 8191;
 std::atomic<Installed*> table[kSlots];
 size_t occupied = 0;
+std::mutex installing;
 
 std::atomic<Installed*>& slot_of(const c10::OperatorHandle& op) {
   const void* identity = &op.operator_name();
@@ -76,13 +80,26 @@ bool read_stack(const Route& route, const torch::jit::Stack& stack, Leaves& leav
   });
 }
 
+void call_previous(const Installed& installed, Level level, const c10::OperatorHandle& op, DispatchKeySet keys,
+                   torch::jit::Stack* stack) {
+  try {
+    return installed.previous[level].load(std::memory_order_acquire)->callBoxed(op, keys, stack);
+  } catch (const c10::Error& error) {
+    if (error.msg().rfind("SafeKernelFunction has been invalidated", 0) != 0) {
+      throw;
+    }
+  }
+  // It was another library's, which has since taken it back.
+  uninstall(*installed.route), install(*installed.route, installed.on_cpu);
+  installed.previous[level].load(std::memory_order_acquire)->callBoxed(op, keys, stack);
+}
+
 template <Level level>
 void kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
   const Installed& installed = *slot_of(op).load(std::memory_order_acquire);
   const Route& route = *installed.route;
-  const c10::SafeKernelFunction& previous = *installed.previous[level].load(std::memory_order_acquire);
   if (!route.mode.load(std::memory_order_relaxed) || is_planning || (route.is_direct && has_launch_listeners())) {
-    return previous.callBoxed(op, keys, stack);
+    return call_previous(installed, level, op, keys, stack);
   }
   Call call;
   call.why_not = route.unkeyed;
@@ -103,7 +120,7 @@ void kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stac
     return kernel<level>(op, keys, stack);
   }
   const size_t first_result = stack->size() - route.arguments.size();
-  previous.callBoxed(op, keys, stack);
+  call_previous(installed, level, op, keys, stack);
   for (size_t k = first_result; k < stack->size(); k++) {
     const c10::IValue& result = (*stack)[k];
     call.bytes += call.bytes && result.isTensor() && result.toTensor().has_storage() ? result.toTensor().nbytes() : 0;
@@ -119,6 +136,7 @@ struct Silence : c10::WarningHandler {
 }  // namespace
 
 void install(Route& route, bool on_cpu) {
+  const std::lock_guard<std::mutex> lock(installing);
   auto& dispatcher = c10::Dispatcher::singleton();
   const auto op = dispatcher.findSchemaOrThrow(route.name.c_str(), route.overload.c_str());
   auto& slot = slot_of(op);
@@ -126,7 +144,7 @@ void install(Route& route, bool on_cpu) {
     if (++occupied > kSlots / 2) {  // so many ops of users' own keep their Python kernels
       return;
     }
-    slot = new Installed{&route, &op.operator_name(), {}, {}, {}};
+    slot = new Installed{&route, &op.operator_name(), on_cpu, {}, {}, {}};
   }
   Installed& installed = *slot;
   if (!installed.handles.empty()) {
@@ -151,6 +169,7 @@ void install(Route& route, bool on_cpu) {
 }
 
 void uninstall(Route& route) {
+  const std::lock_guard<std::mutex> lock(installing);
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(route.name.c_str(), route.overload.c_str());
   if (Installed* installed = slot_of(op)) {
     installed->handles.clear();

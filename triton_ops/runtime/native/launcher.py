@@ -6,6 +6,7 @@ import enum
 import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ _loading = threading.RLock()
 
 
 def is_possible() -> bool:
-    return bool(device_type) and (module is not None or torch.cuda.is_available())
+    """`is_available` would start CUDA, which forked children then could not use."""
+    return bool(device_type) and (module is not None or torch.cuda.device_count() > 0)
 
 
 def load() -> Any:
@@ -62,9 +64,10 @@ def load() -> Any:
 
 def start(driver: shared.Driver) -> None:
     global module
-    if not store.FOLDER.exists():  # a compile will follow the build
-        threading.Thread(target=warm_compiler, name="triton_ops warm-up").start()
-    loaded, probe = module or build.import_library(), torch.empty(0, device="meta")
+    with ThreadPoolExecutor(1) as meanwhile:
+        if not store.FOLDER.exists():  # a compile will follow the build
+            meanwhile.submit(warm_compiler)
+        loaded, probe = module or build.import_library(), torch.empty(0, device="meta")
     facts = launch_listeners(), torch.OutOfMemoryError, torch.memory_format, probe, address_of_impl(probe)
     loaded.configure(ctypes.addressof(driver), CAPACITY, *facts)
     if module is None:

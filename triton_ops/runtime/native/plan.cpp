@@ -28,7 +28,7 @@ struct LaunchConfig {
 
 namespace {
 
-constexpr int kProgrammaticStreamSerialization = 6, kMaxDynamicSharedBytes = 8;
+constexpr int kProgrammaticStreamSerialization = 6, kMaxDynamicSharedBytes = 8, kOutOfMemory = 2;
 constexpr int64_t kStaticSharedBytes = 48 << 10;
 
 // In the order of `sizes.OPERATIONS`, and of the tables in encode.py.
@@ -129,6 +129,7 @@ void load_kernel(Kernel& kernel) {
   if (!status && kernel.shared_bytes > kStaticSharedBytes) {
     status = driver.cuFuncSetAttribute(function, kMaxDynamicSharedBytes, kernel.shared_bytes);
   }
+  TORCH_CHECK_WITH(OutOfMemoryError, status != kOutOfMemory, "CUDA out of memory while loading ", kernel.name);
   kernel.load_error = status;
   __atomic_store_n(&kernel.function, status ? nullptr : function, __ATOMIC_RELEASE);
 }
