@@ -31,7 +31,6 @@ CHAINS_PER_SM = 4  # with this many, one program for each chain keeps the GPU fu
 # Short programs share the bandwidth best. Across the lanes they would leave too many states to read.
 ROW_PROGRAMS_PER_SM = 62
 COLUMN_PROGRAMS_PER_SM = 4
-COSTLY_COLUMN_PROGRAMS_PER_SM = 4  # they load nothing while they compute
 
 
 def plan(
@@ -51,8 +50,7 @@ def plan(
     if is_whole:
         return launch(problem)
     first = to_states(problem)
-    of_columns = COSTLY_COLUMN_PROGRAMS_PER_SM if reducer.costly else COLUMN_PROGRAMS_PER_SM
-    programs = (of_columns if problem.column_major else ROW_PROGRAMS_PER_SM) * num_sms
+    programs = (COLUMN_PROGRAMS_PER_SM if problem.column_major else ROW_PROGRAMS_PER_SM) * num_sms
     if problem.reads_single_columns:  # each program then has fewer bytes in flight
         programs *= 2
     chunks = chunk_count(

@@ -28,8 +28,10 @@ FIRST_OF_ROWS = BlockConfig(16, 32)  # of the two launches of a split reduction
 FIRST_OF_COLUMNS = BlockConfig(4, 64)
 LAST_OF_ONE = BlockConfig(16, 16)  # one tile then holds all the states
 LAST_OF_MANY = BlockConfig(4, 16)
-LAST_OF_COSTLY = BlockConfig(4, 16)  # with few lanes, a thread's own work is what takes the time
 CROWDED = BlockConfig(8, 32)  # the most where each element takes several registers
+# The first launch down columns, for a state of many parts. Few threads leave few states to join.
+OF_WIDE_STATES = BlockConfig(2, 64)
+WIDE_STATE_PARTS = 5
 WITH_POSITIONS = BlockConfig(4, 16)
 SHORT_ELEMENTS = 16
 THREAD_BYTES = 128
@@ -118,8 +120,10 @@ class Problem:
     @functools.cached_property
     def block_config(self) -> BlockConfig:
         if self.reads_states:
-            of_many = LAST_OF_COSTLY if self.reducer.costly else LAST_OF_MANY
-            return LAST_OF_ONE if self.has_one_lane else of_many
+            return LAST_OF_ONE if self.has_one_lane else LAST_OF_MANY
+        is_wide = len(self.state) >= WIDE_STATE_PARTS and self.state[0] == torch.float32
+        if is_wide and self.writes_states and self.column_major and not self.reads_single_columns:
+            return OF_WIDE_STATES
         warps, elements = (
             (FIRST_OF_COLUMNS if self.column_major else FIRST_OF_ROWS) if self.writes_states else WHOLE
         )
