@@ -136,7 +136,7 @@ def _problem(workload: Workload, args: tuple[Tensor, ...], result: Any, implemen
         return None if right else "not the largest values, or not at their indices"
     if "fold_" in workload.name and "unfold" not in workload.name:
         return mismatch(result, call, args, {}, REDUCTION, strides=implementation == "ours")
-    if re.search("float32/gelu$|SwiGLU", workload.name):  # other roundings than eager's, and several
+    if re.search("float32/gelu(-tanh)?$|SwiGLU", workload.name):  # other roundings than eager's, and several
         noise = NOISE_ULPS * torch.finfo(torch.float32).eps * result.abs().float()
         return mismatch(result, call, args, {}, Rule(atol=noise))
     if workload.name.endswith("bfloat16/logaddexp"):  # near 0 its terms cancel, which are up to 1
