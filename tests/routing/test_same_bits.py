@@ -113,7 +113,7 @@ def calls_of(name, a, b):
     return mixed[name] if name in mixed else list(binary(getattr(torch, name), a, b))
 
 
-UNARY = ("neg", "logical_not", "bitwise_not", "isnan", "isinf", "isfinite", "any", "all", "nonzero")
+UNARY = ("logical_not", "bitwise_not", "isnan", "isinf", "isfinite", "any", "all", "nonzero")
 STAND_INS = sorted(
     {mapping.op.name for mapping in aten_mappings().values() if mapping.op.same_bits} - {"stack"}
 )

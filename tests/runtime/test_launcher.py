@@ -1,8 +1,10 @@
 """The launcher in C++: its key, its cache, and what it does while kernels compile or when they fail."""
 
+import ctypes
 import math
 import random
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ import triton_ops
 from triton_ops import reporting
 from triton_ops._compat import language
 from triton_ops.routing import api
-from triton_ops.runtime import binaries, cache
+from triton_ops.runtime import binaries, cache, executor
 from triton_ops.runtime.native import kernels, launcher
 from triton_ops.runtime.variant import BuildError
 
@@ -187,6 +189,18 @@ def test_the_short_way_records_gradients_and_counts_versions():
             product.sum().backward()
 
 
+@on_the_fake_driver
+def test_the_short_way_hands_torchs_warnings_to_python(monkeypatch):
+    warn = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so")).aoti_torch_warn
+    triton_ops.neg(x := rand(3))
+    monkeypatch.setattr(executor, "interpret", lambda *_: warn(b"function", b"file", 1, b"from C++"))
+    with pytest.warns(UserWarning, match="from C"):
+        triton_ops.neg(x)
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match="from C"):
+        warnings.simplefilter("error")
+        triton_ops.neg(x)
+
+
 @pytest.fixture
 def slow_compiles(monkeypatch):
     """Nothing is stored, and nothing compiles until a call waits for it. The list has the kernels waited for."""
@@ -218,6 +232,15 @@ def test_aten_stands_in_only_where_it_gives_our_bits(slow_compiles, caplog):
         x - x
         assert rows() == {("aten.sub", "triton", "dense, 32-bit"): 1}
     assert [record.getMessage()[:23] for record in caplog.records] == ["triton_ops is compiling"]
+
+
+def test_a_nans_bits_do_not_depend_on_whether_a_kernel_is_compiled(slow_compiles):
+    x = tensor([math.nan, -math.nan], f64)
+    with triton_ops.enabled():
+        for _ in range(2):
+            x.neg(), x.half()
+            assert {op: where for op, where, _ in rows()} == {"aten.neg": "triton", "aten.copy_": "aten"}
+            triton_ops.testing.finish_compiling()
 
 
 @pytest.mark.gpu
@@ -283,7 +306,7 @@ def test_another_librarys_kernel_may_go_while_ours_is_in_its_place(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_graph_reads_a_pinned_number_on_each_replay():
-    pinned, x = torch.zeros(()).pin_memory(), rand(())
+    pinned, x = torch.zeros(()).pin_memory(), tensor(0.0)
     with triton_ops.enabled(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         x.copy_(pinned, non_blocking=True)
     pinned.fill_(3), graph.replay()

@@ -187,7 +187,7 @@ def _neg(a: tl.tensor) -> tl.tensor:
         return -a
 
 
-neg, neg_ = unary("neg", _neg, _neg_types, lambda g: -g, same_bits=True)
+neg, neg_ = unary("neg", _neg, _neg_types, lambda g: -g)  # aten gives a NaN other bits
 
 
 def _lerp_types(self: Tensor, end: Tensor, weight: Operand) -> Types:

@@ -93,9 +93,14 @@ class _Copy(PointwiseOp):
         return super().unsupported(values, outs)
 
 
-def _from_the_host(self: Tensor, src: Operand, non_blocking: bool) -> str | None:
-    """aten reads even a 0-dim source in the stream's order, and anew on each replay of a graph."""
-    return TRANSFER if isinstance(src, Tensor) and src.device != self.device else None
+def _left_to_aten(self: Tensor, src: Operand, non_blocking: bool) -> str | None:
+    if not isinstance(src, Tensor):
+        return None
+    # aten reads even a 0-dim source in the stream's order, and anew on each replay of a graph.
+    if src.device != self.device:
+        return TRANSFER
+    # It gives a NaN other bits here, so the result would depend on whether it stood in for us.
+    return "float64 to float16" if (src.dtype, self.dtype) == (torch.float64, torch.float16) else None
 
 
 def _aten_copy(self: Tensor, src: Operand, non_blocking: bool) -> Tensor:
@@ -113,7 +118,7 @@ def _aten_copy(self: Tensor, src: Operand, non_blocking: bool) -> Tensor:
     # Not None: writing through a view would then drop the gradient of the rest of its base.
     derivatives=partials(lambda g: 0, lambda g: g),
     public_name="copy_",
-    aten=[Aten("copy_", left_to_aten=_from_the_host)],
+    aten=[Aten("copy_", left_to_aten=_left_to_aten)],
     same_bits=True,
     gate=Gate(EXACT),
     differences="Transfers fall back.",

@@ -84,6 +84,14 @@ bool read_call(const Route& route, PyObject* positional, PyObject* named, Leaves
   return !unused && given <= route.arguments.size();
 }
 
+// Keeps torch's warnings for Python, such as that of a synchronization. They would go straight to stderr.
+struct Warnings : c10::WarningHandler {
+  std::vector<std::string> texts;
+  c10::WarningUtils::WarningHandlerGuard guard{this};
+
+  void process(const c10::Warning& warning) override { texts.push_back(warning.msg()); }
+};
+
 // Without the GIL, as torch's own functions: a launch may block. Null if Python now has an error.
 PyObject* serve_for_python(const Route& route, Call& call) {
   // The leaves point into Python's objects, which another thread could now take out of their list.
@@ -96,8 +104,19 @@ PyObject* serve_for_python(const Route& route, Call& call) {
     PyThreadState* state = PyEval_SaveThread();
     ~Unlocked() noexcept(false) { PyEval_RestoreThread(state); }
   };
-  if (const Unlocked unlocked; !serve(route, call)) {
-    call.results.clear();
+  std::vector<std::string> texts;
+  {
+    const Unlocked unlocked;
+    Warnings warnings;
+    if (!serve(route, call)) {
+      call.results.clear();
+    }
+    texts = std::move(warnings.texts);
+  }
+  for (const std::string& text : texts) {
+    if (PyErr_WarnEx(PyExc_UserWarning, text.c_str(), 1) < 0) {
+      return nullptr;
+    }
   }
   if (call.results.size() <= 1) {
     return call.results.empty() ? Py_NewRef(Py_None) : THPVariable_Wrap(call.results[0]);
