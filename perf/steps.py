@@ -124,8 +124,8 @@ def _first_steps() -> dict[str, float]:
 
 
 def markdown(results: render.Results) -> str:
-    def beside(base: float, ours: float, digits: int = 1) -> str:
-        return f"{ours:.{digits}f} ({ours / base:.2f}x)"
+    def beside(base: float, ours: float) -> str:
+        return f"{ours:.1f} ({ours / base:.2f}x)"
 
     parts = [render.heading(results, "Model steps", "perf.steps", "model-steps")]
     if steps := results.get("steps"):

@@ -28,16 +28,12 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "<=": operator.le,
 }
 """In the order of `Operation` in native/plan.cpp."""
-GUARDS = frozenset(("==", "!=", "<", "<="))
 
 
 class Register(NamedTuple):
     """The inputs come first."""
 
     number: int
-
-    def __repr__(self) -> str:
-        return f"r{self.number}"
 
 
 Value = int | Register
@@ -48,11 +44,6 @@ class Instruction(NamedTuple):
     left: Value
     right: Value
     result: Register | None  # None for a guard
-
-    def __str__(self) -> str:
-        operation, left, right, result = self
-        text = f"{operation}({left}, {right})" if operation[0].isalpha() else f"{left} {operation} {right}"
-        return f"require {text}" if result is None else f"{result} = {text}"
 
 
 class Trace:
@@ -101,19 +92,6 @@ class Trace:
                 needed |= {each.left, each.right}
                 kept.append(each)
         return tuple(reversed(kept))
-
-
-def evaluate(program: Sequence[Instruction], inputs: Sequence[int]) -> dict[Value, int] | None:
-    """The registers, or None if a guard fails."""
-    registers: dict[Value, int] = {Register(k): x for k, x in enumerate(inputs)}
-    for operation, left, right, result in program:
-        a, b = (x if isinstance(x, int) else registers[x] for x in (left, right))
-        found = OPERATIONS[operation](a, b)
-        if result is not None:
-            registers[result] = found
-        elif not found:
-            return None
-    return registers
 
 
 def _least(x: Any) -> int:

@@ -18,7 +18,7 @@ from triton_ops.routing.aten import aten_mappings
 from triton_ops.runtime import cache
 from triton_ops.testing.compare import tensors_in
 
-aten, bf16, f32 = torch.ops.aten, torch.bfloat16, torch.float32
+bf16, f32 = torch.bfloat16, torch.float32
 BATCHES = (1, 2, 3, 16, 17, 512, 8192, 2**17, 2**21)
 LENGTHS = (2, 3, 8, 20, 32, 96, 500, 768, 1001, 4096, 9001, 11008, 32768, 50257, 128256, 2**20 + 8)
 

@@ -95,5 +95,4 @@ def aten_kernel(mapping: AtenMapping, key: str) -> Callable[..., Any]:
                 return _call_with_numbers(kernel, mapping, places, args, kwargs)
         return kernel(*args, **kwargs)
 
-    call.plain = kernel  # type: ignore[attr-defined]
     return call
