@@ -228,16 +228,20 @@ def next_power_of_2(size: int) -> int:
 
 def leaves(tree: Any) -> Iterator[Any]:
     """Of nested tuples."""
-    if isinstance(tree, tuple) and not isinstance(tree, Register):
+    if isinstance(tree, tuple):
         for item in tree:
             yield from leaves(item)
     else:
         yield tree
 
 
+def map_leaves(function: Callable[[Any, tuple[int, ...]], Any], tree: Any, path: tuple[int, ...] = ()) -> Any:
+    if not isinstance(tree, tuple):
+        return function(tree, path)
+    items = [map_leaves(function, item, (*path, position)) for position, item in enumerate(tree)]
+    return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+
+
 def pinned(tree: Any) -> Any:
     """With plain integers in its nested tuples."""
-    if isinstance(tree, tuple):
-        items = list(map(pinned, tree))
-        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
-    return int(tree) if type(tree) is Size else tree
+    return map_leaves(lambda leaf, _: int(leaf) if type(leaf) is Size else leaf, tree)

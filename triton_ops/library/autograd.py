@@ -86,7 +86,7 @@ def _record(overload: Overload, keyset: Any, forward: bool, values: Values, outs
     assert derivatives
     modes = autograd_modes() if transforms_active() else None
     sharding = dtensor.plan(overload, values, outs)[0] if is_sharded else None
-    recipe = _recipe(overload, forward, *[getattr(x, "requires_grad", None) for x in values])
+    recipe = _recipe_for(overload, forward, values)
     kept = [_shielded(values[at], outs) for at in recipe.saved] if outs else None
     return apply_single_level(recipe.function, *values, _Call(recipe, keyset, modes, sharding, kept))
 
@@ -107,9 +107,7 @@ def record_known(
     )
     if result is None:
         return registered.op.recorded_as and registered.op.recorded_as(*values)
-    registered.recipes[kinds] = _Recipe(
-        registered, False, *[getattr(x, "requires_grad", None) for x in values]
-    )
+    registered.recipes[kinds] = _recipe_for(registered, False, values)
     return record_known(registered, kinds, operands, params, result)
 
 
@@ -152,6 +150,10 @@ class _Recipe:
 
 
 _recipe = functools.lru_cache(maxsize=4096)(_Recipe)
+
+
+def _recipe_for(overload: Overload, forward: bool, values: Values) -> _Recipe:
+    return _recipe(overload, forward, *[getattr(x, "requires_grad", None) for x in values])
 
 
 class _Call(NamedTuple):

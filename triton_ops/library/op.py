@@ -78,9 +78,9 @@ class NumberCheck:
         if isinstance(number, int):
             return math.ceil(max(low, -(2**63))), math.floor(min(high, 2**63))
         least, most = float(low), float(high)  # which may round outwards
-        return math.nextafter(least, 0) if least < low else least, math.nextafter(
-            most, 0
-        ) if most > high else most
+        least = math.nextafter(least, 0) if least < low else least
+        most = math.nextafter(most, 0) if most > high else most
+        return least, most
 
 
 class Schedule(NamedTuple):

@@ -18,8 +18,8 @@ from triton_ops._compat.device import address_of, current_device, current_stream
 from triton_ops._compat.launching import current_target, load_kernel
 from triton_ops.runtime.launch import KernelArg, wrap
 from triton_ops.runtime.plan import Allocate, Buffer, Count, Input, Number, Plan, Read, Slot, Word
-from triton_ops.runtime.variant import BuildError, Variant, map_leaves
-from triton_ops.sizes import double_bits
+from triton_ops.runtime.variant import BuildError, Variant
+from triton_ops.sizes import double_bits, map_leaves
 
 POISON = 77
 poisoned = False

@@ -1,7 +1,6 @@
 """A kernel with all that is compiled into it."""
 
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ import triton
 from triton_ops._compat import language
 from triton_ops._compat.launching import compile_kernel
 from triton_ops.runtime.launch import WARP, KernelArg, Launch
-from triton_ops.sizes import Size, leaves
+from triton_ops.sizes import Size, leaves, map_leaves
 
 # As in eager: libdevice keeps subnormals, a * b + c rounds once, and integers wrap around.
 _OPTIONS = {"enable_reflect_ftz": False, "enable_fp_fusion": True, "sanitize_overflow": False}
@@ -18,13 +17,6 @@ _OPTIONS = {"enable_reflect_ftz": False, "enable_fp_fusion": True, "sanitize_ove
 
 class BuildError(RuntimeError):
     """A kernel could not be compiled or loaded. Nothing has been written."""
-
-
-def map_leaves(function: Callable[[Any, tuple[int, ...]], Any], tree: Any, path: tuple[int, ...] = ()) -> Any:
-    if not isinstance(tree, tuple):
-        return function(tree, path)
-    items = [map_leaves(function, item, (*path, position)) for position, item in enumerate(tree)]
-    return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
 
 
 def _without_values(leaf: Any, _: Any = None) -> Any:
