@@ -151,7 +151,7 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
     try:
         run = executor.Executor(plan)
     except BuildError as error:
-        return functools.partial(_fail, error)
+        return functools.partial(_fail, str(error))
 
     def routine(values: Values, outs: Outs) -> Any:
         check(values, outs)
@@ -164,6 +164,5 @@ def _launching(overload: Overload, values: Values, outs: Outs, outputs: Sequence
     return routine
 
 
-def _fail(error: BuildError, *_: Any) -> None:
-    """A new error each time, for a kept one would keep the call's tensors."""
-    raise BuildError(*error.args) from error.__cause__
+def _fail(message: str, *_: Any) -> None:
+    raise BuildError(message)

@@ -27,7 +27,8 @@ poisoned = False
 Launcher = Callable[[int, int, Sequence[Any]], None]
 """Of the programs, the rows and the arguments."""
 
-LOADED: dict[tuple[torch.device, Variant], Launcher | BuildError] = {}
+LOADED: dict[tuple[torch.device, Variant], Launcher | str] = {}
+"""The text says why a kernel could not be built."""
 _loading = threading.Lock()
 
 
@@ -77,9 +78,9 @@ def _load(variant: Variant, device: torch.device) -> Launcher:
                 LOADED[device, variant] = lambda *arguments: launch(current_stream(device.index), *arguments)
                 reporting.count_compile(time.perf_counter() - start)
             except Exception as error:
-                LOADED[device, variant] = variant.failure(error)
-    if isinstance(found := LOADED[device, variant], BuildError):
-        raise found
+                LOADED[device, variant] = str(variant.failure(error))
+    if isinstance(found := LOADED[device, variant], str):
+        raise BuildError(found)
     return found
 
 

@@ -16,7 +16,10 @@ _OPTIONS = {"enable_reflect_ftz": False, "enable_fp_fusion": True, "sanitize_ove
 
 
 class BuildError(RuntimeError):
-    """A kernel could not be compiled or loaded. Nothing has been written."""
+    """A kernel could not be compiled or loaded. Nothing has been written.
+
+    Caches keep only its text: the error's traceback and causes hold the tensors of the call that failed.
+    """
 
 
 def _without_values(leaf: Any, _: Any = None) -> Any:

@@ -22,7 +22,7 @@ class Kernel:
 
     def __init__(self, variant: Variant, device: torch.device) -> None:
         self.variant, self.target, self.shared = variant, target_of(device), shared.Kernel()
-        self._failure: BuildError | None = None
+        self._failure: str | None = None
         self._job: Future[binaries.Binary] | None = None
         self._lock = threading.RLock()
         if binary := binaries.stored(variant, self.target):
@@ -39,7 +39,7 @@ class Kernel:
                 "Check that the GPU has free memory, and that the driver is as new as Triton needs."
             )
         if self._failure:
-            raise self._failure
+            raise BuildError(self._failure)
 
     def start(self) -> None:
         with self._lock:
@@ -55,7 +55,7 @@ class Kernel:
                 try:
                     self._publish(binaries.build(self.variant, self.target))
                 except BuildError as error:
-                    self._failure = error
+                    self._failure = str(error)
             job = self._job
         if job and not self.is_settled:
             self._finish(job)
@@ -68,7 +68,7 @@ class Kernel:
             if not (error or self.is_settled):
                 self._publish(job.result())
             elif isinstance(error, Exception) and not self.is_settled:
-                self._failure = error if isinstance(error, BuildError) else self.variant.failure(error)
+                self._failure = str(error if isinstance(error, BuildError) else self.variant.failure(error))
                 launcher.module.clear()  # or its plans would wait for good
 
     def _publish(self, binary: binaries.Binary) -> None:
