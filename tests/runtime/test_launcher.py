@@ -1,10 +1,14 @@
 """The launcher in C++: its key, its cache, and what it does while kernels compile or when they fail."""
 
+import contextlib
 import ctypes
+import gc
 import math
 import random
 import warnings
+import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -145,6 +149,30 @@ def test_calls_that_never_recur_stop_being_planned(fresh_plans):
         fresh_plans.misses <= 70
         and rows()["aten.roll", "aten", "too many kinds of call to repay their plans"]
     )
+
+
+def test_a_cleared_cache_starts_with_fresh_credit(fresh_plans):
+    x = rand(4)
+    with triton_ops.enabled():
+        for shift in range(100):
+            x.roll(shift, 0)
+        fresh_plans.clear(), rows()
+        for shift in range(50):
+            x.roll(shift, 0)
+    assert {where for _, where, _ in rows()} == {"triton"}
+
+
+def test_large_calls_repay_their_plans(driver):
+    small, large = rand(4), torch.empty(1 << 26, device=DEVICE)
+    if driver:
+        driver.interprets = False
+    with triton_ops.enabled():
+        for shift in range(100):
+            small.roll(shift, 0)
+        rows()
+        for shift in range(1, 6):
+            large.roll(shift, 0)
+    assert {where for _, where, _ in rows()} == {"triton"}
 
 
 def test_the_short_way_is_closed_to_whatever_must_see_a_call():
@@ -405,3 +433,27 @@ def test_a_direct_call_names_the_cause_and_writes_nothing(monkeypatch):
         with pytest.raises(BuildError, match=r"(?s)triton_ops_sin_flat.*Failed to find C compiler.*Install"):
             triton_ops.sin_(x)
     assert (x.item(), x._version) == (1, 0)
+
+
+@pytest.mark.filterwarnings("ignore:triton_ops could not build")
+@pytest.mark.parametrize("ns", [triton_ops, torch], ids=["direct", "routed"])
+def test_a_failed_build_keeps_no_tensor(ns, slow_compiles, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    def build(variant, _):
+        raise variant.failure(OSError(28, "No space left on device"))
+
+    monkeypatch.setattr(binaries, "build", build)
+    monkeypatch.setattr(executor, "LOADED", {})
+    monkeypatch.setattr(executor, "current_target", fail)
+    monkeypatch.setattr(executor, "language", SimpleNamespace(INTERPRETING=False))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    given = []
+    for size in (3, 3, 5):  # the failure, its cached plan, and its cached kernel
+        given.append(weakref.ref(x := rand(size)))
+        with pytest.raises(BuildError, match="No space") if ns is triton_ops else triton_ops.enabled():
+            ns.sin(x)
+    del x
+    gc.collect()
+    assert [each() for each in given] == [None] * 3

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "launcher.h"
 
@@ -25,12 +26,14 @@ using Key = c10::SmallVector<int64_t, 48>;
 constexpr size_t kMostForOneKey = 64;  // they are tried in turn
 
 // A plan takes as long to make as some hundred calls. Where aten gives the same bits, a route whose calls keep
-// needing new ones gets one for every so many calls, after a number to start with.
-constexpr int64_t kCallsPerPlan = 2048, kPlansOnCredit = 64;
+// needing new ones gets one for every so many calls, after a number to start with. A large call counts as
+// several: the host plans while the GPU works, and our kernel saves in proportion to the bytes.
+constexpr int64_t kCallsPerPlan = 2048, kPlansOnCredit = 64, kBytesPerCall = 64 << 10;
 
 // Never destroyed: other threads may still make calls while the process ends.
 auto& mutex = *new std::mutex;
 auto& buckets = *new std::unordered_map<uint64_t, std::vector<EntryPointer>>;
+auto& debtors = *new std::unordered_set<const Route*>;
 size_t entries = 0;
 uint64_t ticks = 0;
 
@@ -142,8 +145,19 @@ bool is_stale(const Entry& entry) {
   return entry.action == Entry::kReplay && (entry.is_compiled() ? !entry.load() : entry.is_capturing());
 }
 
+// Threads may lose each other's repayments, which is cheaper than an atomic subtraction on each call.
+void repay(const Route& route, int64_t bytes) {
+  const int64_t left = route.debt.load(std::memory_order_relaxed) - 1 - bytes / kBytesPerCall;
+  route.debt.store(std::max<int64_t>(left, 0), std::memory_order_relaxed);
+}
+
 bool can_afford_a_plan(const Route& route) {
-  return route.debt < kCallsPerPlan * kPlansOnCredit && (route.debt += kCallsPerPlan);
+  if (route.debt > kCallsPerPlan * (kPlansOnCredit - 1)) {
+    return false;
+  }
+  const std::lock_guard<std::mutex> lock(mutex);
+  debtors.insert(&route), route.debt += kCallsPerPlan;
+  return true;
 }
 
 }  // namespace
@@ -159,7 +173,7 @@ bool find_entry(const Route& route, Call& call, bool may_plan) {
   const size_t inputs = call.registers.size();
   call.entry = look_up(key, hash, call, inputs);
   if (route.unplanned && mode == kAuto) {
-    route.debt -= route.debt > 0;
+    repay(route, call.bytes);
     if (!call.entry && !can_afford_a_plan(route)) {
       return call.why_not = route.unplanned, false;
     }
@@ -197,6 +211,9 @@ bool serve(const Route& route, Call& call) {
 void clear_cache() {
   const std::lock_guard<std::mutex> lock(mutex);
   buckets.clear(), entries = 0;
+  for (const Route* route : debtors) {
+    route->debt = 0;
+  }
 }
 
 size_t cache_size() {
