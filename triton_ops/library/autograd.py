@@ -99,16 +99,14 @@ def record_known(
     `kinds` differs where the operands differ in being given or in requiring a gradient. None leaves the call
     to the dispatcher.
     """
-    if result is not None and (recipe := registered.recipes.get(kinds)):
-        return recipe.attach(*operands, (recipe, params, result))
-    values = (
-        *operands,
-        *[convert(params.get(name, default)) for name, default, convert in registered.params],
-    )
     if result is None:
-        return registered.op.recorded_as and registered.op.recorded_as(*values)
-    registered.recipes[kinds] = _recipe_for(registered, False, values)
-    return record_known(registered, kinds, operands, params, result)
+        return registered.op.recorded_as and registered.op.recorded_as(
+            *registered.values_of(operands, params)
+        )
+    if not (recipe := registered.recipes.get(kinds)):
+        values = tuple(registered.values_of(operands, params))
+        recipe = registered.recipes[kinds] = _recipe_for(registered, False, values)
+    return recipe.attach(*operands, (recipe, params, result))
 
 
 def _shielded(value: Any, outs: Outs) -> Any:
@@ -188,23 +186,23 @@ def _forward(ctx: Any, *arguments: Any) -> Any:
 
 def _attach(ctx: Any, *arguments: Any) -> Any:
     """As `_forward`, for a result that is there already."""
-    *values, (recipe, params, result) = arguments
-    if recipe.constants:
-        values += [convert(params.get(name, default)) for name, default, convert in recipe.overload.params]
+    recipe, params, result = arguments[-1]
+    values = recipe.overload.values_of(arguments[:-1], params) if recipe.constants else [*arguments[:-1]]
     _keep(ctx, recipe, None, values, result, None)
     return result
 
 
 def _keep(ctx: Any, recipe: _Recipe, sharding: Any, values: list[Any], result: Any, kept: Any) -> None:
     if recipe.tensor_names:
-        tensors = kept or [values[at] for at in recipe.saved]
+        tensors = kept or [*map(values.__getitem__, recipe.saved)]
         if recipe.saved_outputs:
-            tensors = tensors + [as_tensors(result)[k] for k in recipe.saved_outputs]
+            tensors = [*tensors, *map(as_tensors(result).__getitem__, recipe.saved_outputs)]
         ctx.save_for_backward(*tensors)
         if recipe.forward:
             ctx.save_for_forward(*tensors)
     for at in recipe.tensors:
-        values[at] = values[at].shape, values[at].dtype
+        x = values[at]
+        values[at] = x.shape, x.dtype
     ctx.call = recipe, sharding, values
     ctx.set_materialize_grads(False)
 

@@ -47,18 +47,21 @@ class OpFunction:
 
     def __call__(self, *operands: Any, out: Any = None, **params: Any) -> Any:
         if out is None:
-            # The launcher knows the calls that the dispatcher has checked before, and that nothing else sees.
-            if not is_dynamo_compiling() and (routes := self._routes["new"]):
-                if type(found := launcher.module.call(routes, operands, params)) is list:
-                    kinds, result = found
-                    found = record_known(self._routed["new"][kinds & 255], kinds, operands, params, result)
-                if found is not None:
-                    return found
-            return self._call("new", operands, params)
+            found = self.if_known(operands, params)
+            return self._call("new", operands, params) if found is None else found
         outs = tuple(out) if isinstance(out, (tuple, list)) else (out,)
         if len(outs) != len(self.op.outputs) or not all(isinstance(each, Tensor) for each in outs):
             raise TypeError(f"triton_ops.{self.op.name}: out must be {len(self.op.outputs)} tensor(s)")
         return self._call("out", operands, {**params, **dict(zip(self.op.outputs, outs))})
+
+    def if_known(self, operands: Values, params: dict[str, Any]) -> Any:
+        """The result of a call that the dispatcher has checked before and that nothing else sees, or None."""
+        if is_dynamo_compiling() or not (routes := self._routes["new"]):
+            return None
+        if type(found := launcher.module.call(routes, operands, params)) is not list:
+            return found
+        kinds, result = found
+        return record_known(self._routed["new"][kinds & 255], kinds, operands, params, result)
 
     def in_place(self, *operands: Any, **params: Any) -> Tensor:
         if not is_dynamo_compiling() and (routes := self._routes["in_place"]):
@@ -96,8 +99,8 @@ def as_list(op: str, tensors: Any, allows_none: bool = False) -> list[Tensor]:
 
 
 def listed(values: Any) -> list[Any]:
-    """For an argument that is one int or several."""
-    return list(values) if isinstance(values, Sequence) else [values]
+    """For an argument that is one int or several. The test for a `Sequence` is slow, so it comes last."""
+    return list(values) if isinstance(values, (list, tuple, Sequence)) else [values]
 
 
 def as_number(op: str, name: str, value: Any) -> Any:

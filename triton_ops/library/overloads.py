@@ -22,10 +22,9 @@ def _out_overload(op: Op, overload_name: str) -> str:
     return "out" if overload_name == "default" else f"{overload_name}_out"
 
 
-def _converter(kind: str) -> Callable[[Any], Any]:
-    """To what the dispatcher makes of a valid argument of this type."""
-    made = list if "[" in kind else float if kind.startswith("float") else None
-    return (lambda x: x if x is None else made(x)) if made else lambda x: x
+def _converter(kind: str) -> Callable[[Any], Any] | None:
+    """To what the dispatcher makes of a valid argument of this type, if that is not the argument itself."""
+    return list if "[" in kind else float if kind.startswith("float") else None
 
 
 class Overload:
@@ -53,11 +52,19 @@ class Overload:
             *("Scalar" if name in self.numbers else "Tensor" for name in op.operands),
             *(param.type for param in op.params),
         )
-        self.params = [(param.name, param.default, _converter(param.type)) for param in op.params]
+        self._params = [(param.name, param.default, _converter(param.type)) for param in op.params]
         # For each argument of the schema, its place once the tensors stand first.
         self._places = [(*op.tensors, *op.params).index(each) for each in op.arguments]
         self._is_in_order = self._places == sorted(self._places)
         self._leading = len(list(itertools.takewhile(lambda each: each.is_operand, op.arguments)))
+
+    def values_of(self, operands: Values, params: dict[str, Any]) -> list[Any]:
+        """Of a valid call that has skipped the dispatcher."""
+        values = [*operands]
+        for name, default, convert in self._params:
+            x = params.get(name, default)
+            values.append(convert(x) if convert and x is not None else x)
+        return values
 
     @property
     def full_name(self) -> str:

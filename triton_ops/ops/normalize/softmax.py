@@ -209,7 +209,7 @@ def _register(name: str, log: bool) -> Callable[..., Tensor]:
             derivatives=PerOperand([grad], [tangent]),
         )
     )
-    return register(
+    plain = register(
         _Softmax(
             schema=f"{name}({arguments}) -> Tensor",
             aten=[name, Aten(f"_{name}", _from_aten)],
@@ -222,15 +222,23 @@ def _register(name: str, log: bool) -> Callable[..., Tensor]:
         )
     )
 
+    def call(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+        if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():  # skips `plain`
+            if found := with_stats.if_known((x,), {"dim": dim, "dtype": dtype}):
+                return found[0]
+        return plain(x, dim=dim, dtype=dtype)
+
+    return call
+
 
 _softmax, _log_softmax = _register("softmax", log=False), _register("log_softmax", log=True)
 
 
 def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """The exponentials of `input` over their sum along `dim`, as `torch.softmax`."""
-    return _softmax(input, dim=dim, dtype=dtype)
+    return _softmax(input, dim, dtype)
 
 
 def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """`input` minus its `logsumexp` along `dim`, as `torch.log_softmax`."""
-    return _log_softmax(input, dim=dim, dtype=dtype)
+    return _log_softmax(input, dim, dtype)

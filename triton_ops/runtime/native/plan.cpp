@@ -50,6 +50,9 @@ inline bool apply(int64_t operation, int64_t a, int64_t b, int64_t& result) {
     case kMul: return !__builtin_mul_overflow(a, b, &result);
     case kDiv:
     case kMod: {
+      if (b > 0 && !(b & (b - 1))) {  // as most are: alignments and blocks
+        return result = operation == kDiv ? a >> __builtin_ctzll(b) : a & (b - 1), true;
+      }
       if (b == 0 || a == INT64_MIN) {
         return false;
       }
