@@ -19,6 +19,7 @@ from triton_ops.routing import api as routing, policy
 from triton_ops.routing.aten import aten_mappings
 from triton_ops.runtime import executor
 from triton_ops.runtime.launch import wrap
+from triton_ops.sizes import Trace
 from triton_ops.testing.compare import tensors_in
 from triton_ops.testing.recorded import shrinking
 from triton_ops.testing.recorded.calls import map_specs, specs_in
@@ -26,6 +27,7 @@ from triton_ops.testing.recorded.replay import Replay
 
 pytestmark = pytest.mark.skipif(not language.INTERPRETING, reason="on a GPU, all tests run the launcher")
 
+MOST_INSTRUCTIONS = 500
 ROUTED = {str(mapping.aten) for mapping in routing.policy(route="all").mappings}
 OPS = [
     name
@@ -87,6 +89,8 @@ def test_both_make_the_same_launches(op, driver, fresh_plans, monkeypatch):
     counts = isinstance(replay.our_call(*arguments(replay, replay.named))[0].op, DynamicShapeOp)
     driver.interprets = counts  # those read a count back, so their kernels must run
     monkeypatch.setattr(gather_scatter, "is_on_host", lambda _: False)
+    lengths, program = [], Trace.program
+    monkeypatch.setattr(Trace, "program", lambda *args: lengths.append(len(found := program(*args))) or found)
 
     def noted(variant, programs, rows, words):
         in_python.append(Launched(variant, programs, words))
@@ -113,3 +117,5 @@ def test_both_make_the_same_launches(op, driver, fresh_plans, monkeypatch):
         found = [x for x in found if x.numel()]
         assert driver.launches or not found
         assert comparable(driver.launches, inputs, found) == comparable(in_python, inputs, expected)
+    # Each call runs them all. `size in range(...)` in a planner would add one for each element.
+    assert max(lengths, default=0) <= MOST_INSTRUCTIONS

@@ -24,6 +24,7 @@ from triton_ops.routing import api
 from triton_ops.runtime import binaries, cache, executor
 from triton_ops.runtime.native import kernels, launcher
 from triton_ops.runtime.variant import BuildError
+from triton_ops.sizes import Trace
 
 pytestmark = pytest.mark.usefixtures("driver", "fresh_plans")
 on_the_fake_driver = pytest.mark.skipif(not language.INTERPRETING, reason="it plants a fault in the driver")
@@ -149,6 +150,15 @@ def test_calls_that_never_recur_stop_being_planned(fresh_plans):
         fresh_plans.misses <= 70
         and rows()["aten.roll", "aten", "too many kinds of call to repay their plans"]
     )
+
+
+@on_the_fake_driver
+def test_a_gather_takes_few_guards(monkeypatch):
+    lengths, program = [], Trace.program
+    monkeypatch.setattr(Trace, "program", lambda *args: lengths.append(len(found := program(*args))) or found)
+    with triton_ops.enabled():
+        rand(3, 40).gather(1, tensor([[0, 1]] * 3))
+    assert rows() == {("aten.gather", "triton", "elements, 32-bit"): 1} and max(lengths) < 100
 
 
 def test_a_cleared_cache_starts_with_fresh_credit(fresh_plans):

@@ -44,7 +44,7 @@ Action = Literal["gather", "store", "add", "claim", "read_claim"]
 
 WARPS = 8
 THREAD_ELEMENTS = 16  # a program then meets much of a row, and finds it in the L1 cache
-CACHED_ROW_BYTES = range(4 << 10, 256 << 10)
+LEAST_CACHED_BYTES, MOST_CACHED_BYTES = 4 << 10, 256 << 10  # of such a row
 SCATTERED_ELEMENTS = 4  # otherwise many threads hide the waits best
 ROW_WARPS = 4  # where whole vectors move
 ROW_VECTORS = 4
@@ -205,7 +205,8 @@ def plan(
     )
     if (whole_rows and vectors[1] == 1) or (writes and vectors[1] == 1):
         vectors = (1, 1, 1)  # neighbouring threads then meet neighbours in the table
-    rereads = action == "gather" and stride == 1 and size * table.dtype.itemsize in CACHED_ROW_BYTES
+    row_bytes = size * table.dtype.itemsize
+    rereads = action == "gather" and stride == 1 and LEAST_CACHED_BYTES <= row_bytes < MOST_CACHED_BYTES
     warps, elements = WARPS, max(*vectors, THREAD_ELEMENTS if rereads else SCATTERED_ELEMENTS)
     if vectors[1] > 1:
         warps, elements = ROW_WARPS, (GUARDED_ROW_VECTORS if guarded else ROW_VECTORS) * vector
