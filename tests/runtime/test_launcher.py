@@ -273,10 +273,10 @@ def test_aten_stands_in_only_where_it_gives_our_bits(slow_compiles, caplog):
 
 
 def test_a_nans_bits_do_not_depend_on_whether_a_kernel_is_compiled(slow_compiles):
-    x = tensor([math.nan, -math.nan], f64)
+    x = tensor([math.nan, -math.nan], torch.float16)
     with triton_ops.enabled():
         for _ in range(2):
-            x.neg(), x.half()
+            x.neg(), x.double()
             assert {op: where for op, where, _ in rows()} == {"aten.neg": "triton", "aten.copy_": "aten"}
             triton_ops.testing.finish_compiling()
 

@@ -100,7 +100,7 @@ def _left_to_aten(self: Tensor, src: Operand, non_blocking: bool) -> str | None:
     if src.device != self.device:
         return TRANSFER
     # It gives a NaN other bits here, so the result would depend on whether it stood in for us.
-    return "float64 to float16" if (src.dtype, self.dtype) == (torch.float64, torch.float16) else None
+    return "float16 to float64" if (src.dtype, self.dtype) == (torch.float16, torch.float64) else None
 
 
 def _aten_copy(self: Tensor, src: Operand, non_blocking: bool) -> Tensor:
