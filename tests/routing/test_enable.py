@@ -128,7 +128,10 @@ def test_a_routed_call_gives_what_its_mapping_gives(op):
     mapping = aten_mappings()[op]
     if not routing._has_own_kernel(mapping, DEVICE.upper()):
         pytest.skip("aten has no such kernel on this device")
-    replay = Replay(sample_call(op, random.Random(op)))
+    rng, left_to_aten = random.Random(op), mapping.declared.left_to_aten
+    replay = Replay(sample_call(op, rng))
+    while left_to_aten and left_to_aten(*replay.our_call(*replay.made(replay.named, 0, "plain"))[1]):
+        replay = Replay(sample_call(op, rng))
     expected = replay.for_timing(replay.named)[0]()
     routed = replay.for_timing(replay.named)[1]
     with triton_ops.enabled(route="all"):
@@ -316,13 +319,14 @@ def test_include_always_routes_what_it_names():
 
 @pytest.mark.parametrize("router", ["launcher"], indirect=True)
 def test_by_default_aten_keeps_the_calls_on_which_it_is_faster():
-    x, index = rand(2, 2000), tensor([0, 1])
+    x, index, vocabulary = rand(2, 2000), tensor([0, 1]), rand(2, 50257, dtype=torch.bfloat16)
     with triton_ops.enabled():
         assert ran_ours(lambda: (x.exp(), x[:1, :1].sin(), x.softmax(1))) == {
             "aten.exp",
             "aten.sin",
             "aten._softmax",
         }
+        vocabulary.log_softmax(1), torch._softmax_backward_data(vocabulary, vocabulary, 1, torch.bfloat16)
         x[:, :9].softmax(1), torch.cat([x] * 5), x.index_add(0, index, x)
         assert reasons() == {"aten is faster on such calls"}
 

@@ -36,6 +36,7 @@ __all__ = ["log_softmax", "softmax"]
 
 _NARROW = 1024  # beyond it, eager changes its kernel
 _VECTOR = 8  # of halves
+_HELD = 16384  # the longest row that a program holds, of fp32 or of two tensors of halves
 
 
 def _stats_shape(x: Tensor, dim: int) -> list[int]:
@@ -54,10 +55,13 @@ class _Softmax(NormalizingOp):
         return Output(contiguous_layout(x.shape), result, x.device), *(stats for _ in self.outputs[1:])
 
     def loses_to_eager(self, values: Values) -> bool:
-        """A warp of its threads holds a narrow row, which beats our loads of single elements."""
+        """We load an unaligned row by single elements. That loses if it is narrow, or too long to hold."""
         x, dim, _ = values
         width, lanes = (x.shape[dim], math.prod(x.shape[wrap_dim(dim, x.ndim) + 1 :])) if x.ndim else (1, 1)
-        return 1 < lanes < _VECTOR or (width <= _NARROW and width % _VECTOR != 0)
+        is_long = width > 2 * _HELD if x.itemsize == 2 else _HELD < width <= 2 * _HELD
+        return 1 < lanes < _VECTOR or (
+            (width <= _NARROW or (is_long and lanes == 1)) and width % _VECTOR != 0
+        )
 
     def work(self, x: Tensor, *, dim: int, dtype: torch.dtype | None) -> Work:  # type: ignore[override]
         outputs = {"result": [0], "stats": range(1, len(self.outputs))}
@@ -74,7 +78,9 @@ class _FromOutput(NormalizingOp):
 
     def loses_to_eager(self, values: Values) -> bool:
         g, _, dim, _ = values
-        return self.name == "_log_softmax_backward" and g.ndim > 0 and g.shape[dim] % _VECTOR != 0
+        width = g.shape[dim] if g.ndim else _VECTOR
+        may_lose = self.name == "_log_softmax_backward" or (g.itemsize == 2 and width > _HELD)
+        return may_lose and width % _VECTOR != 0
 
     def work(self, g: Tensor, out: Tensor, *, dim: int, input_dtype: torch.dtype) -> Work:  # type: ignore[override]
         return Work((wrap_dim(dim, g.ndim),), {"result": [0]}, {"streamed": [0, 1]})
