@@ -14,6 +14,8 @@ from triton_ops.ops.layout.cat import *
 from triton_ops.ops.layout.flip import *
 from triton_ops.ops.layout.pad import *
 from triton_ops.ops.layout.roll import *
+from triton_ops.ops.normalize.batch_norm import *
+from triton_ops.ops.normalize.group_norm import *
 from triton_ops.ops.normalize.layer_norm import *
 from triton_ops.ops.normalize.softmax import *
 from triton_ops.ops.pointwise.activation import *

@@ -1,12 +1,17 @@
 """How an op states which of aten's ops it can stand in for, under routing and in the gate."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 Named = dict[str, Any]
 Adapter = Callable[[Named], Named | str]
 """From aten's arguments to ours, or to the reason why we have no such call."""
+
+Results = Sequence[int | torch.dtype | None]
+"""aten's results: each is one of our op's outputs, an empty tensor of some dtype, or None."""
 
 MIXED_TYPES = "types that eager mixes in its own way"
 
@@ -24,6 +29,12 @@ class Aten:
     """Unchanged, an overload fits if its arguments have our names."""
     runs: str = ""
     """Another op of ours that does the work, as for aten's backward ops."""
+    results: Results = ()
+    """Where they are not just our op's outputs."""
+    passes: Mapping[str, str] = field(default_factory=dict)
+    """Our name -> aten's, for the numbers that `adapt` hands on unread. One plan serves all their values."""
+    from_above: bool = False
+    """For a composite whose own steps waste time: calls that record no gradient are routed before them."""
     calls: str = ""
     """The aten op to which its kernel only hands the work. Routing both would double the cost."""
     wrappers: tuple[str, ...] = ()

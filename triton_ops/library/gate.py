@@ -128,8 +128,8 @@ class Gate:
 
     sizes: tuple[str, ...] = ()
     """The arguments that shrink with the tensors' sizes."""
-    reshape: Callable[[Named, Named], Mapping[str, Sequence[int]] | None] | None = None
-    """From the arguments before and after shrinking, with shapes for tensors: the shapes that must follow.
+    reshape: Callable[[Named, Named], Mapping[str, Sequence[int] | int] | None] | None = None
+    """From the arguments before and after shrinking, with shapes for tensors: those that must follow.
 
     None rejects that step.
     """

@@ -27,6 +27,9 @@ REGISTERED: dict[str, OpFunction] = {}
 OVERLOADS: dict[str, Overload] = {}
 """Users' too, by names such as "triton_ops.add.Tensor"."""
 
+COMPOSITES: dict[str, Callable[..., Any]] = {}
+"""By such names, the same in eager."""
+
 
 @functools.cache
 def _library(namespace: str) -> torch.library.Library:
@@ -50,9 +53,13 @@ def register(op: Op, namespace: str = NAMESPACE) -> OpFunction:
 
 
 def register_composite(
-    schema: str, function: Callable[..., Any], *, autocast: Callable[[Values, str], Values] | None
+    schema: str,
+    function: Callable[..., Any],
+    *,
+    autocast: Callable[[Values, str], Values] | None,
+    eager: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """An op that only calls others of ours, in the place of aten's composite of that name.
+    """An op that only calls others of ours, in the place of aten's composite of that name, or of `eager`.
 
     It gives the quickest way to call the op: a function of a tuple of its tensors, and of all its arguments.
     """
@@ -61,24 +68,25 @@ def register_composite(
     for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
         library.impl(name, function, key)
 
-    def cast_first(device: str, *args: Any) -> Any:
+    def cast_first(device: str, *args: Any, **kwargs: Any) -> Any:
         assert autocast
         with torch.autocast(device, enabled=False):
-            return function(*autocast(args, device))
+            return function(*autocast(args, device), **kwargs)
 
     for device in autocast_devices(name) if autocast else ():
         library.impl(name, partial(cast_first, device), f"Autocast{device.upper()}")
     packet, _, overload_name = name.partition(".")
     handle = getattr(getattr(getattr(torch.ops, NAMESPACE), packet), overload_name or "default")
+    COMPOSITES[str(handle)] = eager or getattr(getattr(torch.ops.aten, packet), overload_name or "default")
 
-    def call(tensors: Values, *args: Any) -> Any:
+    def call(tensors: Values, *args: Any, **kwargs: Any) -> Any:
         if (
             not torch.compiler.is_dynamo_compiling()
             and launcher.module
             and launcher.module.is_unseen(tensors)
         ):
-            return function(*args)
-        return handle(*args)
+            return function(*args, **kwargs)
+        return handle(*args, **kwargs)
 
     return call
 

@@ -1,7 +1,7 @@
 """Which of our ops does the work of each aten overload, and with what arguments."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from triton_ops._compat.dispatcher import Argument, arguments_of, dispatched_overloads
-from triton_ops.library.aten import Aten, Named, unchanged
+from triton_ops.library.aten import Aten, Named, Results, unchanged
 from triton_ops.library.function import OpFunction
 from triton_ops.library.op import Op, Values
-from triton_ops.library.overloads import Bound, Form
+from triton_ops.library.overloads import Bound, Form, as_tensors
 from triton_ops.library.register import REGISTERED
 from triton_ops.library.schema import REQUIRED
 
@@ -47,10 +47,19 @@ class AtenMapping:
                 named[name] = [named[name]]
         return overload.bind_named(named, outs)
 
+    def results(self, bound: Bound) -> Results:
+        """aten gives None for a gradient that is not wanted, where we give an empty tensor."""
+        op, values = bound[0].op, bound[1]
+        wanted = op.output_mask(values) or [True] * len(op.outputs)
+        return self.declared.results or [k if flag else None for k, flag in enumerate(wanted)]
 
-def keep_wanted(results: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
-    """aten gives None for a gradient that is not wanted, where we give an empty tensor."""
-    return tuple(x if flag else None for x, flag in zip(results, wanted))
+    def as_atens(self, bound: Bound, result: Any) -> Any:
+        ours = as_tensors(result)
+        picked = [
+            ours[0].new_empty(0, dtype=x) if isinstance(x, torch.dtype) else x if x is None else ours[x]
+            for x in self.results(bound)
+        ]
+        return picked[0] if len(picked) == 1 else tuple(picked)
 
 
 @functools.cache

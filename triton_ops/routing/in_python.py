@@ -13,7 +13,7 @@ from triton_ops._compat.dispatcher import AtenOverrides, has_hidden_meaning, tre
 from triton_ops.library.execute import execute
 from triton_ops.library.op import Values
 from triton_ops.routing import policy
-from triton_ops.routing.aten import AtenMapping, keep_wanted
+from triton_ops.routing.aten import AtenMapping
 from triton_ops.routing.wrapped_numbers import aten_kernel
 
 
@@ -54,7 +54,7 @@ class Route:
         try:
             if isinstance(bound := policy.our_call(self._mapping, mode, args, kwargs), str):
                 return bound
-            result, wanted = execute(*bound), bound[0].op.output_mask(bound[1])
+            result = execute(*bound)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -63,4 +63,4 @@ class Route:
             reporting.counter(policy.label(self._mapping), "copy", policy.OVERLAP).add((shared, shared))
             others = (x.clone() if x is shared else x for x in args[1:])
             return self._in_ours(mode, (args[0], *others), kwargs)
-        return result if wanted is None else keep_wanted(result, wanted)
+        return self._mapping.as_atens(bound, result)

@@ -1,7 +1,6 @@
 """What the gate compares: a function of ours, its equivalent in eager, and the rule for their values."""
 
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,10 @@ from triton_ops._compat.dispatcher import is_op, pick_overload
 from triton_ops.library.gate import CONDITIONED
 from triton_ops.library.op import Op
 from triton_ops.library.overloads import Bound, Overload
-from triton_ops.library.register import NAMESPACE, OVERLOADS, REGISTERED
+from triton_ops.library.register import COMPOSITES, OVERLOADS, REGISTERED
 from triton_ops.ops.normalize.base import NormalizingOp
-from triton_ops.routing.aten import AtenMapping, aten_mappings, by_name, keep_wanted
+from triton_ops.ops.normalize.channels import ChannelOp
+from triton_ops.routing.aten import AtenMapping, aten_mappings, by_name
 from triton_ops.testing.compare import Rule
 from triton_ops.testing.corrections import EpsOfFloat32, NormsInRange, RmsByDefinition, corrected, has_float64
 
@@ -32,10 +32,7 @@ class _InAten(TorchFunctionMode):
         kwargs = kwargs or {}
         name = str(pick_overload(func, args, kwargs)) if is_op(func) else ""
         if name not in OVERLOADS:
-            is_composite = name.startswith(f"{NAMESPACE}.")  # each has the name of aten's
-            return (operator.attrgetter(name.partition(".")[2])(torch.ops.aten) if is_composite else func)(
-                *args, **kwargs
-            )
+            return COMPOSITES.get(name, func)(*args, **kwargs)
         overload, values, outs = bind_call(OVERLOADS[name], args, kwargs)
         with self:  # a reference may call other ops of ours
             return overload.call_aten(values, outs)
@@ -51,8 +48,7 @@ def _through(mapping: AtenMapping, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(bound, str):
         raise triton_ops.FallbackError(f"no kernel covers this call of {mapping.aten}: {bound}")
     overload, values, outs = bound
-    result, wanted = overload.call(values, outs), overload.op.output_mask(values)
-    return result if wanted is None else keep_wanted(result, wanted)
+    return mapping.as_atens(bound, overload.call(values, outs))
 
 
 def _aten_or_reference(mapping: AtenMapping, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,6 +118,6 @@ def _eager_for(ours: Callable[..., Any], mapping: AtenMapping | None, op: Op | N
     eager: Callable[..., Any] = functools.partial(_in_aten, ours)
     if mapping and not mapping.op.gate.eager:
         eager = (
-            functools.partial(_aten_or_reference, mapping) if isinstance(op, NormalizingOp) else mapping.aten
+            functools.partial(_aten_or_reference, mapping) if isinstance(op, (NormalizingOp, ChannelOp)) else mapping.aten
         )
     return functools.partial(op.gate.around_eager, eager) if op and op.gate.around_eager else eager

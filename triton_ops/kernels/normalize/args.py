@@ -13,11 +13,11 @@ class Roles(NamedTuple):
 
     result: Any  # 0 or 1, with an element for each of the tile's
     stats: Any  # outputs with an element for each lane
-    weight_sum: Any  # 0 or 1: a sum over the lanes, with a row for each chain
+    weight_sum: Any  # 0 or 1: a sum over the elements that share a weight
     bias_sum: Any
     streamed: Any  # inputs with an element for each of the tile's
     given: Any  # inputs with an element for each lane
-    weight: Any  # 0 or 1, the same for all lanes
+    weight: Any  # 0 or 1, with any strides
     bias: Any
 
 
@@ -28,6 +28,7 @@ class Config(NamedTuple):
     reads_as: Any  # for each streamed input, a type that applies to it first
     half_result: Any  # the result is a half
     options: Any  # the normalizer's own
+    prepare: Any  # its function of that name, or None
     padding: Any  # what the first streamed input reads as outside the tensor. The others read as 0
     may_overflow: Any  # an input may reach so far that its sums or squares leave the range of `wide`
 
@@ -52,6 +53,7 @@ class Tile(NamedTuple):
     run: Any  # the line's size is a multiple of it
     column_major: Any  # for each operand: neighbouring threads take neighbouring lanes
     vectors: Any  # for each operand: this many neighbours in an access are an aligned vector
+    plane: Any  # aligned runs of this many positions share a weight. 0 where all lanes share theirs instead
     walked: Any
     slots: Any  # for chunks on the workspace, so that each thread has one. 0 for a line that is not split
     spin_limit: Any  # how often to look at the workspace before helping out
@@ -63,7 +65,7 @@ class Args(NamedTuple):
     tile: Tile
     roles: Roles
     config: Config
-    chains: Any  # with sums or a walk, each takes every so-many-th group of lanes
+    chains: Any  # with sums over the lanes, each takes every so-many-th group of lanes
     chunks: Any
     chunk_length: Any  # the length of a chunk
     ahead: Any  # a program of a split line prefetches its chunk of the lanes so much further on

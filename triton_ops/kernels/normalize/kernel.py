@@ -15,8 +15,8 @@ from triton_ops.kernels.common.axis import offsets
 from triton_ops.kernels.common.conversion import convert
 from triton_ops.kernels.math import in_range
 from triton_ops.kernels.normalize.args import Args, Rules
-from triton_ops.kernels.normalize.state import chunk_state, line_state, merged, number_of, publish, tile_state
-from triton_ops.kernels.normalize.tiles import access, from_rows, load_block, load_inputs, prefetch
+from triton_ops.kernels.normalize.state import chunk_state, line_state, merged, publish, tile_state
+from triton_ops.kernels.normalize.tiles import access, from_rows, load_block, load_inputs, number_of, prefetch
 from triton_ops.runtime.grid import program_id
 
 
@@ -86,6 +86,33 @@ def _add_to_sums(
 
 
 @jit
+def _store_plane_sums(
+    operands: tl.tuple, inputs: tl.tuple, rules: Rules, first_lane: tl.tensor, start: tl.tensor, args: Args
+) -> tl.tensor:
+    """A row for each lane, with a sum for each plane. Gives whether they stayed in range."""
+    plane: tl.constexpr = min(args.tile.plane, args.tile.length)
+    shape: tl.constexpr = (args.tile.width, args.tile.length // plane, plane)
+    lane, position = first_lane + tl.arange(0, shape[0]), start + tl.arange(0, shape[1]) * plane
+    exists = (lane < args.lanes.size)[:, None] & (position < args.line.size)[None, :]
+    terms = rules.weigh(inputs[0], inputs, args.roles, args.config)
+    small_terms = rules.weigh(in_range.shrunk(inputs[0]), inputs, args.roles, args.config)
+    fits = tl.full((shape[0], 1), True, tl.int1)
+    at = lane.to(tl.int64)[:, None] * tl.cdiv(args.line.size, args.tile.plane) + position // args.tile.plane
+    for k in tl.static_range(len(terms)):
+        places, total = operands[args.roles.result + k] + at, tl.sum(tl.reshape(terms[k], shape), 2)
+        if rules.second_tile is None:
+            fits &= tl.min(in_range.packs_as_itself(total).to(tl.int32), 1, keep_dims=True) != 0
+        else:  # whose tile may be a part of a plane
+            before, small = in_range.unpack_sums(tl.load(places, exists & (start % args.tile.plane != 0), 0))
+            total = in_range.pack_sums(before + total, small + tl.sum(tl.reshape(small_terms[k], shape), 2))
+            tl.debug_barrier()  # several threads may hold one element
+        tl.store(places, total, exists)
+    if rules.second_tile is not None:
+        tl.debug_barrier()
+    return fits
+
+
+@jit
 def _walk(operands: tl.tuple, rules: Rules, chain: tl.tensor, chunk: tl.tensor, args: Args) -> tl.tensor:
     """Reads the chunk twice. A second try also reads the other chunks, and leaves the workspace be."""
     alone: tl.constexpr = rules.second_tile is not None
@@ -108,7 +135,9 @@ def _walk(operands: tl.tuple, rules: Rules, chain: tl.tensor, chunk: tl.tensor, 
         while at < tl.minimum(start + args.chunk_length, args.line.size):
             block = load_block(operands, first_lane, at, args)
             inputs, tile_fits = _emit_tile(operands, block, state, rules, first_lane, at, args)
-            if args.roles.weight_sum + args.roles.bias_sum:
+            if args.roles.weight_sum + args.roles.bias_sum and args.tile.plane:
+                fits &= _store_plane_sums(operands, inputs, rules, first_lane, at, args)
+            elif args.roles.weight_sum + args.roles.bias_sum:
                 _add_to_sums(operands, inputs, rules, chain, first_lane, at, args)
             fits &= tile_fits
             at += args.tile.length
@@ -125,16 +154,20 @@ def _all(flags: tl.tensor) -> tl.tensor:
 @jit
 def _hold(operands: tl.tuple, rules: Rules, chain: tl.tensor, chunk: tl.tensor, args: Args) -> tl.tensor:
     """One tile, which stays in registers."""
+    sums: tl.constexpr = args.roles.weight_sum + args.roles.bias_sum
     first_lane, start = chain * args.tile.width, chunk * args.chunk_length
     block = load_block(operands, first_lane, start, args)
     if not language.INTERPRETING and args.tile.slots and args.tile.width == 1 and language.compiling_ptx():
-        first: tl.constexpr = args.roles.result + args.roles.stats
+        first: tl.constexpr = args.roles.result + args.roles.stats + sums
         for i in tl.static_range(first, first + args.roles.streamed):
             prefetch(operands[i], i, first_lane, start, args)
     state = tile_state(operands, block, rules, first_lane, start, args)
     publish(operands, state, first_lane, chunk, args)
     state, block = line_state(operands, state, block, rules, first_lane, start, args)
-    return _all(_emit_tile(operands, block, state, rules, first_lane, start, args)[1])
+    inputs, fits = _emit_tile(operands, block, state, rules, first_lane, start, args)
+    if sums:
+        fits &= _store_plane_sums(operands, inputs, rules, first_lane, start, args)
+    return _all(fits)
 
 
 @jit
@@ -187,7 +220,7 @@ def normalize_kernel(operands: tl.tuple, rules: Rules, second_try: Rules, args: 
         chain, chunk = chain // args.chunks, chain % args.chunks
     if args.tile.walked:
         fits = _walk(operands, rules, chain, chunk, args)
-    elif args.roles.weight_sum + args.roles.bias_sum:
+    elif args.roles.weight_sum + args.roles.bias_sum and not args.tile.plane:
         fits = _hold_and_sum(operands, rules, chain, chunk, args)
     else:
         fits = _hold(operands, rules, chain, chunk, args)

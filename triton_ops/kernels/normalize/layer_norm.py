@@ -1,4 +1,4 @@
-"""The normalizers of layer_norm, rms_norm and their gradients.
+"""The normalizers of the norm layers and their gradients.
 
 These are right while their sums stay clear of both ends of the range. `layer_norm_rescaled` has the others.
 """
@@ -9,16 +9,19 @@ import triton.language as tl
 
 from triton_ops._compat.language import jit
 from triton_ops.kernels.math import intrinsics
+from triton_ops.kernels.normalize import activation
 from triton_ops.kernels.normalize.args import Config, Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer, merge_sums, row_sums
 
 
 class Options(NamedTuple):
-    centered: Any  # whether the mean is subtracted, as in layer_norm
+    centered: Any  # whether the mean is subtracted, as in all but rms_norm
+    activation: Any = None  # a name that `activation.py` knows
+    given_variance: Any = False  # in the place of the inverse deviation, with eps as the number
 
 
 @jit
-def _inverse(count: tl.tensor) -> tl.tensor:
+def inverse_of(count: tl.tensor) -> tl.tensor:
     """By a Newton step: a division holds a call, across which the compiler would keep all widened weights."""
     guess = intrinsics.quick_reciprocal(count)
     return intrinsics.fma(guess, intrinsics.fma(-count, guess, 1.0), guess)
@@ -33,7 +36,7 @@ def _weighted(x: tl.tensor, weights: tl.tensor) -> tl.tensor:
 @jit
 def _moments(x: tl.tensor, weights: tl.tensor, count: tl.tensor) -> tl.tuple:
     """The mean, and the sum of squares around it. A second pass corrects the first one's rounding."""
-    inverse = _inverse(count)
+    inverse = inverse_of(count)
     rough = intrinsics.product(
         tl.sum(_weighted(x, weights), 1), inverse
     )  # the same rounded value in each use
@@ -67,34 +70,44 @@ def merge_spreads(parts: tl.tuple, counts: tl.tensor, count: tl.tensor) -> tl.tu
 
 
 @jit
-def normalized(
-    inputs: tl.tuple, state: tl.tuple, count: tl.tensor, eps: tl.tensor, roles: Roles, config: Config
-) -> tl.tuple:
-    rstd = intrinsics.unary(state[len(state) - 1] * _inverse(count) + eps, "rsqrt")
-    result = (inputs[0] - state[0][:, None] if config.options.centered else inputs[0]) * rstd[:, None]
+def affine(normal: tl.tensor, inputs: tl.tuple, roles: Roles) -> tl.tensor:
+    last = inputs[len(inputs) - 1]
     if roles.weight and roles.bias:
-        result = intrinsics.fma(
-            result, tl.broadcast_to(inputs[1], result.shape), tl.broadcast_to(inputs[2], result.shape)
-        )
+        weight = tl.broadcast_to(inputs[len(inputs) - 2], normal.shape)
+        return intrinsics.fma(normal, weight, tl.broadcast_to(last, normal.shape))
     elif roles.weight:
-        result *= inputs[1]
+        return normal * last
     elif roles.bias:
-        result += inputs[1]
-    return result, (state[0], rstd) if config.options.centered else (rstd,)
+        return normal + last
+    else:
+        return normal
 
 
 @jit
-def _spread_fits(inputs: tl.tuple, state: tl.tuple, eps: tl.tensor, roles: Roles) -> tl.tensor:
+def normalized(
+    inputs: tl.tuple, state: tl.tuple, count: tl.tensor, eps: tl.tensor, roles: Roles, config: Config
+) -> tl.tuple:
+    """The last two stats, for running statistics, are the spread and its unit."""
+    spread = state[len(state) - 1]
+    rstd = intrinsics.unary(spread * inverse_of(count) + eps, "rsqrt")
+    normal = (inputs[0] - state[0][:, None] if config.options.centered else inputs[0]) * rstd[:, None]
+    result = activation.apply(affine(normal, inputs, roles), config)
+    return result, (state[0], rstd, spread, tl.zeros_like(rstd) + 1) if config.options.centered else (rstd,)
+
+
+@jit
+def spread_fits(inputs: tl.tuple, state: tl.tuple, eps: tl.tensor, roles: Roles) -> tl.tensor:
     size = state[len(state) - 1][:, None] + tl.abs(eps)
     return (size > 2.0 ** (50 - size.dtype.exponent_bias)) & (size < float("inf"))
 
 
-def forward(*, centered: bool) -> Normalizer:
-    parts = 2 if centered else 1
-    return Normalizer(mean_and_spread, merge_spreads, normalized, parts, Options(centered), fits=_spread_fits)
+def forward(options: Options) -> Normalizer:
+    parts = 2 if options.centered else 1
+    return Normalizer(mean_and_spread, merge_spreads, normalized, parts, options, fits=spread_fits)
 
 
 # The gradient's inputs are the incoming gradient, the input, any mean, the inverse deviation, and any weight.
+# With an activation, any bias follows.
 
 
 @jit
@@ -119,7 +132,7 @@ def project(scaled: tl.tensor, normal: tl.tensor, config: Config) -> tl.tuple:
 def without_projections(
     scaled: tl.tensor, normal: tl.tensor, state: tl.tuple, count: tl.tensor, config: Config
 ) -> tl.tensor:
-    inverse = _inverse(count)
+    inverse = inverse_of(count)
     if config.options.centered:
         scaled -= (state[1] * inverse)[:, None]
     return scaled - normal * (state[0] * inverse)[:, None]
@@ -177,14 +190,8 @@ def _projections_fit(inputs: tl.tuple, state: tl.tuple, number: tl.tensor, roles
     return fits
 
 
-def gradient(*, centered: bool) -> Normalizer:
-    parts = 2 if centered else 1
+def gradient(options: Options) -> Normalizer:
+    parts = 2 if options.centered else 1
     return Normalizer(
-        _projections,
-        merge_sums,
-        _input_gradient,
-        parts,
-        Options(centered),
-        weigh=_weigh,
-        fits=_projections_fit,
+        _projections, merge_sums, _input_gradient, parts, options, weigh=_weigh, fits=_projections_fit
     )

@@ -7,13 +7,13 @@ import triton.language as tl
 
 from triton_ops._compat.language import jit
 from triton_ops.kernels.math import exponents, in_range, intrinsics
-from triton_ops.kernels.normalize import layer_norm
+from triton_ops.kernels.normalize import activation, layer_norm
 from triton_ops.kernels.normalize.args import Config, Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer, Registers, row_sums
 
 
 @jit
-def _unit(exponent: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def unit_of(exponent: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return exponents.power_of_two(tl.minimum(exponent, dtype.exponent_bias - 1), dtype)
 
 
@@ -30,11 +30,11 @@ def _common_unit(parts: tl.tuple) -> tl.tuple:
 
 
 @jit
-def _mean_and_spread(
+def mean_and_spread(
     inputs: tl.tuple, exists: tl.tensor, count: tl.tensor, eps: tl.tensor, roles: Roles, config: Config
 ) -> tl.tuple:
     largest = tl.maximum(tl.max(tl.abs(inputs[0]), 1), tl.sqrt(tl.abs(eps)))
-    unit = _unit(exponents.exponent_of(largest), config.wide)
+    unit = unit_of(exponents.exponent_of(largest), config.wide)
     state = layer_norm.mean_and_spread(
         (inputs[0] * _inverse(unit)[:, None],), exists, count, eps, roles, config
     )
@@ -43,7 +43,7 @@ def _mean_and_spread(
 
 
 @jit
-def _merge_spreads(parts: tl.tuple, counts: tl.tensor, count: tl.tensor) -> tl.tuple:
+def merge_spreads(parts: tl.tuple, counts: tl.tensor, count: tl.tensor) -> tl.tuple:
     unit, ratios = _common_unit(parts)
     spreads = intrinsics.product(parts[len(parts) - 2] * ratios, ratios)
     state = layer_norm.merge_spreads(
@@ -54,7 +54,7 @@ def _merge_spreads(parts: tl.tuple, counts: tl.tensor, count: tl.tensor) -> tl.t
 
 
 @jit
-def _normalized(
+def normalized(
     inputs: tl.tuple, state: tl.tuple, count: tl.tensor, eps: tl.tensor, roles: Roles, config: Config
 ) -> tl.tuple:
     spread, unit = state[len(state) - 2], state[len(state) - 1]
@@ -66,8 +66,8 @@ def _normalized(
     result, stats = layer_norm.normalized(
         scaled, (state[0], spread), count, eps * eps_scale * eps_scale, roles, config
     )
-    rstd = stats[len(stats) - 1] * eps_scale
-    return result, (state[0] * unit, rstd) if config.options.centered else (rstd,)
+    rstd = stats[1 if config.options.centered else 0] * eps_scale
+    return result, (state[0] * unit, rstd, spread, unit) if config.options.centered else (rstd,)
 
 
 @jit
@@ -77,15 +77,15 @@ def _is_ordinary(inputs: tl.tuple, state: tl.tuple, eps: tl.tensor, roles: Roles
     return (unit < 2.0 ** (bias // 3)) & (spread * unit * unit + tl.abs(eps) > 2.0 ** (51 - bias))
 
 
-def forward(*, centered: bool) -> Normalizer:
-    rescaled = Normalizer(_mean_and_spread, _merge_spreads, _normalized, fits=_is_ordinary)
-    return layer_norm.forward(centered=centered)._replace(
+def forward(options: layer_norm.Options) -> Normalizer:
+    rescaled = Normalizer(mean_and_spread, merge_spreads, normalized, fits=_is_ordinary)
+    return layer_norm.forward(options)._replace(
         second_try=rescaled, registers=Registers(columns=128)
     )
 
 
 @jit
-def _normal(inputs: tl.tuple, roles: Roles, config: Config) -> tl.tensor:
+def normal_of(inputs: tl.tuple, roles: Roles, config: Config) -> tl.tensor:
     rstd = inputs[1 + roles.given]
     if config.options.centered:  # the difference may overflow
         halves = rstd < 2.0**-64
@@ -93,6 +93,11 @@ def _normal(inputs: tl.tuple, roles: Roles, config: Config) -> tl.tensor:
         return (inputs[1] * half - inputs[2] * half) * tl.where(halves, 2 * rstd, rstd)
     else:
         return inputs[1] * rstd
+
+
+@jit
+def _before_activation(inputs: tl.tuple, number: tl.tensor, roles: Roles, config: Config) -> tl.tuple:
+    return activation.backwards(inputs, layer_norm.affine(normal_of(inputs, roles, config), inputs, roles), config)
 
 
 @jit
@@ -113,8 +118,8 @@ def _projections(
         largest_weight = tl.max(tl.abs(inputs[2 + roles.given]), 1)
         exponent += exponents.exponent_of(largest_weight)
         largest = tl.maximum(largest, largest_weight)
-    unit = _unit(exponent >> 1, config.wide)
-    normal = tl.where(exists, _normal(inputs, roles, config), 0)
+    unit = unit_of(exponent >> 1, config.wide)
+    normal = tl.where(exists, normal_of(inputs, roles, config), 0)
     state = layer_norm.project(_scaled(inputs, unit, roles), normal, config)
     state += (largest, unit)
     return state
@@ -132,12 +137,12 @@ def _merge_projections(parts: tl.tuple, counts: tl.tensor, count: tl.tensor) -> 
 
 
 @jit
-def _input_gradient(
+def input_gradient(
     inputs: tl.tuple, state: tl.tuple, count: tl.tensor, number: tl.tensor, roles: Roles, config: Config
 ) -> tl.tuple:
     unit = state[len(state) - 1]
     inner = layer_norm.without_projections(
-        _scaled(inputs, unit, roles), _normal(inputs, roles, config), state, count, config
+        _scaled(inputs, unit, roles), normal_of(inputs, roles, config), state, count, config
     )
     first, second = in_range.balanced(inputs[1 + roles.given], 1, 2 * exponents.exponent_of(unit)[:, None])
     return inner * first * second, ()
@@ -145,7 +150,7 @@ def _input_gradient(
 
 @jit
 def _weigh(g: tl.tensor, inputs: tl.tuple, roles: Roles, config: Config) -> tl.tuple:
-    return layer_norm.weight_terms(g, _normal(inputs, roles, config), roles)
+    return layer_norm.weight_terms(g, normal_of(inputs, roles, config), roles)
 
 
 @jit
@@ -154,8 +159,10 @@ def _has_ordinary_gradient(inputs: tl.tuple, state: tl.tuple, number: tl.tensor,
     return layer_norm.stats_fit(inputs, roles) & (largest < 2.0 ** (largest.dtype.exponent_bias // 6))
 
 
-def gradient(*, centered: bool) -> Normalizer:
+def gradient(options: layer_norm.Options) -> Normalizer:
     rescaled = Normalizer(
-        _projections, _merge_projections, _input_gradient, weigh=_weigh, fits=_has_ordinary_gradient
+        _projections, _merge_projections, input_gradient, weigh=_weigh, fits=_has_ordinary_gradient
     )
-    return layer_norm.gradient(centered=centered)._replace(second_try=rescaled)
+    return layer_norm.gradient(options)._replace(
+        second_try=rescaled, prepare=_before_activation if options.activation else None
+    )

@@ -1,9 +1,10 @@
 """What an op tells the family's kernel: functions of a tile's inputs and its lanes' states.
 
+- ``prepare(inputs, number, roles, config)`` gives the inputs that all the others see.
 - ``summarize(inputs, exists, count, number, roles, config)`` gives each lane's state for one tile.
 - ``merge(states, counts, count)`` joins each row of states, which stand for so many elements, perhaps none.
 - ``emit(inputs, state, count, number, roles, config)`` gives the result and the stats.
-- ``weigh(first, inputs, roles, config)`` gives the terms of sums over the lanes, in proportion to `first`.
+- ``weigh(first, inputs, roles, config)`` gives the terms of the weights' gradients, in proportion to `first`.
 - ``fits(inputs, state, number, roles)`` says, in a column, which lanes the first try gets right.
   The `second_try` has a stricter one, and redoes the others.
 
@@ -28,6 +29,29 @@ class Registers(NamedTuple):
     split: int | None = None
 
 
+class Staging(NamedTuple):
+    """The rules for `staged/kernel.py`. Its states have four parts, and hold any value in range.
+
+    - ``start(inputs)`` gives running values, one of each for each element of a slab.
+    - ``absorb(running, inputs, exists, share)`` adds a slab. `share` is 1 over the number of slabs so far.
+    - ``close(running, counts, inputs, number)`` gives each lane's state, and whether that is right.
+    - ``summarize`` gives a slab's state by any means, for the lanes where it is not.
+    - ``weighted(state, weight)`` is the state of inputs that are multiplied by a weight.
+    - ``merge(states)`` joins each row of states. One of zeros stands for no elements.
+    - ``sums(state)`` gives the gradients of the weight and the bias.
+    - ``emit`` is as a normalizer's. It gets no state if the statistics are given.
+    """
+
+    start: Any
+    absorb: Any
+    close: Any
+    summarize: Any
+    merge: Any
+    emit: Any
+    weighted: Any = None
+    sums: Any = None
+
+
 class Normalizer(NamedTuple):
     summarize: Any
     merge: Any
@@ -39,6 +63,8 @@ class Normalizer(NamedTuple):
     registers: Registers = Registers()
     fits: Any = None
     second_try: "Normalizer | None" = None
+    prepare: Any = None
+    staging: Staging | None = None
 
 
 @jit

@@ -1,33 +1,25 @@
-"""Plans a normalization: its tile, its chunks, and the reductions that finish its sums over the lanes."""
+"""Plans a normalization: its tile, its chunks, and the reductions that finish its sums."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+import math
 from typing import NamedTuple
 
 import torch
 
-from triton_ops import dtypes, iterator
+from triton_ops import iterator
 from triton_ops._compat import language
-from triton_ops.iterator import Dim, Dims, Ints, Layout, count
-from triton_ops.kernels.common.axis import index_bits, index_type, make_axis, moves_in_vectors
-from triton_ops.kernels.common.tiling import first_stride, is_column_major, move_inward, neighbours
-from triton_ops.kernels.normalize.args import Args, Config, Roles, Rules, Tile
+from triton_ops.iterator import Dim, Dims, Ints, Layout, contiguous_strides, count
+from triton_ops.kernels.common.axis import index_bits, index_type, make_axis, operand_strides
+from triton_ops.kernels.common.tiling import move_inward, neighbours
+from triton_ops.kernels.normalize.args import Args, Rules, Tile
 from triton_ops.kernels.normalize.kernel import normalize_kernel
 from triton_ops.kernels.normalize.normalizer import Normalizer
+from triton_ops.kernels.normalize.problem import OVERHANG, Problem, crosses_lanes
+from triton_ops.kernels.normalize.staged import plan as staged_plan
 from triton_ops.kernels.reduce import plan as reduce_plan, reducers
-from triton_ops.runtime.launch import (
-    TRITON_TYPES,
-    VECTOR_BYTES,
-    WARP,
-    Launch,
-    OperandSpec,
-    Path,
-    Stages,
-    integer,
-    pointer,
-)
-from triton_ops.sizes import double_bits, next_power_of_2
+from triton_ops.runtime.launch import VECTOR_BYTES, WARP, Launch, OperandSpec, Path, Stages, integer, pointer
+from triton_ops.sizes import cdiv, double_bits, next_power_of_2
 
 
 class BlockConfig(NamedTuple):
@@ -57,36 +49,26 @@ MOST_CHUNKS = 64
 WALKERS_PER_SM = 2
 LEAST_SUMMED_LANES = 4  # for each chain, so that its sums weigh little beside its inputs
 SPIN_LIMIT = 0 if language.INTERPRETING else 256  # the interpreter runs one program after another
-_OVERHANG = 1 << 24
+PLANES = (256, 64, 16)  # the runs of one weight that have variants of their own
+LONGEST_HELD_BYTES = 8 << 20  # of a row with channels' weights. Beyond it, few rows would run at a time
 
 
-@dataclass(frozen=True)
-class Problem:
-    normalizer: Normalizer
-    roles: Roles
-    specs: tuple[OperandSpec, ...]
-    """In the order of the roles. They broadcast to the first streamed input."""
-    dims: Ints
-    wide: torch.dtype
-    number: float
-    num_sms: int
+class _Held(Problem):
+    """For the kernel whose programs hold a line between them."""
 
     @property
-    def sums(self) -> range:
-        first = self.roles.result + self.roles.stats
-        return range(first, first + self.roles.weight_sum + self.roles.bias_sum)
+    def by_planes(self) -> bool:
+        """Whether the weights are those of channels, and not the same for all lanes."""
+        return self.normalizer.staging is not None
 
     @property
-    def moved(self) -> list[int]:
-        """The operands that make the traffic."""
-        return [*range(self.sums.stop, self.sums.stop + self.roles.streamed), *range(self.roles.result)]
+    def chained(self) -> bool:
+        """Whether a program takes several groups of lanes, and sums over them."""
+        return bool(self.sums) and not self.by_planes
 
     @property
     def tiled(self) -> list[int]:
-        return [
-            *self.moved,
-            *range(len(self.specs) - self.roles.weight - self.roles.bias, len(self.specs)),
-        ]
+        return [*self.moved, *(() if self.by_planes else self.weights)]
 
     @functools.cached_property
     def axes(self) -> tuple[Dims, Dims]:
@@ -95,7 +77,7 @@ class Problem:
         nothing = (0,) * len(layouts)
         splits = {lead: iterator.split(shape, layouts, self.dims, lead) for lead in self.moved}
         # The result comes first: scattered stores cost more than scattered loads.
-        crossing = [i for i in sorted(splits) if _is_column_major(*splits[i], i)]
+        crossing = [i for i in sorted(splits) if crosses_lanes(*splits[i], i)]
         line, lanes = splits[crossing[0] if crossing else self.moved[0]]
         if len(crossing) > 1:
             lanes = move_inward(lanes, crossing[-1])
@@ -117,7 +99,7 @@ class Problem:
 
     @functools.cached_property
     def column_major(self) -> tuple[bool, ...]:
-        return tuple(i in self.moved and _is_column_major(*self.axes, i) for i in range(len(self.specs)))
+        return tuple(i in self.moved and crosses_lanes(*self.axes, i) for i in range(len(self.specs)))
 
     @property
     def has_vectors(self) -> bool:
@@ -140,7 +122,7 @@ class Problem:
         """The program, and the tile's width and length."""
         line, kind, column_major = (
             self.axes[0],
-            0 if self.sums else self.roles.streamed,
+            0 if self.chained else self.roles.streamed,
             any(self.column_major),
         )
         length, width = next_power_of_2(max(count(line), 2)), self.least_width
@@ -149,8 +131,8 @@ class Problem:
             most = block_config.registers and min(block_config.registers, REGISTERS_PER_SM // (warps * WARP))
             return BlockConfig(block_config.thread_elements * 4 // self.wide.itemsize, warps, most)
 
-        block_config = SUMMING_COLUMNS if column_major and self.sums else WHOLE[kind]
-        if not (self.has_vectors or self.sums) and width * length <= LARGEST_HALVED:
+        block_config = SUMMING_COLUMNS if column_major and self.chained else WHOLE[kind]
+        if not (self.has_vectors or self.chained) and width * length <= LARGEST_HALVED:
             block_config = block_config._replace(
                 thread_elements=SHORT_ELEMENTS if length <= WARP else block_config.thread_elements // 2
             )
@@ -165,8 +147,8 @@ class Problem:
             return block_config, block_config.warps * WARP * block_config.thread_elements // length, length
         stepped = not column_major and any(line[0].strides[i] > 1 for i in self.moved)
         is_plain = self.has_vectors and self.wide.itemsize == 4 and not stepped
-        block_config = SPLIT[kind] if is_plain or self.sums else BlockConfig(WHOLE[kind].thread_elements, 8)
-        if self.roles.weight and kind == 1 and self.specs[0].dtype.itemsize == 4:
+        block_config = SPLIT[kind] if is_plain or self.chained else BlockConfig(WHOLE[kind].thread_elements, 8)
+        if self.roles.weight and not self.by_planes and kind == 1 and self.specs[0].dtype.itemsize == 4:
             block_config = block_config._replace(
                 registers=None
             )  # with 32-bit weights beside the chunk, it would spill
@@ -191,17 +173,17 @@ class Problem:
         read = width * size * sum(self.specs[i].dtype.itemsize for i in self.moved[: self.roles.streamed])
         by_rows = not any(self.column_major)  # whose bits must not depend on how many there are
         fills = by_rows or self.groups >= WALKERS_PER_SM * self.num_sms
-        if fills and read <= WALKED_BYTES and not (self.has_vectors or self.sums):
+        if fills and read <= WALKED_BYTES and not (self.has_vectors or self.chained):
             return 1, tiles * length  # chunks of single elements are too few at a time to cover their waits
         if tiles <= most:
             return tiles, length
-        wanted = most if self.sums or by_rows else min(most, -(-WALKERS_PER_SM * self.num_sms // self.groups))
+        wanted = most if self.chained or by_rows else min(most, -(-WALKERS_PER_SM * self.num_sms // self.groups))
         each = -(-tiles // wanted)
         return -(-tiles // each), each * length
 
     @property
     def chains(self) -> int:
-        if not self.sums:
+        if not self.chained:
             return self.groups
         (_, warps, registers), width, _ = self.shape
         running = self.num_sms * (REGISTERS_PER_SM // ((registers or 255) * warps * WARP))
@@ -220,9 +202,7 @@ class Problem:
             fast, slow, wanted = (
                 (lanes, line, min(vector, width)) if self.column_major[i] else (line, lanes, run)
             )
-            starts = (count(fast), *(dim.strides[i] for dim in slow))
-            whole = self.specs[i].aligned and all(n % wanted == 0 for n in starts)
-            return wanted if i in self.tiled and whole and moves_in_vectors(fast, i, wanted) else 1
+            return self.vector_of(i, fast, slow, wanted) if i in self.tiled else 1
 
         least = min(LEAST_SEGMENTS, length // run) if run > 1 else min(WARP, length // LEAST_STEPS)
         segments = max(1, length // elements, least)
@@ -235,14 +215,36 @@ class Problem:
             run,
             self.column_major,
             vectors,
+            self._plane(length) if self.by_planes else 0,
             chunk_length > length,
             slots,
             SPIN_LIMIT,
         )
 
+    @property
+    def plane_dims(self) -> Dims:
+        """Those at the start of the line that share a weight."""
+        weights = (*self.sums, *self.weights)
+        return tuple(itertools.takewhile(lambda dim: not any(dim.strides[i] for i in weights), self.axes[0]))
 
-def _is_column_major(line: Dims, lanes: Dims, operand: int) -> bool:
-    return is_column_major(first_stride(lanes, operand), first_stride(line, operand), also_if_broadcast=False)
+    def _plane(self, length: int) -> int:
+        if len(self.plane_dims) == len(self.axes[0]):
+            return length
+        return next(n for n in (length, *PLANES, 1) if n <= length and count(self.plane_dims) % n == 0)
+
+    @property
+    def is_quick(self) -> bool:
+        """Against stages, which read twice. For rows, the batch has no say."""
+        (line, lanes), tile = self.axes, self.tile
+        if self.sums and tile.plane < min(PLANES[-1], tile.length):  # the sums would be as large as the input
+            return False
+        if any(self.column_major):
+            return all(self.column_major[i] for i in self.moved) and not (tile.walked or tile.slots)
+        bytes_read = count(line) * sum(self.specs[i].dtype.itemsize for i in self.streamed)
+        return bytes_read <= LONGEST_HELD_BYTES and all(
+            operand_strides(line, i) == (1,) or (tile.vectors[i] > 1 and line[0].size >= WARP) or count(line) == 1
+            for i in self.moved
+        )
 
 
 def _tries(first: Normalizer, tile: Tile, may_overflow: bool) -> tuple[Rules, Rules]:
@@ -256,22 +258,12 @@ def _tries(first: Normalizer, tile: Tile, may_overflow: bool) -> tuple[Rules, Ru
     return rules, Rules(second.summarize, second.merge, second.emit, second.weigh, second.fits, small)
 
 
-def _launch(problem: Problem) -> Launch:
+def _launch(problem: _Held) -> Launch:
     (line, lanes), tile, (chunks, chunk_length) = problem.axes, problem.tile, problem.chunks
-    bits, roles, normalizer = index_bits((*line, *lanes), _OVERHANG), problem.roles, problem.normalizer
-    inputs = problem.specs[problem.sums.stop :][: roles.streamed + roles.given]
-    weights = problem.specs[problem.sums.stop + len(inputs) :][: roles.weight]
-    half_result = bool(roles.result) and problem.specs[0].dtype in dtypes.HALVES
-    config = Config(
-        TRITON_TYPES[problem.wide],
-        tuple(TRITON_TYPES[x.computed_as] for x in inputs),
-        half_result,
-        normalizer.options,
-        normalizer.padding,
-        any(dtypes.fills_range(x.computed_as, problem.wide) for x in (*inputs[: roles.streamed], *weights)),
-    )
+    bits, roles, normalizer = index_bits((*line, *lanes), OVERHANG), problem.roles, problem.normalizer
+    config = problem.config
     types = [problem.wide if i in problem.sums else spec.dtype for i, spec in enumerate(problem.specs)]
-    line_bytes = count(line) * sum(x.dtype.itemsize for x in inputs[: roles.streamed])
+    line_bytes = count(line) * sum(problem.specs[i].dtype.itemsize for i in problem.streamed)
     args = (
         tuple(map(pointer, [*types, torch.int64] if chunks > 1 else types)),
         *_tries(normalizer, tile, config.may_overflow),
@@ -302,18 +294,36 @@ def _launch(problem: Problem) -> Launch:
     return Launch(normalize_kernel, problem.chains * chunks, warps, args, path, words, registers)
 
 
-def plan(problem: Problem, outputs: Sequence[int], inputs: Sequence[int], operands: int) -> Stages:
-    """`outputs` and `inputs` are the places of the problem's streams among the call's `operands`."""
-    first, size = _launch(problem), count(problem.axes[0])
-    partial = OperandSpec(Layout((problem.chains, size), (size, 1)), problem.wide, problem.wide, aligned=True)
-    picks = [
-        operands + problem.sums.index(i) if i in problem.sums else place for i, place in enumerate(outputs)
-    ]
-    steps: list[tuple[Launch | Stages, Ints]] = [(first, (*picks, *inputs))]
-    for i in problem.sums if size else ():
-        total = problem.specs[i]._replace(layout=Layout((1, size), (size, 1)))
-        reducer = reducers.packed_total(problem.wide)
-        steps.append(
-            (reduce_plan.plan(reducer, [0], [total, partial], problem.num_sms), (outputs[i], picks[i]))
-        )
-    return Stages(tuple(steps), ((problem.chains * size, problem.wide),) * len(problem.sums), first.path)
+def _partial_sums(problem: _Held, i: int) -> tuple[Ints, Ints]:
+    """Their shape, and the strides of the sum `i` that they go into."""
+    (line, lanes), plane = problem.axes, problem.tile.plane
+    if not plane:
+        return (problem.chains, count(line)), (0, 1)
+    outer = (*line[len(problem.plane_dims) :], *lanes)[::-1]
+    planes = cdiv(count(problem.plane_dims), plane)
+    return (*(dim.size for dim in outer), planes), (*(dim.strides[i] for dim in outer), 0)
+
+
+def _held(problem: _Held) -> Stages:
+    first, places = _launch(problem), list(range(len(problem.specs)))
+    reductions, temporaries = [], []
+    for k, i in enumerate(problem.sums):
+        (shape, strides), places[i] = _partial_sums(problem, i), len(places) + k
+        partial = OperandSpec(Layout(shape, contiguous_strides(shape)), problem.wide, problem.wide, aligned=True)
+        kept = tuple(size if stride else 1 for size, stride in zip(shape, strides))
+        specs = [problem.specs[i]._replace(layout=Layout(kept, strides)), partial]
+        dims = [dim for dim, stride in enumerate(strides) if not stride]
+        temporaries.append((math.prod(shape), problem.wide))
+        if 0 not in kept:
+            work = reduce_plan.plan(reducers.packed_total(problem.wide), dims, specs, problem.num_sms)
+            reductions.append((work, (i, places[i])))
+    return Stages(((first, tuple(places)), *reductions), tuple(temporaries), first.path)
+
+
+def plan(problem: Problem) -> Stages:
+    """On the problem's operands."""
+    held, normalizer = _Held(**vars(problem)), problem.normalizer
+    if normalizer.staging is None:
+        return _held(held)
+    can_hold = normalizer.summarize is not None and 0 not in problem.specs[problem.streamed[0]].layout.shape
+    return _held(held) if can_hold and held.is_quick else staged_plan.plan(problem)

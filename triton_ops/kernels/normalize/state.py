@@ -8,14 +8,8 @@ import triton.language as tl
 
 from triton_ops._compat.language import jit
 from triton_ops.kernels.common import lookback
-from triton_ops.kernels.common.conversion import from_bits
 from triton_ops.kernels.normalize.args import Args, Rules
-from triton_ops.kernels.normalize.tiles import load_block, load_inputs
-
-
-@jit
-def number_of(args: Args) -> tl.tensor:
-    return from_bits(args.number_bits, tl.float64).to(args.config.wide)
+from triton_ops.kernels.normalize.tiles import load_block, load_inputs, number_of
 
 
 @jit

@@ -4,8 +4,13 @@ import triton.language as tl
 
 from triton_ops._compat.language import jit
 from triton_ops.kernels.common.axis import in_vectors, offsets
-from triton_ops.kernels.common.conversion import convert
+from triton_ops.kernels.common.conversion import convert, from_bits
 from triton_ops.kernels.normalize.args import Args, Config, Tile
+
+
+@jit
+def number_of(args: Args) -> tl.tensor:
+    return from_bits(args.number_bits, tl.float64).to(args.config.wide)
 
 
 @jit
@@ -54,7 +59,7 @@ def from_rows(rows: tl.tensor, column_major: tl.constexpr, tile: Tile) -> tl.ten
 
 
 @jit
-def _load(
+def load_tile(
     operands: tl.tuple, i: tl.constexpr, first_lane: tl.tensor, start: tl.tensor, args: Args
 ) -> tl.tensor:
     """A row for each lane."""
@@ -68,12 +73,39 @@ def _load(
 
 
 @jit
-def _load_shared(
+def load_lanes(operands: tl.tuple, i: tl.constexpr, first_lane: tl.tensor, args: Args) -> tl.tensor:
+    """An operand with one element for each lane."""
+    lane = first_lane + tl.arange(0, args.tile.width)
+    return tl.load(operands[i] + offsets(lane, args.lanes)[i], lane < args.lanes.size, other=0)
+
+
+@jit
+def _load_planes(
     operands: tl.tuple, i: tl.constexpr, first_lane: tl.tensor, start: tl.tensor, args: Args
 ) -> tl.tensor:
-    """A weight or a bias. Only in vectors is it cheaper to read again for each lane than to hand round."""
-    if args.tile.vectors[i] > 1 or args.tile.width == 1:
-        return _load(operands, i, first_lane, start, args)
+    """A weight that is read once for each plane."""
+    plane: tl.constexpr = min(args.tile.plane, args.tile.length)
+    planes: tl.constexpr = args.tile.length // plane
+    lane, position = first_lane + tl.arange(0, args.tile.width), start + tl.arange(0, planes) * plane
+    at = offsets(lane, args.lanes)[i][:, None] + offsets(position, args.line)[i][None, :]
+    exists = (lane < args.lanes.size)[:, None] & (position < args.line.size)[None, :]
+    weights = convert(tl.load(operands[i] + at, exists, 0), args.config.wide)
+    if planes == 1:
+        return weights
+    else:
+        spread = tl.broadcast_to(weights[:, :, None], (args.tile.width, planes, plane))
+        return tl.reshape(spread, (args.tile.width, args.tile.length))
+
+
+@jit
+def _load_weight(
+    operands: tl.tuple, i: tl.constexpr, first_lane: tl.tensor, start: tl.tensor, args: Args
+) -> tl.tensor:
+    """Or a bias. Only in vectors is it cheaper to read again for each lane than to hand round."""
+    if args.tile.plane > 1:
+        return _load_planes(operands, i, first_lane, start, args)
+    elif args.tile.plane or args.tile.vectors[i] > 1 or args.tile.width == 1:
+        return load_tile(operands, i, first_lane, start, args)
     else:
         position = start + tl.arange(0, args.tile.length)
         return tl.load(operands[i] + offsets(position, args.line)[i], position < args.line.size, 0)[None, :]
@@ -85,15 +117,14 @@ def load_block(operands: tl.tuple, first_lane: tl.tensor, start: tl.tensor, args
     first: tl.constexpr = args.roles.result + args.roles.stats + args.roles.weight_sum + args.roles.bias_sum
     block: tl.tuple = ()
     for i in tl.static_range(first, first + args.roles.streamed):
-        block += (_load(operands, i, first_lane, start, args),)
-    lane = first_lane + tl.arange(0, args.tile.width)
+        block += (load_tile(operands, i, first_lane, start, args),)
     for i in tl.static_range(first + args.roles.streamed, first + args.roles.streamed + args.roles.given):
-        block += (tl.load(operands[i] + offsets(lane, args.lanes)[i], lane < args.lanes.size, other=0),)
-    return _widened(block, args.config) if args.roles.streamed == 1 else block
+        block += (load_lanes(operands, i, first_lane, args),)
+    return widened(block, args.config) if args.roles.streamed == 1 else block
 
 
 @jit
-def _widened(block: tl.tuple, config: Config) -> tl.tuple:
+def widened(block: tl.tuple, config: Config) -> tl.tuple:
     wide: tl.tuple = ()
     for k in tl.static_range(len(block)):
         wide += (convert(convert(block[k], config.reads_as[k]), config.wide),)
@@ -116,10 +147,17 @@ def load_inputs(
 ) -> tl.tuple:
     """All of them, widened. The compiler drops the loads of those that go unused."""
     inputs: tl.tuple = ()
-    wide = block if args.roles.streamed == 1 else _widened(block, args.config)
+    wide = block if args.roles.streamed == 1 else widened(block, args.config)
     for k in tl.static_range(len(wide)):
         inputs += (wide[k] if k < args.roles.streamed else wide[k][:, None],)
     stop: tl.constexpr = len(args.tile.vectors)
     for i in tl.static_range(stop - args.roles.weight - args.roles.bias, stop):
-        inputs += (convert(_load_shared(operands, i, first_lane, start, args), args.config.wide),)
+        inputs += (convert(_load_weight(operands, i, first_lane, start, args), args.config.wide),)
+    return prepared(inputs, args)
+
+
+@jit
+def prepared(inputs: tl.tuple, args: Args) -> tl.tuple:
+    if args.config.prepare is not None:
+        inputs = args.config.prepare(inputs, number_of(args), args.roles, args.config)
     return inputs

@@ -109,6 +109,15 @@ def _write(name: str, out: DTensor, result: DTensor) -> None:
     out.to_local().zero_() if is_rest else out.to_local().copy_(local)
 
 
+def _write_back(overload: Overload, values: Values, shards: Values, sharding: Sharding) -> None:
+    """The operands that are written on the side, where the call had to move them."""
+    for at in (at for at in overload.op.written if isinstance(values[at], Tensor)):
+        x, placements = values[at], sharding.of_operand(at)
+        if placements != sharding.given.get(at, (Replicate(),) * sharding.mesh.ndim):
+            written = _wrapped(shards[at], contiguous_layout(x.shape), placements, sharding)
+            _write(overload.name, x, written) if isinstance(x, DTensor) else x.copy_(written.full_tensor())
+
+
 def _check_shapes(name: str, outs: Outs, shapes: Sequence[Sequence[int]]) -> None:
     for out, shape in zip(outs, shapes):
         if tuple(out.shape) != tuple(shape):
@@ -122,12 +131,6 @@ def _check_shapes(name: str, outs: Outs, shapes: Sequence[Sequence[int]]) -> Non
 def run(overload: Overload, values: Values, outs: tuple[Any, ...]) -> Any:
     sharding, outputs = plan(overload, values, outs)
     _check_shapes(overload.name, outs, [output.layout.shape for output in outputs])
-    for at in overload.op.written:
-        if isinstance(values[at], DTensor) and values[at].placements != tuple(sharding.of_operand(at)):
-            raise NotImplementedError(
-                f"triton_ops.{overload.name}: {overload.op.operands[at]} is written, "
-                f"and so must have the placements {sharding.of_operand(at)}"
-            )
     place = sharding.mesh.get_coordinate()
     # A graph holds its rank's place and shard sizes, and ranks share the caches on disk.
     key_trace_on("triton_ops.rank", lambda: str(torch.distributed.get_rank()))
@@ -151,6 +154,7 @@ def run(overload: Overload, values: Values, outs: tuple[Any, ...]) -> Any:
         found = exchange(_ShardGroup(sharding), *operands, **params)
     else:
         found = overload.functional.call(shards)
+    _write_back(overload, values, shards, sharding)
     results = _as_dtensors(found, outputs, sharding)
     _check_shapes(overload.name, outs, [result.shape for result in results])
     for out, result in zip(outs, results):

@@ -11,19 +11,22 @@ import torch
 from torch import Tensor
 
 from triton_ops.iterator import Ints
-from triton_ops.kernels.normalize import plan as normalize_plan
 from triton_ops.kernels.normalize.args import Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer
+from triton_ops.kernels.normalize.plan import plan
+from triton_ops.kernels.normalize.problem import Problem
 from triton_ops.library import Gate, Op, Output, Values
+from triton_ops.library.checks import one_device
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.gate import NOISY
 from triton_ops.library.op import Schedule, spec_of
 from triton_ops.ops.pointwise.base.promotion import floats_only
-from triton_ops.runtime.launch import sm_count
+from triton_ops.runtime.launch import Stages, sm_count
 from triton_ops.runtime.plan import Input
 
 NAN_OR_INFINITE = Gate(NOISY, accumulates=True, non_finite=(math.nan,))
 """Eager's kernels disagree among themselves on which of the two an infinite input gives."""
+ANY_TYPES = "The weights may have any float type."
 
 
 class Work(NamedTuple):
@@ -66,17 +69,24 @@ class NormalizingOp(Op):
             specs[len(outputs)] = specs[len(outputs)]._replace(computed_as=work.reads_as)
         wide = torch.float64 if any(x.computed_as == torch.float64 for x in specs) else torch.float32
         num_sms = sm_count(targets[0].device)
-        problem = normalize_plan.Problem(
-            self.normalizer, roles, tuple(specs), work.dims, wide, work.number, num_sms
-        )
-        places = range(len(targets), len(targets) + len(inputs))
-        return Schedule(normalize_plan.plan(problem, outputs, places, places.stop), list(map(Input, inputs)))
+        stages = plan(Problem(self.normalizer, roles, tuple(specs), work.dims, wide, work.number, num_sms))
+        places = *outputs, *range(len(targets), len(targets) + len(inputs))
+        return Schedule(Stages(((stages, places),), (), stages.path), list(map(Input, inputs)))
 
 
 def check_floats(*tensors: Tensor | None) -> None:
     for x in tensors:
         if x is not None:
             floats_only(x)
+
+
+def device_of(tensors: Sequence[Tensor | None]) -> torch.device:
+    check_floats(*tensors)
+    return one_device({x.device for x in tensors if x is not None})
+
+
+def gradient_types(x: Tensor, weight: Tensor | None, bias: torch.dtype | None) -> tuple[torch.dtype, ...]:
+    return x.dtype, (x if weight is None else weight).dtype, bias or x.dtype
 
 
 def check_shape(name: str, x: Tensor | None, shape: Sequence[int]) -> None:

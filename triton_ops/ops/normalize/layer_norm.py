@@ -16,6 +16,7 @@ from triton_ops import dtypes
 from triton_ops._compat.compiler import known_true
 from triton_ops.iterator import Ints
 from triton_ops.kernels.normalize import layer_norm_rescaled as normalizers
+from triton_ops.kernels.normalize.layer_norm import Options
 from triton_ops.library import Aten, Output, Outs, Values, register
 from triton_ops.library.aten import MIXED_TYPES, Named
 from triton_ops.library.autocast import to_float32
@@ -28,7 +29,10 @@ from triton_ops.library.gate import CONDITIONED
 from triton_ops.library.op import NOTHING, contiguous_layout
 from triton_ops.library.register import register_composite
 from triton_ops.ops.formula_steps import inverse_unit, quotient
+from triton_ops.ops.normalize import formulas
+from triton_ops.ops.normalize.derivatives import LayerDerivatives
 from triton_ops.ops.normalize.base import (
+    ANY_TYPES, device_of, gradient_types,
     NAN_OR_INFINITE,
     NormalizingOp,
     Work,
@@ -56,15 +60,10 @@ def _stats_shape(x: Tensor, rank: int) -> Ints:
     return (*x.shape[: _dims(x, rank)[0]], *[1] * rank)
 
 
-def _device_of(tensors: Sequence[Tensor | None]) -> torch.device:
-    check_floats(*tensors)
-    return one_device({x.device for x in tensors if x is not None})
-
-
 class _Layer(NormalizingOp):
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         (x, *affine), params = self.split(values)
-        device, stats = _device_of([x, *affine]), contiguous_layout(_stats_shape(x, params["rank"]))
+        device, stats = device_of([x, *affine]), contiguous_layout(_stats_shape(x, params["rank"]))
         for name, each in zip(self.operands[1:], affine):
             check_shape(name, each, x.shape[-params["rank"] :])
         statistic = Output(stats, params["stats_dtype"] or widest(x, *affine), device)
@@ -81,7 +80,7 @@ class _Gradients(NormalizingOp):
 
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         (g, x, *stats, weight), params = self.split(values)
-        device, rank, wanted = _device_of([g, x, *stats, weight]), params["rank"], params["wanted"]
+        device, rank, wanted = device_of([g, x, *stats, weight]), params["rank"], params["wanted"]
         for each in stats:
             check_shape("the statistics", each, _stats_shape(x, rank))
         check_shape("the gradient", g, x.shape)
@@ -92,7 +91,7 @@ class _Gradients(NormalizingOp):
         return tuple(
             Output(contiguous_layout(shape) if flag else NOTHING, dtype, device)
             for shape, dtype, flag in zip(
-                shapes, _gradient_types(x, weight, params.get("bias_dtype")), wanted
+                shapes, gradient_types(x, weight, params.get("bias_dtype")), wanted
             )
         )
 
@@ -110,14 +109,6 @@ class _Gradients(NormalizingOp):
         )
 
 
-def _gradient_types(x: Tensor, weight: Tensor | None, bias: torch.dtype | None) -> tuple[torch.dtype, ...]:
-    return x.dtype, (x if weight is None else weight).dtype, bias or x.dtype
-
-
-def _has_rows(x: Tensor) -> bool:
-    return not known_true(x.numel() == 0)
-
-
 def _layer(
     centered: bool,
     x: Tensor,
@@ -128,34 +119,10 @@ def _layer(
     eps: float,
     stats_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
-    """Each row is brought near 1 first, so that its squares stay in range."""
-    wide, dims = torch.promote_types(widest(x, weight, bias), stats_dtype or torch.float32), _dims(x, rank)
-    y, scale = x.to(wide), x.new_ones((), dtype=wide.to_real())
-    constant: Tensor | int = 0
-    if _has_rows(x):
-        largest = y.detach().abs().amax(dims, True)
-        if centered:  # a constant row becomes zeros exactly, and keeps all of eps
-            top = y.detach().amax(dims, True)
-            is_constant = top == y.detach().amin(dims, True)
-            constant, largest = torch.where(is_constant, top, 0), torch.where(is_constant, 1, largest)
-            y = y - constant
-        scale = inverse_unit(largest.clamp(min=abs(eps) ** 0.5))
-        y = y * scale
-    stats = []
-    if centered:
-        mean = y.mean(dims, True)
-        y, stats = y - mean, [mean / scale + constant]
-    rstd = ((y * y).mean(dims, True) + scale * eps * scale).rsqrt()
-    y = normal = y * rstd
-    if weight is not None and bias is not None:
-        y = without_overflow(lambda part: normal * (weight.to(wide) * part) + bias.to(wide) * part)
-    elif weight is not None:
-        y = normal * weight
-    elif bias is not None:
-        y = normal + bias
-    return y.to(x.dtype).contiguous(), *(
-        each.to(stats_dtype or wide).contiguous() for each in (*stats, rstd * scale)
-    )
+    wide = torch.promote_types(widest(x, weight, bias), stats_dtype or torch.float32)
+    normal, stats, _ = formulas.standardized(x.to(wide), _dims(x, rank), eps, centered=centered)
+    y = formulas.affine(normal, weight, bias).to(x.dtype)
+    return y.contiguous(), *(each.to(stats_dtype or wide).contiguous() for each in stats)
 
 
 def _layer_norm_in_aten(
@@ -165,16 +132,6 @@ def _layer_norm_in_aten(
     weight, bias = (each if each is None else each.to(wide) for each in affine)
     y, *stats = torch.native_layer_norm(x.to(wide), x.shape[-rank:], weight, bias, eps)
     return y.to(x.dtype), *(each.to(stats_dtype or wide) for each in stats)
-
-
-def _root_scale(g: Tensor, weight: Tensor | None, dims: Ints) -> Tensor:
-    """A power of two whose square brings each row of their product near 1."""
-    if not _has_rows(g):
-        return g.new_ones(())
-    root = g.detach().abs().amax(dims, True).clamp(min=torch.finfo(g.dtype).tiny).sqrt()
-    if weight is not None:
-        root = root * weight.detach().abs().amax().clamp(min=torch.finfo(g.dtype).tiny).sqrt()
-    return inverse_unit(root)
 
 
 def _gradients(
@@ -188,45 +145,19 @@ def _gradients(
 ) -> tuple[Tensor, ...]:
     """`x` may be the input times a `lift`."""
     *stats, weight = others
-    types, wide, dims = _gradient_types(x, weight, bias_dtype), widest(g, x, *others), _dims(x, rank)
-    g, y, *mean, rstd = (each.to(wide) for each in (g, x, *(each.detach() for each in stats)))
-    weight = weight if weight is None else weight.to(wide)
-
-    def change(value: Tensor) -> Tensor:
-        """0, with the derivative of the mean of `value`. It ties the statistics to the input."""
-        return (value - value.detach()).mean(dims, True)
-
-    differentiated = not is_last_derivative(x)
-    if mean:
-        half = torch.where(rstd < 2.0**-64, 0.5, 1).to(wide)  # the difference may overflow
-        y = y * half - mean[0] * half
-        normal = (y - change(y) if differentiated else y) * (rstd / half)
-    else:
-        normal = y * rstd
-    if differentiated:
-        drift = (change(normal * normal) + 1).rsqrt()
-        normal, rstd = normal * drift, rstd * drift
-
-    root = _root_scale(g, weight, dims)
-    scaled = (g * root) * (root if weight is None else weight * root)
-    inner = scaled - normal * (scaled * normal).mean(dims, True)
-    inner = inner - scaled.mean(dims, True) if mean else inner
-    lanes = tuple(range(dims[0] + 1))  # the added dim keeps the list from being empty
-    formulas = (
-        lambda: quotient(inner, rstd, torch.ones_like(root) if lift is None else lift, root, root),
-        lambda: without_overflow(lambda part: (g * part * normal)[None].sum(lanes), 2.0**-64),
-        lambda: without_overflow(lambda part: (g * part)[None].sum(lanes), 2.0**-64),
+    types, wide, dims = gradient_types(x, weight, bias_dtype), widest(g, x, *others), _dims(x, rank)
+    normal, rstd = formulas.normal_of(x.to(wide), stats, dims)
+    found = formulas.gradients(
+        g.to(wide), normal, rstd, weight, dims=dims, shared=tuple(range(dims[0])), centered=len(stats) == 2, lift=lift
     )
     return tuple(
         formula().to(dtype).contiguous() if flag else x.new_empty(0, dtype=dtype)
-        for formula, dtype, flag in zip(formulas, types, wanted)
+        for formula, dtype, flag in zip(found, types, wanted)
     )
 
 
 @dataclass
-class _InOneKernel(Derivatives):
-    """The statistics count as constants: the public ops do not return them."""
-
+class _InOneKernel(LayerDerivatives):
     backward_op: OpFunction
     stats: tuple[str, ...]
 
@@ -234,42 +165,16 @@ class _InOneKernel(Derivatives):
         affine = ("weight", "bias") if operand == 2 else ("weight",)
         return "input", *affine, "rank", "eps", *self.stats
 
-    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
-        if gradients[0] is None:
-            return [None] * len(wanted)
-        bias = {"bias_dtype": saved["bias"].dtype} if "bias" in saved else {}
-        g, x, stats = gradients[0], saved["input"], [saved[name] for name in self.stats]
-        run: Callable[..., Any] = self.backward_op
-        info = torch.finfo(stats[-1].dtype)
-        if abs(saved["eps"]) < info.tiny * info.eps and dtypes.fills_range(x.dtype, stats[-1].dtype):
-            # With no eps, the inverse deviation of a subnormal row overflows.
-            if x.dtype == torch.float64:
-                lift = _lift(stats[-1].detach())
-                x, run = mul(x, lift), on_our_ops(functools.partial(_gradients, lift=lift))
-            stats = self._without_weights(x.detach(), saved)[1:]
-        return run(g, x, *stats, saved["weight"], rank=saved["rank"], wanted=list(wanted), **bias)
-
-    def _without_weights(self, x: Tensor, saved: Saved) -> Any:
+    def standardized(self, x: Tensor, saved: Saved) -> Sequence[Tensor]:
         layer = _layer_norm if "mean" in self.stats else _rms_norm
         nothing = [None] * len(self.stats)
         return layer(x, *nothing, rank=saved["rank"], eps=saved["eps"], stats_dtype=torch.float64)
 
-    def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
-        """Without weights, the Jacobian is symmetric. The shares are rounded once they are added."""
-        x, weight = to(saved["input"], torch.float64), saved["weight"]
-        of_input, of_weight, *of_bias = (t if t is None else to(t, torch.float64) for t in tangents)
-        normal, *stats = self._without_weights(x, saved)
-        shares = [t for t in of_bias if t is not None]
-        if of_weight is not None:
-            shares.append(mul(normal, of_weight))
-        if of_input is not None:
-            plain = {**saved, **dict(zip(self.stats, stats)), "input": x, "weight": None}
-            share: Any = self.backward([of_input], plain, [True, *[False] * len(stats)])[0]
-            shares.append(share if weight is None else mul(share, weight))
-        return [total(shares)]
-
-
-_lift = Fused(lambda rstd: where(rstd.isinf(), 2.0**64, 1))
+    def gradients(self, g: Tensor, saved: Saved, wanted: Sequence[bool], lift: Tensor | None) -> Tensors:
+        run = self.backward_op if lift is None else on_our_ops(functools.partial(_gradients, lift=lift))
+        bias = {"bias_dtype": saved["bias"].dtype} if "bias" in saved else {}
+        operands = (saved[name] for name in ("input", *self.stats, "weight"))
+        return run(g, *operands, rank=saved["rank"], wanted=list(wanted), **bias)
 
 
 def _from_aten(named: Named) -> Named | str:
@@ -294,7 +199,6 @@ def _from_aten(named: Named) -> Named | str:
 _FORWARD_PARAMS = "*, int rank, float eps, ScalarType? stats_dtype=None"
 _GATE = replace(NAN_OR_INFINITE, tolerance=CONDITIONED, sizes=("normalized_shape",))
 _LAYER_GATE = replace(_GATE, gives_statistics=True)
-_ANY_TYPES = "The weights may have any float type."
 
 _layer_norm_backward = register(
     _Gradients(
@@ -304,7 +208,7 @@ _layer_norm_backward = register(
         aten=[Aten("native_layer_norm_backward", _from_aten)],
         autocast=None,
         gate=_GATE,
-        normalizer=normalizers.gradient(centered=True),
+        normalizer=normalizers.gradient(Options(centered=True)),
         formula=_gradients,
     )
 )
@@ -316,8 +220,8 @@ _layer_norm = register(
         aten=[Aten("native_layer_norm", _from_aten)],
         autocast=None,
         gate=_LAYER_GATE,
-        differences=_ANY_TYPES,
-        normalizer=normalizers.forward(centered=True),
+        differences=ANY_TYPES,
+        normalizer=normalizers.forward(Options(centered=True)),
         reference=_layer_norm_in_aten,
         formula=functools.partial(_layer, True),
         derivatives=_InOneKernel(_layer_norm_backward, ("mean", "rstd")),
@@ -330,7 +234,7 @@ _rms_norm_backward = register(
         aten=[Aten("_fused_rms_norm_backward", _from_aten)],
         autocast=None,
         gate=_GATE,
-        normalizer=normalizers.gradient(centered=False),
+        normalizer=normalizers.gradient(Options(centered=False)),
         formula=_gradients,
     )
 )
@@ -342,8 +246,8 @@ _rms_norm = register(
         aten=[Aten("_fused_rms_norm", _from_aten)],
         autocast=None,
         gate=replace(_LAYER_GATE, non_finite=(-math.inf, math.inf, math.nan)),
-        differences=_ANY_TYPES,
-        normalizer=normalizers.forward(centered=False),
+        differences=ANY_TYPES,
+        normalizer=normalizers.forward(Options(centered=False)),
         formula=functools.partial(_layer, False),
         derivatives=_InOneKernel(_rms_norm_backward, ("rstd",)),
     )

@@ -74,7 +74,9 @@ def resized(gate: Gate, named: Named, sizes: Mapping[int, int]) -> Named | None:
     shapes = gate.reshape(*(map_specs(lambda x: x.view.shape, each) for each in (named, smaller)))
     if shapes is None:
         return None
-    return smaller | {name: reshaped(named[name], tuple(shape)) for name, shape in shapes.items()}
+    return smaller | {
+        name: x if isinstance(x, int) else reshaped(named[name], tuple(x)) for name, x in shapes.items()
+    }
 
 
 def _steps(sizes: Mapping[int, int]) -> Iterator[dict[int, int]]:

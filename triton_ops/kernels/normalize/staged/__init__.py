@@ -1,0 +1,1 @@
+"""Normalizes in three launches, which read the input twice."""
