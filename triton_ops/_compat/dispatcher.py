@@ -123,8 +123,8 @@ class AtenOverrides:
     def __init__(self) -> None:
         self._library = _C._dispatch_library("IMPL", "aten", "")
 
-    def add(self, op: Any, key: str, kernel: Callable[..., Any]) -> None:
-        self._library.impl(op.name().removeprefix("aten::"), getattr(_C.DispatchKey, key), kernel, False)
+    def add(self, op: Any, key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
+        self._library.impl(op.name().removeprefix("aten::"), getattr(_C.DispatchKey, key), kernel, with_keyset)
 
     def remove(self) -> None:
         self._library.reset()

@@ -36,7 +36,7 @@ class Aten:
     from_above: bool = False
     """For a composite whose own steps waste time: calls that record no gradient are routed before them."""
     calls: str = ""
-    """The aten op to which its kernel only hands the work. Routing both would double the cost."""
+    """The aten op to which it hands the work. Routing both would double the cost, unless `from_above`."""
     wrappers: tuple[str, ...] = ()
     """The overloads that only call another overload, where they have no kernel of their own for CUDA."""
     wraps_numbers: bool = True

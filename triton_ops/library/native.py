@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triton_ops import reporting
 from triton_ops.library import planning, writes
+from triton_ops.library.aten import Results
 from triton_ops.library.op import NumberCheck, Outs, Values
 from triton_ops.library.overloads import Bound, Overload
 from triton_ops.runtime import executor
@@ -21,8 +22,12 @@ VARYING_TYPES = frozenset(("Tensor", "Tensor?", "Scalar", "Scalar?", "Scalar[]")
 _attaching = threading.Lock()
 
 
-def entry_for(call: TracedCall, bound: Bound, *, is_routed: bool = False) -> bytes | str:
-    """The plan for the launcher, or why it has none. It raises the call's errors."""
+def entry_for(call: TracedCall, bound: Bound, results: Results | None = None) -> bytes | str:
+    """The plan for the launcher, or why it has none. It raises the call's errors.
+
+    A routed call has the `results` of aten's op.
+    """
+    is_routed = results is not None
     overload, values, outs = bound
     op = overload.op
     outputs = overload.meta(values, outs)
@@ -50,8 +55,7 @@ def entry_for(call: TracedCall, bound: Bound, *, is_routed: bool = False) -> byt
         kernel.check()
     early = reporting.counter(overload.name, "aten", "our kernel was still compiling") if is_routed else None
     counters = reporting.counter(overload.name, "triton", plan.path), early
-    wanted = op.output_mask(values) if is_routed else None
-    return encode.replaying(call, plan, values + outs, leaves, needed, counters, wanted)
+    return encode.replaying(call, plan, values + outs, leaves, needed, counters, results)
 
 
 def _plan_direct(registered: Overload, call: TracedCall) -> bytes:

@@ -58,7 +58,8 @@ def _routable() -> Mapping[AtenMapping, frozenset[str]]:
         others[declared.calls] |= {_short(declared.name), *declared.aliases}
     found = {}
     for mapping in aten_mappings().values():
-        if mapping.form != "out" and not is_composite(mapping.aten) and not _is_wrapper(mapping):
+        only_calls_others = is_composite(mapping.aten) or _is_wrapper(mapping)
+        if mapping.form != "out" and (mapping.declared.from_above or not only_calls_others):
             names = {_short(str(mapping.aten)), _short(mapping.owner.name)}
             names |= {re.sub("_backward.*", "", name) for name in names}
             found[mapping] = frozenset(names.union(*(others[name] for name in names)))
@@ -117,7 +118,8 @@ def _install() -> None:
 
 @functools.cache
 def _has_own_kernel(mapping: AtenMapping, key: str) -> bool:
-    return any(has_kernel(mapping.aten.name(), each) for each in (key, "CompositeExplicitAutograd"))
+    keys = key, "CompositeExplicitAutograd"
+    return mapping.declared.from_above or any(has_kernel(mapping.aten.name(), each) for each in keys)
 
 
 def in_force() -> Policy:

@@ -1,7 +1,7 @@
 """Puts the launcher in the place of one of aten's kernels, and plans the calls that are new to it."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from triton_ops import reporting
 from triton_ops._compat.dispatcher import tree_leaves
@@ -13,10 +13,16 @@ from triton_ops.runtime.native import encode, launcher
 from triton_ops.runtime.native.tracing import TracedCall, TracedTensor
 
 
-def _varying(mapping: AtenMapping) -> Collection[str]:
-    """An adapter may look at any number."""
-    arguments = mapping.op.arguments if mapping.declared.adapt is unchanged else ()
-    return {each.name for each in arguments if each.type in native.VARYING_TYPES}
+def _varying(mapping: AtenMapping) -> Mapping[str, str]:
+    """Our names, each with aten's. An adapter may look at any other number."""
+    if mapping.declared.adapt is not unchanged:
+        return mapping.declared.passes
+    return {each.name: each.name for each in mapping.op.arguments if each.type in native.VARYING_TYPES}
+
+
+def _left_to_aten(mapping: AtenMapping, why: str) -> reporting.Counter | None:
+    """A composite's steps are counted in its place."""
+    return None if mapping.declared.from_above else reporting.counter(policy.label(mapping), "aten", why)
 
 
 def _plan(mapping: AtenMapping, call: TracedCall, mode: int) -> bytes:
@@ -27,21 +33,23 @@ def _plan(mapping: AtenMapping, call: TracedCall, mode: int) -> bytes:
         elif isinstance(bound := policy.our_call(mapping, mode, (), call.named), str):
             found = bound
         else:
-            found = native.entry_for(call, bound, is_routed=True)
+            call.leaves = {ours: call.leaves[its] for ours, its in _varying(mapping).items() if its in call.leaves}
+            found = native.entry_for(call, bound, mapping.results(bound))
     except Exception as error:
         if (shared := policy.input_to_copy(error, bound)) is not None:
             argument = next(name for name, x in call.named.items() if x is shared)
             return encode.copying_first(call, argument, reporting.counter(name, "copy", policy.OVERLAP))
         found = policy.reason_for(error)
-    return found if isinstance(found, bytes) else encode.passing(call, reporting.counter(name, "aten", found))
+    return found if isinstance(found, bytes) else encode.passing(call, _left_to_aten(mapping, found))
 
 
 def route_for(mapping: AtenMapping) -> launcher.Route:
-    name, op = policy.label(mapping), mapping.op
-    unkeyed = reporting.counter(name, "aten", "an argument of a kind that we do not take")
-    unplanned = reporting.counter(name, "aten", "too many kinds of call to repay their plans")
-    is_always_alike = op.same_bits and not op.formula
-    plan = functools.partial(_plan, mapping)
+    is_always_alike = mapping.op.same_bits and not mapping.op.formula
     return launcher.Route(
-        mapping.aten, plan, _varying(mapping), unkeyed, unplanned if is_always_alike else None
+        mapping.aten,
+        functools.partial(_plan, mapping),
+        _varying(mapping).values(),
+        _left_to_aten(mapping, "an argument of a kind that we do not take"),
+        _left_to_aten(mapping, "too many kinds of call to repay their plans") if is_always_alike else None,
+        from_above=mapping.declared.from_above,
     )

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from triton_ops import reporting
 from triton_ops._compat import language
+from triton_ops._compat.autograd import any_requires_grad, has_tangent
 from triton_ops._compat.compiler import hide_from_dynamo
-from triton_ops._compat.dispatcher import AtenOverrides, has_hidden_meaning, tree_leaves
+from triton_ops._compat.dispatcher import PLAIN_KEYSETS, AtenOverrides, has_hidden_meaning, tree_leaves
 from triton_ops.library.execute import execute
 from triton_ops.library.op import Values
 from triton_ops.routing import policy
@@ -30,6 +31,8 @@ class Route:
             self._in_aten, self._override = aten_kernel(self._mapping, self._key), AtenOverrides()
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                if self._mapping.declared.from_above:
+                    self._override.add(self._mapping.aten, f"Autograd{self._key}", self._above, with_keyset=True)
                 self._override.add(self._mapping.aten, self._key, self._kernel)
 
     def remove(self) -> None:
@@ -38,11 +41,19 @@ class Route:
             self._override = None
 
     @hide_from_dynamo
+    def _above(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_recorded = (torch.is_grad_enabled() and any_requires_grad(*args)) or any(map(has_tangent, args))
+        is_unseen = keyset.raw_repr() in PLAIN_KEYSETS and not is_recorded
+        return (self._kernel if is_unseen else self._in_aten)(*args, **kwargs)
+
+    @hide_from_dynamo
     def _kernel(self, /, *args: Any, **kwargs: Any) -> Any:
         if not (mode := self._mode) or getattr(language.in_interpreter, "now", False):
             return self._in_aten(*args, **kwargs)
         if not isinstance(found := self._in_ours(mode, args, kwargs), str):
             return found
+        if self._mapping.declared.from_above:  # its steps are counted in its place
+            return self._in_aten(*args, **kwargs)
         (counter := reporting.counter(policy.label(self._mapping), "aten", found)).add(args)
         return reporting.count_results(counter, self._in_aten(*args, **kwargs))
 

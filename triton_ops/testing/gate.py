@@ -15,6 +15,7 @@ from triton_ops._compat.autograd import shares_storage, version_of
 from triton_ops._compat.dispatcher import tree_map_only
 from triton_ops.library.gate import EXACT
 from triton_ops.ops.normalize.base import NormalizingOp
+from triton_ops.ops.normalize.channels import ChannelOp
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 from triton_ops.ops.pointwise.gradient.fused import FusedOp
 from triton_ops.routing import api as routing
@@ -49,6 +50,7 @@ class Trial:
         self._arguments = (tuple(args), dict(kwargs))
         self._inputs = tensors_in(self._arguments)
         self._written: set[int] = set()  # positions among the inputs
+        self._constants: set[int] = set()  # of those by which eager refuses to differentiate
         plain = type(subject.op) in (PointwiseOp, FusedOp)
         with _blaming_eager():
             self._find_writes()
@@ -69,7 +71,11 @@ class Trial:
         copies = [Guarded.copy_of(x).tensor for x in self._inputs]
         before = list(map(version_of, copies))
         _call(self._subject.eager, self._arguments, copies)
-        self._written = {k for k, x in enumerate(copies) if version_of(x) != before[k]}
+        self._written = {  # aten's batch norm leaves the versions of its running statistics be
+            k
+            for k, (x, given) in enumerate(zip(copies, self._inputs))
+            if version_of(x) != before[k] or not compare.are_same(distinct_part(x), distinct_part(given))
+        }
 
     def _safely(
         self, function: Callable[..., Any], guards: list[Guarded] | None = None
@@ -147,7 +153,7 @@ class Trial:
     def _as_on_cuda(self) -> list[Tensor]:
         """Results with the strides that eager gives them on CUDA, which we follow everywhere."""
         eager, op = self._expected.eager, self._subject.op
-        if self._written or not eager[0].is_cpu:
+        if self._written or not eager[0].is_cpu or isinstance(op, ChannelOp):
             return eager
         if self._subject.rule.kind != "element" or isinstance(op, NormalizingOp):
             return [x.contiguous() for x in eager]
@@ -169,7 +175,10 @@ class Trial:
         self, function: Callable[..., Any], cast: Callable[[Tensor], Tensor] = Tensor.detach, draw: int = 0
     ) -> list[Tensor]:
         """Of the float inputs, for a seeded gradient of the outputs. Empty if there is no derivative."""
-        leaves = {id(x): cast(x.detach()).requires_grad_(x.is_floating_point()) for x in self._inputs}
+        leaves = {
+            id(x): cast(x.detach()).requires_grad_(x.is_floating_point() and k not in self._constants)
+            for k, x in enumerate(self._inputs)
+        }
         with torch.enable_grad():
             outputs = tensors_in(_call(function, self._arguments, [leaves[id(x)] for x in self._inputs]))
         pairs = [pair for pair in zip(outputs, self._expected.eager) if pair[0].requires_grad]
@@ -183,12 +192,25 @@ class Trial:
         found = torch.autograd.grad([x for x, _ in pairs], wanted, seeds, allow_unused=True)
         return [torch.zeros_like(x) if each is None else each for each, x in zip(found, wanted)]
 
+    def _is_constant(self, position: int) -> bool:
+        """As running statistics are."""
+        leaves = [x.detach().requires_grad_(k == position and x.is_floating_point()) for k, x in enumerate(self._inputs)]
+        try:
+            with torch.enable_grad():
+                _call(self._safely(self._subject.eager), self._arguments, leaves)
+        except RuntimeError as error:
+            return "not differentiable with respect to" in str(error)
+        return False
+
     @functools.cached_property
     def _eager_gradients(self) -> list[Tensor]:
         op, positional = self._subject.op, len(tensors_in(self._arguments[0]))
-        if op and (not (op.derivatives or op.composite) or any(k >= positional for k in self._written)):
+        has_out = any(k >= positional for k in self._written) and not (op and op.written)
+        if op and (not (op.derivatives or op.composite) or has_out):
             return []  # eager has no derivative either, nor any for `out=`
         try:
+            if not op or op.written:
+                self._constants = set(filter(self._is_constant, range(len(self._inputs))))
             return self._gradients(self._safely(self._subject.eager))
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):

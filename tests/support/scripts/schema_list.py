@@ -1,10 +1,11 @@
 """The schemas of all our ops. As a script, writes them to tests/schemas.txt."""
 
+import operator
 from pathlib import Path
 
 import torch
 
-from triton_ops.library.register import REGISTERED
+from triton_ops.library.register import COMPOSITES, REGISTERED
 
 PATH = Path(__file__).parents[2] / "schemas.txt"
 
@@ -12,8 +13,7 @@ OVERLOADS = [overload for function in REGISTERED.values() for overload in functi
 
 
 def text():
-    ops = torch.ops.triton_ops
-    composites = ops.to.dtype, ops.prelu.default, ops.layer_norm.default, ops.rms_norm.default
+    composites = (operator.attrgetter(name)(torch.ops) for name in COMPOSITES)
     handles = [*(overload.handle for overload in OVERLOADS), *composites]
     return "".join(sorted(str(each._schema).removeprefix("triton_ops::") + "\n" for each in handles))
 

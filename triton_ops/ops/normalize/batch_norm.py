@@ -166,7 +166,7 @@ _instance_norm = register(
     Forward(
         schema=f"_instance_norm({_OPERANDS}, *, Scalar momentum=0, {PARAMS}) -> {RESULTS}",
         public_name="instance_norm",
-        aten=[Aten("instance_norm", _from_instance_norm, passes=_MOMENTUM, results=(0,), from_above=True)],
+        aten=[Aten("instance_norm", _from_instance_norm, passes=_MOMENTUM, results=(0,), from_above=True, calls="batch_norm")],
         autocast=None,
         gate=GATE,
         differences=f"{ANY_TYPES} Takes `activation`. Keeps channels last.",

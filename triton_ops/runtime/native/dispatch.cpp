@@ -160,19 +160,20 @@ void install(Route& route, bool on_cpu) {
     installed.handles.push_back(
         dispatcher.registerImpl(op.operator_name(), key, std::move(function), std::nullopt, nullptr, "triton_ops"));
   };
-  put(kDevice, on_cpu ? DispatchKey::CPU : DispatchKey::CUDA,
-      c10::KernelFunction::makeFromBoxedFunction<&kernel<kDevice>>());
-  if (route.is_direct) {
+  // This one is the first to come and the last to go: beside a device's kernel, a composite has no derivative.
+  if (route.is_above_autograd) {
     put(kAutograd, on_cpu ? DispatchKey::AutogradCPU : DispatchKey::AutogradCUDA,
         c10::KernelFunction::makeFromBoxedFunction<&kernel<kAutograd>>());
   }
+  put(kDevice, on_cpu ? DispatchKey::CPU : DispatchKey::CUDA,
+      c10::KernelFunction::makeFromBoxedFunction<&kernel<kDevice>>());
 }
 
 void uninstall(Route& route) {
   const std::lock_guard<std::mutex> lock(installing);
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(route.name.c_str(), route.overload.c_str());
-  if (Installed* installed = slot_of(op)) {
-    installed->handles.clear();
+  for (Installed* installed = slot_of(op); installed && !installed->handles.empty();) {
+    installed->handles.pop_back();
   }
 }
 

@@ -6,8 +6,11 @@ steps. Each integer that a step needs is in a register. The call's inputs come f
 
 import array
 import ctypes
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import torch
 
 from triton_ops import reporting
 from triton_ops.runtime.executor import bits_of
@@ -80,11 +83,12 @@ def replaying(
     leaves: Mapping[int, int],
     kernels: Sequence[Kernel],
     counters: tuple[reporting.Counter, reporting.Counter | None],
-    wanted: Sequence[bool] | None = None,
+    results: Sequence[int | torch.dtype | None] | None = None,
 ) -> bytes:
     """`arguments` are those that the plan's slots name. `leaves` has the positions of the numbers that vary.
 
-    The second counter is for calls that come before the kernels are ready. Results not `wanted` are None.
+    The second counter is for calls that come before the kernels are ready. Each of the `results` is one of the
+    plan's, an empty tensor of some dtype, or None.
     """
     steps: list[Any] = []
 
@@ -102,20 +106,26 @@ def replaying(
             return _Place(slot)
         return _Place(call.trace.name(arguments[slot.at].address if isinstance(slot, Input) else slot))
 
-    buffers, addresses = map(Buffer, range(len(plan.steps))), [_address(kernel.shared) for kernel in kernels]
+    def allocate(step: Allocate) -> Buffer:
+        dtype, layout = launcher.module.dtype_code(step.dtype), map(place, (*step.shape, *step.strides))
+        add(_ALLOCATE, _Place(made := next(buffers)), dtype, step.zeroed, *layout)
+        return made
+
+    buffers, addresses = map(Buffer, itertools.count()), [_address(kernel.shared) for kernel in kernels]
     next_kernel = iter(addresses)
     for step in plan.steps:
         if isinstance(step, Allocate):
-            dtype, layout = launcher.module.dtype_code(step.dtype), map(place, (*step.shape, *step.strides))
-            add(_ALLOCATE, _Place(next(buffers)), dtype, step.zeroed, *layout)
+            allocate(step)
         elif isinstance(step, Read):
             add(_READ, _Place(Count()), step.buffer.at)
         else:
             add(_RUN, next(next_kernel), place(step.programs), *map(place, step.slots))
-    for result, is_wanted in zip(plan.results, wanted or [True] * len(plan.results)):
-        if not is_wanted:
+    for pick in results or range(len(plan.results)):
+        if pick is None:
             add(_RETURN_NOTHING)
-        elif isinstance(result, Buffer):
+        elif isinstance(pick, torch.dtype):
+            add(_RETURN_BUFFER, allocate(Allocate((0,), (1,), pick)).at)
+        elif isinstance(result := plan.results[pick], Buffer):
             add(_RETURN_BUFFER, result.at)
         else:
             add(_RETURN_INPUT, arguments[result.at].leaf)

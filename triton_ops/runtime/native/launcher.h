@@ -67,7 +67,7 @@ enum Mode { kOff, kAuto, kAlways };  // as in launcher.py
 struct Route {
   std::string name, overload;
   std::vector<Argument> arguments;
-  bool is_direct = false, has_autocast = false, records_itself = false;
+  bool is_direct = false, has_autocast = false, records_itself = false, is_above_autograd = false;
   void* planner = nullptr;  // a Python function
   Counter *unkeyed = nullptr, *unplanned = nullptr;  // with the latter, aten may stand in for any call
   mutable std::atomic<int64_t> debt{0};  // for its plans, in calls

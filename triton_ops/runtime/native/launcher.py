@@ -102,12 +102,13 @@ class Route:
         order: Sequence[str] = (),
         has_autocast: bool = False,
         records_itself: bool = False,
+        from_above: bool = False,
     ) -> None:
         """`varying` names the arguments whose numbers are only passed on to a kernel.
 
         The counters are for calls that go to aten without a key, and without a plan because too many have
         been made. None rules the latter out. Only our own ops have an `order`, in which Python hands over
-        their arguments.
+        their arguments. Their calls are seen above autograd too, as are those of a route `from_above`.
         """
         arguments = arguments_of(handle)
 
@@ -125,7 +126,7 @@ class Route:
         ]
         name, _, overload = handle.name().partition(".")
         first, second = (ctypes.addressof(each) if each else 0 for each in (unkeyed, unplanned))
-        facts = first, bool(order), has_autocast, described, second, records_itself
+        facts = first, bool(order), has_autocast, described, second, records_itself, from_above or bool(order)
         self.address = module.add_route(name, overload, planner, *facts)
         routes.append(self)
 

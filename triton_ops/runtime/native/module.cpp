@@ -209,14 +209,15 @@ PyObject* run(PyObject* const* args) {
   return found ? serve_for_python(route, call) : Py_NewRef(Py_None);
 }
 
-// (name, overload, planner, unkeyed, is_direct, has_autocast, arguments, unplanned, records_itself): the address of a new route.
+// (name, overload, planner, unkeyed, is_direct, has_autocast, arguments, unplanned, records_itself,
+// is_above_autograd): the address of a new route.
 PyObject* add_route(PyObject* const* args) {
   auto* route = new Route;
   route->name = PyUnicode_AsUTF8(args[0]), route->overload = PyUnicode_AsUTF8(args[1]);
   route->planner = Py_NewRef(args[2]), route->unkeyed = static_cast<Counter*>(PyLong_AsVoidPtr(args[3]));
   route->unplanned = static_cast<Counter*>(PyLong_AsVoidPtr(args[7]));
   route->is_direct = args[4] == Py_True, route->has_autocast = args[5] == Py_True;
-  route->records_itself = args[8] == Py_True;
+  route->records_itself = args[8] == Py_True, route->is_above_autograd = args[9] == Py_True;
   for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[6]); k++) {
     int varies, written, is_tensor, is_float;
     Py_ssize_t position;
@@ -282,7 +283,7 @@ PyObject* dtype_code(PyObject* const* args) {
   {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(guarded<name, arguments>)), METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
-    METHOD(call, 3),      METHOD(run, 2),          METHOD(add_route, 9), METHOD(set_mode, 3),
+    METHOD(call, 3),      METHOD(run, 2),          METHOD(add_route, 10), METHOD(set_mode, 3),
     METHOD(configure, 7), METHOD(set_settings, 1), METHOD(publish, 1),   METHOD(remove_route, 1),
     METHOD(clear, 0),     METHOD(size, 0),         METHOD(dtype_code, 1), METHOD(is_unseen, 1),
     {nullptr, nullptr, 0, nullptr},

@@ -116,7 +116,7 @@ def summarize_kernel(operands: tl.tuple, rules: Staging, slabs: tl.constexpr, ar
     first, step, position = chunk * (slabs * length), args.chunks * (slabs * length), tl.arange(0, length)
     constants = _constants(operands, first_lane, args)
     inputs = _inputs(_streamed(operands, first_lane, first, args), constants, args)
-    running, at, done = rules.start(inputs), first, 0
+    running, at, done = rules.start(inputs), first, tl.zeros((), tl.int32)
     while at < args.line.size:
         loaded: tl.tuple = ()
         for k in tl.static_range(slabs):
