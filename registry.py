@@ -330,10 +330,22 @@ NORMALIZATIONS = (
     _normalization("log_softmax", "log_softmax"),
     _normalization("layer_norm", "nn.functional.layer_norm"),
     _normalization("rms_norm", "nn.functional.rms_norm"),
-    *(_normalization(name, f"nn.functional.{name}") for name in ("batch_norm", "group_norm", "instance_norm")),
+)
+CHANNEL_NORMS = tuple(
+    _normalization(name, f"nn.functional.{name}") for name in ("batch_norm", "group_norm", "instance_norm")
 )
 
-CATALOG = (*POINTWISE, *WRITES, *LAYOUTS, *SCANS, *REDUCTIONS, TOTAL_NORM, *NORMALIZATIONS, *SELECTIONS)
+CATALOG = (
+    *POINTWISE,
+    *WRITES,
+    *LAYOUTS,
+    *SCANS,
+    *REDUCTIONS,
+    TOTAL_NORM,
+    *NORMALIZATIONS,
+    *CHANNEL_NORMS,
+    *SELECTIONS,
+)
 
 
 def table() -> str:

@@ -71,11 +71,10 @@ def heading(results: Results, title: str, command: str, section: str) -> str:
     )
 
 
-def markdown(results: Results) -> str:
+def workload_tables(results: Results) -> list[str]:
     rows, names = results["workloads"], results["implementations"]
     labels = [_LABELS[name] for name in names]
-    parts = [
-        heading(results, f"Workloads on {results['device']}", "perf", "workloads"),
+    return [
         "## Share of copy bandwidth",
         table(
             ["family", *labels],
@@ -96,6 +95,11 @@ def markdown(results: Results) -> str:
             ),
         ),
     ]
+
+
+def markdown(results: Results) -> str:
+    parts = [heading(results, f"Workloads on {results['device']}", "perf", "workloads")]
+    parts += workload_tables(results)
     if "recorded" in results:
         parts += _reduction_tables(results)
     if "ordered_topk" in results:

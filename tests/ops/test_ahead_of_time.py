@@ -142,6 +142,14 @@ def test_a_split_row_prefetches_on_nvidia(built, target):
     assert built.count("gradient_split", "prefetch") == (0 if target == "gfx942" else 4)
 
 
+@on("channels")
+def test_channels(built, target):
+    for name in ("batch_0", "batch_2", "frozen", "batch_backward_0", "batch_backward_2", "group_backward"):
+        assert built.count(name, WIDE_LOAD), name
+    assert [built[f"batch_{k}"]["pdl"] for k in range(4)] == [False, *[target == "sm90"] * 3]
+    assert not any(built.count(name, "atom") for name in built)
+
+
 @on("indexing", [*WHOLE_TARGETS, "sm80"])
 def test_indexing(built):
     for name in ("index_select", "topk_rounds", "topk_walk", "topk_chunks_0", "marks"):

@@ -10,6 +10,7 @@ import registry
 import triton_ops
 from triton_ops.library.register import REGISTERED
 from triton_ops.ops.normalize.base import NormalizingOp
+from triton_ops.ops.normalize.channels import ChannelOp
 from triton_ops.ops.scan.derivatives import TwoPassOp
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -18,7 +19,9 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 # The files of these families check them.
 OWN_ARGUMENTS = {entry.name for entry in (*registry.SELECTIONS, *registry.LAYOUTS, registry.TOTAL_NORM)}
 OWN_ARGUMENTS |= {"_scatter", "_scaled_scatter_add", "_unpack", "_derivative"}
-OWN_ARGUMENTS |= {name for name, caller in REGISTERED.items() if isinstance(caller.op, NormalizingOp)}
+OWN_ARGUMENTS |= {
+    name for name, caller in REGISTERED.items() if isinstance(caller.op, (NormalizingOp, ChannelOp))
+}
 # These register just as the sample of their family does. test_pointwise_tracing.py traces each.
 ALIKE = {entry.name for entry in registry.POINTWISE} - {entry.name for entry in registry.ENGINE_SAMPLE}
 ALIKE -= {"clamp", "masked_fill"}

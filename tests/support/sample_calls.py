@@ -64,7 +64,36 @@ BY_TYPE = {
 }
 
 
+def _of_a_channel_norm(name, rng):
+    """Its arguments must fit together too closely for chance."""
+    (batch, _, length), groups, dtype = rng.choice(SHAPES), 2, rng.choice(dtypes.FLOATS)
+    shape, is_cudnn, is_group = (batch, 6, length), "cudnn" in name, "group" in name
+    wide = dtype if is_group else dtypes.compute_type(dtype)
+    sizes = {"N": batch, "C": 6, "HxW": length, "group": groups, "num_groups": groups}
+    fixed = sizes | {"eps": 1e-5, "epsilon": 1e-5, "output_mask": rng.choice(BY_NAME["output_mask"][:3])}
+
+    def value(argument):
+        if argument.name in ("input", "grad_out", "grad_output"):
+            view = View(shape, (6 * length, length, 1))
+            return TensorSpec(
+                view if is_cudnn or "native_group" in name else random_view(rng, shape, False), dtype
+            )
+        if argument.name in ("mean", "rstd"):
+            return TensorSpec(View((batch, groups), (groups, 1)), wide)
+        if argument.name == "reserveSpace":
+            return TensorSpec(View((0,), (1,)), torch.uint8)
+        if "Tensor" in argument.type:
+            return TensorSpec(View((6,), (1,)), wide)
+        found = fixed[argument.name] if argument.name in fixed else rng.choice(BY_TYPE[argument.type])
+        return tuple(found) if isinstance(found, list) else found
+
+    replay = Replay(Call(name, tuple(map(value, arguments_of(HANDLES[name]))), {}))
+    return None if replay.not_covered else replay.call
+
+
 def _attempt(name, rng):
+    if re.search("(batch|group|instance)_norm", name):
+        return _of_a_channel_norm(name, rng)
     shape, dtype = rng.choice(SHAPES), rng.choice(dtypes.SUPPORTED + dtypes.FLOATS * 2)
     in_place = name.split(".")[1].endswith("_") and not name.split(".")[1].endswith("__")
     if "fold" in name.replace("unfold", "") or "col2im" in name:

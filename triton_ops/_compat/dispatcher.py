@@ -124,7 +124,9 @@ class AtenOverrides:
         self._library = _C._dispatch_library("IMPL", "aten", "")
 
     def add(self, op: Any, key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
-        self._library.impl(op.name().removeprefix("aten::"), getattr(_C.DispatchKey, key), kernel, with_keyset)
+        self._library.impl(
+            op.name().removeprefix("aten::"), getattr(_C.DispatchKey, key), kernel, with_keyset
+        )
 
     def remove(self) -> None:
         self._library.reset()
@@ -161,7 +163,16 @@ def _refusal(method: Callable[[Tensor], Tensor]) -> type[RuntimeError]:
     return RuntimeError
 
 
+def _refuses_empty_groups() -> bool:
+    try:
+        torch.group_norm(torch.empty(1, 0, 1, device="cpu"), 1)
+    except RuntimeError:
+        return True
+    return False
+
+
 # What eager raises differs between versions.
+REFUSES_EMPTY_GROUPS = _refuses_empty_groups()
 BOOL_ARITHMETIC_ERROR = _refusal(Tensor.neg)
 REDUCTION_DTYPE_ERROR = _refusal(Tensor.mean)
 

@@ -33,7 +33,9 @@ def _plan(mapping: AtenMapping, call: TracedCall, mode: int) -> bytes:
         elif isinstance(bound := policy.our_call(mapping, mode, (), call.named), str):
             found = bound
         else:
-            call.leaves = {ours: call.leaves[its] for ours, its in _varying(mapping).items() if its in call.leaves}
+            call.leaves = {
+                ours: call.leaves[its] for ours, its in _varying(mapping).items() if its in call.leaves
+            }
             found = native.entry_for(call, bound, mapping.results(bound))
     except Exception as error:
         if (shared := policy.input_to_copy(error, bound)) is not None:

@@ -1,5 +1,6 @@
 """A Python kernel in the place of one of aten's, where the launcher cannot run. It is slower than aten's."""
 
+import threading
 import warnings
 from typing import Any
 
@@ -13,9 +14,13 @@ from triton_ops._compat.compiler import hide_from_dynamo
 from triton_ops._compat.dispatcher import PLAIN_KEYSETS, AtenOverrides, has_hidden_meaning, tree_leaves
 from triton_ops.library.execute import execute
 from triton_ops.library.op import Values
+from triton_ops.library.overloads import Bound
 from triton_ops.routing import policy
 from triton_ops.routing.aten import AtenMapping
 from triton_ops.routing.wrapped_numbers import aten_kernel
+
+_deciding = threading.local()
+"""An adapter's own calls go to aten, as they do under the launcher."""
 
 
 class Route:
@@ -32,7 +37,9 @@ class Route:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 if self._mapping.declared.from_above:
-                    self._override.add(self._mapping.aten, f"Autograd{self._key}", self._above, with_keyset=True)
+                    self._override.add(
+                        self._mapping.aten, f"Autograd{self._key}", self._above, with_keyset=True
+                    )
                 self._override.add(self._mapping.aten, self._key, self._kernel)
 
     def remove(self) -> None:
@@ -48,7 +55,9 @@ class Route:
 
     @hide_from_dynamo
     def _kernel(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not (mode := self._mode) or getattr(language.in_interpreter, "now", False):
+        if not (mode := self._mode) or any(
+            getattr(x, "now", False) for x in (language.in_interpreter, _deciding)
+        ):
             return self._in_aten(*args, **kwargs)
         if not isinstance(found := self._in_ours(mode, args, kwargs), str):
             return found
@@ -57,13 +66,20 @@ class Route:
         (counter := reporting.counter(policy.label(self._mapping), "aten", found)).add(args)
         return reporting.count_results(counter, self._in_aten(*args, **kwargs))
 
+    def _decide(self, mode: int, args: Values, kwargs: dict[str, Any]) -> Bound | str:
+        _deciding.now = True
+        try:
+            return policy.our_call(self._mapping, mode, args, kwargs)
+        finally:
+            _deciding.now = False
+
     def _in_ours(self, mode: int, args: Values, kwargs: dict[str, Any]) -> Any:
         """The result, or why aten is to run the call."""
         if any(isinstance(x, Tensor) and has_hidden_meaning(x) for x in tree_leaves((args, kwargs))):
             return policy.LAZY
         bound = None
         try:
-            if isinstance(bound := policy.our_call(self._mapping, mode, args, kwargs), str):
+            if isinstance(bound := self._decide(mode, args, kwargs), str):
                 return bound
             result = execute(*bound)
         except torch.OutOfMemoryError:

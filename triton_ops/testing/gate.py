@@ -50,6 +50,7 @@ class Trial:
         self._arguments = (tuple(args), dict(kwargs))
         self._inputs = tensors_in(self._arguments)
         self._written: set[int] = set()  # positions among the inputs
+        self._returned: set[int] = set()  # of those that are written
         self._constants: set[int] = set()  # of those by which eager refuses to differentiate
         plain = type(subject.op) in (PointwiseOp, FusedOp)
         with _blaming_eager():
@@ -70,12 +71,13 @@ class Trial:
     def _find_writes(self) -> None:
         copies = [Guarded.copy_of(x).tensor for x in self._inputs]
         before = list(map(version_of, copies))
-        _call(self._subject.eager, self._arguments, copies)
+        results = tensors_in(_call(self._subject.eager, self._arguments, copies))
         self._written = {  # aten's batch norm leaves the versions of its running statistics be
             k
             for k, (x, given) in enumerate(zip(copies, self._inputs))
             if version_of(x) != before[k] or not compare.are_same(distinct_part(x), distinct_part(given))
         }
+        self._returned = {k for k in self._written if any(shares_storage(x, copies[k]) for x in results)}
 
     def _safely(
         self, function: Callable[..., Any], guards: list[Guarded] | None = None
@@ -140,12 +142,12 @@ class Trial:
 
     def _strides_mismatch(self, position: int, ours: Tensor) -> str | None:
         op = self._subject.op
-        given = any(self._inputs[k].numel() for k in self._written)  # an empty `out` becomes a new output
+        given = any(self._inputs[k].numel() for k in self._returned)  # an empty `out` becomes a new output
         if flags.use_stride_compute_kernel or given or (op and not op.follows_strides):
             return compare.metadata_mismatch(ours, self._as_on_cuda[position])
         asked = self._arguments[1].get("memory_format")
         asked = torch.contiguous_format if asked in (None, torch.preserve_format) else asked
-        if op and not ours.is_contiguous(memory_format=asked):
+        if op and not (position and self._written) and not ours.is_contiguous(memory_format=asked):
             return f"strides are {ours.stride()}, which is not {asked}"
         return None
 
@@ -194,7 +196,10 @@ class Trial:
 
     def _is_constant(self, position: int) -> bool:
         """As running statistics are."""
-        leaves = [x.detach().requires_grad_(k == position and x.is_floating_point()) for k, x in enumerate(self._inputs)]
+        leaves = [
+            x.detach().requires_grad_(k == position and x.is_floating_point())
+            for k, x in enumerate(self._inputs)
+        ]
         try:
             with torch.enable_grad():
                 _call(self._safely(self._subject.eager), self._arguments, leaves)
@@ -205,7 +210,7 @@ class Trial:
     @functools.cached_property
     def _eager_gradients(self) -> list[Tensor]:
         op, positional = self._subject.op, len(tensors_in(self._arguments[0]))
-        has_out = any(k >= positional for k in self._written) and not (op and op.written)
+        has_out = any(k >= positional for k in self._returned)
         if op and (not (op.derivatives or op.composite) or has_out):
             return []  # eager has no derivative either, nor any for `out=`
         try:

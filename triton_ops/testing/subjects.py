@@ -118,6 +118,8 @@ def _eager_for(ours: Callable[..., Any], mapping: AtenMapping | None, op: Op | N
     eager: Callable[..., Any] = functools.partial(_in_aten, ours)
     if mapping and not mapping.op.gate.eager:
         eager = (
-            functools.partial(_aten_or_reference, mapping) if isinstance(op, (NormalizingOp, ChannelOp)) else mapping.aten
+            functools.partial(_aten_or_reference, mapping)
+            if isinstance(op, (NormalizingOp, ChannelOp))
+            else mapping.aten
         )
     return functools.partial(op.gate.around_eager, eager) if op and op.gate.around_eager else eager

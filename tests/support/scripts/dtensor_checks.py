@@ -124,6 +124,10 @@ def calls():
     yield everything, lambda ns, a, b: (ns.masked_select(a, b), ns.nonzero(b)), x(), x() > 0
     yield (1, 2), lambda ns, a: ns.fold(ns.unfold(a, 2), (3, 2), 2), x(*SHAPE, 2)
     yield everything, lambda ns, a, w, b: ns.layer_norm(a, [3], w, b), x(), x(3), x(3)
+    yield everything, lambda ns, a, w, b: ns.batch_norm(a, None, None, w, b, True), x(), x(5), x(5)
+    yield everything, lambda ns, a, w, b: ns.group_norm(a, 3, w, b), x(4, 6, 3), x(6), x(6)
+    yield (2,), lambda ns, a: ns.instance_norm(a), x()
+    yield (1, 2), lambda ns, a: ns.group_norm(a, 2), x(4, 6, 3)
     yield everything, lambda ns, a, w: ns.prelu(a, w), x(), x(5)
     yield everything, lambda ns, a, b, c: ns.addcmul(a, b, c), x(), x(5, 1), x(1)[0]
     yield everything, lambda ns, a, b: ns.sum(ns.cumsum(ns.mul(a, b), 1), 0), x(1, 1, 3), x(3)
@@ -152,6 +156,17 @@ def check_replicated_weights():
         sharded = [spread(x, Shard(0) if x.ndim > 1 else Replicate()) for x in inputs]
         forward, backward = compare(call, inputs, sharded)
         assert not forward and all(size == 3 for _, size in backward)
+
+
+@on_ranks(1, 3)
+def check_running_statistics():
+    x, start = rand(), rand(2, 5).abs()
+    for name, training in itertools.product(("batch_norm", "instance_norm"), (True, False)):
+        for of_input, of_stats in itertools.product((Shard(0), Shard(1)), (Shard(0), Replicate())):
+            whole, sharded = list(start.clone()), [spread(each, of_stats) for each in start]
+            expected = getattr(functional, name)(x, *whole, None, None, training)
+            found = getattr(ours, name)(spread(x, of_input), *sharded, None, None, training)
+            torch.testing.assert_close([each.full_tensor() for each in (found, *sharded)], [expected, *whole])
 
 
 @on_ranks(3)

@@ -144,6 +144,18 @@ def normalize():
     return ((name, launches_of(plan)[0]) for name, plan in _normalizing_plans())
 
 
+def channels():
+    """The kernels that are particular to batch, group and instance norm."""
+    planes, last = meta(64, 96, 48, 48, dtype=bf16), meta(64, 48, 48, 96, dtype=bf16).movedim(3, 1)
+    c, groups, both = meta(96), meta(64, 32), {"wanted": [True] * 3, "activation": "silu"}
+    yield "batch", launch_of("_batch_norm", last, c, c, c, c, None, None, eps=1e-5)
+    yield "frozen", launch_of("_batch_norm", planes, c, c, None, None, c, c, eps=1e-5, activation="gelu")
+    yield "batch_backward", launch_of("_channel_norm_backward", last, last, *[c] * 4, over_batch=True, **both)
+    operands = planes, planes, groups, groups, c, c
+    plan = launch_of("_channel_norm_backward", *operands, groups=32, over_batch=False, **both)
+    yield "group_backward", launches_of(plan)[0]
+
+
 def indexing():
     index = meta(99, 64, dtype=torch.int64)
     yield "gather", launch_of("gather", meta(99, 640), index, dim=1)
@@ -179,7 +191,9 @@ def window():
     yield "fold", launch_of("fold", meta(2, 27, 64), output_size=8, kernel_size=3, padding=1)
 
 
-FAMILIES = {each.__name__: each for each in (pointwise, layout, scan, reduce, normalize, indexing, window)}
+FAMILIES = {
+    each.__name__: each for each in (pointwise, layout, scan, reduce, normalize, channels, indexing, window)
+}
 
 
 def named_launches(family):

@@ -38,7 +38,7 @@ def backwards(inputs: tl.tuple, z: tl.tensor, config: Config) -> tl.tuple:
             e, rest = in_range.split_exp(a * a * -0.5, config.half_result)
             density = tl.full((), 0.3989422804014327, a.dtype)
             tail = e * (erf.scaled_tail(a, config.half_result) - a * density)
-        g = tl.where(z < 0, g * rest * tail, g * (1 - rest * tail))
+        g = tl.where(g == 0, g, tl.where(z < 0, g * rest * tail, g * (1 - rest * tail)))  # padding stays 0
     changed: tl.tuple = ()
     for k in tl.static_range(len(inputs)):
         changed += (g if k == 0 else inputs[k],)

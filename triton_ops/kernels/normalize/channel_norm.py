@@ -91,7 +91,7 @@ def _close_sums(running: tl.tuple, counts: tl.tensor, inputs: tl.tuple, number: 
     largest = tl.max(running[2], 1)
     limit: tl.constexpr = 2.0 ** (total.dtype.exponent_bias - 40)
     fits = (largest == 0) | ((tl.abs(products) > 1 / limit) & (largest < limit))
-    fits &= in_range.is_finite(products)
+    fits &= in_range.is_finite(products) & (tl.sum(counts) > 0)  # the statistics of nothing are NaN
     products, exponent = _relative(products, tl.reshape(inputs[3], products.shape))
     top = exponents.exponent_of(largest)
     return (products, exponents.join(total, -top), exponent, (top + _BIAS).to(total.dtype)), fits
@@ -102,7 +102,11 @@ def _merge_sums(states: tl.tuple) -> tl.tuple:
     tops = tl.max(states[2], 1), tl.max(states[3], 1)
     terms: tl.tuple = ()
     for k in tl.static_range(2):
-        terms += (intrinsics.product(exponents.join(states[k], (states[2 + k] - tops[k][:, None]).to(tl.int32)), 1.0),)
+        terms += (
+            intrinsics.product(
+                exponents.join(states[k], (states[2 + k] - tops[k][:, None]).to(tl.int32)), 1.0
+            ),
+        )
     products, total = row_sums(terms)
     return products, total, tops[0], tops[1]
 

@@ -95,7 +95,11 @@ def _store_plane_sums(
     lane, position = first_lane + tl.arange(0, shape[0]), start + tl.arange(0, shape[1]) * plane
     exists = (lane < args.lanes.size)[:, None] & (position < args.line.size)[None, :]
     terms = rules.weigh(inputs[0], inputs, args.roles, args.config)
-    small_terms = rules.weigh(in_range.shrunk(inputs[0]), inputs, args.roles, args.config)
+    if rules.second_tile is not None:  # the padding is normalized too, and may have overflowed
+        inside = (start + tl.arange(0, args.tile.length) < args.line.size)[None, :]
+        small_terms = rules.weigh(in_range.shrunk(inputs[0]), inputs, args.roles, args.config)
+        small_terms = [tl.where(inside, each, 0) for each in small_terms]
+        terms = [tl.where(inside, each, 0) for each in terms]
     fits = tl.full((shape[0], 1), True, tl.int1)
     at = lane.to(tl.int64)[:, None] * tl.cdiv(args.line.size, args.tile.plane) + position // args.tile.plane
     for k in tl.static_range(len(terms)):

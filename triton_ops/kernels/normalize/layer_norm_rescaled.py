@@ -79,9 +79,7 @@ def _is_ordinary(inputs: tl.tuple, state: tl.tuple, eps: tl.tensor, roles: Roles
 
 def forward(options: layer_norm.Options) -> Normalizer:
     rescaled = Normalizer(mean_and_spread, merge_spreads, normalized, fits=_is_ordinary)
-    return layer_norm.forward(options)._replace(
-        second_try=rescaled, registers=Registers(columns=128)
-    )
+    return layer_norm.forward(options)._replace(second_try=rescaled, registers=Registers(columns=128))
 
 
 @jit
@@ -97,7 +95,9 @@ def normal_of(inputs: tl.tuple, roles: Roles, config: Config) -> tl.tensor:
 
 @jit
 def _before_activation(inputs: tl.tuple, number: tl.tensor, roles: Roles, config: Config) -> tl.tuple:
-    return activation.backwards(inputs, layer_norm.affine(normal_of(inputs, roles, config), inputs, roles), config)
+    return activation.backwards(
+        inputs, layer_norm.affine(normal_of(inputs, roles, config), inputs, roles), config
+    )
 
 
 @jit

@@ -147,11 +147,15 @@ class _Held(Problem):
             return block_config, block_config.warps * WARP * block_config.thread_elements // length, length
         stepped = not column_major and any(line[0].strides[i] > 1 for i in self.moved)
         is_plain = self.has_vectors and self.wide.itemsize == 4 and not stepped
-        block_config = SPLIT[kind] if is_plain or self.chained else BlockConfig(WHOLE[kind].thread_elements, 8)
+        block_config = (
+            SPLIT[kind] if is_plain or self.chained else BlockConfig(WHOLE[kind].thread_elements, 8)
+        )
         if self.roles.weight and not self.by_planes and kind == 1 and self.specs[0].dtype.itemsize == 4:
             block_config = block_config._replace(
                 registers=None
             )  # with 32-bit weights beside the chunk, it would spill
+        if self.by_planes and is_plain:  # so that two programs take turns
+            block_config = block_config._replace(registers=SPLIT[1].registers)
         if limits.split and is_plain:
             block_config = block_config._replace(registers=limits.split)
         block_config = sized(block_config, block_config.warps)
@@ -177,7 +181,9 @@ class _Held(Problem):
             return 1, tiles * length  # chunks of single elements are too few at a time to cover their waits
         if tiles <= most:
             return tiles, length
-        wanted = most if self.chained or by_rows else min(most, -(-WALKERS_PER_SM * self.num_sms // self.groups))
+        wanted = (
+            most if self.chained or by_rows else min(most, -(-WALKERS_PER_SM * self.num_sms // self.groups))
+        )
         each = -(-tiles // wanted)
         return -(-tiles // each), each * length
 
@@ -235,14 +241,16 @@ class _Held(Problem):
     @property
     def is_quick(self) -> bool:
         """Against stages, which read twice. For rows, the batch has no say."""
-        (line, lanes), tile = self.axes, self.tile
+        line, tile = self.axes[0], self.tile
         if self.sums and tile.plane < min(PLANES[-1], tile.length):  # the sums would be as large as the input
             return False
         if any(self.column_major):
             return all(self.column_major[i] for i in self.moved) and not (tile.walked or tile.slots)
         bytes_read = count(line) * sum(self.specs[i].dtype.itemsize for i in self.streamed)
         return bytes_read <= LONGEST_HELD_BYTES and all(
-            operand_strides(line, i) == (1,) or (tile.vectors[i] > 1 and line[0].size >= WARP) or count(line) == 1
+            operand_strides(line, i) == (1,)
+            or (tile.vectors[i] > 1 and line[0].size >= WARP)
+            or count(line) == 1
             for i in self.moved
         )
 
@@ -309,7 +317,9 @@ def _held(problem: _Held) -> Stages:
     reductions, temporaries = [], []
     for k, i in enumerate(problem.sums):
         (shape, strides), places[i] = _partial_sums(problem, i), len(places) + k
-        partial = OperandSpec(Layout(shape, contiguous_strides(shape)), problem.wide, problem.wide, aligned=True)
+        partial = OperandSpec(
+            Layout(shape, contiguous_strides(shape)), problem.wide, problem.wide, aligned=True
+        )
         kept = tuple(size if stride else 1 for size, stride in zip(shape, strides))
         specs = [problem.specs[i]._replace(layout=Layout(kept, strides)), partial]
         dims = [dim for dim, stride in enumerate(strides) if not stride]

@@ -58,4 +58,6 @@ def launch(
         _CHANNELS,
         _SAMPLES if samples > 1 else 1,
     )
-    return Launch(running_stats_kernel, cdiv(channels, _CHANNELS), 4 if samples > 1 else 1, args, path, pdl=True)
+    return Launch(
+        running_stats_kernel, cdiv(channels, _CHANNELS), 4 if samples > 1 else 1, args, path, pdl=True
+    )

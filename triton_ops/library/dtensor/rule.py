@@ -45,9 +45,13 @@ class ShardingRule(NamedTuple):
     """Unless they line up from the right."""
 
     def operand_labels(self, position: int, shape: Sequence[int]) -> Labels:
-        dims = self.operands[position] if self.operands else range(len(self.shape) - len(shape), len(self.shape))
+        dims = (
+            self.operands[position] if self.operands else range(len(self.shape) - len(shape), len(self.shape))
+        )
         return [
-            None if position in self.apart or dim is None or not self._splits(dim) or size != self.shape[dim] else dim
+            None
+            if position in self.apart or dim is None or not self._splits(dim) or size != self.shape[dim]
+            else dim
             for dim, size in zip(dims, shape)
         ]
 

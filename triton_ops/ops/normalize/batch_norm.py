@@ -26,18 +26,13 @@ from triton_ops.ops.normalize.channels import (
     RESULTS,
     Forward,
     as_in_eager,
+    format_of,
     stats_dtype_for,
 )
 
 __all__ = ["batch_norm", "instance_norm"]
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
-
-
-def _format_of(x: Tensor) -> torch.memory_format:
-    is_row_major = iterator.suggested_order(layout_of(x)) == iterator.row_major(x.ndim)
-    return torch.contiguous_format if is_row_major else _CHANNELS_LAST[x.ndim]
 
 
 def _is_in_its_format(x: Tensor) -> bool:
@@ -49,7 +44,7 @@ def _refusal(named: Named, is_training: bool) -> str | None:
     x = named["input"]
     if x.ndim < 2 or not x.numel() or (is_training and x.numel() == x.shape[1]):
         return FEW_VALUES
-    types = {each.dtype for each in map(named.get, _PER_CHANNEL) if each is not None}
+    types = {named[name].dtype for name in _PER_CHANNEL if named.get(name) is not None}
     is_plain = types <= {x.dtype} or types == {dtypes.compute_type(x.dtype)}
     if not is_plain or named.get("grad_out", x).dtype != x.dtype:
         return MIXED_TYPES
@@ -91,8 +86,8 @@ def _gradient_format(named: Named) -> torch.memory_format | None:
     if named["input"].is_cpu:
         return None
     x = named["input"]
-    is_channels_last = x.ndim in _CHANNELS_LAST and layout_of(x).is_dense_in(iterator.channels_last(x.ndim))
-    return _format_of(named["grad_out"]) if named["train"] and is_channels_last else torch.contiguous_format
+    is_channels_last = x.ndim in (4, 5) and layout_of(x).is_dense_in(iterator.channels_last(x.ndim))
+    return format_of(named["grad_out"]) if named["train"] and is_channels_last else torch.contiguous_format
 
 
 def _from_native_backward(named: Named) -> Named | str:
@@ -166,7 +161,16 @@ _instance_norm = register(
     Forward(
         schema=f"_instance_norm({_OPERANDS}, *, Scalar momentum=0, {PARAMS}) -> {RESULTS}",
         public_name="instance_norm",
-        aten=[Aten("instance_norm", _from_instance_norm, passes=_MOMENTUM, results=(0,), from_above=True, calls="batch_norm")],
+        aten=[
+            Aten(
+                "instance_norm",
+                _from_instance_norm,
+                passes=_MOMENTUM,
+                results=(0,),
+                from_above=True,
+                calls="batch_norm",
+            )
+        ],
         autocast=None,
         gate=GATE,
         differences=f"{ANY_TYPES} Takes `activation`. Keeps channels last.",
@@ -195,25 +199,37 @@ def _apply(
     count = math.prod(x.shape[2:]) * (x.shape[0] if over_batch and x.ndim else 1)
     if is_training and known_true(count == 1):
         what = "value per channel" if over_batch else "spatial element"
-        raise ValueError(f"triton_ops.{name}: Expected more than 1 {what} when training, got input size {x.shape}")
-    if is_training and x.ndim < 2:
+        raise ValueError(
+            f"triton_ops.{name}: Expected more than 1 {what} when training, got input size {x.shape}"
+        )
+    if is_training and x.ndim < 2 and all(each is None for each in (mean, variance, weight, bias)):
         raise IndexError(f"triton_ops.{name}: an input of size {list(x.shape)} has no dim of channels")
     if over_batch and (eps <= 0 if is_training else eps < 0):
         raise ValueError(f"triton_ops.{name}: eps must be positive, but got {eps}")
     if not is_training and (mean is None or variance is None):
-        raise RuntimeError(f"triton_ops.{name}: running_mean and running_var must be defined in evaluation mode")
+        raise RuntimeError(
+            f"triton_ops.{name}: running_mean and running_var must be defined in evaluation mode"
+        )
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (mean, variance)):
         raise RuntimeError(f"triton_ops.{name} is not differentiable with respect to its running statistics")
     if not is_training:
         return _batch_norm(x, weight, bias, None, None, mean, variance, eps=eps, activation=activation)[0]
     operands = x, weight, bias, mean, variance
-    params = {"momentum": momentum, "eps": eps, "activation": activation, "stats_dtype": stats_dtype_for(x, count)}
-    return (_batch_norm(*operands, None, None, **params) if over_batch else _instance_norm(*operands, **params))[0]
+    params = {
+        "momentum": momentum,
+        "eps": eps,
+        "activation": activation,
+        "stats_dtype": stats_dtype_for(x, count),
+    }
+    return (
+        _batch_norm(*operands, None, None, **params) if over_batch else _instance_norm(*operands, **params)
+    )[0]
 
 
 def _composite(name: str, arguments: str) -> Any:
     return register_composite(
-        f"{name}(Tensor input, {arguments}, float momentum=0.1, float eps=1e-05, *, str? activation=None) -> Tensor",
+        f"{name}(Tensor input, {arguments}, float momentum=0.1, float eps=1e-05, "
+        "*, str? activation=None) -> Tensor",
         functools.partial(_apply, name),
         autocast=None,
         eager=functools.partial(as_in_eager, getattr(functional, name)),
@@ -269,4 +285,6 @@ def instance_norm(
     """
     tensors = input, running_mean, running_var, weight, bias
     momentum = as_number("instance_norm", "momentum", momentum)
-    return _whole_instance_norm(tensors, *tensors, bool(use_input_stats), momentum, eps, activation=activation)
+    return _whole_instance_norm(
+        tensors, *tensors, bool(use_input_stats), momentum, eps, activation=activation
+    )

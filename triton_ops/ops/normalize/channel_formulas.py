@@ -81,7 +81,7 @@ def forward(
         if running_mean is not None and running_var is not None and formulas.has_rows(x):
             share, scale = momentum / variance.shape[0], scale.to(torch.float64)
             _move(running_mean, momentum, stats[0].to(torch.float64) * share)
-            unbiased = variance.to(torch.float64) * share * view.count / (view.count - 1)
+            unbiased = variance.to(torch.float64) * share * view.length / (view.length - 1)
             _move(running_var, momentum, unbiased / scale / scale)
         stats = [view.to_stats(each) for each in stats]
     if activation:

@@ -94,7 +94,8 @@ class ChannelDerivatives(LayerDerivatives):
 
     def through_the_end(self, tangent: Tensor | None, normal: Tensor, saved: Saved) -> Tensor | None:
         weight, bias = (
-            x if x is None else self.lined_up(x, saved, is_weight=True) for x in (saved["weight"], saved["bias"])
+            x if x is None else self.lined_up(x, saved, is_weight=True)
+            for x in (saved["weight"], saved["bias"])
         )
         return self._activated(tangent, lambda: on_our_ops(formulas.affine)(normal, weight, bias), saved)
 

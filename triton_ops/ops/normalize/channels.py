@@ -1,4 +1,4 @@
-"""What batch, group and instance norm share: each is a norm layer on the view (batch, groups, channels, ...)."""
+"""Batch, group and instance norm as one norm layer, on the view (batch, groups, channels, ...)."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -39,13 +39,17 @@ def _shrunk(before: Named, after: Named) -> Mapping[str, Any]:
         return {}
     groups = math.gcd(before[name], channels)
     found = {name: groups, "N": batch, "C": channels, "HxW": math.prod(rest)}
-    return {k: x for k, x in (found | dict.fromkeys(("mean", "rstd"), (batch, groups))).items() if k in before}
+    return {
+        k: x for k, x in (found | dict.fromkeys(("mean", "rstd"), (batch, groups))).items() if k in before
+    }
 
 
 GATE = replace(
     NAN_OR_INFINITE,
     tolerance=CONDITIONED,
-    inputs=dict.fromkeys(("running_var", "fixed_var", "rstd", "save_var", "save_invstd"), POSITIVE_AWAY_FROM_ZERO),
+    inputs=dict.fromkeys(
+        ("running_var", "fixed_var", "rstd", "save_var", "save_invstd"), POSITIVE_AWAY_FROM_ZERO
+    ),
     gives_statistics=True,
     reshape=_shrunk,
 )
@@ -83,8 +87,8 @@ class View(NamedTuple):
         return (0, *range(3, len(self.shape)))
 
     @property
-    def count(self) -> int:
-        """Of the elements that share statistics."""
+    def length(self) -> int:
+        """How many elements share statistics."""
         return math.prod(self.shape[dim] for dim in self.dims)
 
     @property
@@ -123,6 +127,12 @@ class View(NamedTuple):
             strides = (batch, channel * self.shape[2], channel, *rest)
         added = rank - len(shape)
         return spec._replace(layout=Layout((*shape, *[1] * added), (*strides, *[0] * added)))
+
+
+def format_of(x: Tensor) -> torch.memory_format:
+    if iterator.suggested_order(layout_of(x)) == iterator.row_major(x.ndim):
+        return torch.contiguous_format
+    return torch.channels_last if x.ndim == 4 else torch.channels_last_3d
 
 
 def result_layout(x: Tensor, memory_format: torch.memory_format | None) -> Layout:
@@ -178,12 +188,18 @@ class ChannelOp(Op):
         self,
         normalizer: Normalizer,
         named: dict[str, Any],
-        outputs: dict[str, Sequence[Output]],
-        inputs: dict[str, Sequence[str]],
+        outputs: Mapping[str, Sequence[Output]],
+        inputs: Mapping[str, Sequence[str]],
     ) -> tuple[Stages, list[Input]]:
         """Both are by role. The stages take them in the order of the roles."""
-        view, present = self.view(named), {role: [x for x in names if named[x] is not None] for role, names in inputs.items()}
-        tensors: dict[str, Sequence[Any]] = {**outputs, **{role: [named[x] for x in names] for role, names in present.items()}}
+        view, present = (
+            self.view(named),
+            {role: [x for x in names if named[x] is not None] for role, names in inputs.items()},
+        )
+        tensors: dict[str, Sequence[Any]] = {
+            **outputs,
+            **{role: [named[x] for x in names] for role, names in present.items()},
+        }
         specs = tuple(view.spec(x, role) for role in Roles._fields for x in tensors.get(role, ()))
         problem = Problem(
             normalizer,
@@ -208,11 +224,13 @@ class ChannelOp(Op):
             return range(x.ndim) if name in ("input", "grad_out") else (0, 1) if is_per_sample else (1,)
 
         along = () if is_frozen else [*joined, *([0] if moves_running_stats else [])]
-        return ShardingRule(x.shape, along, list(map(labels, outputs)), operands=list(map(labels, self.operands)))
+        return ShardingRule(
+            x.shape, along, list(map(labels, outputs)), operands=list(map(labels, self.operands))
+        )
 
 
 class Forward(ChannelOp):
-    """The operands are the input, the weight and the bias, and then any running or fixed mean and variance."""
+    """The operands are the input, the weight, the bias, and any running or fixed mean and variance."""
 
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         named, (operands, _) = self.named(values), self.split(values)
@@ -245,7 +263,9 @@ class Forward(ChannelOp):
         is_running = named.get("running_mean") is not None and 0 not in view.shape
         wide = torch.promote_types(widest(*values[:3]), targets[1].dtype)
         spreads = [targets[1]._replace(dtype=wide)] * 2 if is_running else []
-        work, slots = self._schedule(normalizer, named, {"result": targets[:1], "stats": stats + spreads}, inputs)
+        work, slots = self._schedule(
+            normalizer, named, {"result": targets[:1], "stats": stats + spreads}, inputs
+        )
         places = range(len(targets), len(targets) + len(slots))
         if not is_running:
             return Schedule(Stages(((work, (*range(1 + len(stats)), *places)),), (), work.path), slots)
@@ -253,20 +273,29 @@ class Forward(ChannelOp):
         running = [self.operands.index(name) for name in ("running_mean", "running_var")]
         samples, end = 1 if view.over_batch else view.shape[0], places.stop + 3
         update = running_stats.launch(
-            [spec_of(values[at]) for at in running], [stats[0].dtype, wide, wide], samples, view.count, work.path
+            [spec_of(values[at]) for at in running],
+            [stats[0].dtype, wide, wide],
+            samples,
+            view.length,
+            work.path,
         )
-        steps = (work, (0, 1, 2, end, end + 1, *places)), (update, (*range(places.stop, end), 1, end, end + 1))
+        steps = (
+            (work, (0, 1, 2, end, end + 1, *places)),
+            (update, (*range(places.stop, end), 1, end, end + 1)),
+        )
         temporaries = ((math.prod(view.stats_shape), wide),) * 2
         momentum = Number(len(self.operands), "float")
         return Schedule(Stages(steps, temporaries, work.path), [*slots, *map(Input, running), momentum])
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         named = self.named(values)
-        return self._rule(named, is_frozen=named.get("fixed_mean") is not None, outputs=["input", "mean", "rstd"])
+        return self._rule(
+            named, is_frozen=named.get("fixed_mean") is not None, outputs=["input", "mean", "rstd"]
+        )
 
 
 class Backward(ChannelOp):
-    """The bias serves only an activation. With `eps`, the statistics are fixed, and `rstd` is the variance."""
+    """The bias serves only an activation. With `eps`, the statistics are fixed and `rstd` is a variance."""
 
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         named, (operands, _) = self.named(values), self.split(values)
@@ -279,18 +308,27 @@ class Backward(ChannelOp):
             raise RuntimeError(f"expected 3 flags for the gradients, not {len(wanted)}")
         layouts = result_layout(x, named["memory_format"]), *[contiguous_layout(x.shape[1:2])] * 2
         types = gradient_types(x, named["weight"], named["bias_dtype"])
-        return tuple(Output(*each, device) for each in zip((a if b else NOTHING for a, b in zip(layouts, wanted)), types))
+        return tuple(
+            Output(*each, device)
+            for each in zip((a if b else NOTHING for a, b in zip(layouts, wanted)), types)
+        )
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         named = self.named(values)
         wanted, activation = named["wanted"], named["activation"]
         if named["frozen"] or named["eps"] is not None:
-            normalizer = channel_norm.frozen(activation, backward=True, given_variance=named["eps"] is not None)
+            normalizer = channel_norm.frozen(
+                activation, backward=True, given_variance=named["eps"] is not None
+            )
         else:
             normalizer = channel_norm.gradient(activation)
-        outputs = {role: [x] for role, x, flag in zip(("result", "weight_sum", "bias_sum"), targets, wanted) if flag}
+        outputs = {
+            role: [x] for role, x, flag in zip(("result", "weight_sum", "bias_sum"), targets, wanted) if flag
+        }
         inputs = {"streamed": ["grad_out", "input"], "given": ["mean", "rstd"], "weight": ["weight"]}
-        work, slots = self._schedule(normalizer, named, {**outputs}, inputs | {"bias": ["bias"] if activation else []})
+        work, slots = self._schedule(
+            normalizer, named, outputs, inputs | {"bias": ["bias"] if activation else []}
+        )
         places = (*(k for k, flag in enumerate(wanted) if flag), *range(3, 3 + len(slots)))
         return Schedule(Stages(((work, places),), (), work.path), slots)
 

@@ -55,7 +55,9 @@ class LayerDerivatives(Derivatives):
         """Without weights, the Jacobian is symmetric. The shares are rounded once they are added."""
         x, weight = to(saved["input"], torch.float64), saved["weight"]
         of_input, *of_weights = (t if t is None else to(t, torch.float64) for t in tangents[:3])
-        of_weight, *of_bias = (t if t is None else self.lined_up(t, saved, is_weight=True) for t in of_weights)
+        of_weight, *of_bias = (
+            t if t is None else self.lined_up(t, saved, is_weight=True) for t in of_weights
+        )
         normal, *stats = self.standardized(x, saved)
         shares = [t for t in of_bias if t is not None]
         if of_weight is not None:
@@ -64,7 +66,9 @@ class LayerDerivatives(Derivatives):
             plain = {**saved, **dict(zip(self.stats, stats)), "input": x, "weight": None, "activation": None}
             share = self.backward([of_input], plain, [True, *[False] * len(stats)])[0]
             assert share is not None
-            shares.append(share if weight is None else mul(share, self.lined_up(weight, saved, is_weight=True)))
+            shares.append(
+                share if weight is None else mul(share, self.lined_up(weight, saved, is_weight=True))
+            )
         return [self.through_the_end(total(shares), normal, saved)]
 
     def through_the_end(self, tangent: Tensor | None, normal: Tensor, saved: Saved) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The norm layers in torch's ops, on a view: `dims` are normalized, and the weights broadcast to the input."""
+"""The norm layers in torch's ops, on a view. `dims` are normalized, and the weights broadcast."""
 
 from collections.abc import Callable, Sequence
 
@@ -136,8 +136,18 @@ def frozen_gradients(
     g: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, shared: Ints
 ) -> Gradients:
     one = torch.ones_like(rstd)
+
+    def of_weight() -> Tensor:
+        total = _total(lambda part: _times_normal(g, x, mean, rstd, part), shared)
+        if not has_rows(x):
+            return total
+        halved = x * 0.5 - mean * 0.5  # these terms can be further out of range than `_total` allows for
+        a, b = (inverse_unit(each.detach().abs().amax(shared, True)) for each in (g, halved))
+        far = quotient(((g * a) * (halved * b)).sum(shared, True), rstd, one * 2, a, b)
+        return torch.where(total.isfinite(), total, far.squeeze(shared))
+
     return (
         lambda: quotient(g, rstd, one if weight is None else weight.to(g.dtype), one, one),
-        lambda: _total(lambda part: _times_normal(g, x, mean, rstd, part), shared),
+        of_weight,
         lambda: _total(lambda part: g * part, shared),
     )

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from triton_ops._compat.compiler import known_true
+from triton_ops._compat.dispatcher import REFUSES_EMPTY_GROUPS
 from triton_ops.library import Aten, register
 from triton_ops.library.aten import MIXED_TYPES, Named
 from triton_ops.library.autocast import to_float32
@@ -22,14 +23,22 @@ from triton_ops.ops.normalize.channels import (
     RESULTS,
     Forward,
     as_in_eager,
+    format_of,
     stats_dtype_for,
 )
 
 __all__ = ["group_norm"]
 
 
+@functools.cache
+def _keeps_channels_last(device: torch.device) -> bool:
+    """Whether aten's op does. That differs between devices, and on CUDA between versions of torch."""
+    probe = torch.empty(1, 2, 2, 2, device=device).permute(0, 3, 1, 2)
+    return not torch.group_norm(probe, 1).is_contiguous()
+
+
 def _from_aten(named: Named) -> Named | str:
-    """The composite, the op below it, or the backward op. On CUDA their results are contiguous."""
+    """The composite, the op below it, or the backward op."""
     x, is_native = named["input"], "group" in named
     if x.ndim < 2 or not x.numel():
         return FEW_VALUES
@@ -41,10 +50,12 @@ def _from_aten(named: Named) -> Named | str:
     wanted = list(named.get("output_mask", ()))
     if named["weight"] is None and any(wanted[1:]):
         return "the gradient of nothing"
+    is_channels_last = format_of(x) != torch.contiguous_format and x.device.type != "meta"
+    keeps_layout = is_channels_last and _keeps_channels_last(x.device)
     return named | {
         "groups": named["group" if is_native else "num_groups"],
         "stats_dtype": x.dtype if is_native else None,
-        "memory_format": None if x.is_cpu else torch.contiguous_format,
+        "memory_format": None if keeps_layout else torch.contiguous_format,
         "over_batch": False,
         "wanted": wanted,
     }
@@ -80,9 +91,15 @@ def _apply(
 ) -> Tensor:
     count = math.prod(x.shape[1:]) // max(groups, 1)
     if x.ndim > 1 and groups > 0 and known_true(x.shape[0] * count == 1):
-        raise ValueError(f"triton_ops.group_norm: Expected more than 1 value per group, got input size {x.shape}")
+        raise ValueError(
+            f"triton_ops.group_norm: Expected more than 1 value per group, got input size {x.shape}"
+        )
+    if REFUSES_EMPTY_GROUPS and any(known_true(size == 0) for size in x.shape[1:]):
+        raise RuntimeError(f"triton_ops.group_norm: the groups of an input of size {list(x.shape)} are empty")
     stats_dtype = stats_dtype_for(x, count)
-    return _group_norm(x, weight, bias, groups=groups, eps=eps, activation=activation, stats_dtype=stats_dtype)[0]
+    return _group_norm(
+        x, weight, bias, groups=groups, eps=eps, activation=activation, stats_dtype=stats_dtype
+    )[0]
 
 
 _whole_group_norm = register_composite(
@@ -107,4 +124,6 @@ def group_norm(
 
     An `activation` of "relu", "silu" or "gelu" follows in the same kernel.
     """
-    return _whole_group_norm((input, weight, bias), input, num_groups, weight, bias, eps, activation=activation)
+    return _whole_group_norm(
+        (input, weight, bias), input, num_groups, weight, bias, eps, activation=activation
+    )

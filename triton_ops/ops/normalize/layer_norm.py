@@ -5,7 +5,7 @@ Their `rank` says how many of the last dims are normalized.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,32 +20,25 @@ from triton_ops.kernels.normalize.layer_norm import Options
 from triton_ops.library import Aten, Output, Outs, Values, register
 from triton_ops.library.aten import MIXED_TYPES, Named
 from triton_ops.library.autocast import to_float32
-from triton_ops.library.checks import one_device
 from triton_ops.library.decomposition import on_our_ops
-from triton_ops.library.derivatives import Derivatives, Saved, Tensors, total
+from triton_ops.library.derivatives import Saved, Tensors
 from triton_ops.library.dtensor.rule import Labels, ShardingRule
 from triton_ops.library.function import OpFunction, listed
 from triton_ops.library.gate import CONDITIONED
 from triton_ops.library.op import NOTHING, contiguous_layout
 from triton_ops.library.register import register_composite
-from triton_ops.ops.formula_steps import inverse_unit, quotient
 from triton_ops.ops.normalize import formulas
-from triton_ops.ops.normalize.derivatives import LayerDerivatives
 from triton_ops.ops.normalize.base import (
-    ANY_TYPES, device_of, gradient_types,
+    ANY_TYPES,
     NAN_OR_INFINITE,
     NormalizingOp,
     Work,
-    check_floats,
     check_shape,
+    device_of,
+    gradient_types,
     widest,
 )
-from triton_ops.ops.pointwise.arithmetic import mul
-from triton_ops.ops.pointwise.base.formulas import without_overflow
-from triton_ops.ops.pointwise.copy import to
-from triton_ops.ops.pointwise.gradient.fused import Fused
-from triton_ops.ops.pointwise.gradient.trace import where
-from triton_ops.ops.scan.derivatives import is_last_derivative
+from triton_ops.ops.normalize.derivatives import LayerDerivatives
 
 __all__ = ["layer_norm", "rms_norm"]
 
@@ -90,9 +83,7 @@ class _Gradients(NormalizingOp):
         shapes = x.shape, x.shape[-rank:], x.shape[-rank:]
         return tuple(
             Output(contiguous_layout(shape) if flag else NOTHING, dtype, device)
-            for shape, dtype, flag in zip(
-                shapes, gradient_types(x, weight, params.get("bias_dtype")), wanted
-            )
+            for shape, dtype, flag in zip(shapes, gradient_types(x, weight, params.get("bias_dtype")), wanted)
         )
 
     def sharding_rule(self, values: Values) -> ShardingRule:
@@ -148,7 +139,14 @@ def _gradients(
     types, wide, dims = gradient_types(x, weight, bias_dtype), widest(g, x, *others), _dims(x, rank)
     normal, rstd = formulas.normal_of(x.to(wide), stats, dims)
     found = formulas.gradients(
-        g.to(wide), normal, rstd, weight, dims=dims, shared=tuple(range(dims[0])), centered=len(stats) == 2, lift=lift
+        g.to(wide),
+        normal,
+        rstd,
+        weight,
+        dims=dims,
+        shared=tuple(range(dims[0])),
+        centered=len(stats) == 2,
+        lift=lift,
     )
     return tuple(
         formula().to(dtype).contiguous() if flag else x.new_empty(0, dtype=dtype)

@@ -87,8 +87,8 @@ def replaying(
 ) -> bytes:
     """`arguments` are those that the plan's slots name. `leaves` has the positions of the numbers that vary.
 
-    The second counter is for calls that come before the kernels are ready. Each of the `results` is one of the
-    plan's, an empty tensor of some dtype, or None.
+    The second counter is for calls that come before the kernels are ready. Each of the `results` is one of
+    the plan's, an empty tensor of some dtype, or None.
     """
     steps: list[Any] = []
 

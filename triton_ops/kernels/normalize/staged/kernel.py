@@ -151,7 +151,9 @@ def summarize_kernel(operands: tl.tuple, rules: Staging, slabs: tl.constexpr, ar
 
 
 @jit
-def _merge_tile(operands: tl.tuple, rules: Staging, lane: tl.tensor, start: tl.tensor, args: Merging) -> tl.tuple:
+def _merge_tile(
+    operands: tl.tuple, rules: Staging, lane: tl.tensor, start: tl.tensor, args: Merging
+) -> tl.tuple:
     source: tl.constexpr = args.roles.result + args.roles.weight_sum + args.roles.bias_sum
     entry = start + tl.arange(0, args.length)
     rows, columns = offsets(lane, args.lanes), offsets(entry, args.entries)
@@ -161,7 +163,9 @@ def _merge_tile(operands: tl.tuple, rules: Staging, lane: tl.tensor, start: tl.t
     for p in tl.static_range(PARTS):
         states += (tl.load(places + p, exists, 0),)
     if args.weighs_entries:
-        weight = tl.load(operands[source + 1] + rows[source + 1][:, None] + columns[source + 1][None, :], exists, 0)
+        weight = tl.load(
+            operands[source + 1] + rows[source + 1][:, None] + columns[source + 1][None, :], exists, 0
+        )
         states = rules.weighted(states, convert(weight, states[0].dtype))
     return rules.merge(states)
 
@@ -190,24 +194,31 @@ def merge_kernel(operands: tl.tuple, rules: Staging, args: Merging) -> None:
 
 
 @jit
-def emit_kernel(operands: tl.tuple, rules: Staging, sizes: tl.tuple, has_state: tl.constexpr, args: Sweep) -> None:
-    """It goes backwards, to begin with what is still in the L2 cache. Any merged states are the last operand."""
+def emit_kernel(
+    operands: tl.tuple, rules: Staging, sizes: tl.tuple, has_state: tl.constexpr, args: Sweep
+) -> None:
+    """It goes backwards, to begin with what is still in the L2 cache. Any states are the last operand."""
     programs, chunk_length, count = sizes
     first_lane, chunk = _place(programs - 1 - program_id().to(args.index_type), args)
     at = chunk * chunk_length
     stop = tl.minimum(at + chunk_length, args.line.size)
     constants, tiles = _constants(operands, first_lane, args), _streamed(operands, first_lane, at, args)
     lane = first_lane + tl.arange(0, args.tile.width)
-    rows, state = offsets(lane, args.lanes), ()
+    rows = offsets(lane, args.lanes)
+    state: tl.tuple = ()
     language.wait_for_previous_launch()
     for p in tl.static_range(PARTS if has_state else 0):
-        state += (tl.load(operands[len(operands) - 1] + rows[len(operands) - 1] + p, lane < args.lanes.size, 1),)
+        state += (
+            tl.load(operands[len(operands) - 1] + rows[len(operands) - 1] + p, lane < args.lanes.size, 1),
+        )
     count, number = count.to(args.config.wide), number_of(args)
     if args.roles.stats:
         stats = rules.emit(_inputs(tiles, constants, args), state, count, number, args.roles, args.config)[1]
         for k in tl.static_range(args.roles.stats):
             target = operands[1 + k] + rows[1 + k]
-            tl.store(target, convert(stats[k], target.dtype.element_ty), (lane < args.lanes.size) & (chunk == 0))
+            tl.store(
+                target, convert(stats[k], target.dtype.element_ty), (lane < args.lanes.size) & (chunk == 0)
+            )
     while at < stop:
         result = rules.emit(_inputs(tiles, constants, args), state, count, number, args.roles, args.config)[0]
         pointers, mask = access(operands[0], 0, first_lane, at, args)

@@ -79,7 +79,9 @@ class _Staged(Problem):
             (kept if any(dim.strides[i] for i in (*self.sums, *self.weights)) else line).append(dim)
         if line and count(dims):
             size, strides = line[0]
-            across = [dim for dim in self._ordered([*kept, *teams]) if dim.strides[self.lead] < strides[self.lead]]
+            across = [
+                dim for dim in self._ordered([*kept, *teams]) if dim.strides[self.lead] < strides[self.lead]
+            ]
             if fold := self._fold(across, line[0]):
                 kept.append(Dim(fold, strides))
                 line[0] = Dim(size // fold, tuple(fold * stride for stride in strides))
@@ -88,7 +90,7 @@ class _Staged(Problem):
         return tuple(line), tuple(kept), teams
 
     def _fold(self, across: Sequence[Dim], first: Dim) -> int:
-        """How many positions along the line make whole bursts of a few or an odd number of lanes, if not 1."""
+        """So many positions make whole bursts of lanes that are few or odd in number. 0 if one will do."""
         row = count(across)
         if not across or any(first.strides[i] != row for i in self.moved):
             return 0
@@ -101,7 +103,9 @@ class _Staged(Problem):
         """Along the first dim."""
         size, strides = line[0]
         in_step = not any(0 < dim.strides[i] < strides[i] for dim in line[1:] for i in self.moved)
-        return in_step and (size >= SHORT_RUN or (size % self.vector == 0 and size * self.itemsize >= 2 * BURST_BYTES))
+        return in_step and (
+            size >= SHORT_RUN or (size % self.vector == 0 and size * self.itemsize >= 2 * BURST_BYTES)
+        )
 
     @functools.cached_property
     def axes(self) -> tuple[Dims, Dims]:
@@ -112,7 +116,9 @@ class _Staged(Problem):
     @functools.cached_property
     def column_major(self) -> tuple[bool, ...]:
         (line, lanes), is_a_row = self.axes, count(self.axes[0]) == 1
-        return tuple(i in self.moved and (is_a_row or crosses_lanes(line, lanes, i)) for i in range(len(self.specs)))
+        return tuple(
+            i in self.moved and (is_a_row or crosses_lanes(line, lanes, i)) for i in range(len(self.specs))
+        )
 
     @functools.cached_property
     def side_by_side(self) -> int:
@@ -182,7 +188,9 @@ class _Staged(Problem):
         line, kept, teams = self.with_states
         name = "staged" if self.has_state or self.sums else "given"
         order = "columns" if any(self.column_major) else "rows"
-        bits = max(index_bits((*line, *kept, *teams), OVERHANG), index_bits((Dim(self.states, (1,)),), OVERHANG))
+        bits = max(
+            index_bits((*line, *kept, *teams), OVERHANG), index_bits((Dim(self.states, (1,)),), OVERHANG)
+        )
         return Path(f"{name} {order}", bits)
 
     @property
@@ -192,12 +200,16 @@ class _Staged(Problem):
 
     def pointers(self, operands: Sequence[int]) -> tuple[KernelArg, ...]:
         own = len(self.specs)
-        return tuple(pointer(self.specs[i].dtype) if i < own else pointer(self.wide, _PARTS) for i in operands)
+        return tuple(
+            pointer(self.specs[i].dtype) if i < own else pointer(self.wide, _PARTS) for i in operands
+        )
 
     def multiples(self, operands: Sequence[int]) -> list[int]:
         return [1 if i < len(self.specs) else _PARTS for i in operands]
 
-    def sweep(self, operands: Sequence[int], roles: Roles, tile: Tile, chunks: int) -> tuple[kernel.Sweep, int]:
+    def sweep(
+        self, operands: Sequence[int], roles: Roles, tile: Tile, chunks: int
+    ) -> tuple[kernel.Sweep, int]:
         """And the number of programs."""
         (line, kept, teams), bits = self.with_states, self.path.index_bits
         lanes = _picked(self._ordered([*kept, *teams]), operands)
@@ -224,7 +236,9 @@ class _Staged(Problem):
         roles = self.roles._replace(result=0, stats=1, weight_sum=0, bias_sum=0)
         sweep, programs = self.sweep(operands, roles, self.slab, self.chunks)
         args = self.pointers(operands), self.normalizer.staging, self.slabs, sweep
-        return Launch(kernel.summarize_kernel, programs, WARPS, args, self.path, registers=REGISTERS), operands
+        return Launch(
+            kernel.summarize_kernel, programs, WARPS, args, self.path, registers=REGISTERS
+        ), operands
 
     def merge(self, *, state: bool, sums: bool) -> tuple[Launch, Ints]:
         """Into the teams' states, or else into the weights' gradients, or into both where those are alike."""
@@ -233,14 +247,18 @@ class _Staged(Problem):
         operands = (*([partial + 1] if state else ()), *(self.sums if sums else ()), partial, *weight)
         chunks = Dim(self.chunks, (*[0] * partial, _PARTS, 0))
         lanes, entries = (
-            _picked([dim for dim in (chunks, *kept, *teams) if bool(dim.strides[operands[0]]) == moves], operands)
+            _picked(
+                [dim for dim in (chunks, *kept, *teams) if bool(dim.strides[operands[0]]) == moves], operands
+            )
             for moves in (True, False)
         )
         length = next((n for n in MERGED_LENGTHS if count(entries) <= n), MERGED_LENGTHS[-1])
         width = max(1, MERGED_ENTRIES // length)
-        roles = Roles(int(state), 0, *(self.roles[2:4] if sums else (0, 0)), 0, 0, len(weight), 0)
+        weight_sum, bias_sum = (self.roles.weight_sum, self.roles.bias_sum) if sums else (0, 0)
+        roles = Roles(int(state), 0, weight_sum, bias_sum, 0, 0, len(weight), 0)
         merging = kernel.Merging(
-            *(make_axis(each, bits, self.multiples(operands)) for each in (lanes, entries)),
+            make_axis(lanes, bits, self.multiples(operands)),
+            make_axis(entries, bits, self.multiples(operands)),
             width,
             length,
             roles,
@@ -248,7 +266,9 @@ class _Staged(Problem):
             index_type(bits),
         )
         args = self.pointers(operands), self.normalizer.staging, merging
-        return Launch(kernel.merge_kernel, max(1, cdiv(count(lanes), width)), 4, args, self.path, pdl=True), operands
+        return Launch(
+            kernel.merge_kernel, max(1, cdiv(count(lanes), width)), 4, args, self.path, pdl=True
+        ), operands
 
     def emit(self) -> tuple[Launch, Ints]:
         own, bits, size = len(self.specs), self.path.index_bits, count(self.axes[0])
@@ -258,7 +278,11 @@ class _Staged(Problem):
         roles = self.roles._replace(weight_sum=0, bias_sum=0)
         sweep, programs = self.sweep(operands, roles, tile, max(1, cdiv(size, chunk_length)))
         shape = self.specs[self.lead].layout.shape
-        sizes = integer(programs, bits), integer(chunk_length, bits), integer(math.prod(shape[k] for k in self.dims), 64)
+        sizes = (
+            integer(programs, bits),
+            integer(chunk_length, bits),
+            integer(math.prod(shape[k] for k in self.dims), 64),
+        )
         args = self.pointers(operands), self.normalizer.staging, sizes, self.has_state, sweep
         return Launch(kernel.emit_kernel, programs, EMIT_WARPS, args, self.path, pdl=self.has_state), operands
 
@@ -276,7 +300,9 @@ def plan(problem: Problem) -> Stages:
         steps.append(staged.merge(state=False, sums=True))
     if has_state:
         steps.append(staged.merge(state=True, sums=in_one and bool(sums)))
-    temporaries = [(staged.states, problem.wide), (count(teams) * _PARTS, problem.wide)][: bool(steps) + has_state]
+    temporaries = [(staged.states, problem.wide), (count(teams) * _PARTS, problem.wide)][
+        : bool(steps) + has_state
+    ]
     if problem.roles.result:
         steps.append(staged.emit())
     return Stages(tuple(steps), tuple(temporaries), staged.path)
