@@ -132,13 +132,13 @@ def test_a_routed_call_gives_what_its_mapping_gives(op):
     replay = Replay(sample_call(op, rng))
     while left_to_aten and left_to_aten(*replay.our_call(*replay.made(replay.named, 0, "plain"))[1]):
         replay = Replay(sample_call(op, rng))
-    expected = replay.for_timing(replay.named)[0]()
+    args, kwargs = replay.made(replay.named, 0, "plain")
+    expected = replay.subject(replay.named).ours(*args, **kwargs)
     routed = replay.for_timing(replay.named)[1]
     with triton_ops.enabled(route="all"):
         results = []
         assert ran_ours(lambda: results.append(routed())) >= {op.rpartition(".")[0]}
-    expected = [x for x in tensors_in(expected) if x.numel() or "backward" not in op]
-    torch.testing.assert_close(tensors_in(results), expected, equal_nan=True, check_stride=True)
+    torch.testing.assert_close(tensors_in(results), tensors_in(expected), equal_nan=True, check_stride=True)
 
 
 BEYOND_64_BITS = "an argument of a kind that we do not take"

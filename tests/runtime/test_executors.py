@@ -112,7 +112,9 @@ def test_both_make_the_same_launches(op, driver, fresh_plans, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(native, "run", lambda *_: None)
             patch.setattr(executor, "interpret", noted)
-            expected = [x for x in tensors_in(execute(overload, values, outs)) if x.numel()]
+            result = execute(overload, values, outs)
+        result = replay.mapping.as_atens((overload, values, outs), result) if replay.mapping else result
+        expected = [x for x in tensors_in(result) if x.numel()]
         inputs = tensors_in((args, kwargs))
         found = [x for x in found if x.numel()]
         assert driver.launches or not found

@@ -155,7 +155,7 @@ class _Held(Problem):
                 registers=None
             )  # with 32-bit weights beside the chunk, it would spill
         if self.by_planes and is_plain:  # so that two programs take turns
-            block_config = block_config._replace(registers=SPLIT[1].registers)
+            block_config = block_config._replace(registers=block_config.registers or SPLIT[1].registers)
         if limits.split and is_plain:
             block_config = block_config._replace(registers=limits.split)
         block_config = sized(block_config, block_config.warps)

@@ -41,12 +41,12 @@ def _is_in_its_format(x: Tensor) -> bool:
 
 def _refusal(named: Named, is_training: bool) -> str | None:
     """Of the calls that aten may treat in its own way."""
-    x = named["input"]
+    x: Tensor = named["input"]
     if x.ndim < 2 or not x.numel() or (is_training and x.numel() == x.shape[1]):
         return FEW_VALUES
     types = {named[name].dtype for name in _PER_CHANNEL if named.get(name) is not None}
     is_plain = types <= {x.dtype} or types == {dtypes.compute_type(x.dtype)}
-    if not is_plain or named.get("grad_out", x).dtype != x.dtype:
+    if not is_plain or ("grad_out" in named and named["grad_out"].dtype != x.dtype):
         return MIXED_TYPES
     if not is_training and any(named.get(name) is None for name in _PER_CHANNEL[2:]):
         return "evaluation without running statistics"
@@ -124,6 +124,15 @@ def _from_instance_norm(named: Named) -> Named | str:
     return _refusal(named, True) or named | {"memory_format": torch.contiguous_format}
 
 
+def _with_statistics(*values: Any) -> Any:
+    """The gradient needs the copies of fixed statistics, also where aten gives none."""
+    operands, params = _batch_norm.op.split(values)
+    if params["copies_fixed"] or operands[-1] is None:
+        return None
+    result, *stats = _batch_norm(*operands, **params | {"copies_fixed": True})
+    return result, *(each.new_empty(0) for each in stats)
+
+
 _OPERANDS = (
     "Tensor input, Tensor? weight=None, Tensor? bias=None, "
     "Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None"
@@ -155,6 +164,7 @@ _batch_norm = register(
         differences=f"{ANY_TYPES} Takes `activation`.",
         formula=functools.partial(channel_formulas.forward, True),
         derivatives=ChannelDerivatives("_batch_norm", over_batch=True),
+        recorded_as=_with_statistics,
     )
 )
 _instance_norm = register(
