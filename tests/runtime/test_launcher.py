@@ -156,8 +156,9 @@ def test_calls_that_never_recur_stop_being_planned(fresh_plans):
 def test_a_gather_takes_few_guards(monkeypatch):
     lengths, program = [], Trace.program
     monkeypatch.setattr(Trace, "program", lambda *args: lengths.append(len(found := program(*args))) or found)
+    x, index = rand(3, 40), tensor([[0, 1]] * 3)
     with triton_ops.enabled():
-        rand(3, 40).gather(1, tensor([[0, 1]] * 3))
+        x.gather(1, index)
     assert rows() == {("aten.gather", "triton", "elements, 32-bit"): 1} and max(lengths) < 100
 
 
@@ -332,12 +333,16 @@ def test_a_lack_of_memory_for_a_kernel_is_not_remembered(slow_compiles, driver):
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 def test_another_librarys_kernel_may_go_while_ours_is_in_its_place(monkeypatch):
     z = torch.complex(rand(3), rand(3))
-    expected, library = z.atanh(), torch.library.Library("aten", "IMPL")
+    expected, library = z.atanh(), None
     monkeypatch.setattr(api, "_is_alone", lambda: True)
     triton_ops.disable()  # takes ours out
-    library.impl("atanh", torch.zeros_like, DEVICE.upper())
+    for kernel in (torch.zeros_like, torch.ones_like):  # the dispatcher describes both alike
+        if library:
+            library._destroy()
+        (library := torch.library.Library("aten", "IMPL")).impl("atanh", kernel, DEVICE.upper())
+        with triton_ops.enabled():
+            assert_same(z.atanh(), kernel(z))
     with triton_ops.enabled():
-        assert not z.atanh().any()
         library._destroy()
         assert_same(z.atanh(), expected)
 

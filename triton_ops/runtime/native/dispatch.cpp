@@ -80,7 +80,7 @@ bool read_stack(const Route& route, const torch::jit::Stack& stack, Leaves& leav
   });
 }
 
-void call_previous(const Installed& installed, Level level, const c10::OperatorHandle& op, DispatchKeySet keys,
+void call_previous(Installed& installed, Level level, const c10::OperatorHandle& op, DispatchKeySet keys,
                    torch::jit::Stack* stack) {
   try {
     return installed.previous[level].load(std::memory_order_acquire)->callBoxed(op, keys, stack);
@@ -89,14 +89,19 @@ void call_previous(const Installed& installed, Level level, const c10::OperatorH
       throw;
     }
   }
-  // It was another library's, which has since taken it back.
-  uninstall(*installed.route), install(*installed.route, installed.on_cpu);
+  // It was another library's, which has since taken it back, and may have put one of the same name in its place.
+  uninstall(*installed.route);
+  {
+    const std::lock_guard<std::mutex> lock(installing);
+    installed.registrations.clear();
+  }
+  install(*installed.route, installed.on_cpu);
   installed.previous[level].load(std::memory_order_acquire)->callBoxed(op, keys, stack);
 }
 
 template <Level level>
 void kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  const Installed& installed = *slot_of(op).load(std::memory_order_acquire);
+  Installed& installed = *slot_of(op).load(std::memory_order_acquire);
   const Route& route = *installed.route;
   if (!route.mode.load(std::memory_order_relaxed) || is_planning || (route.is_direct && has_launch_listeners())) {
     return call_previous(installed, level, op, keys, stack);
