@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
 import fake_driver
+import hints
 import interpreter
 import plans
 
@@ -28,6 +29,7 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 if language.INTERPRETING:
     interpreter.speed_up()
+    hints.check_in_interpreter()
 
 
 def pytest_addoption(parser):

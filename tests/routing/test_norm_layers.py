@@ -130,6 +130,39 @@ def test_either_pass_may_be_atens(name, dtype, forward_is_ours):
     assert any("norm" in op for op in routed())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["contiguous", "channels last"])
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_a_backward_pass_in_evaluation_reads_the_statistics_that_eager_reads(layout, has_weights):
+    x = LAYOUTS[layout](rand(3, 8, 5, 4, dtype=bf16)).requires_grad_()
+
+    def gradient():
+        module = nn.BatchNorm2d(8, momentum=1).to(DEVICE).requires_grad_(has_weights).eval()
+        y = module(x)
+        module.train()(x * 8)
+        return torch.autograd.grad(y.sum(), x)
+
+    expected = gradient()
+    with enabled(include="batch_norm"):
+        assert_close(gradient(), expected)
+    assert "native_batch_norm_backward" in routed()
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
+def test_running_statistics_are_written_as_eager_writes_them(name):
+    def twin_and_version():
+        mean, variance = torch.zeros(4, device=DEVICE), torch.ones(4, device=DEVICE)
+        twin = torch._lazy_clone(mean)
+        getattr(nn.functional, name)(rand(2, 4, 3), mean, variance, None, None, True)
+        assert mean.all()
+        return twin.tolist(), mean._version
+
+    expected = twin_and_version()
+    with enabled(include=name):
+        assert twin_and_version() == twin_and_version() == expected
+    assert routed()
+
+
 def test_a_cumulative_average_needs_no_plan_for_each_step(router, fresh_plans):
     ours, eager = (nn.BatchNorm1d(8, momentum=None).to(DEVICE) for _ in range(2))
     for x in rand(6, 5, 8):

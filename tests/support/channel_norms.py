@@ -1,12 +1,16 @@
 """What the tests of batch, group and instance norm share."""
 
+import functools
+
 import pytest
 import torch
 from helpers import rand
+from torch.nn import functional
 
 import triton_ops
 from triton_ops.kernels.normalize import plan as held_plan
 from triton_ops.kernels.normalize.staged import plan as staged_plan
+from triton_ops.ops.normalize.channels import as_in_eager
 from triton_ops.testing.gate import Trial
 from triton_ops.testing.subjects import subject_of
 
@@ -39,9 +43,17 @@ def with_leaves(layer, x, ns=triton_ops, **kwargs):
     return function, [each.requires_grad_() for each in (x, *(args[2:4] if layer == "group" else args[3:5]))]
 
 
-def check(name, args, **kwargs):
+def in_plain_eager(name, x, *args, **kwargs):
+    """eager's backward passes fail on a bias without a weight, and on CUDA on an input with huge strides."""
+    if "bias" in kwargs and "weight" not in kwargs:
+        kwargs["weight"] = torch.ones_like(kwargs["bias"])
+    return as_in_eager(getattr(functional, name), x.clone(), *args, **kwargs)
+
+
+def check(name, args, by=None, **kwargs):
     """Values, running statistics, strides and gradients, under the current flags."""
-    trial = Trial(subject_of(getattr(triton_ops, name), args, kwargs), args, kwargs)
+    reference = by and functools.partial(by, name)
+    trial = Trial(subject_of(getattr(triton_ops, name), args, kwargs, reference), args, kwargs)
     result = trial.check_values({})
     assert trial.check_gradients({})
     return result if isinstance(result, torch.Tensor) else result[0]

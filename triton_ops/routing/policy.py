@@ -26,10 +26,10 @@ def label(mapping: AtenMapping) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def below_aten(overload: Overload, name: str) -> Overload:
-    """It takes what aten takes on CUDA, leaves versions to aten, and is counted under aten's name."""
+def below_aten(overload: Overload, name: str, counts_versions: bool = False) -> Overload:
+    """It takes what aten takes on CUDA, and is counted under aten's name."""
     routed = copy.copy(overload)
-    routed.name, routed.counts_versions, routed.registered = name, False, None
+    routed.name, routed.counts_versions, routed.registered = name, counts_versions, None
     routed.op = copy.copy(overload.op)
     routed.op.strict = False
     return routed
@@ -46,7 +46,7 @@ def our_call(mapping: AtenMapping, mode: int, args: Values, kwargs: dict[str, ob
     why = op.unsupported(values, outs) or (left_to_aten and left_to_aten(*values)) or op.prefers_aten(values)
     if why or (mode == Mode.AUTO and op.loses_to_eager(values)):
         return why or EAGER_WINS
-    return below_aten(overload, label(mapping)), values, outs
+    return below_aten(overload, label(mapping), mapping.declared.from_above), values, outs
 
 
 def input_to_copy(error: Exception, bound: Bound | str | None) -> Tensor | None:

@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from channel_norms import call_of, channels_last, check, each_layer, shrink_programs, with_leaves
+from channel_norms import (
+    call_of,
+    channels_last,
+    check,
+    each_layer,
+    in_plain_eager,
+    shrink_programs,
+    with_leaves,
+)
 from helpers import DEVICE, QUICKLY, assert_same, opinfo_of, paths_taken, rand, tensor
 from hypothesis import given, settings, strategies as st
 from layouts import views
@@ -61,7 +69,8 @@ def test_any_layout(layer, data, dtype, wide):
         data.draw(views(x.shape, False)).random(dtype).copy_(x) for x in args[1:] if torch.is_tensor(x)
     ]
     args = (args[0], *(strided.pop(0) if torch.is_tensor(x) else x for x in args[1:]))
-    with triton_ops.flags.override(force_int64_index=wide):
+    # With cuDNN, eager updates a copy of strided running statistics, and drops it.
+    with triton_ops.flags.override(force_int64_index=wide), torch.backends.cudnn.flags(enabled=False):
         check(name, args, eps=0.01)
 
 
@@ -130,7 +139,8 @@ def test_some_gradients_with_fp32_weights_beside_halves(layer, layout, wanted):
     function, (wide, *weights) = with_leaves(layer, x.float())
     leaves = [each.detach().requires_grad_(bool(flag)) for each, flag in zip((x, *weights), wanted)]
     asked, g = [each for each in leaves if each.requires_grad], rand(*x.shape, dtype=x.dtype)
-    eager = function(leaves[0].to(wide.dtype), *leaves[1:], ns=functional).to(x.dtype)
+    given = leaves[0].to(wide.dtype).contiguous()  # or the group_norm of torch 2.11 crashes on the CPU
+    eager = function(given, *leaves[1:], ns=functional).to(x.dtype)
     found, expected = ((y, *torch.autograd.grad(y, asked, g)) for y in (function(*leaves), eager))
     assert_close(found[0], expected[0])
     for ours, theirs in zip(found[1:], expected[1:]):
@@ -142,10 +152,10 @@ def test_some_gradients_with_fp32_weights_beside_halves(layer, layout, wanted):
 def test_without_some_weights(layout, present):
     x = LAYOUTS[layout]().float()
     kwargs = {present: rand(x.shape[1])} if present else {}
-    check("instance_norm", (x,), activation="silu", **kwargs)
     mean, variance = rand(x.shape[1]), rand(x.shape[1]).abs()
-    check("batch_norm", (x, mean, variance), activation="relu", **kwargs)
-    check("group_norm", (x, 2), **kwargs | ({"weight": torch.ones_like(mean)} if present == "bias" else {}))
+    check("instance_norm", (x,), activation="silu", by=in_plain_eager, **kwargs)
+    check("batch_norm", (x, mean, variance), activation="relu", by=in_plain_eager, **kwargs)
+    check("group_norm", (x, 2), by=in_plain_eager, **kwargs)
 
 
 @each_layer
@@ -238,7 +248,8 @@ def test_opcheck(fresh_compiler):
 def test_offsets_past_32_bits(layer):
     buffer = torch.empty(2**31 + 100, dtype=f16, device=DEVICE)
     for strides in ((2**30 + 8, 4, 1), (4, 2**31 // 3 + 4, 1), (4, 1, 2**31 // 3 + 4)):
-        check(*call_of(layer, buffer.as_strided((3, 4, 4), strides).copy_(rand(3, 4, 4, dtype=f16))))
+        x = buffer.as_strided((3, 4, 4), strides).copy_(rand(3, 4, 4, dtype=f16))
+        check(*call_of(layer, x), by=in_plain_eager)
     assert any(path.endswith("64-bit") for path in paths_taken())
 
 

@@ -150,6 +150,7 @@ def channels():
     c, groups, both = meta(96), meta(64, 32), {"wanted": [True] * 3, "activation": "silu"}
     yield "batch", launch_of("_batch_norm", last, c, c, c, c, None, None, eps=1e-5)
     yield "frozen", launch_of("_batch_norm", planes, c, c, None, None, c, c, eps=1e-5, activation="gelu")
+    yield "group", launch_of("_group_norm", meta(8, 96, 16, 16, dtype=bf16), c, c, groups=32, eps=1e-5)
     yield "batch_backward", launch_of("_channel_norm_backward", last, last, *[c] * 4, over_batch=True, **both)
     operands = planes, planes, groups, groups, c, c
     plan = launch_of("_channel_norm_backward", *operands, groups=32, over_batch=False, **both)

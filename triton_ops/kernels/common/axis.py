@@ -87,8 +87,8 @@ def make_axis(dims: Dims, bits: int, multiples: Sequence[int], run: int = 1, siz
 
 
 @jit
-def offsets(index: tl.tensor, axis: Axis) -> tl.tuple:
-    """Where each operand has the elements at `index`, which is a scalar or one-dimensional."""
+def offsets(index: tl.tensor, axis: Axis, in_runs: tl.constexpr = True) -> tl.tuple:
+    """Where each operand has the elements at `index`: a scalar, or a vector of the axis's whole runs."""
     unsigned: tl.constexpr = tl.uint32 if index.dtype == tl.int32 else tl.uint64
     coordinates: tl.tuple = ()
     rest = index
@@ -96,7 +96,7 @@ def offsets(index: tl.tensor, axis: Axis) -> tl.tuple:
         size, multiplier, shift = axis.divisors[dim]
         high = tl.umulhi(rest.to(unsigned), multiplier.to(index.dtype).to(unsigned))
         quotient = high.to(index.dtype) >> shift.to(index.dtype)
-        if axis.run > 1 and len(index.shape) == 1:
+        if in_runs and axis.run > 1 and len(index.shape) == 1:
             quotient = tl.max_constancy(quotient, axis.run)
         coordinates += (rest - quotient * size,)
         rest = quotient

@@ -12,8 +12,6 @@ from triton_ops.kernels.normalize import activation, layer_norm, layer_norm_resc
 from triton_ops.kernels.normalize.args import Config, Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer, Staging, row_sums
 
-_BIAS = tl.constexpr(8192)  # of the exponents, so that 0 is below all
-
 
 @jit
 def _start_moments(inputs: tl.tuple) -> tl.tuple:
@@ -78,11 +76,19 @@ def _absorb_sums(running: tl.tuple, inputs: tl.tuple, exists: tl.tensor, share: 
 
 
 @jit
+def _exponent_bias() -> int:
+    """With it, 0 is below all exponents."""
+    return 8192
+
+
+@jit
 def _relative(total: tl.tensor, factor: tl.tensor) -> tl.tuple:
     """Their product, and its exponent."""
     total, exponent = exponents.split_quickly(total)
     factor, more = exponents.split_quickly(factor)
-    return total * factor, tl.where(total * factor == 0, 0, exponent + more + _BIAS).to(total.dtype)
+    return total * factor, tl.where(total * factor == 0, 0, exponent + more + _exponent_bias()).to(
+        total.dtype
+    )
 
 
 @jit
@@ -94,7 +100,7 @@ def _close_sums(running: tl.tuple, counts: tl.tensor, inputs: tl.tuple, number: 
     fits &= in_range.is_finite(products) & (tl.sum(counts) > 0)  # the statistics of nothing are NaN
     products, exponent = _relative(products, tl.reshape(inputs[3], products.shape))
     top = exponents.exponent_of(largest)
-    return (products, exponents.join(total, -top), exponent, (top + _BIAS).to(total.dtype)), fits
+    return (products, exponents.join(total, -top), exponent, (top + _exponent_bias()).to(total.dtype)), fits
 
 
 @jit
@@ -120,7 +126,7 @@ def _sums(
     half = _half_if_large(inputs[2])
     products, more = _relative(tl.where(exists, inputs[1] * half - inputs[2] * half, 0), inputs[3])
     more = tl.where((g == 0) | (more == 0), 0, more + exponent.to(g.dtype))
-    return _merge_sums((products * g / half, g, more, (exponent + _BIAS).to(g.dtype)))
+    return _merge_sums((products * g / half, g, more, (exponent + _exponent_bias()).to(g.dtype)))
 
 
 @jit
@@ -132,7 +138,7 @@ def _weighted(state: tl.tuple, weight: tl.tensor) -> tl.tuple:
 
 @jit
 def _in_unit(state: tl.tuple, exponent: tl.tensor) -> tl.tuple:
-    return [exponents.join(state[k], state[2 + k].to(tl.int32) - _BIAS - exponent) for k in (0, 1)]
+    return [exponents.join(state[k], state[2 + k].to(tl.int32) - _exponent_bias() - exponent) for k in (0, 1)]
 
 
 @jit
@@ -145,7 +151,7 @@ def _input_gradient(
     inputs: tl.tuple, state: tl.tuple, count: tl.tensor, number: tl.tensor, roles: Roles, config: Config
 ) -> tl.tuple:
     least: tl.constexpr = 1 - config.wide.exponent_bias
-    unit = rescaled.unit_of(tl.maximum((state[3].to(tl.int32) - _BIAS) >> 1, least), config.wide)
+    unit = rescaled.unit_of(tl.maximum((state[3].to(tl.int32) - _exponent_bias()) >> 1, least), config.wide)
     products, total = _in_unit(state, 2 * exponents.exponent_of(unit))
     return rescaled.input_gradient(inputs, (products, total, unit), count, number, roles, config)
 
@@ -170,11 +176,19 @@ def _half_if_large(mean: tl.tensor) -> tl.tensor:
 
 @jit
 def _gain(inputs: tl.tuple, roles: Roles, half: tl.tensor) -> tl.tuple:
-    """Two factors of the weight times the inverse deviation, over `half`."""
-    rstd = inputs[roles.streamed + 1]
-    mantissa, exponent = exponents.split_quickly(rstd)
-    weight = inputs[roles.streamed + 2] if roles.weight else tl.zeros_like(rstd) + 1
-    return in_range.balanced(weight, mantissa, exponent + (half < 1).to(tl.int32))
+    """Two factors of the weight times the inverse deviation, over `half`.
+
+    The second is 2 if it can be. It then leaves room for a bias, and hardly magnifies a subnormal's rounding.
+    """
+    rstd, exponent = exponents.split(inputs[roles.streamed + 1])
+    weight, more = exponents.split(inputs[roles.streamed + 2] if roles.weight else tl.zeros_like(rstd) + 1)
+    exponent += more + (half < 1).to(tl.int32)
+    most: tl.constexpr = rstd.dtype.exponent_bias
+    first = exponents.clamp(exponent - 1, 1 - most, most - 2)
+    second = exponents.clamp(exponent - first, 1 - most, most)
+    return weight * rstd * exponents.power_of_two(first, rstd.dtype), exponents.power_of_two(
+        second, rstd.dtype
+    )
 
 
 @jit

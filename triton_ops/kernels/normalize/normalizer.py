@@ -29,6 +29,9 @@ class Registers(NamedTuple):
     split: int | None = None
 
 
+STAGED_PARTS = 4
+
+
 class Staging(NamedTuple):
     """The rules for `staged/kernel.py`. Its states have four parts, and hold any value in range.
 
@@ -50,6 +53,7 @@ class Staging(NamedTuple):
     emit: Any
     weighted: Any = None
     sums: Any = None
+    parts: int = STAGED_PARTS
 
 
 class Normalizer(NamedTuple):

@@ -7,6 +7,8 @@ import triton.language as tl
 
 from triton_ops._compat import language
 from triton_ops._compat.language import jit
+from triton_ops.iterator import Dim
+from triton_ops.kernels.common.axis import index_bits
 from triton_ops.kernels.common.conversion import convert, from_bits
 from triton_ops.runtime.grid import program_id
 from triton_ops.runtime.launch import KernelArg, Launch, OperandSpec, Path, integer, pointer
@@ -28,12 +30,12 @@ def running_stats_kernel(
     """The operands are the running mean and variance, the momentum, and the means, spreads and units."""
     language.wait_for_previous_launch()
     samples, channels, count = sizes
-    channel = program_id().to(tl.int64) * width + tl.arange(0, width)
+    channel = program_id().to(channels.dtype) * width + tl.arange(0, width)
     momentum = from_bits(operands[2], tl.float64)
     share = momentum / samples.to(tl.float64)
     unbiased = share / (count - 1).to(tl.float64)
     means, variances = tl.zeros((rows, width), tl.float64), tl.zeros((rows, width), tl.float64)
-    first = tl.zeros((), tl.int64)
+    first = tl.zeros((), samples.dtype)
     while first < samples:
         sample = (first + tl.arange(0, rows))[:, None]
         exists = (sample < samples) & (channel < channels)[None, :]
@@ -50,11 +52,12 @@ def launch(
     running: Sequence[OperandSpec], types: Sequence[torch.dtype], samples: int, count: int, path: Path
 ) -> Launch:
     """`types` are those of the batch's statistics, which are contiguous, and each of `count` elements."""
-    (channels,) = running[0].layout.shape
+    (channels,), strides = running[0].layout.shape, [x.layout.strides[0] for x in running]
+    bits = index_bits((Dim(channels, (*strides, 1)), Dim(samples, (0, 0, channels))), _CHANNELS)
     args = (
         (*(pointer(x.dtype) for x in running), KernelArg("i64"), *map(pointer, types)),
-        tuple(integer(n, 64) for n in (samples, channels, count)),
-        tuple(integer(x.layout.strides[0], 64) for x in running),
+        (integer(samples, bits), integer(channels, bits), integer(count, 64)),
+        tuple(integer(stride, bits) for stride in strides),
         _CHANNELS,
         _SAMPLES if samples > 1 else 1,
     )

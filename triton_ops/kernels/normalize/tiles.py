@@ -87,7 +87,7 @@ def _load_planes(
     plane: tl.constexpr = min(args.tile.plane, args.tile.length)
     planes: tl.constexpr = args.tile.length // plane
     lane, position = first_lane + tl.arange(0, args.tile.width), start + tl.arange(0, planes) * plane
-    at = offsets(lane, args.lanes)[i][:, None] + offsets(position, args.line)[i][None, :]
+    at = offsets(lane, args.lanes)[i][:, None] + offsets(position, args.line, in_runs=False)[i][None, :]
     exists = (lane < args.lanes.size)[:, None] & (position < args.line.size)[None, :]
     weights = convert(tl.load(operands[i] + at, exists, 0), args.config.wide)
     if planes == 1:
@@ -137,7 +137,8 @@ def prefetch(base: tl.tensor, i: tl.constexpr, first_lane: tl.tensor, start: tl.
     burst: tl.constexpr = 512 // max(8, base.dtype.element_ty.primitive_bitwidth)
     position = tl.minimum(start + tl.arange(0, args.tile.length // burst) * burst, args.line.size - 1)
     lane = tl.minimum(args.ahead, args.lanes.size - 1 - first_lane) + first_lane
-    address = (base + offsets(lane, args.lanes)[i] + offsets(position, args.line)[i]).to(tl.int64)
+    at = offsets(position, args.line, in_runs=False)[i]
+    address = (base + offsets(lane, args.lanes)[i] + at).to(tl.int64)
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)
 
 

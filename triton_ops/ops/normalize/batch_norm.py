@@ -26,7 +26,6 @@ from triton_ops.ops.normalize.channels import (
     RESULTS,
     Forward,
     as_in_eager,
-    format_of,
     stats_dtype_for,
 )
 
@@ -81,20 +80,25 @@ def _from_cudnn(named: Named) -> Named | str:
     return why or ours | {"memory_format": None, "copies_fixed": False}
 
 
-def _gradient_format(named: Named) -> torch.memory_format | None:
-    """As aten chooses among its kernels."""
-    if named["input"].is_cpu:
-        return None
-    x = named["input"]
-    is_channels_last = x.ndim in (4, 5) and layout_of(x).is_dense_in(iterator.channels_last(x.ndim))
-    return format_of(named["grad_out"]) if named["train"] and is_channels_last else torch.contiguous_format
+def _is_fused_in_aten(named: Named) -> bool:
+    """Whether its backward op takes one kernel on CUDA. That decides its strides, and what it reads."""
+    x, (of_input, *of_weights) = named["input"], named["output_mask"]
+    layout = layout_of(x)
+    if x.ndim in (4, 5) and layout.is_dense_in(iterator.channels_last(x.ndim)):
+        return False
+    is_small = all(max(y.numel(), layout_of(y).span) < 2**31 - 1 for y in (x, named["grad_out"]))
+    has_sums = named["train"] or any(of_weights)
+    return of_input and has_sums and is_small and not (layout.is_contiguous and layout.strides[1] == 1)
 
 
 def _from_native_backward(named: Named) -> Named | str:
     if why := _refusal(named, named["train"]):
         return why
     wanted, weight = list(named["output_mask"]), named["weight"]
-    mean, rstd = map(named.get, ("save_mean", "save_invstd") if named["train"] else _PER_CHANNEL[2:])
+    is_training, is_cpu, is_fused = named["train"], named["input"].is_cpu, _is_fused_in_aten(named)
+    saved = named["save_mean"], named["save_invstd"]
+    reads_saved = is_training or not (is_cpu or is_fused or any(x is None or not x.numel() for x in saved))
+    mean, rstd = saved if reads_saved else map(named.get, _PER_CHANNEL[2:])
     if mean is None or rstd is None or (weight is None and any(wanted[1:])):
         return "the gradient of nothing"
     return named | {
@@ -102,9 +106,10 @@ def _from_native_backward(named: Named) -> Named | str:
         "rstd": rstd,
         "over_batch": True,
         "wanted": wanted,
-        "eps": None if named["train"] else named["eps"],
+        "frozen": not is_training,
+        "eps": None if reads_saved else named["eps"],
         "bias_dtype": weight if weight is None else weight.dtype,
-        "memory_format": _gradient_format(named),
+        "memory_format": None if is_cpu or (is_training and not is_fused) else torch.contiguous_format,
     }
 
 

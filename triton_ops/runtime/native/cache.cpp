@@ -196,8 +196,8 @@ bool serve(const Route& route, Call& call) {
     return false;
   }
   for (const Leaf& leaf : call.leaves) {
-    if (route.is_direct && leaf.written && leaf.kind == Leaf::kTensor && !leaf.tensor().is_inference()) {
-      leaf.tensor().unsafeGetTensorImpl()->bump_version();  // aten's ops have a kernel above us for that
+    if (route.is_above_autograd && leaf.written && leaf.kind == Leaf::kTensor && !leaf.tensor().is_inference()) {
+      leaf.tensor().unsafeGetTensorImpl()->bump_version();  // otherwise a kernel above ours does
     }
   }
   call.entry->replay(call.leaves, call.registers, call.results);

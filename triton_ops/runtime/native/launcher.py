@@ -103,8 +103,10 @@ class Route:
         has_autocast: bool = False,
         records_itself: bool = False,
         from_above: bool = False,
+        written: Collection[str] = (),
     ) -> None:
-        """`varying` names the arguments whose numbers are only passed on to a kernel.
+        """`varying` names the arguments whose numbers are only passed on to a kernel, and `written` those
+        that may be written although the schema does not say so.
 
         The counters are for calls that go to aten without a key, and without a plan because too many have
         been made. None rules the latter out. Only our own ops have an `order`, in which Python hands over
@@ -118,7 +120,8 @@ class Route:
 
         described = [
             (
-                *(each.name in varying, each.is_written, "Tensor" in each.type, "float" in each.type),
+                *(each.name in varying, each.is_written or each.name in written),
+                *("Tensor" in each.type, "float" in each.type),
                 *(order.index(each.name) if order else 0, sys.intern(each.name)),
                 *(() if each.is_required else (each.default,)),
             )

@@ -30,8 +30,6 @@ from triton_ops.kernels.normalize.tiles import (
 )
 from triton_ops.runtime.grid import program_id
 
-PARTS = tl.constexpr(4)
-
 
 class Sweep(NamedTuple):
     """As `Args`."""
@@ -96,7 +94,7 @@ def _inputs(tiles: tl.tuple, constants: tl.tuple, args: Sweep) -> tl.tuple:
 @jit
 def _joined(a: tl.tuple, b: tl.tuple, rules: Staging) -> tl.tuple:
     both: tl.tuple = ()
-    for p in tl.static_range(PARTS):
+    for p in tl.static_range(rules.parts):
         both += (tl.where(tl.arange(0, 2)[None, :] == 0, a[p][:, None], b[p][:, None]),)
     return rules.merge(both)
 
@@ -132,8 +130,8 @@ def summarize_kernel(operands: tl.tuple, rules: Staging, slabs: tl.constexpr, ar
     state, fits = rules.close(running, counts.to(args.config.wide)[None, :], inputs, number_of(args))
 
     lane = first_lane + tl.arange(0, args.tile.width)
-    places, wanted = operands[0] + offsets(lane, args.lanes)[0] + chunk * PARTS, lane < args.lanes.size
-    for p in tl.static_range(PARTS):
+    places, wanted = operands[0] + offsets(lane, args.lanes)[0] + chunk * rules.parts, lane < args.lanes.size
+    for p in tl.static_range(rules.parts):
         tl.store(places + p, state[p], wanted & fits)
     if tl.max((wanted & ~fits).to(tl.int32)) != 0:
         again, at = _nothing(args.tile.width, args.config.wide), first
@@ -146,7 +144,7 @@ def summarize_kernel(operands: tl.tuple, rules: Staging, slabs: tl.constexpr, ar
             again, at = _joined(again, found, rules), at + length
             if at % (slabs * length) == 0:
                 at += step - slabs * length
-        for p in tl.static_range(PARTS):
+        for p in tl.static_range(rules.parts):
             tl.store(places + p, again[p], wanted & ~fits)
 
 
@@ -160,7 +158,7 @@ def _merge_tile(
     exists = (lane < args.lanes.size)[:, None] & (entry < args.entries.size)[None, :]
     places = operands[source] + rows[source][:, None] + columns[source][None, :]
     states: tl.tuple = ()
-    for p in tl.static_range(PARTS):
+    for p in tl.static_range(rules.parts):
         states += (tl.load(places + p, exists, 0),)
     if args.weighs_entries:
         weight = tl.load(
@@ -189,7 +187,7 @@ def merge_kernel(operands: tl.tuple, rules: Staging, args: Merging) -> None:
     if args.roles.weight and not args.weighs_entries:
         weight = tl.load(operands[len(operands) - 1] + rows[len(operands) - 1], exists, 0)
         state = rules.weighted(state, convert(weight, state[0].dtype))
-    for p in tl.static_range(PARTS if args.roles.result else 0):
+    for p in tl.static_range(rules.parts if args.roles.result else 0):
         tl.store(operands[0] + rows[0] + p, state[p], exists)
 
 
@@ -207,7 +205,7 @@ def emit_kernel(
     rows = offsets(lane, args.lanes)
     state: tl.tuple = ()
     language.wait_for_previous_launch()
-    for p in tl.static_range(PARTS if has_state else 0):
+    for p in tl.static_range(rules.parts if has_state else 0):
         state += (
             tl.load(operands[len(operands) - 1] + rows[len(operands) - 1] + p, lane < args.lanes.size, 1),
         )

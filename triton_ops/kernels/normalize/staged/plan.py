@@ -12,6 +12,7 @@ from triton_ops.iterator import Dim, Dims, Ints, coalesce, count
 from triton_ops.kernels.common.axis import index_bits, index_type, make_axis
 from triton_ops.kernels.common.tiling import BURST_BYTES, neighbours
 from triton_ops.kernels.normalize.args import Roles, Tile
+from triton_ops.kernels.normalize.normalizer import STAGED_PARTS
 from triton_ops.kernels.normalize.problem import OVERHANG, Problem, crosses_lanes
 from triton_ops.kernels.normalize.staged import kernel
 from triton_ops.runtime.launch import VECTOR_BYTES, WARP, KernelArg, Launch, Path, Stages, integer, pointer
@@ -26,7 +27,6 @@ LEAST_ROUNDS = 4  # of loads for a chunk of one sample, so that its state weighs
 MOST_SLABS = 512  # for a chunk, since rounding errors add up along it
 SHORT_RUN, LEAST_LINE = 512, 16  # a run shorter than the first is kept, if that leaves a line of the second
 MERGED_LENGTHS, MERGED_ENTRIES = (8, 64, 512), 512
-_PARTS = kernel.PARTS.value
 
 
 def _extended(dims: Sequence[Dim], *columns: Sequence[int]) -> Dims:
@@ -176,11 +176,11 @@ class _Staged(Problem):
     @functools.cached_property
     def with_states(self) -> tuple[Dims, Dims, Dims]:
         """`parts`, with the strides of the partial and the merged states."""
-        (line, kept, teams), entry = self.parts, self.chunks * _PARTS
+        (line, kept, teams), entry = self.parts, self.chunks * STAGED_PARTS
         return (
             _extended(line, [0] * len(line), [0] * len(line)),
             _extended(kept, _dense(kept, entry), [0] * len(kept)),
-            _extended(teams, _dense(teams, entry * count(kept)), _dense(teams, _PARTS)),
+            _extended(teams, _dense(teams, entry * count(kept)), _dense(teams, STAGED_PARTS)),
         )
 
     @functools.cached_property
@@ -196,16 +196,16 @@ class _Staged(Problem):
     @property
     def states(self) -> int:
         """The size of the partial ones."""
-        return count(self.parts[1]) * count(self.parts[2]) * self.chunks * _PARTS
+        return count(self.parts[1]) * count(self.parts[2]) * self.chunks * STAGED_PARTS
 
     def pointers(self, operands: Sequence[int]) -> tuple[KernelArg, ...]:
         own = len(self.specs)
         return tuple(
-            pointer(self.specs[i].dtype) if i < own else pointer(self.wide, _PARTS) for i in operands
+            pointer(self.specs[i].dtype) if i < own else pointer(self.wide, STAGED_PARTS) for i in operands
         )
 
     def multiples(self, operands: Sequence[int]) -> list[int]:
-        return [1 if i < len(self.specs) else _PARTS for i in operands]
+        return [1 if i < len(self.specs) else STAGED_PARTS for i in operands]
 
     def sweep(
         self, operands: Sequence[int], roles: Roles, tile: Tile, chunks: int
@@ -245,7 +245,7 @@ class _Staged(Problem):
         (_, kept, teams), partial, bits = self.with_states, len(self.specs), self.path.index_bits
         weight = self.weights[: self.roles.weight] if state and self.normalizer.staging.weighted else ()  # type: ignore[union-attr]
         operands = (*([partial + 1] if state else ()), *(self.sums if sums else ()), partial, *weight)
-        chunks = Dim(self.chunks, (*[0] * partial, _PARTS, 0))
+        chunks = Dim(self.chunks, (*[0] * partial, STAGED_PARTS, 0))
         lanes, entries = (
             _picked(
                 [dim for dim in (chunks, *kept, *teams) if bool(dim.strides[operands[0]]) == moves], operands
@@ -300,7 +300,7 @@ def plan(problem: Problem) -> Stages:
         steps.append(staged.merge(state=False, sums=True))
     if has_state:
         steps.append(staged.merge(state=True, sums=in_one and bool(sums)))
-    temporaries = [(staged.states, problem.wide), (count(teams) * _PARTS, problem.wide)][
+    temporaries = [(staged.states, problem.wide), (count(teams) * STAGED_PARTS, problem.wide)][
         : bool(steps) + has_state
     ]
     if problem.roles.result:
