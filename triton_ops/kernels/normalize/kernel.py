@@ -101,7 +101,7 @@ def _store_plane_sums(
         small_terms = [tl.where(inside, each, 0) for each in small_terms]
         terms = [tl.where(inside, each, 0) for each in terms]
     fits = tl.full((shape[0], 1), True, tl.int1)
-    at = lane.to(tl.int64)[:, None] * tl.cdiv(args.line.size, args.tile.plane) + position // args.tile.plane
+    at = lane[:, None] * tl.cdiv(args.line.size, args.tile.plane) + position // args.tile.plane
     for k in tl.static_range(len(terms)):
         places, total = operands[args.roles.result + k] + at, tl.sum(tl.reshape(terms[k], shape), 2)
         if rules.second_tile is None:
