@@ -15,7 +15,9 @@ import plans
 
 import triton_ops
 from triton_ops._compat import autograd, language
+from triton_ops.routing import api as routing
 from triton_ops.runtime.native import kernels
+from triton_ops.sizes import Trace
 
 settings.register_profile(
     "seeded",
@@ -68,6 +70,23 @@ def driver():
     """Calls go through the launcher in C++: to the GPU, or else to a fake driver, which this then gives."""
     with fake_driver.in_use() if language.INTERPRETING else contextlib.nullcontext() as fake:
         yield fake
+
+
+@pytest.fixture(params=["python", "launcher"] if language.INTERPRETING else ["launcher"])
+def router(request):
+    """Each way to route that this machine has."""
+    if request.param == "launcher":
+        request.getfixturevalue("driver")
+    yield request.param
+    assert not routing._stack
+
+
+@pytest.fixture
+def guard_lengths(monkeypatch):
+    """The length of the guard program of each plan that the launcher gets."""
+    lengths, program = [], Trace.program
+    monkeypatch.setattr(Trace, "program", lambda *args: lengths.append(len(found := program(*args))) or found)
+    return lengths
 
 
 @pytest.fixture(autouse=True)

@@ -21,12 +21,7 @@ from triton_ops.testing.recorded.replay import Replay
 aten, bf16 = torch.ops.aten, torch.bfloat16
 
 
-@pytest.fixture(autouse=True, params=["python", "launcher"] if DEVICE == "cpu" else ["launcher"])
-def router(request):
-    if request.param == "launcher":
-        request.getfixturevalue("driver")
-    yield request.param
-    assert not routing._stack
+pytestmark = pytest.mark.usefixtures("router")
 
 
 def ran_ours(call):

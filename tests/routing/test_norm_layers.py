@@ -15,6 +15,7 @@ import triton_ops
 from triton_ops._compat.dispatcher import TorchDispatchMode
 from triton_ops.runtime.native import launcher
 
+pytestmark = pytest.mark.usefixtures("router")
 f16, bf16, f32 = torch.float16, torch.bfloat16, torch.float32
 
 MODULES = {
@@ -36,13 +37,6 @@ LAYOUTS = {
 def enabled(**kwargs):
     """Without the launcher, "auto" routes nothing."""
     return triton_ops.enabled(route="auto" if launcher.device_type else "all", **kwargs)
-
-
-@pytest.fixture(autouse=True, params=["python", "launcher"] if DEVICE == "cpu" else ["launcher"])
-def router(request):
-    if request.param == "launcher":
-        request.getfixturevalue("driver")
-    return request.param
 
 
 def made(name):

@@ -19,7 +19,6 @@ from triton_ops.routing import api as routing, policy
 from triton_ops.routing.aten import aten_mappings
 from triton_ops.runtime import executor
 from triton_ops.runtime.launch import wrap
-from triton_ops.sizes import Trace
 from triton_ops.testing.compare import tensors_in
 from triton_ops.testing.recorded import shrinking
 from triton_ops.testing.recorded.calls import map_specs, specs_in
@@ -83,14 +82,12 @@ def comparable(launches, inputs, results):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_both_make_the_same_launches(op, driver, fresh_plans, monkeypatch):
+def test_both_make_the_same_launches(op, driver, fresh_plans, guard_lengths, monkeypatch):
     rng, in_python, interpret = random.Random(op), [], executor.interpret
     replay = Replay(sample_call(op, rng))
     counts = isinstance(replay.our_call(*arguments(replay, replay.named))[0].op, DynamicShapeOp)
     driver.interprets = counts  # those read a count back, so their kernels must run
     monkeypatch.setattr(gather_scatter, "is_on_host", lambda _: False)
-    lengths, program = [], Trace.program
-    monkeypatch.setattr(Trace, "program", lambda *args: lengths.append(len(found := program(*args))) or found)
 
     def noted(variant, programs, rows, words):
         in_python.append(Launched(variant, programs, words))
@@ -120,4 +117,4 @@ def test_both_make_the_same_launches(op, driver, fresh_plans, monkeypatch):
         assert driver.launches or not found
         assert comparable(driver.launches, inputs, found) == comparable(in_python, inputs, expected)
     # Each call runs them all. `size in range(...)` in a planner would add one for each element.
-    assert max(lengths, default=0) <= MOST_INSTRUCTIONS
+    assert max(guard_lengths, default=0) <= MOST_INSTRUCTIONS

@@ -11,6 +11,7 @@ import pytest
 import torch
 from triton.runtime.interpreter import GridExecutor
 
+from triton_ops._compat import language
 from triton_ops._compat.compiler import hide_from_dynamo
 from triton_ops.ops.indexing import gather_scatter
 from triton_ops.routing import api
@@ -19,6 +20,7 @@ from triton_ops.runtime.launch import TRITON_TYPES, pointer
 from triton_ops.runtime.native import kernels, launcher, shared
 
 DTYPES = {pointer(dtype).type: dtype for dtype in TRITON_TYPES}
+on_the_fake_driver = pytest.mark.skipif(not language.INTERPRETING, reason="it plants a fault in the driver")
 
 
 class Launched(NamedTuple):

@@ -81,6 +81,10 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def report_rows():
+    return {(row.op, row.where, row.why): row.calls for row in triton_ops.report(reset=True).rows}
+
+
 def paths_taken():
     return {row.why for row in triton_ops.report(reset=True).rows}
 
