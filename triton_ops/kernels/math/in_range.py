@@ -61,6 +61,26 @@ def times_sigmoid(factor: tl.tensor, x: tl.tensor, half_result: tl.constexpr) ->
 
 
 @jit
+def times_gated_slope(
+    g: tl.tensor, gate: tl.tensor, change: tl.tensor, half_result: tl.constexpr
+) -> tl.tensor:
+    """g * (s + change * s * (1 - s)), with s = sigmoid(gate). Its two mirror images add up to g."""
+    if half_result:  # bf16 has digits to spare where the root is subnormal
+        fourth_root = intrinsics.quick_exp2(tl.abs(gate) * -0.36067376022224085)
+        e = fourth_root * fourth_root
+        inverse, rest, lifted_g = intrinsics.quick_reciprocal(1 + e * e), e, g * e
+    else:
+        far = tl.abs(gate) > 86
+        e = intrinsics.exp(tl.where(far, 6 - tl.abs(gate) * 0.5, -tl.abs(gate)))  # the 6 keeps it normal
+        back = tl.full((), 6.14421235332821e-06, e.dtype)
+        guess = intrinsics.quick_reciprocal(1 + e)
+        inverse = intrinsics.fma(intrinsics.fma(-guess, 1 + e, 1.0), guess, guess)
+        rest, lifted_g = tl.where(far, e * back, 1), tl.where(far, g * e * back, g)
+    tail = e * inverse * (1 + tl.where(gate < 0, change, -change) * inverse)
+    return tl.where(gate < 0, lifted_g * tail, g * (1 - rest * tail))
+
+
+@jit
 def split_exp(x: tl.tensor, half_result: tl.constexpr) -> tl.tuple:
     """exp(x) as e * rest, for x <= 0. A large factor goes with the rest first, as exp(x) may underflow."""
     if half_result:

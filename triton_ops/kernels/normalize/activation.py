@@ -28,17 +28,16 @@ def backwards(inputs: tl.tuple, z: tl.tensor, config: Config) -> tl.tuple:
     g = inputs[0]
     if config.options.activation == "relu":
         g = tl.where(z <= 0, 0, g)
-    else:  # the slopes at z and -z add up to 1
+    else:
         a = intrinsics.smaller(tl.abs(z), tl.zeros_like(z) + 1e4)
         if config.options.activation == "silu":
-            e, rest = in_range.split_exp(-a, config.half_result)
-            inverse = intrinsics.quick_reciprocal(1 + e * rest)
-            tail = e * inverse * (1 - a * inverse)
-        else:
+            passed = in_range.times_gated_slope(g, z, tl.where(z < 0, -a, a), config.half_result)
+        else:  # the slopes at z and -z add up to 1
             e, rest = in_range.split_exp(a * a * -0.5, config.half_result)
             density = tl.full((), 0.3989422804014327, a.dtype)
             tail = e * (erf.scaled_tail(a, config.half_result) - a * density)
-        g = tl.where(g == 0, g, tl.where(z < 0, g * rest * tail, g * (1 - rest * tail)))  # padding stays 0
+            passed = tl.where(z < 0, g * rest * tail, g * (1 - rest * tail))
+        g = tl.where(g == 0, g, passed)  # padding stays 0
     changed: tl.tuple = ()
     for k in tl.static_range(len(inputs)):
         changed += (g if k == 0 else inputs[k],)

@@ -42,6 +42,7 @@ from triton_ops.ops.pointwise.gradient.aten_backward import adapted_backward, ad
 from triton_ops.ops.pointwise.gradient.in_range import (
     minus_abs,
     split_exp,
+    times_gated_slope,
     times_sigmoid,
     times_sigmoid_derivative,
 )
@@ -226,18 +227,10 @@ def _silu(x: tl.tensor, half_result: tl.constexpr) -> tl.tensor:
     return in_range.times_sigmoid(x, x, half_result)
 
 
-def _gated_derivative(g: Term, gate: Term, change: Term) -> Term:
-    """Of x * sigmoid(gate), where `change` is x times the gate's slope."""
-    e, rest = split_exp(minus_abs(gate))
-    inverse = (1 + e).reciprocal()
-    tail = e * inverse * (change * inverse + where(gate < 0, 1, -1))
-    return where(gate < 0, rest(g) * tail, g * (1 + rest(tail)))
-
-
 silu, silu_ = _without_params(
     "silu",
     _silu,
-    lambda g, self: _gated_derivative(g, self, self),
+    lambda g, self: times_gated_slope(g, self, self),
     formula=formulas.silu,
     gate=Gate(ROUNDED_ONCE),
 )
@@ -270,7 +263,7 @@ def _gelu_derivative(g: Term, self: Term, approximate: str) -> Term:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
     x = self.maximum(-40).minimum(40)  # from there on the slope is 0 or 1 in any precision
     linear, cubic = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
-    return _gated_derivative(g, x * (linear + cubic * (x * x)), self * 0 + x * (linear + 3 * cubic * (x * x)))
+    return times_gated_slope(g, x * (linear + cubic * (x * x)), self * 0 + x * (linear + 3 * cubic * (x * x)))
 
 
 def _gelu_types(self: Tensor, approximate: str) -> Types:
@@ -315,6 +308,7 @@ def gelu_(input: Tensor, approximate: str = "none") -> Tensor:
     "softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor",
     lambda g, self, beta, threshold: where(self * beta > threshold, g, times_sigmoid(g, self * beta)),
     formula=formulas.softplus,
+    takes_scalars=True,
     autocast=to_float32,
     gate=Gate(NOISY),
 )
@@ -324,7 +318,9 @@ def _softplus(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor, half_result: 
     if half_result:
         smooth = (elementary.plus_log1p(_relu(y), tl.exp(-tl.abs(y)), half_result)) * (1 / beta)
     else:
-        smooth = intrinsics.divide(intrinsics.unary(intrinsics.exp(y), "log1p"), beta)
+        smooth = intrinsics.unary(intrinsics.exp(y), "log1p")
+        if beta != 1:  # the division costs more than the memory traffic leaves
+            smooth = intrinsics.divide(smooth, beta)
     return tl.where(x * beta > tl.minimum(threshold, 40), x, smooth * back)  # past 40 it is x anyway
 
 

@@ -103,6 +103,15 @@ def _times_sigmoid(factor: Tensor | float, x: Tensor) -> Tensor:
     return _exponential_below(lambda x: factor / (1 + (-x).exp()), x)
 
 
+def times_gated_slope(g: Tensor, gate: Tensor, change: Tensor) -> Tensor:
+    below = torch.where(gate < 0, gate, -gate)
+    e = torch.where(far := below < -86, below * 0.5 + 6, below).exp()
+    inverse = (1 + e).reciprocal()
+    tail = e * inverse * (1 + torch.where(gate < 0, change, -change) * inverse)
+    lifted_g, rest = (torch.where(far, x * e * math.exp(-12), x) for x in (g, torch.ones_like(e)))
+    return torch.where(gate < 0, lifted_g * tail, g * (1 - rest * tail))
+
+
 def sigmoid(x: Tensor) -> Tensor:
     return _times_sigmoid(1, x)
 

@@ -76,9 +76,29 @@ def minus_abs(x: Term) -> Term:
     return where(x < 0, x, -x)
 
 
+def times_gated_slope(g: Term, gate: Term, change: Any) -> Term:
+    """The derivative of x * sigmoid(gate), where `change` is x times the gate's slope."""
+    return Term("_times_gated_slope", g, gate, change)
+
+
+entry(
+    "_times_gated_slope(Tensor self, Tensor gate, Tensor change) -> Tensor",
+    reference=formulas.times_gated_slope,
+    formula=formulas.times_gated_slope,
+    types=floats_only,
+    derivatives=partials(
+        lambda g, gate, change: times_gated_slope(g, gate, change),
+        lambda g, self, gate, change: product(
+            times_sigmoid_derivative(g, gate), self, 1 - change * (gate * 0.5).tanh()
+        ),
+        lambda g, self, gate: times_sigmoid_derivative(g, gate) * self,
+    ),
+    gate=STEP,
+)(in_range.times_gated_slope)
+
+
 def times_sigmoid(g: Term, x: Term) -> Term:
-    e, rest = split_exp(minus_abs(x))
-    return where(x < 0, rest(g) * e, g) / (1 + e)
+    return times_gated_slope(g, x, 0)
 
 
 def times_sigmoid_derivative(g: Term, x: Term, factor: float = 1) -> Term:
