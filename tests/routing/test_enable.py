@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 import triton_ops
 from triton_ops.routing import api as routing
 from triton_ops.routing.aten import aten_mappings
+from triton_ops.runtime import store
 from triton_ops.testing import assert_matches_eager
 from triton_ops.testing.compare import tensors_in
 from triton_ops.testing.recorded.replay import Replay
@@ -91,7 +92,8 @@ def test_it_prints_nothing():
     with triton_ops.enabled():
         pass  # builds the launcher, which it would mention
     code = f"import torch, triton_ops; triton_ops.enable(route='all'); torch.ones(3, device='{DEVICE}') * 2"
-    done = run_python("-W", "error::UserWarning", "-c", code)
+    cache = str(store.FOLDER.parent)  # Inductor may have changed the variable since
+    done = run_python("-W", "error::UserWarning", "-c", code, TRITON_CACHE_DIR=cache)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 

@@ -15,7 +15,7 @@ from triton_ops.kernels.common.tiling import move_inward, neighbours
 from triton_ops.kernels.normalize.args import Args, Rules, Tile
 from triton_ops.kernels.normalize.kernel import normalize_kernel
 from triton_ops.kernels.normalize.normalizer import Normalizer
-from triton_ops.kernels.normalize.problem import OVERHANG, Problem, crosses_lanes
+from triton_ops.kernels.normalize.problem import LEAST_SEGMENTS, OVERHANG, Problem, crosses_lanes
 from triton_ops.kernels.normalize.staged import plan as staged_plan
 from triton_ops.kernels.reduce import plan as reduce_plan, reducers
 from triton_ops.runtime.launch import VECTOR_BYTES, WARP, Launch, OperandSpec, Path, Stages, integer, pointer
@@ -38,7 +38,6 @@ SPLIT = {1: BlockConfig(64, 4, 128), 2: BlockConfig(32, 8), 0: BlockConfig(16, 8
 PREFETCHED_BYTES = 4 << 20  # what the memory delivers in the time of a load or two
 MOST_WARPS = 16
 REGISTERS_PER_SM = 1 << 16
-LEAST_SEGMENTS = 8  # neighbouring threads then read a cache line at once
 LEAST_STEPS = 4  # of single elements for a thread in a short row, which share its shuffles and its logarithm
 LARGEST_HALVED = 2048  # up to this tile, threads take half as many single elements, which each need a mask
 SHORT_ELEMENTS = 8  # of unaligned rows that a warp could hold

@@ -12,6 +12,7 @@ from triton_ops.kernels.normalize.args import Config, Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer
 from triton_ops.runtime.launch import TRITON_TYPES, OperandSpec
 
+LEAST_SEGMENTS = 8  # neighbouring threads then read a cache line at once
 OVERHANG = 1 << 24
 
 

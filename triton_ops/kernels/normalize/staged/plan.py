@@ -13,7 +13,7 @@ from triton_ops.kernels.common.axis import index_bits, index_type, make_axis
 from triton_ops.kernels.common.tiling import BURST_BYTES, neighbours
 from triton_ops.kernels.normalize.args import Roles, Tile
 from triton_ops.kernels.normalize.normalizer import STAGED_PARTS
-from triton_ops.kernels.normalize.problem import OVERHANG, Problem, crosses_lanes
+from triton_ops.kernels.normalize.problem import LEAST_SEGMENTS, OVERHANG, Problem, crosses_lanes
 from triton_ops.kernels.normalize.staged import kernel
 from triton_ops.runtime.launch import VECTOR_BYTES, WARP, KernelArg, Launch, Path, Stages, integer, pointer
 from triton_ops.sizes import cdiv, double_bits, next_power_of_2
@@ -126,7 +126,7 @@ class _Staged(Problem):
         (line, lanes), crossing = self.axes, [i for i in self.moved if self.column_major[i]]
         return neighbours(lanes, crossing[0], line[0].strides[crossing[0]]) if crossing else 1
 
-    def tile(self, elements: int) -> Tile:
+    def tile(self, elements: int, warps: int) -> Tile:
         """Of about so many, for the problem's operands."""
         (line, lanes), vector = self.axes, self.vector
         longest = next_power_of_2(max(count(line), 1))
@@ -148,11 +148,14 @@ class _Staged(Problem):
             return self.vector_of(i, *fast) if i in self.moved else 1
 
         vectors = tuple(map(vector_of, range(len(self.specs))))
-        return Tile(width, length, length, run, self.column_major, vectors, 1, False, 0, 0)
+        span = length
+        if width > 1 and not any(self.column_major):  # a thread keeps to one row, whose constants are costly
+            span = min(length, max(LEAST_SEGMENTS, warps * WARP // width) * run)
+        return Tile(width, length, span, run, self.column_major, vectors, 1, False, 0, 0)
 
     @functools.cached_property
     def slab(self) -> Tile:
-        return self.tile(WARPS * WARP * self.vector)
+        return self.tile(WARPS * WARP * self.vector, WARPS)
 
     def _loads(self, wanted: int, tile: Tile) -> int:
         """For each streamed input. Single elements take a register each."""
@@ -273,7 +276,7 @@ class _Staged(Problem):
     def emit(self) -> tuple[Launch, Ints]:
         own, bits, size = len(self.specs), self.path.index_bits, count(self.axes[0])
         operands = (*(i for i in range(own) if i not in self.sums), *([own + 1] if self.has_state else ()))
-        tile = self.tile(EMIT_WARPS * WARP * self.vector * self._loads(EMIT_LOADS, self.slab))
+        tile = self.tile(EMIT_WARPS * WARP * self.vector * self._loads(EMIT_LOADS, self.slab), EMIT_WARPS)
         chunk_length = EMIT_TILES * tile.length
         roles = self.roles._replace(weight_sum=0, bias_sum=0)
         sweep, programs = self.sweep(operands, roles, tile, max(1, cdiv(size, chunk_length)))
