@@ -74,10 +74,10 @@ def test_a_model_forward_and_backward_then_replayed(path):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.Dropout()).to(DEVICE)
     optimizer, x = torch.optim.AdamW(model.parameters(), foreach=False), rand(4, 8)
     with record(path):
-        triton_ops.sum(triton_ops.silu(model(x)).half() * torch.tensor(2.0)).backward()
+        triton_ops.sum(triton_ops.mish(model(x)).half() * torch.tensor(2.0)).backward()
         optimizer.step()
     sources = {line["op"]: line["source"] for line in lines_of(path)}
-    assert sources["aten.addmm.default"] == sources["triton_ops.silu.default"] == "calls/fwd"
+    assert sources["aten.addmm.default"] == sources["triton_ops.mish.default"] == "calls/fwd"
     assert sources["aten.gelu_backward.default"] == sources["triton_ops._derivative.default"] == "calls/bwd"
     covered = [replay for replay in load(path) if not replay.not_covered]
     assert {"aten.addcdiv_.default", "aten._to_copy.default", "triton_ops._derivative.default"} <= {
