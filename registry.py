@@ -1,5 +1,6 @@
 """The op catalog that the tests and the manual's table iterate over. Run it to print that table."""
 
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -48,7 +49,9 @@ class Entry:
     @property
     def differences(self) -> str:
         """From eager, as the op declares them."""
-        ops = (each.op for each in REGISTERED.values() if each.op.public_name == self.name)
+        ops = (
+            each.op for each in REGISTERED.values() if each.op.public_name == re.sub(r"\dd$", "", self.name)
+        )
         return next((op.differences for op in ops if op.differences), "")
 
     @property
@@ -335,6 +338,16 @@ CHANNEL_NORMS = tuple(
     _normalization(name, f"nn.functional.{name}") for name in ("batch_norm", "group_norm", "instance_norm")
 )
 
+WINDOWS = (
+    *(
+        _selection(f"{kind}_pool{dims}d", writes=0, family="window", dtypes=dtypes.FLOATS)
+        for kind in ("max", "avg", "adaptive_max", "adaptive_avg")
+        for dims in (1, 2, 3)
+    ),
+    _selection("interpolate", writes=0, family="window", dtypes=dtypes.FLOATS, opinfo=None),
+)
+"""tests/ops/window/ finds their samples, and those of each mode of `interpolate` and `pad`."""
+
 CATALOG = (
     *POINTWISE,
     *WRITES,
@@ -345,6 +358,7 @@ CATALOG = (
     *NORMALIZATIONS,
     *CHANNEL_NORMS,
     *SELECTIONS,
+    *WINDOWS,
 )
 
 

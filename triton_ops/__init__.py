@@ -45,6 +45,8 @@ from triton_ops.ops.scan.cumprod import *
 from triton_ops.ops.scan.cumsum import *
 from triton_ops.ops.scan.linear_recurrence import *
 from triton_ops.ops.scan.logcumsumexp import *
+from triton_ops.ops.window.interpolate import *
+from triton_ops.ops.window.pool import *
 from triton_ops.ops.window.unfold import *
 from triton_ops.reporting import FallbackError, report
 from triton_ops.routing.api import disable, enable, enabled

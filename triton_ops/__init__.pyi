@@ -94,6 +94,19 @@ from triton_ops.ops.scan.cumsum import cumsum as cumsum
 from triton_ops.ops.scan.cumsum import cumsum_ as cumsum_
 from triton_ops.ops.scan.linear_recurrence import linear_recurrence as linear_recurrence
 from triton_ops.ops.scan.logcumsumexp import logcumsumexp as logcumsumexp
+from triton_ops.ops.window.interpolate import interpolate as interpolate
+from triton_ops.ops.window.pool import adaptive_avg_pool1d as adaptive_avg_pool1d
+from triton_ops.ops.window.pool import adaptive_avg_pool2d as adaptive_avg_pool2d
+from triton_ops.ops.window.pool import adaptive_avg_pool3d as adaptive_avg_pool3d
+from triton_ops.ops.window.pool import adaptive_max_pool1d as adaptive_max_pool1d
+from triton_ops.ops.window.pool import adaptive_max_pool2d as adaptive_max_pool2d
+from triton_ops.ops.window.pool import adaptive_max_pool3d as adaptive_max_pool3d
+from triton_ops.ops.window.pool import avg_pool1d as avg_pool1d
+from triton_ops.ops.window.pool import avg_pool2d as avg_pool2d
+from triton_ops.ops.window.pool import avg_pool3d as avg_pool3d
+from triton_ops.ops.window.pool import max_pool1d as max_pool1d
+from triton_ops.ops.window.pool import max_pool2d as max_pool2d
+from triton_ops.ops.window.pool import max_pool3d as max_pool3d
 from triton_ops.ops.window.unfold import fold as fold
 from triton_ops.ops.window.unfold import unfold as unfold
 from triton_ops.reporting import FallbackError as FallbackError
@@ -105,31 +118,34 @@ from triton_ops.routing.api import enabled as enabled
 __version__: str
 
 __all__ = [
-    "FallbackError", "abs", "abs_", "acos", "acos_", "acosh", "acosh_", "add", "add_", "addcdiv",
-    "addcdiv_", "addcmul", "addcmul_", "all", "amax", "amin", "any", "argmax", "argmin", "asin",
-    "asin_", "asinh", "asinh_", "atan", "atan2", "atan2_", "atan_", "atanh", "atanh_", "batch_norm",
-    "bitwise_and", "bitwise_and_", "bitwise_left_shift", "bitwise_left_shift_", "bitwise_not",
-    "bitwise_not_", "bitwise_or", "bitwise_or_", "bitwise_right_shift", "bitwise_right_shift_",
-    "bitwise_xor", "bitwise_xor_", "cat", "ceil", "ceil_", "clamp", "clamp_", "clone", "copy_",
-    "copysign", "copysign_", "cos", "cos_", "cosh", "cosh_", "cummax", "cummin", "cumprod", "cumprod_",
-    "cumsum", "cumsum_", "disable", "div", "div_", "elu", "elu_", "enable", "enabled", "eq", "eq_",
-    "erf", "erf_", "exp", "exp2", "exp2_", "exp_", "expm1", "expm1_", "fill_", "flags", "flip", "floor",
-    "floor_", "floor_divide", "floor_divide_", "fmax", "fmin", "fmod", "fmod_", "fold", "gather", "ge",
-    "ge_", "gelu", "gelu_", "group_norm", "gt", "gt_", "hardsigmoid", "hardsigmoid_", "hardswish",
+    "FallbackError", "abs", "abs_", "acos", "acos_", "acosh", "acosh_", "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "adaptive_max_pool3d", "add", "add_", "addcdiv", "addcdiv_", "addcmul", "addcmul_", "all", "amax",
+    "amin", "any", "argmax", "argmin", "asin", "asin_", "asinh", "asinh_", "atan", "atan2", "atan2_",
+    "atan_", "atanh", "atanh_", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "bitwise_and",
+    "bitwise_and_", "bitwise_left_shift", "bitwise_left_shift_", "bitwise_not", "bitwise_not_",
+    "bitwise_or", "bitwise_or_", "bitwise_right_shift", "bitwise_right_shift_", "bitwise_xor",
+    "bitwise_xor_", "cat", "ceil", "ceil_", "clamp", "clamp_", "clone", "copy_", "copysign",
+    "copysign_", "cos", "cos_", "cosh", "cosh_", "cummax", "cummin", "cumprod", "cumprod_", "cumsum",
+    "cumsum_", "disable", "div", "div_", "elu", "elu_", "enable", "enabled", "eq", "eq_", "erf", "erf_",
+    "exp", "exp2", "exp2_", "exp_", "expm1", "expm1_", "fill_", "flags", "flip", "floor", "floor_",
+    "floor_divide", "floor_divide_", "fmax", "fmin", "fmod", "fmod_", "fold", "gather", "ge", "ge_",
+    "gelu", "gelu_", "group_norm", "gt", "gt_", "hardsigmoid", "hardsigmoid_", "hardswish",
     "hardswish_", "hardtanh", "hardtanh_", "heaviside", "heaviside_", "hypot", "hypot_", "index_add",
-    "index_add_", "index_select", "instance_norm", "isfinite", "isinf", "isnan", "layer_norm", "le",
-    "le_", "leaky_relu", "leaky_relu_", "lerp", "lerp_", "linear_recurrence", "log", "log10", "log10_",
-    "log1p", "log1p_", "log2", "log2_", "log_", "log_softmax", "logaddexp", "logcumsumexp",
-    "logical_and", "logical_and_", "logical_not", "logical_not_", "logical_or", "logical_or_",
-    "logical_xor", "logical_xor_", "logsumexp", "lt", "lt_", "masked_fill", "masked_fill_",
-    "masked_select", "max", "maximum", "mean", "min", "minimum", "mish", "mish_", "mul", "mul_",
-    "nan_to_num", "nan_to_num_", "ne", "ne_", "neg", "neg_", "nonzero", "pad", "pointwise", "pow",
-    "pow_", "prelu", "prod", "reciprocal", "reciprocal_", "relu", "relu_", "remainder", "remainder_",
-    "report", "rms_norm", "roll", "round", "round_", "rsqrt", "rsqrt_", "scatter_add", "scatter_add_",
-    "sigmoid", "sigmoid_", "sign", "sign_", "silu", "silu_", "sin", "sin_", "sinh", "sinh_", "softmax",
-    "softplus", "sqrt", "sqrt_", "square", "square_", "stack", "std", "std_mean", "sub", "sub_", "sum",
-    "tan", "tan_", "tanh", "tanh_", "testing", "to", "topk", "total_norm", "trunc", "trunc_", "unfold",
-    "var", "var_mean", "vector_norm", "where",
+    "index_add_", "index_select", "instance_norm", "interpolate", "isfinite", "isinf", "isnan",
+    "layer_norm", "le", "le_", "leaky_relu", "leaky_relu_", "lerp", "lerp_", "linear_recurrence", "log",
+    "log10", "log10_", "log1p", "log1p_", "log2", "log2_", "log_", "log_softmax", "logaddexp",
+    "logcumsumexp", "logical_and", "logical_and_", "logical_not", "logical_not_", "logical_or",
+    "logical_or_", "logical_xor", "logical_xor_", "logsumexp", "lt", "lt_", "masked_fill",
+    "masked_fill_", "masked_select", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean",
+    "min", "minimum", "mish", "mish_", "mul", "mul_", "nan_to_num", "nan_to_num_", "ne", "ne_", "neg",
+    "neg_", "nonzero", "pad", "pointwise", "pow", "pow_", "prelu", "prod", "reciprocal", "reciprocal_",
+    "relu", "relu_", "remainder", "remainder_", "report", "rms_norm", "roll", "round", "round_",
+    "rsqrt", "rsqrt_", "scatter_add", "scatter_add_", "sigmoid", "sigmoid_", "sign", "sign_", "silu",
+    "silu_", "sin", "sin_", "sinh", "sinh_", "softmax", "softplus", "sqrt", "sqrt_", "square",
+    "square_", "stack", "std", "std_mean", "sub", "sub_", "sum", "tan", "tan_", "tanh", "tanh_",
+    "testing", "to", "topk", "total_norm", "trunc", "trunc_", "unfold", "var", "var_mean",
+    "vector_norm", "where",
 ]
 
 def abs(input: Tensor, *, out: Tensor | None = None) -> Tensor:

@@ -19,8 +19,8 @@ UNCOVERED = {
     ),
     "dtype uint16": lambda ns: ns.clone(rand(4).abs().to(torch.uint16)),
     "not a strided tensor": lambda ns: ns.mul(rand(2, 2).to_sparse(), 2),
-    "mode 'reflect'": lambda ns: (torch.nn.functional if ns is torch else ns).pad(
-        rand(2, 4), (1, 2), "reflect"
+    "dtype uint8": lambda ns: (torch.nn.functional if ns is torch else ns).interpolate(
+        rand(1, 3, 4, 4, dtype=torch.uint8), scale_factor=2
     ),
     "no CPU or CUDA tensor": lambda ns: ns.div(3, 2),
 }
@@ -69,19 +69,6 @@ def test_fallbacks_under_vmap_have_eagers_dtypes():
         assert_same(torch.vmap(triton_ops.abs)(z), z.abs())
         assert_same(torch.vmap(triton_ops.vector_norm)(z), torch.linalg.vector_norm(z, dim=1))
         assert_same(torch.vmap(lambda x: triton_ops.mul(x, 1j))(whole), whole * 1j)
-
-
-@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
-def test_pad_under_vmap_takes_the_ranks_that_eager_takes(mode):
-    x = rand(3, 5, 2, 4)
-    mapped = torch.vmap(lambda each: triton_ops.pad(each, (1, 2), mode), 1)
-    with flags.override(allow_fallback=True):
-        assert_same(
-            mapped(x), torch.stack([torch.nn.functional.pad(each, (1, 2), mode) for each in x.unbind(1)])
-        )
-    assert triton_ops.report().fallbacks == 1
-    with pytest.raises(triton_ops.FallbackError, match=mode):
-        mapped(x)
 
 
 def test_vmap_takes_dtypes_that_do_not_promote():

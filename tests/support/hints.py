@@ -14,7 +14,7 @@ def _holds(handle, hint, length):
         groups = _groups(handle, length)
         return (groups == groups[:, :1]).all()
     if hint == "tt.contiguity":  # of pointers, which `in_vectors` has just marked as aligned
-        groups, (vector_bytes,) = _groups(handle, length).astype(np.int64), handle.attr["tt.divisibility"]
+        groups, vector_bytes = _groups(handle, length).astype(np.int64), handle.attr["tt.divisibility"][-1]
         return not (groups[:, 0] % vector_bytes).any() and (np.diff(groups) == vector_bytes // length).all()
     return True
 

@@ -28,7 +28,7 @@ SHAPES = ((5, 6, 33), (3, 16, 40), (2, 67, 8), (4, 4, 4))
 BY_NAME = {
     "rounding_mode": ["floor", "trunc", None],
     "approximate": ["none", "tanh"],
-    "mode": ["constant"],
+    "mode": ["constant", "reflect", "replicate", "circular"],
     "k": [1, 3],
     "decimals": [0, 1],
     "pad": [[1, 2], [0, -1, 3, 0]],
@@ -91,7 +91,35 @@ def _of_a_channel_norm(name, rng):
     return None if replay.not_covered else replay.call
 
 
+def _of_windows(name, rng):
+    """Its sizes and lists must all have one number of dims."""
+    dims = int(found[1]) if (found := re.search(r"(\d)d", name)) else 2
+    dtype, lead, sizes = rng.choice(dtypes.FLOATS), (2, rng.choice([3, 4])), (6, 5, 8)[:dims]
+    window = {"kernel_size": 3, "stride": 2, "padding": 1, "dilation": 1}
+    resized = [(size + 1) // 2 for size in sizes]
+    fixed = {name: [n] * dims for name, n in window.items()}
+    if "pad" in name:
+        fixed["padding"] = fixed["pad"] = [1, 2] * dims
+        resized = [size + 3 for size in sizes]
+    fixed |= {"output_size": resized, "input_size": [*lead, *sizes], "ceil_mode": False}
+    fixed["divisor_override"] = rng.choice([None, 2])
+
+    def value(argument):
+        if argument.type == "Tensor":
+            shape = (*lead, *(sizes if argument.name in ("self", "input") else resized))
+            return TensorSpec(
+                random_view(rng, shape, False), torch.int64 if argument.name == "indices" else dtype
+            )
+        found = fixed.get(argument.name, rng.random() < 0.5 if "bool" in argument.type else None)
+        return tuple(found) if isinstance(found, list) else found
+
+    replay = Replay(Call(name, tuple(map(value, arguments_of(HANDLES[name]))), {}))
+    return None if replay.not_covered else replay.call
+
+
 def _attempt(name, rng):
+    if re.search(r"pool|upsample|_pad\d|_pad_circular", name):
+        return _of_windows(name, rng)
     if re.search("(batch|group|instance)_norm", name):
         return _of_a_channel_norm(name, rng)
     shape, dtype = rng.choice(SHAPES), rng.choice(dtypes.SUPPORTED + dtypes.FLOATS * 2)

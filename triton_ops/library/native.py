@@ -81,6 +81,7 @@ def _attach(registered: Overload) -> None:
         varying={each.name for each in op.arguments if each.type in VARYING_TYPES},
         order=[*order, *op.outputs] if registered.form == "out" else order,
         records_itself=registered.records_itself,
+        sizes=op.size_params,
         has_autocast=bool(op.autocast_devices),
     )
     route.set_mode(launcher.Mode.ALWAYS)

@@ -173,6 +173,8 @@ class Op(ABC):
 
     same_bits: bool = False
     """Whether aten's kernel gives the very bits that ours does, unless a call `needs_formula`."""
+    size_params: Sequence[str] = ()
+    """Lists of sizes that change with the input's, here and in aten's op. One plan serves a range of them."""
     routed_by_default: bool = True
     """Off where our kernel is no faster than aten's. `include` still routes it."""
 

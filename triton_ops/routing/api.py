@@ -55,7 +55,7 @@ def _routable() -> Mapping[AtenMapping, frozenset[str]]:
     """With the names that choose each. A backward op also goes by the name of its forward op."""
     others: dict[str, set[str]] = collections.defaultdict(set)
     for declared in (mapping.declared for mapping in aten_mappings().values()):
-        others[declared.calls] |= {_short(declared.name), *declared.aliases}
+        others[declared.calls or _short(declared.name)] |= {_short(declared.name), *declared.aliases}
     found = {}
     for mapping in aten_mappings().values():
         only_calls_others = is_composite(mapping.aten) or _is_wrapper(mapping)

@@ -54,5 +54,6 @@ def route_for(mapping: AtenMapping) -> launcher.Route:
         _left_to_aten(mapping, "an argument of a kind that we do not take"),
         _left_to_aten(mapping, "too many kinds of call to repay their plans") if is_always_alike else None,
         from_above=mapping.declared.from_above,
+        sizes=mapping.op.size_params,
         written={each.name for each in mapping.op.arguments if each.is_written},
     )

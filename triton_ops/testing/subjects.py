@@ -1,6 +1,7 @@
 """What the gate compares: a function of ours, its equivalent in eager, and the rule for their values."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -79,7 +80,7 @@ def _op_behind(function: Any) -> Op | None:
     if getattr(triton_ops, name, None) is not function:
         return None
     ops = (each.op for each in REGISTERED.values())
-    behind = [op for op in ops if op.public_name in (name, name.removesuffix("_"))]
+    behind = [op for op in ops if op.public_name in (name, re.sub(r"(_|\dd)$", "", name))]
     return min(behind, key=lambda op: op.name != op.public_name, default=None)
 
 

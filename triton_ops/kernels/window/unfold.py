@@ -15,23 +15,13 @@ from triton_ops.kernels.common.axis import Axis, index_bits, index_type, make_ax
 from triton_ops.kernels.common.conversion import convert
 from triton_ops.kernels.common.states import accumulator
 from triton_ops.kernels.common.tiling import move_inward
+from triton_ops.kernels.window.pooling import Side
 from triton_ops.runtime.grid import program_id
 from triton_ops.runtime.launch import TRITON_TYPES, WARP, Launch, OperandSpec, Path, integer, pointer
 
 WARPS = 4
 THREAD_ELEMENTS = 4
 ENOUGH_PROGRAMS = 4096
-
-
-class Side(NamedTuple):
-    """The geometry along the height, or along the width."""
-
-    size: Any
-    taps: Any
-    dilation: Any
-    padding: Any
-    step: Any
-    windows: Any
 
 
 class Strides(NamedTuple):

@@ -6,22 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import dtypes, flags, iterator
+from triton_ops import flags, iterator
 from triton_ops._compat.dispatcher import autocast_devices
 from triton_ops.dtypes import Number
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels.layout import plan as layout_plan
 from triton_ops.kernels.layout.plan import Region, offset
-from triton_ops.library import Gate, Op, Output, Outs, Values, register
+from triton_ops.library import Aten, Gate, Op, Output, Outs, Values, register
 from triton_ops.library.autocast import converted
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import as_number
 from triton_ops.library.gate import EXACT
-from triton_ops.library.op import Checks, Schedule, layout_of, spec_of
+from triton_ops.library.op import Checks, NumberCheck, Schedule, layout_of, spec_of
 from triton_ops.ops.pointwise.base.arguments import slot_for
 from triton_ops.ops.pointwise.base.checks import number_check
 from triton_ops.ops.pointwise.base.promotion import range_of
+from triton_ops.ops.window import base, borders
+from triton_ops.ops.window.borders import Borders
 from triton_ops.runtime.plan import Input
 
 __all__ = ["pad"]
@@ -36,14 +38,22 @@ def _replaced(values: Ints, dim: int, value: int) -> Ints:
     return (*values[:dim], value, *values[dim + 1 :])
 
 
+def _refuse_value(value: Number) -> None:
+    if value != 0:
+        raise RuntimeError('triton_ops.pad: only the mode "constant" takes a value')
+
+
 class _Pad(Op):
     def unsupported(self, values: Values, outs: Outs) -> str | None:
-        return f"mode {values[2]!r}" if values[2] != "constant" else super().unsupported(values, outs)
+        is_refused = values[2] in borders.ATEN_NAMES and values[0].dtype == torch.bool  # by aten, then
+        return super().unsupported(values, outs) or ("dtype bool" if is_refused else None)
 
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
-        x, pad, *_ = values
+        x, pad, mode, _ = values
         if len(pad) % 2 or len(pad) > 2 * x.ndim:
             raise RuntimeError(f"Padding length must be even and at most {2 * x.ndim}, but is {len(pad)}")
+        if mode != "constant":
+            return (base.result_of(Borders(pad, mode), x),)
         margins = _margins(pad, x.ndim)
         kept = [size + min(before, 0) + min(after, 0) for size, (before, after) in zip(x.shape, margins)]
         if any(size < 0 for size in kept):
@@ -59,12 +69,18 @@ class _Pad(Op):
 
     def checks(self, values: Values) -> Checks:
         """`torch.nn.functional.pad` takes the value as a float, which does not wrap around."""
-        x, _, _, value = values
+        x, _, mode, value = values
+        if mode != "constant":
+            return [] if value is None else [(3, NumberCheck(_refuse_value, lambda _: (0, 0)))]
         bounds = range_of(x.dtype)._replace(low=0) if x.dtype == torch.uint8 else range_of(x.dtype)
         return [] if value is None else [(3, number_check("pad: value", x.dtype, bounds))]
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
-        (x, pad, _, value), (target,) = values, targets
+        (x, pad, mode, value), (target,) = values, targets
+        if mode != "constant":
+            return base.schedule(
+                Borders(pad, mode).map(x.shape[-(len(pad) // 2) :], x.dtype, False), [x], targets
+            )
         margins, (box, onto) = _margins(pad, x.ndim), target.layout
         parts, corner = [], (0,) * x.ndim
         # The slowest dims first, whose borders then are long runs.
@@ -82,12 +98,10 @@ class _Pad(Op):
         return Schedule(launches, [Input(0), slot])
 
     def sharding_rule(self, values: Values) -> ShardingRule:
-        x, pad, *_ = values
-        return (
-            ShardingRule(x.shape, [dim for dim, sides in enumerate(_margins(pad, x.ndim)) if any(sides)])
-            if values[2] == "constant"
-            else ShardingRule()
-        )
+        x, pad, mode, _ = values
+        padded = [dim for dim, sides in enumerate(_margins(pad, x.ndim)) if any(sides)]
+        # Only a batch may be empty in the other modes, and a rank's shard can be.
+        return ShardingRule(x.shape, padded if mode == "constant" else range(x.ndim - len(pad) // 2, x.ndim))
 
     def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         x = values[0].movedim(batch_dims[0], 0)
@@ -95,28 +109,28 @@ class _Pad(Op):
         return x if values[2] == "constant" else x.flatten(0, 1), *values[1:]
 
 
-def _unpadded(g: Tensor, pad: Sequence[int]) -> Tensor:
+def _unpadded(g: Tensor, pad: Sequence[int], mode: str, shape: Ints) -> Tensor:
+    if mode != "constant":
+        return borders.gradient(g, {"pad": pad, "mode": mode, "shape": shape})
     for dim, (before, after) in enumerate(_margins(pad, g.ndim)):
         g = g.narrow(dim, max(before, 0), g.shape[dim] - max(before, 0) - max(after, 0))
     return _pad(g, pad=[max(-width, 0) for width in pad]) if any(width < 0 for width in pad) else g
 
 
-def _padded(t: Tensor, pad: Sequence[int]) -> Tensor:
-    return _pad(t, pad=pad)
+def _padded(t: Tensor, pad: Sequence[int], mode: str) -> Tensor:
+    return _pad(t, pad=pad, mode=mode)
 
 
 def _aten_pad(self: Tensor, pad: Sequence[int], mode: str, value: Any = None) -> Tensor:
     if mode == "constant":  # takes integers that a double cannot hold
         return torch.constant_pad_nd(self, pad, 0 if value is None else value)
-    if self.dtype in (*dtypes.HALVES, torch.float32) and self.requires_grad:  # its gradient is a scatter
-        return torch.nn.functional.pad(self.double(), pad, mode, value).to(self.dtype)
     return torch.nn.functional.pad(self, pad, mode, value)
 
 
 def _autocast_pad(values: Values, device: str) -> Values:
     """torch lists each mode and number of padded dims apart."""
     _, pad, mode, _ = values
-    kind = {"reflect": "reflection", "replicate": "replication"}.get(mode)
+    kind = borders.ATEN_NAMES.get(mode)
     listed = kind and device in autocast_devices(f"{kind}_pad{len(pad) // 2}d")
     return converted(values, device, torch.float32) if listed else values
 
@@ -124,9 +138,13 @@ def _autocast_pad(values: Values, device: str) -> Values:
 _pad = register(
     _Pad(
         schema="pad(Tensor self, SymInt[] pad, str mode='constant', Scalar? value=None) -> Tensor",
-        aten=["pad", "constant_pad_nd"],
+        aten=[
+            "pad",
+            "constant_pad_nd",
+            *borders.in_aten(),
+            Aten("_pad_circular", lambda named: named | {"mode": "circular"}, from_above=True),
+        ],
         gate=Gate(EXACT, sizes=("pad",)),
-        differences='Modes other than `"constant"` fall back.',
         reference=_aten_pad,
         derivatives=PerOperand([_unpadded], [_padded]),
         same_bits=True,
@@ -139,7 +157,7 @@ _pad = register(
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Number | None = None) -> Tensor:
-    """`input` with borders of `value`, from the last dim backwards, as `torch.nn.functional.pad`."""
+    """`input` with borders, from the last dim backwards, as `torch.nn.functional.pad`."""
     return _pad(
         input, pad=list(pad), mode=mode, value=None if value is None else as_number("pad", "value", value)
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops._compat.compiler import known_true
 from triton_ops.kernels.window import unfold as unfold_kernels
-from triton_ops.kernels.window.unfold import Side
+from triton_ops.kernels.window.pooling import Side
 from triton_ops.library import Gate, Op, Output, Outs, Values, register
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
@@ -41,12 +41,7 @@ def _sides(sizes: Sequence[int], params: dict[str, Any]) -> tuple[Side, Side]:
     for name, pair in zip(_GEOMETRY, geometry):
         if min(pair) < (least := int(name != "padding")):
             raise RuntimeError(f"{name} should be at least {least}, but got {list(pair)}")
-    height, width = (
-        Side(
-            size, taps, dilation, padding, step, (size + 2 * padding - dilation * (taps - 1) - 1) // step + 1
-        )
-        for size, taps, dilation, padding, step in zip(sizes, *geometry)
-    )
+    height, width = map(Side.of, sizes, *geometry)
     if any(known_true(side.windows < 1) or known_true(side.size < 1) for side in (height, width)):
         described = ", ".join(f"{name}={list(pair)}" for name, pair in zip(_GEOMETRY, geometry))
         raise RuntimeError(f"no sliding block fits an image of size {list(sizes)} with {described}")

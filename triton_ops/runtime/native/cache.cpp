@@ -83,6 +83,9 @@ bool build_key(Key& key, Call& call) {
     } else if (leaf.kind == Leaf::kText) {
       key.push_back(leaf.bits);
       key.append(static_cast<const char*>(leaf.data), static_cast<const char*>(leaf.data) + leaf.bits);
+    } else if (leaf.kind == Leaf::kInt && leaf.is_size) {
+      key.push_back(std::min<int64_t>(leaf.bits, 2));
+      call.registers.push_back(leaf.bits);
     } else {
       key.push_back(leaf.varies && leaf.kind != Leaf::kList ? kind_of_number(leaf) : leaf.bits);
     }

@@ -45,7 +45,7 @@ std::atomic<Installed*>& slot_of(const c10::OperatorHandle& op) {
 
 bool add_leaves(const c10::IValue& x, const Argument& argument, Leaves& leaves) {
   const auto add = [&](Leaf::Kind kind, int64_t bits, const void* data = nullptr) {
-    return leaves.push_back({kind, argument.varies, argument.written, bits, data}), true;
+    return leaves.push_back({kind, argument.varies, argument.written, argument.is_size, bits, data}), true;
   };
   if (x.isTensor()) {
     const at::TensorBase& tensor = x.toTensor();

@@ -44,7 +44,7 @@ extern Driver driver;
 // A call's arguments in the order of its schema. A list is followed by its elements.
 struct Leaf {
   enum Kind : uint8_t { kNone, kBool, kInt, kFloat, kText, kList, kTensor } kind;
-  bool varies, written;  // as its Argument says
+  bool varies, written, is_size;  // as its Argument says
   int64_t bits;  // the value, or the length
   const void* data;  // the text, or the TensorBase
 
@@ -56,6 +56,7 @@ using Registers = c10::SmallVector<int64_t, 384>;
 
 struct Argument {
   bool varies;  // its numbers are only kernel arguments, so that the key holds just their kind
+  bool is_size;  // its integers are inputs of a plan, as a tensor's sizes are
   bool written, is_tensor, is_float;
   size_t position;  // among the operands and params of our op
   void *name, *default_value;  // Python objects

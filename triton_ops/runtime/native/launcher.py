@@ -104,9 +104,10 @@ class Route:
         records_itself: bool = False,
         from_above: bool = False,
         written: Collection[str] = (),
+        sizes: Collection[str] = (),
     ) -> None:
         """`varying` names the arguments whose numbers are only passed on to a kernel, and `written` those
-        that may be written although the schema does not say so.
+        that may be written although the schema does not say so. The integers in `sizes` are traced.
 
         The counters are for calls that go to aten without a key, and without a plan because too many have
         been made. None rules the latter out. Only our own ops have an `order`, in which Python hands over
@@ -116,11 +117,11 @@ class Route:
 
         @hide_from_dynamo
         def planner(mode: int, leaves: list[Any]) -> bytes:
-            return plan(TracedCall(arguments, leaves, varying), mode)
+            return plan(TracedCall(arguments, leaves, varying, sizes), mode)
 
         described = [
             (
-                *(each.name in varying, each.is_written or each.name in written),
+                *(each.name in varying, each.name in sizes, each.is_written or each.name in written),
                 *("Tensor" in each.type, "float" in each.type),
                 *(order.index(each.name) if order else 0, sys.intern(each.name)),
                 *(() if each.is_required else (each.default,)),

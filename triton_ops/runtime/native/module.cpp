@@ -34,7 +34,7 @@ PyObject* to_python(const Leaf& leaf) {
 // It refuses whatever is not of the very types that the dispatcher hands over.
 bool add_leaves(PyObject* x, const Argument& argument, Leaves& leaves, bool is_element = false) {
   const auto add = [&](Leaf::Kind kind, int64_t bits, const void* data = nullptr) {
-    return leaves.push_back({kind, argument.varies, argument.written, bits, data}), true;
+    return leaves.push_back({kind, argument.varies, argument.written, argument.is_size, bits, data}), true;
   };
   auto* type = reinterpret_cast<PyObject*>(Py_TYPE(x));
   if (type == THPVariableClass || type == ParameterClass) {
@@ -219,15 +219,15 @@ PyObject* add_route(PyObject* const* args) {
   route->is_direct = args[4] == Py_True, route->has_autocast = args[5] == Py_True;
   route->records_itself = args[8] == Py_True, route->is_above_autograd = args[9] == Py_True;
   for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[6]); k++) {
-    int varies, written, is_tensor, is_float;
+    int varies, is_size, written, is_tensor, is_float;
     Py_ssize_t position;
     PyObject *name, *default_value = nullptr, *item = Py_NewRef(PyList_GET_ITEM(args[6], k));
-    if (!PyArg_ParseTuple(item, "ppppnU|O", &varies, &written, &is_tensor, &is_float, &position, &name,
-                          &default_value)) {
+    if (!PyArg_ParseTuple(item, "pppppnU|O", &varies, &is_size, &written, &is_tensor, &is_float, &position,
+                          &name, &default_value)) {
       return nullptr;
     }
-    route->arguments.push_back(
-        {bool(varies), bool(written), bool(is_tensor), bool(is_float), size_t(position), name, default_value});
+    route->arguments.push_back({bool(varies), bool(is_size), bool(written), bool(is_tensor), bool(is_float),
+                                size_t(position), name, default_value});
   }
   return PyLong_FromVoidPtr(route);
 }

@@ -83,7 +83,11 @@ def _dtype_numbered(number: int) -> torch.dtype:
 
 class TracedCall:
     def __init__(
-        self, arguments: Sequence[Argument], leaves: Sequence[Any], varying: Collection[str]
+        self,
+        arguments: Sequence[Argument],
+        leaves: Sequence[Any],
+        varying: Collection[str],
+        sizes: Collection[str],
     ) -> None:
         """A list among the `leaves` holds only its length, and its elements follow it."""
         self.trace = Trace()
@@ -94,7 +98,9 @@ class TracedCall:
         """Leaves, each with the least and the greatest number that the plan serves."""
         rest = enumerate(leaves)
         for argument in arguments:
-            leaf, self.named[argument.name] = self._next(rest, argument.type)
+            leaf, self.named[argument.name] = self._next(
+                rest, "size" if argument.name in sizes else argument.type
+            )
             if argument.name in varying:
                 self.leaves[argument.name] = leaf + isinstance(self.named[argument.name], list)
 
@@ -104,6 +110,8 @@ class TracedCall:
             return leaf, [self._next(rest, kind)[1] for _ in range(x[0])]
         if isinstance(x, Tensor):
             return leaf, self._traced(x, leaf)
+        if kind == "size" and type(x) is int:
+            return leaf, self.trace.input(x, least=2)
         if x is not None and "ScalarType" in kind:
             return leaf, _dtype_numbered(x)
         return leaf, _MEMORY_FORMATS[x] if x is not None and "MemoryFormat" in kind else x

@@ -57,7 +57,7 @@ def reshaped(spec: TensorSpec, shape: Ints) -> TensorSpec:
 
 
 def _listed(value: Any) -> list[int]:
-    return value if isinstance(value, list) else [value]
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def resized(gate: Gate, named: Named, sizes: Mapping[int, int]) -> Named | None:
@@ -65,7 +65,7 @@ def resized(gate: Gate, named: Named, sizes: Mapping[int, int]) -> Named | None:
         return sizes[size] if size >= 0 else -sizes[-size]
 
     smaller = map_specs(lambda x: reshaped(x, tuple(sizes[size] for size in x.view.shape)), named)
-    for name in named.keys() & gate.sizes:
+    for name in (name for name in gate.sizes if named.get(name) is not None):
         smaller[name] = (
             list(map(signed, named[name])) if isinstance(named[name], list) else signed(named[name])
         )
@@ -75,7 +75,8 @@ def resized(gate: Gate, named: Named, sizes: Mapping[int, int]) -> Named | None:
     if shapes is None:
         return None
     return smaller | {
-        name: x if isinstance(x, int) else reshaped(named[name], tuple(x)) for name, x in shapes.items()
+        name: reshaped(named[name], tuple(x)) if isinstance(named[name], TensorSpec) else x
+        for name, x in shapes.items()  # type: ignore[arg-type]
     }
 
 
