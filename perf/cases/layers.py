@@ -73,6 +73,16 @@ def pooled(x: Tensor) -> tuple[Tensor, ...]:
     return torch.randn_like(y), x, places
 
 
+def backward_of(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Forward and backward, with the result for its own gradient."""
+
+    def both(x: Tensor) -> Tensor:
+        y = function(x := x.detach().requires_grad_())
+        return torch.autograd.grad(y, x, y.detach())[0]
+
+    return both
+
+
 def bilinear_backward(side: int) -> Any:
     return lambda g: aten.upsample_bilinear2d_backward(g, g.shape[2:], [*g.shape[:2], side, side], False)
 
@@ -139,4 +149,28 @@ WORKLOADS += [
     W("more_norm/group_nchw_7", lambda: channels(r(512, 2048, 7, 7, dtype=bf16), 2), group_norm),
     W("more_norm/group_backward_7", lambda: with_grad(*channels(r(256, 2048, 7, 7), 1), r(256, 32), r(256, 32).abs()), group_norm_backward),
     W("more_norm/instance_tiny_planes", lambda: (r(1024, 2048, 6, 6, dtype=bf16),), F.instance_norm),
+]
+
+# And at the edges of the windows' planner. The floor of a "step" counts only its input and its gradient.
+WORKLOADS += [
+    W("more_window/trilinear_x2", lambda: (r(2, 32, 64, 64, 64, dtype=f16),), lambda x: F.interpolate(x, scale_factor=2, mode="trilinear")),
+    W("more_window/trilinear_backward_x2", lambda: (r(2, 32, 128, 128, 128),), lambda g: aten.upsample_trilinear3d_backward(g, [128] * 3, [2, 32, 64, 64, 64], False)),
+    W("more_window/max_pool_3d", lambda: (r(4, 32, 96, 96, 96, dtype=f16),), lambda x: F.max_pool3d(x, 2)),
+    W("more_window/max_pool_step", lambda: (r(64, 64, 112, 112),), backward_of(lambda x: F.max_pool2d(x, 3, 2, 1))),
+    W("more_window/max_pool_13_nhwc", lambda: (nhwc(64, 512, 20, 20),), lambda x: F.max_pool2d(x, 13, 1, 6)),
+    W("more_window/max_pool_5", lambda: (r(64, 512, 20, 20, dtype=f16),), lambda x: F.max_pool2d(x, 5, 1, 2)),
+    W("more_window/global_max_pool", lambda: (r(64, 256, 56, 56),), lambda x: F.adaptive_max_pool2d(x, 1)),
+    W("more_window/avg_pool_tiny_planes", lambda: (r(512, 2048, 7, 7, dtype=bf16),), lambda x: F.avg_pool2d(x, 3, 1, 1)),
+    W("more_window/avg_pool_7_of_7", lambda: (r(512, 2048, 7, 7),), lambda x: F.avg_pool2d(x, 7)),
+    W("more_window/avg_pool_31", lambda: (r(32, 8, 352, 352),), lambda x: F.avg_pool2d(x, 31, 1, 15)),
+    W("more_window/avg_pool_long_line", lambda: (r(16, 2, M),), lambda x: F.avg_pool1d(x, 4, 2, 2)),
+    W("more_window/adaptive_avg_pool_6_step", lambda: (r(8, 2048, 60, 60),), backward_of(lambda x: F.adaptive_avg_pool2d(x, 6))),
+    W("more_window/bilinear_3_channels_nhwc", lambda: (nhwc(32, 3, 720, 1280, dtype=torch.float32),), lambda x: F.interpolate(x, (512, 910), mode="bilinear")),
+    W("more_window/bilinear_backward_to_1", lambda: (r(16, 256, 64, 64),), bilinear_backward(1)),
+    W("more_window/bicubic_x2", lambda: (r(16, 3, 720, 1280),), lambda x: F.interpolate(x, scale_factor=2, mode="bicubic")),
+    W("more_window/antialias_step", lambda: (r(16, 3, 1024, 1024),), backward_of(lambda x: F.interpolate(x, 224, mode="bicubic", antialias=True))),
+    W("more_window/nearest_backward_x2", lambda: (r(8, 256, 256, 256, dtype=bf16),), lambda g: aten.upsample_nearest2d_backward(g, [256, 256], [8, 256, 128, 128])),
+    W("more_window/reflect_pad_step", lambda: (r(16, 64, 256, 256),), backward_of(lambda x: F.pad(x, (3, 3, 3, 3), "reflect"))),
+    W("more_window/replicate_pad_nhwc", lambda: (nhwc(16, 128, 256, 256),), lambda x: F.pad(x, (1, 1, 1, 1), "replicate")),
+    W("more_window/small", lambda: (r(8, 64, 32, 32),), lambda x: F.interpolate(x, scale_factor=2, mode="bilinear")),
 ]

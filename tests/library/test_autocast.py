@@ -32,6 +32,15 @@ def calls_of(entry, a, b, c):
         operands = [mask if k == entry.mask else (a, b, c)[k] for k in range(entry.operands)]
         singles = [entry.single] if entry.single or entry.operands == 1 else [None, *range(entry.operands)]
         return [[x.new_empty(()) if k == single else x for k, x in enumerate(operands)] for single in singles]
+    if entry.name == "interpolate":
+        modes = {1: "linear", 2: "bicubic", 3: "trilinear"}
+        return [
+            [a.new_empty(1, 1, *[4] * dims), 3, None, mode]
+            for dims in modes
+            for mode in ("nearest", "area", modes[dims])
+        ]
+    if entry in registry.WINDOWS:
+        return [[a.new_empty(1, *[4] * int(entry.name[-2])), 2]]
     row, image = b.new_empty(4), a.new_empty(1, 4, 4)
     return {
         **dict.fromkeys(("cat", "stack", "total_norm"), ([[a, b, c]],)),

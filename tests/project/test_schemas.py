@@ -12,6 +12,7 @@ from triton_ops.library.register import REGISTERED
 from triton_ops.ops.normalize.base import NormalizingOp
 from triton_ops.ops.normalize.channels import ChannelOp
 from triton_ops.ops.scan.derivatives import TwoPassOp
+from triton_ops.ops.window.base import Windows
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 OWN_ARGUMENTS = {entry.name for entry in (*registry.SELECTIONS, *registry.LAYOUTS, registry.TOTAL_NORM)}
 OWN_ARGUMENTS |= {"_scatter", "_scaled_scatter_add", "_unpack", "_derivative"}
 OWN_ARGUMENTS |= {
-    name for name, caller in REGISTERED.items() if isinstance(caller.op, (NormalizingOp, ChannelOp))
+    name for name, caller in REGISTERED.items() if isinstance(caller.op, (NormalizingOp, ChannelOp, Windows))
 }
 # These register just as the sample of their family does. test_pointwise_tracing.py traces each.
 ALIKE = {entry.name for entry in registry.POINTWISE} - {entry.name for entry in registry.ENGINE_SAMPLE}

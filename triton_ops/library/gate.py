@@ -30,6 +30,9 @@ CONDITIONED = Tolerance(noisy=True, conditioned=True)
 
 
 class Sampler(Protocol):
+    params: Named
+    """Of our op."""
+
     @property
     def line_length(self) -> int:
         """Of the dims that the call works along."""
@@ -117,6 +120,8 @@ class Gate:
     replayable: bool | Callable[[Named], bool] = True
     """Off where another op must make the operands or read the result. That op's gradient checks it."""
 
+    aten_has_gaps: bool = False
+    """Whether aten has the op only on some devices or for some dtypes. `reference` judges the others."""
     around_eager: Wrapper | None = None
     """Mends what eager does otherwise than we promise."""
     around_both: Wrapper | None = None

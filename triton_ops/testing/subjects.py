@@ -15,8 +15,6 @@ from triton_ops.library.gate import CONDITIONED
 from triton_ops.library.op import Op
 from triton_ops.library.overloads import Bound, Overload
 from triton_ops.library.register import COMPOSITES, OVERLOADS, REGISTERED
-from triton_ops.ops.normalize.base import NormalizingOp
-from triton_ops.ops.normalize.channels import ChannelOp
 from triton_ops.routing.aten import AtenMapping, aten_mappings, by_name
 from triton_ops.testing.compare import Rule
 from triton_ops.testing.corrections import EpsOfFloat32, NormsInRange, RmsByDefinition, corrected, has_float64
@@ -53,7 +51,6 @@ def _through(mapping: AtenMapping, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _aten_or_reference(mapping: AtenMapping, /, *args: Any, **kwargs: Any) -> Any:
-    """aten has some of the normalizing ops only on CUDA, or only for halves."""
     try:
         return mapping.aten(*args, **kwargs)
     except torch.OutOfMemoryError:
@@ -118,9 +115,6 @@ def subject_of(
 def _eager_for(ours: Callable[..., Any], mapping: AtenMapping | None, op: Op | None) -> Callable[..., Any]:
     eager: Callable[..., Any] = functools.partial(_in_aten, ours)
     if mapping and not mapping.op.gate.eager:
-        eager = (
-            functools.partial(_aten_or_reference, mapping)
-            if isinstance(op, (NormalizingOp, ChannelOp))
-            else mapping.aten
-        )
+        has_gaps = mapping.op.gate.aten_has_gaps
+        eager = functools.partial(_aten_or_reference, mapping) if has_gaps else mapping.aten
     return functools.partial(op.gate.around_eager, eager) if op and op.gate.around_eager else eager

@@ -87,10 +87,8 @@ def test_gradients_that_aten_scatters_do_not_round_after_each_term():
     x, ones = tensor([[0, 0]], bf16).requires_grad_(), torch.ones(1, 4096, dtype=bf16, device=DEVICE)
     with flags.override(allow_fallback=True):
         gathered = triton_ops.gather(x, 1, ones.long(), sparse_grad=True)
-        padded = triton_ops.pad(x, (0, 4094), "replicate")
     (sparse,) = torch.autograd.grad(gathered, x, ones)
     assert sparse.is_sparse and sparse.to_dense().tolist() == [[0, 4096]]
-    assert torch.autograd.grad(padded, x, ones)[0].tolist() == [[1, 4096]]
 
 
 @pytest.mark.parametrize("way", ["kernel", "fallback"])

@@ -122,6 +122,8 @@ def calls():
     yield everything, lambda ns, a, at: ns.index_select(a, 1, at), x(), indices(5, 3)
     yield everything, lambda ns, a, at, b: ns.index_add(a, 0, at, b), x(), indices(4, 4), x()
     yield everything, lambda ns, a, b: (ns.masked_select(a, b), ns.nonzero(b)), x(), x() > 0
+    yield (1, 2), lambda ns, a: (ns.pad(a, [2, 1], "reflect"), ns.interpolate(a, 7, mode="linear")), x()
+    yield (1, 2), lambda ns, a: (ns.max_pool2d(a, 2, 1), ns.adaptive_avg_pool2d(a, 2)), x(*SHAPE, 2)
     yield (1, 2), lambda ns, a: ns.fold(ns.unfold(a, 2), (3, 2), 2), x(*SHAPE, 2)
     yield everything, lambda ns, a, w, b: ns.layer_norm(a, [3], w, b), x(), x(3), x(3)
     yield everything, lambda ns, a, w, b: ns.batch_norm(a, None, None, w, b, True), x(), x(5), x(5)
@@ -340,7 +342,7 @@ def check_empty_tensors_and_plain_operands():
 @on_ranks(3)
 def check_fallbacks_with_gradients():
     def call(ns, x, w):
-        return ns.pad(ns.mul(x, w), [1, 1], "reflect"), ns.abs(ns.cumsum(ns.mul(ns.mul(x, 1j), w), 0))
+        return ns.abs(ns.cumsum(ns.mul(ns.mul(x, 1j), w), 0))
 
     inputs = [rand(), rand(3)]
     with ours.flags.override(allow_fallback=True):

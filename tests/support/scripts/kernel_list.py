@@ -190,6 +190,28 @@ def indexing():
 def window():
     yield "unfold", launch_of("unfold", meta(2, 3, 8, 8), kernel_size=3, padding=1)
     yield "fold", launch_of("fold", meta(2, 27, 64), output_size=8, kernel_size=3, padding=1)
+    planes, pixels = meta(64, 64, 64, 64), meta(64, 64, 64, 64, dtype=bf16).permute(0, 3, 1, 2)
+    window = {"kernel_size": [3, 3], "stride": [2, 2], "padding": [1, 1], "ceil_mode": False}
+    yield "max_pool", launch_of("_max_pool_with_indices", pixels, dilation=[1, 1], **window)
+    window["input_size"] = [128, 128]
+    yield (
+        "max_pool_backward",
+        launch_of("_max_pool_backward", pixels, pixels.long(), dilation=[1, 1], **window),
+    )
+    yield "avg_pool_backward", launch_of("_avg_pool_backward", planes, count_include_pad=False, **window)
+    yield "global_max_pool", launch_of("_adaptive_max_pool", planes.double(), output_size=[1, 1])
+    resizing = {"scale_factors": [0.0, 0.0], "align_corners": False, "antialias": False, "mode": "linear"}
+    yield "bilinear", launch_of("_interpolate", planes, output_size=[128, 128], **resizing)
+    resizing |= {"input_size": [32, 32], "output_size": [64, 64]}
+    yield "bilinear_backward", launch_of("_interpolate_backward", pixels, **resizing)
+    resizing |= {"input_size": [200, 200], "antialias": True, "mode": "cubic"}
+    yield "antialias_backward", launch_of("_interpolate_backward", planes, **resizing)
+    yield "reflect", launch_of("pad", meta(9, 99, dtype=u8), pad=[3, 3], mode="reflect")
+    with triton_ops.flags.override(force_int64_index=True):
+        yield (
+            "circular_backward_64",
+            launch_of("_pad_backward", meta(9, 99), input_size=[93], pad=[3, 3], mode="circular"),
+        )
 
 
 FAMILIES = {

@@ -1,7 +1,7 @@
-"""The kernel that applies a map. One program makes each element of the result, from its taps in a fixed order.
+"""The kernel that applies a map. One program makes each element, from its taps in a fixed order.
 
-Working out a tap costs more than loading it, so a thread uses it for a *bundle* of neighbouring channels where
-those are a vector in memory, and for several *planes*. Where an element has many taps, threads *share* them.
+Working out a tap costs more than loading it, so a thread uses it for several *planes*, and for a *bundle* of
+channels where those are a vector in memory. Where an element has many taps, threads *share* them.
 """
 
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class Taps(NamedTuple):
 
 class Gather(NamedTuple):
     axis: Axis
-    """Walks the bundles. Its operands: the results, the sources, the place, and the position in each of `dims`.
+    """Walks the bundles. Its operands: the results, the sources, the place, and the position in each dim.
 
     A *place* counts the elements of an input's plane row by row, as the indices of a maximum do.
     """
@@ -339,7 +339,7 @@ def gather_kernel(operands: tl.tuple, gather: Gather, whole: Gather, config: Con
         if config.results == 2:
             places = state[config.planes + p].to(tl.int64)
             tl.store(_pointers(operands[1], 1, p, located[1], gather, config), places, stores)
-    if config.may_overflow:  # noqa: SIM102
+    if config.may_overflow:
         if tl.sum(alarm) != 0:
             tl.debug_barrier()
             _redo(operands, whole, config)

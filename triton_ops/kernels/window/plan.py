@@ -194,7 +194,7 @@ class _Pass:
 
     @functools.cached_property
     def rows(self) -> tuple[int, int | None]:
-        """Their number and their dim. A program takes several, whose common taps it then finds in its L1 cache."""
+        """Their number and their dim. A program takes several, whose common taps stay in its L1 cache."""
         mapped = [dim for dim in self.order if dim in self.extents]
         if self.bundle == 1 or self.is_small or len(mapped) < 2:
             return 1, None
@@ -319,7 +319,7 @@ def _separately(whole: _Pass) -> Stages:
     (source,), (result,), extents = whole.sources, whole.results, whole.map.extents
     first_dim, source_order = len(whole.shape) - len(extents), source.layout.strides
     *early, last = sorted(whole.extents, key=lambda dim: (not whole.shrinkage(dim), -source_order[dim]))
-    order = sorted(reversed(range(len(whole.shape))), key=source_order.__getitem__)
+    order = sorted(iterator.row_major(len(whole.shape)), key=source_order.__getitem__)
 
     def along(dim: int, target: OperandSpec, origin: OperandSpec, divisor: int) -> _Pass:
         only = tuple(x if k == dim else None for k, x in enumerate(extents, first_dim))
@@ -353,7 +353,7 @@ def _as_planes(layout: Layout) -> Layout:
 def plan(
     map: Map, results: Sequence[OperandSpec], sources: Sequence[OperandSpec], num_sms: int
 ) -> Launch | Stages:
-    """The results are not empty. A maximum may have its places as a second, and "select" as a second source."""
+    """Places are the second result of a maximum, and the second source of "select"."""
     dtype, operands = sources[0].dtype, [*results, *sources]
     if len(results[0].layout.shape) == len(map.extents) + 2 and all(
         _has_even_planes(x.layout) for x in operands

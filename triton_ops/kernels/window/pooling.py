@@ -46,7 +46,7 @@ def _window(at: tl.tensor, side: Side) -> tl.tuple:
     start = at * side.step - side.padding
     skipped = (tl.maximum(-start, 0) + (side.dilation - 1)) // side.dilation
     first = start + skipped * side.dilation
-    return first, tl.minimum(side.taps - skipped, (side.size - first + (side.dilation - 1)) // side.dilation)
+    return first, tl.minimum(-skipped + side.taps, (side.size - first + (side.dilation - 1)) // side.dilation)
 
 
 @jit
@@ -86,9 +86,8 @@ def _sliding_extent(side: Side, transposed: bool) -> Extent | None:
     else:
         is_full = not side.padding and side.overhang <= 0
     reach = 2 * (side.size + side.padding + side.step + side.width)
-    return Extent(
-        Side(side.size, *map(constant_if_small, side[1:5]), side.windows), taps, True, is_full, 1, reach
-    )
+    small = {name: constant_if_small(getattr(side, name)) for name in ("taps", "dilation", "padding", "step")}
+    return Extent(side._replace(**small), taps, is_full=is_full, reach=reach)
 
 
 def _sliding(sides: Sequence[Side], combine: Combine, transposed: bool, divisor: Any = None) -> Map:

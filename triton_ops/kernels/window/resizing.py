@@ -113,7 +113,7 @@ def _total_weight(at: tl.tensor, side: _Scaling) -> tl.tensor:
 
 @jit
 def _crossing(x: tl.tensor, lean: tl.constexpr, side: _Scaling, dtype: tl.constexpr) -> tl.tensor:
-    """The first of the result's elements whose coordinate reaches `x`, or one further in the way of `lean`."""
+    """The first of the result's elements whose coordinate reaches `x`. Any error has the sign of `lean`."""
     step = tl.maximum(_step(side), 2.0**-64)
     if side.centered and side.taps > 1 and not side.antialias:
         x += 0.5
@@ -166,15 +166,15 @@ def resize(
     is_copy = not antialias and (taps > 1 or len(sizes) == 2) and tuple(sizes) == tuple(resized)
 
     def extent(size: int, new_size: int, factor: float) -> Extent | None:
-        # Eager heeds no factor where it copies, nor where it keeps a side of an image with its nearest elements.
+        # Eager heeds no factor where it copies, nor where an image's nearest elements keep one of its sides.
         if is_copy or (taps == 1 and size == new_size and (len(sizes) == 2 or not factor)):
             return None
         if align_corners:
             step: tuple[float, float] = (size - 1, new_size - 1) if new_size > 1 else (0, 1)
         else:
             step = (1 / factor, 1) if factor else (size, new_size)
-        words = (integer(double_bits(each), 64) for each in step)
-        side = _Scaling(size, new_size, *words, Constant(taps), centered, antialias, real)
+        numerator, denominator = (integer(double_bits(each), 64) for each in step)
+        side = _Scaling(size, new_size, numerator, denominator, Constant(taps), centered, antialias, real)
         widened = cdiv(taps * max(size, new_size), new_size) if antialias else taps
         reach = 2 * (size + new_size) + widened
         if not transposed:

@@ -99,9 +99,9 @@ class _Pad(Op):
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         x, pad, mode, _ = values
-        padded = [dim for dim, sides in enumerate(_margins(pad, x.ndim)) if any(sides)]
-        # Only a batch may be empty in the other modes, and a rank's shard can be.
-        return ShardingRule(x.shape, padded if mode == "constant" else range(x.ndim - len(pad) // 2, x.ndim))
+        if mode != "constant":
+            return base.by_batch(x, len(pad) // 2)
+        return ShardingRule(x.shape, [dim for dim, sides in enumerate(_margins(pad, x.ndim)) if any(sides)])
 
     def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         x = values[0].movedim(batch_dims[0], 0)

@@ -24,7 +24,7 @@ from triton_ops.ops.pointwise.base.promotion import floats_only
 from triton_ops.runtime.launch import Stages, sm_count
 from triton_ops.runtime.plan import Input
 
-NAN_OR_INFINITE = Gate(NOISY, accumulates=True, non_finite=(math.nan,))
+NAN_OR_INFINITE = Gate(NOISY, accumulates=True, non_finite=(math.nan,), aten_has_gaps=True)
 """Eager's kernels disagree among themselves on which of the two an infinite input gives."""
 ANY_TYPES = "The weights may have any float type."
 

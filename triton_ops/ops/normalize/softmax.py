@@ -177,7 +177,7 @@ def _register(name: str, log: bool) -> Callable[..., Tensor]:
             " -> Tensor",
             aten=[Aten(f"_{name}_backward_data", _backward_from_aten)],
             autocast=None,
-            gate=Gate(NOISY, accumulates=True) if log else NAN_OR_INFINITE,
+            gate=Gate(NOISY, accumulates=True, aten_has_gaps=True) if log else NAN_OR_INFINITE,
             normalizer=normalizers.gradient_from_output(log=log),
             formula=functools.partial(_from_output, log),
         )
@@ -202,7 +202,8 @@ def _register(name: str, log: bool) -> Callable[..., Tensor]:
         # The Jacobian of softmax is symmetric.
         return _log_tangent(t, x, peak, top_share, dim) if log else grad(t, x, peak, top_share, dim)
 
-    arguments, gate = "Tensor self, int dim, ScalarType? dtype=None", Gate(NOISY, EXPONENTS, accumulates=True)
+    arguments = "Tensor self, int dim, ScalarType? dtype=None"
+    gate = Gate(NOISY, EXPONENTS, accumulates=True, aten_has_gaps=True)
     with_stats = register(
         _Softmax(
             schema=f"_{name}({arguments}) -> (Tensor out, Tensor peak, Tensor top_share)",

@@ -92,6 +92,11 @@ def result_of(geometry: Geometry, x: Tensor) -> Output:
     )
 
 
+def by_batch(x: Tensor, dims: int) -> ShardingRule:
+    """A rank's shard can be empty, which only a batch may be."""
+    return ShardingRule(x.shape, range(1 if x.ndim == dims + 2 else 0, x.ndim))
+
+
 def schedule(map: Map, sources: Sequence[Tensor], targets: Sequence[Output]) -> Schedule:
     specs = [spec_of(x) for x in targets], [spec_of(x) for x in sources]
     return Schedule(window_plan.plan(map, *specs, sm_count(targets[0].device)), inputs(len(sources)))
@@ -120,8 +125,7 @@ class Windows(Op):
         return schedule(geometry.map(x.shape[-geometry.dims :], x.dtype, False), [x], targets)
 
     def sharding_rule(self, values: Values) -> ShardingRule:
-        x = values[0]
-        return ShardingRule(x.shape, range(x.ndim - self.geometry(values).dims, x.ndim))
+        return by_batch(values[0], self.geometry(values).dims)
 
     def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         count, dims = len(self.operands), self.geometry(samples).dims
@@ -160,11 +164,18 @@ class Gradient(Windows):
 
 
 def gradient_schema(name: str, kind: type[Geometry], operands: str = "Tensor grad_output") -> str:
-    return f"{name}({operands}, SymInt[] input_size, *, {kind.params}, MemoryFormat? memory_format=None) -> Tensor"
+    params = f"SymInt[] input_size, *, {kind.params}, MemoryFormat? memory_format=None"
+    return f"{name}({operands}, {params}) -> Tensor"
+
+
+def _for_aten(x: Tensor) -> Tensor:
+    """On the CPU, it lacks some of these ops for halves."""
+    return x.float() if x.is_cpu and x.dtype in dtypes.HALVES else x
 
 
 def in_aten(kind: type[Geometry], x: Tensor, **params: Any) -> Any:
-    return kind(**params).in_aten(x)
+    found = kind(**params).in_aten(_for_aten(x))
+    return found.to(x.dtype) if isinstance(found, Tensor) else (found[0].to(x.dtype), found[1])
 
 
 def gradient_in_aten(
@@ -175,14 +186,14 @@ def gradient_in_aten(
     memory_format: torch.memory_format | None = None,
     **params: Any,
 ) -> Tensor:
-    geometry = kind(**params)
-    x = g.new_empty((*g.shape[: -geometry.dims], *input_size))
-    found = geometry.gradient_in_aten(g, x, *indices) if g.numel() else x.zero_()
-    return found.contiguous(memory_format=memory_format or format_of(g, geometry.dims))
+    geometry, wide = kind(**params), _for_aten(g)
+    x = wide.new_empty((*g.shape[: -geometry.dims], *input_size))
+    found = geometry.gradient_in_aten(wide, x, *indices) if g.numel() else x.zero_()
+    return found.to(g.dtype).contiguous(memory_format=memory_format or format_of(g, geometry.dims))
 
 
 def scattered(g: Tensor, x: Tensor, sources: Sequence[Tensor]) -> Tensor:
-    """The gradient of `x`, from which a forward pass has picked these positions along each of the last dims."""
+    """The gradient of `x`, whose forward pass has picked these positions along each of the last dims."""
     for dim, positions in enumerate(sources, x.ndim - len(sources)):
         g = g.new_zeros((*g.shape[:dim], x.shape[dim], *g.shape[dim + 1 :])).index_add(dim, positions, g)
     return g

@@ -43,7 +43,7 @@ class Borders(Geometry):
             raise NotImplementedError(f"Unrecognised padding mode {self.mode!r}")
         if len(shape) - self.dims not in (1, 2) or self.dims not in (1, 2, 3):
             raise NotImplementedError(
-                f"the mode {self.mode!r} pads 1 to 3 dims after 1 or 2 others, not {self.dims} of {len(shape)}"
+                f"the mode {self.mode!r} pads 1 to 3 dims after 1 or 2, not {self.dims} of {len(shape)}"
             )
         if self.mode != "circular":
             super().check_shape(shape)
@@ -80,8 +80,8 @@ class Borders(Geometry):
 def _from_aten(mode: str, dims: int, named: Named) -> Named | str:
     if len(named["padding"]) != 2 * dims:
         return "another number of margins"
-    found = named | {"pad": named["padding"], "mode": mode}
-    return base.as_gradient(found, dims, Borders(found["pad"], mode).keeps_channels_last(named["self"]))
+    geometry = Borders(named["padding"], mode)
+    return base.as_gradient(named | vars(geometry), dims, geometry.keeps_channels_last(named["self"]))
 
 
 def in_aten(suffix: str = "") -> list[Aten]:

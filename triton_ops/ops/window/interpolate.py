@@ -77,16 +77,14 @@ class _Resizing(Geometry):
                 f"expected {self.dims} finite factors, none negative, but got {self.scale_factors}"
             )
         if any(known_true(size < 1) for size in self.output_size):
-            raise RuntimeError(
-                f"Input and output sizes should be greater than 0, but got {list(sizes)} and {self.output_size}"
-            )
+            raise RuntimeError(f"output sizes should be greater than 0, but got {self.output_size}")
         return self.output_size
 
     def map(self, sizes: Sequence[int], dtype: torch.dtype, transposed: bool) -> Map:
-        options = {"mode": self.mode, "align_corners": self.align_corners, "antialias": self.antialias}
+        options: Named = {"mode": self.mode, "align_corners": self.align_corners, "antialias": self.antialias}
         return resizing.resize(
             sizes, self.output_size, self.scale_factors, transposed, dtype=dtype, **options
-        )  # type: ignore[arg-type]
+        )
 
     def _call(self, suffix: str, x: Tensor, *sizes: Sequence[int]) -> Tensor:
         op = getattr(aten, _IN_ATEN[self.mode, self.dims, self.antialias] + suffix).default
@@ -94,7 +92,7 @@ class _Resizing(Geometry):
         return op(x, *sizes, *options, *(factor or None for factor in self.scale_factors))
 
     def _sources(self, x: Tensor, dim: int) -> Tensor:
-        """Of the nearest elements along a dim, as eager's forward pass picks them. Its backward pass may not."""
+        """The nearest elements that eager's forward pass picks. Its backward pass may pick others."""
         shape, resized = (
             [sizes[dim] if k == dim else 1 for k in range(-self.dims, 0)]
             for sizes in (x.shape, self.output_size)
@@ -135,18 +133,18 @@ def _factors(named: Mapping[str, Any]) -> list[float]:
 
 def _from_aten(mode: str, dims: int, antialias: bool, named: Named) -> Named | str:
     """Any overload, forward or backward."""
-    x, g = named.get("self", named.get("input")), named.get("grad_output")
+    x = next(named[name] for name in ("self", "input", "grad_output") if name in named)
     if "scale_factors" in named and (named["output_size"] is None) == (named["scale_factors"] is None):
         return "not either a size or factors"
     if named["output_size"] is None:
         named = named | {"output_size": _scaled(x.shape[2:], named["scale_factors"])}
-    if len(named["output_size"]) != dims or not (x if g is None else g).numel():
+    if len(named["output_size"]) != dims or not x.numel():
         return "no elements, or another number of sizes"
     options = {"mode": mode, "antialias": antialias, "align_corners": named.get("align_corners", False)}
     found = named | options | {"self": x, "scale_factors": _factors(named)}
-    if g is None:
+    if "grad_output" not in named:
         return found
-    if tuple(named["input_size"][:2]) != tuple(g.shape[:2]):
+    if tuple(named["input_size"][:2]) != tuple(x.shape[:2]):
         return "a gradient that is not the result's"
     keeps_channels_last = mode == "linear" or (mode != "cubic" and dims == 2)
     return found | {
@@ -178,7 +176,14 @@ def _tolerance(named: Mapping[str, Any]) -> Tolerance:
 
 
 # Eager's kernels disagree on whether a weight of 0 passes on a NaN.
-_GATE = Gate(NOISY, non_finite=(), accumulates=True, sizes=("output_size", "input_size"), reshape=_shrunk)
+_GATE = Gate(
+    NOISY,
+    non_finite=(),
+    accumulates=True,
+    aten_has_gaps=True,
+    sizes=("output_size", "input_size"),
+    reshape=_shrunk,
+)
 _reference, _gradient = (
     functools.partial(base.in_aten, _Resizing),
     functools.partial(base.gradient_in_aten, _Resizing),

@@ -1,8 +1,8 @@
-"""The private ops that do the work of pooling, in two or three dims, and aten's ops that they stand in for."""
+"""The private ops that pool two or three dims, and aten's ops that they stand in for."""
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -17,7 +17,7 @@ from triton_ops.library import Aten, Gate, register
 from triton_ops.library.aten import Named
 from triton_ops.library.derivatives import Saved
 from triton_ops.library.function import OpFunction
-from triton_ops.library.gate import EXACT, NOISY, WITH_TIES, Domain
+from triton_ops.library.gate import EXACT, NOISY, WITH_TIES, Domain, Sampler
 from triton_ops.ops.indexing.gather_scatter import gather
 from triton_ops.ops.window import base
 from triton_ops.ops.window.base import Geometry, Gradient, Windows
@@ -60,7 +60,9 @@ class _Sliding(_Pooling):
         for name in fields.keys() & {"kernel_size", "stride", "padding", "dilation"}:
             numbers = [given[name]] if isinstance(given[name], int) else list(given[name])
             if len(numbers) not in (1, dims):
-                raise RuntimeError(f"{name} must be a single int, or {dims} of them, but is {numbers}")
+                raise RuntimeError(
+                    f"triton_ops: {name} must be a single int, or {dims} of them, but is {numbers}"
+                )
             fields[name] = numbers * (dims // len(numbers))
         return cls(**fields)  # type: ignore[arg-type]
 
@@ -81,9 +83,9 @@ class _Sliding(_Pooling):
                 raise RuntimeError(f"{name} should be at least {least} and below 2**31, but got {numbers}")
         if any(padding > taps // 2 for padding, taps in zip(self.padding, self.kernel_size)):
             raise RuntimeError(
-                f"pad should be at most half of the kernel size, but got {self.padding} and {self.kernel_size}"
+                f"padding {self.padding} should be at most half of kernel_size {self.kernel_size}"
             )
-        return [Side.of(*each, params["ceil_mode"]) for each in zip(sizes, *lists.values())]
+        return list(map(functools.partial(Side.of, ceil_mode=params["ceil_mode"]), sizes, *lists.values()))
 
     def output_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
         found = [side.windows for side in self.sides(sizes)]
@@ -132,7 +134,7 @@ class _Adaptive(_Pooling):
     def of(cls, named: Mapping[str, Any], dims: int) -> _Pooling:
         sizes = named["output_size"] if "output_size" in named else _shape(named["grad_output"])[-dims:]
         if len(sizes) != dims:
-            raise RuntimeError(f"output_size must have {dims} element(s), but is {list(sizes)}")
+            raise RuntimeError(f"triton_ops: output_size must have {dims} element(s), but is {list(sizes)}")
         return cls(list(sizes))
 
     @property
@@ -189,7 +191,7 @@ def _in_aten(kind: type[_Pooling], name: str, suffix: str = "", **fields: Any) -
 
 
 def _geometry_in_gate(kind: type[_Pooling], named: Mapping[str, Any]) -> _Pooling:
-    """A recorded call of aten's does not say how many dims it pools. The wrong guess fails, and is dropped."""
+    """aten's arguments may not tell how many dims are pooled. A wrong guess makes an invalid call."""
     lists = (named.get(name) for name in ("input_size", "kernel_size", "stride", "padding", "dilation"))
     longest = max((len(each) for each in lists if isinstance(each, list)), default=1)
     return kind.of(named, longest if longest > 1 else len(_shape(named["grad_output"])) - 2)
@@ -206,7 +208,7 @@ def _facts(kind: type[_Pooling], gate: Gate) -> dict[str, Any]:
     }
 
 
-_SUMS = Gate(NOISY, accumulates=True)
+_SUMS = Gate(NOISY, accumulates=True, aten_has_gaps=True)
 
 
 def _register_average(name: str, kind: type[_Pooling]) -> OpFunction:
@@ -247,22 +249,11 @@ def _at_maxima(kind: type[_Pooling], x: Tensor, saved: Saved) -> Tensor:
     return gather(x.flatten(-dims), -1, indices.flatten(-dims)).view(indices.shape)
 
 
-def _with_true_indices(kind: type[_Pooling], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For the gate: random indices would not lie in their windows. These are the maxima of seeded values."""
-    at = next(k for k, x in enumerate(args) if isinstance(x, Tensor) and x.dtype == torch.int64)
-    g, indices = args[0], args[at]
-    if at == 1:  # our own op
-        sizes, params = args[2], {name: kwargs[name] for name in kind.__dataclass_fields__}  # type: ignore[attr-defined]
-        geometry = kind(**params)
-    else:
-        named = dict(zip(("grad_output", "self", *Max.__dataclass_fields__), args[:at]))
-        geometry = _geometry_in_gate(kind, named)
-        sizes = args[1].shape[-geometry.dims :]
-    generator = torch.Generator(g.device).manual_seed(0)
-    x = torch.rand((*g.shape[: -geometry.dims], *sizes), generator=generator, device=g.device)
-    return function(
-        *args[:at], torch.empty_like(indices).copy_(geometry.in_aten(x)[1]), *args[at + 1 :], **kwargs
-    )
+def _true_indices(kind: type[_Pooling], like: Tensor, sampler: Sampler) -> Tensor:
+    """For the gate: random ones would not lie in their windows."""
+    geometry = kind(**base.params_of(kind, sampler.params))
+    x = like.new_empty(()).expand(*like.shape[: -geometry.dims], *sampler.params["input_size"])
+    return geometry.in_aten(sampler.uniform(x))[1]
 
 
 def _register_max(
@@ -277,11 +268,7 @@ def _register_max(
         functools.partial(base.in_aten, kind),
         functools.partial(base.gradient_in_aten, kind),
     )
-    in_windows = replace(
-        _SUMS,
-        inputs={"indices": Domain(lambda x, _: torch.zeros_like(x), special_integers=lambda _: [])},
-        around_both=functools.partial(_with_true_indices, kind),
-    )
+    indices = Domain(functools.partial(_true_indices, kind), special_integers=lambda _: [])
     register(
         Gradient(
             schema=base.gradient_schema(backward, kind, "Tensor grad_output, Tensor indices"),
@@ -289,10 +276,11 @@ def _register_max(
             reference=gradient,
             formula=base.widely(gradient),
             derivatives=of_gradient,
-            **_facts(kind, in_windows),
+            **_facts(kind, replace(_SUMS, inputs={"indices": indices})),
         )
     )
-    shared = _facts(kind, Gate(EXACT, WITH_TIES, gives_positions=True)) | {"public_name": name}
+    shared = _facts(kind, Gate(EXACT, WITH_TIES, gives_positions=True))
+    shared["public_name"] = name
     with_indices = register(
         Windows(
             schema=f"_{name}_with_indices(Tensor self, *, {kind.params}) -> (Tensor out, Tensor indices)",

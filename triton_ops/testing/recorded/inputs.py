@@ -25,6 +25,7 @@ class Inputs:
     gate: Gate
     rule: Rule
     named: Mapping[str, Any]
+    params: Mapping[str, Any]
     result: torch.dtype
     seed: int
     _generator: torch.Generator = field(default_factory=lambda: torch.Generator(DEVICE))

@@ -248,10 +248,9 @@ class Replay:
         return subject_of(self._handle, *self.arranged(map_specs(_without_data, named), "meta"))
 
     def made(self, named: Named, seed: int, kind: Round) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        subject = self.subject(named)
-        inputs = Inputs(
-            self._on_meta(named)[0].op.gate, subject.rule, named, self.outputs(named)[0].dtype, seed
-        )
+        (overload, values, _), rule = self._on_meta(named), self.subject(named).rule
+        params, result = overload.op.split(values)[1], self.outputs(named)[0].dtype
+        inputs = Inputs(overload.op.gate, rule, named, params, result, seed)
         return self.arranged(inputs.make(kind), DEVICE)
 
     @property

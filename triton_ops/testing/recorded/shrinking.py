@@ -74,10 +74,10 @@ def resized(gate: Gate, named: Named, sizes: Mapping[int, int]) -> Named | None:
     shapes = gate.reshape(*(map_specs(lambda x: x.view.shape, each) for each in (named, smaller)))
     if shapes is None:
         return None
-    return smaller | {
-        name: reshaped(named[name], tuple(x)) if isinstance(named[name], TensorSpec) else x
-        for name, x in shapes.items()  # type: ignore[arg-type]
-    }
+    for name, x in shapes.items():
+        is_shape = isinstance(named[name], TensorSpec) and not isinstance(x, int)
+        smaller[name] = reshaped(named[name], tuple(x)) if is_shape else x  # type: ignore[arg-type]
+    return smaller
 
 
 def _steps(sizes: Mapping[int, int]) -> Iterator[dict[int, int]]:
