@@ -2,7 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -44,7 +44,9 @@ class _Pooling(Geometry):
 
     def gradient_in_aten(self, g: Tensor, x: Tensor, *indices: Tensor) -> Tensor:
         params = () if isinstance(self, _Adaptive) else vars(self).values()
-        return getattr(aten, self.aten_name.format(self.dims) + "_backward")(g, x, *params, *indices)
+        return getattr(aten, self.aten_name.format(self.dims) + "_backward")(
+            g, x, *params, *map(Tensor.contiguous, indices)
+        )
 
 
 @dataclass
@@ -60,9 +62,7 @@ class _Sliding(_Pooling):
         for name in fields.keys() & {"kernel_size", "stride", "padding", "dilation"}:
             numbers = [given[name]] if isinstance(given[name], int) else list(given[name])
             if len(numbers) not in (1, dims):
-                raise RuntimeError(
-                    f"triton_ops: {name} must be a single int, or {dims} of them, but is {numbers}"
-                )
+                raise RuntimeError(f"triton_ops: {name} must be 1 or {dims} ints, but is {numbers}")
             fields[name] = numbers * (dims // len(numbers))
         return cls(**fields)  # type: ignore[arg-type]
 
@@ -256,6 +256,13 @@ def _true_indices(kind: type[_Pooling], like: Tensor, sampler: Sampler) -> Tenso
     return geometry.in_aten(sampler.uniform(x))[1]
 
 
+def _with_contiguous_indices(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Some of eager's kernels take them to be."""
+    return function(
+        *(x.contiguous() if getattr(x, "dtype", None) == torch.int64 else x for x in args), **kwargs
+    )
+
+
 def _register_max(
     name: str, kind: type[_Pooling], from_above: Sequence[Aten] = ()
 ) -> tuple[OpFunction, OpFunction]:
@@ -276,7 +283,9 @@ def _register_max(
             reference=gradient,
             formula=base.widely(gradient),
             derivatives=of_gradient,
-            **_facts(kind, replace(_SUMS, inputs={"indices": indices})),
+            **_facts(
+                kind, replace(_SUMS, inputs={"indices": indices}, around_eager=_with_contiguous_indices)
+            ),
         )
     )
     shared = _facts(kind, Gate(EXACT, WITH_TIES, gives_positions=True))
