@@ -186,7 +186,8 @@ class _Pass:
     def planes(self) -> tuple[int, int | None]:
         """Their number and their dim. The sources' fastest is best, whose sectors they then use up."""
         most = 1 if self.is_small else min(THREAD_ELEMENTS // self.bundle, THREAD_LOADS // self.loads)
-        free = [dim for dim in self.order[1:] if dim < len(self.shape) - len(self.map.extents)]
+        others = self.order if self.shares_first and self.all_shares > 1 else self.order[1:]
+        free = [dim for dim in others if dim < len(self.shape) - len(self.map.extents)]
         free.sort(key=self.sources[0].layout.strides.__getitem__)
         return next(
             ((n, dim) for n in PLANES if n <= most for dim in free if self.shape[dim] % n == 0), (1, None)
@@ -315,10 +316,12 @@ class _Pass:
 
 
 def _separately(whole: _Pass) -> Stages:
-    """The dims that shrink go first, and of those the slowest, which are read in vectors."""
+    """The dims that shrink go first. The most data is moved along the slowest ones, in bundles."""
     (source,), (result,), extents = whole.sources, whole.results, whole.map.extents
     first_dim, source_order = len(whole.shape) - len(extents), source.layout.strides
-    *early, last = sorted(whole.extents, key=lambda dim: (not whole.shrinkage(dim), -source_order[dim]))
+    *early, last = sorted(
+        whole.extents, key=lambda dim: source_order[dim] * (-1 if whole.shrinkage(dim) else 1)
+    )
     order = sorted(iterator.row_major(len(whole.shape)), key=source_order.__getitem__)
 
     def along(dim: int, target: OperandSpec, origin: OperandSpec, divisor: int) -> _Pass:
