@@ -22,6 +22,7 @@ class Taps(NamedTuple):
     side: Any
     strides: Any  # in each source, and in the place
     unrolled: Any  # their number, or 0 for a loop
+    turn: Any  # how many a thread takes in each turn of a loop
     shares: Any
     apart: Any  # how far the threads that share them are, in the block
 
@@ -170,11 +171,12 @@ def _sweep(
         for k in tl.static_range(gather.dims[dim].unrolled):
             state = _visit(state, bases, at, weights, exists, k, spans, dim, gather, config)
     else:
-        _, _, _, share, most = spans[dim]
+        share, most = spans[dim][3], spans[dim][4]
         done = tl.zeros_like(most)
         while done < most:
-            state = _visit(state, bases, at, weights, exists, done + share, spans, dim, gather, config)
-            done += gather.dims[dim].shares
+            for _ in tl.static_range(gather.dims[dim].turn):
+                state = _visit(state, bases, at, weights, exists, done + share, spans, dim, gather, config)
+                done += gather.dims[dim].shares
     return state
 
 

@@ -32,6 +32,7 @@ ROWS = (2,)
 THREAD_ELEMENTS, THREAD_LOADS = 32, 64  # the most, in all of its planes
 LOOP_LOADS = 8  # and in each turn of a loop over taps
 THREAD_BUNDLES, LARGEST_BUNDLE = 4, 8
+TURN_TAPS = 2  # in the innermost loop
 MOST_UNROLLED = 16  # taps
 GATHERED_BYTES = 16  # between the single elements that neighbouring threads load, at most
 FULL_THREADS = 2048  # for each SM. With less work, each thread takes little of it
@@ -258,7 +259,11 @@ class _Pass:
         for dim in sorted(self.extents, key=self.sources[0].layout.strides.__getitem__):
             strides = tuple(int(x) if x in (0, 1) else argument(x) for x in self.tap_strides(dim))
             shares, unrolled = lead.shares.get(dim, 1), 0 if is_second_try else self.unrolled.get(dim, 0)
-            dims[dim] = Taps(map_leaves(argument, self.extents[dim].side), strides, unrolled, shares, apart)
+            is_innermost = dim == max(self.extents) and not is_second_try
+            turn = min(TURN_TAPS, _floor_power_of_2(self.extents[dim].taps // shares)) if is_innermost else 1
+            dims[dim] = Taps(
+                map_leaves(argument, self.extents[dim].side), strides, unrolled, turn, shares, apart
+            )
             apart *= shares
 
         def bundle_stride(spec: OperandSpec) -> Any:
