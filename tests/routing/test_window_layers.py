@@ -30,10 +30,12 @@ def step(function, x):
 @pytest.mark.parametrize("name", CALLS)
 def test_both_passes_are_ours_with_eagers_values_and_strides(name, layout):
     (_, eager), x = both(name), layout(rand(2, 4, 5, 6))
-    expected = step(eager, x)
     with triton_ops.enabled(include=KINDS):
         found = step(eager, x)
-    assert_close(found, expected, check_stride=True)
+    assert [each.stride() for each in found] == [each.stride() for each in step(eager, x)]
+    assert_close(
+        found, step(eager, x.contiguous())
+    )  # with channels last, some of eager's gradients are wrong
     assert name == "circular" or sum(op.endswith("_backward") for op in routed()) == 1
 
 

@@ -13,19 +13,19 @@ from window_calls import CALLS, KINDS, both, channels_last, random_call
 import registry
 import triton_ops
 from triton_ops import dtypes, flags
-from triton_ops.kernels.window import plan
+from triton_ops.kernels.window import plan, tiling
 from triton_ops.testing import assert_matches_eager
 from triton_ops.testing.compare import real_strides
 
 f16, bf16, f32, f64 = dtypes.FLOATS
-SMALL = {"FULL_THREADS": 0, "SHARED_SLOW_TAPS": 2, "SEPARATE_TAPS": 8}
+SMALL = [(tiling, "FULL_THREADS", 0), (tiling, "SHARED_SLOW_TAPS", 2), (plan, "SEPARATE_TAPS", 8)]
 """With these, small inputs take the paths of large ones."""
 
 
 @pytest.fixture(params=["as it is", "as if large"])
 def any_size(request, monkeypatch, fresh_plans):
-    for name, value in SMALL.items() if request.param == "as if large" else ():
-        monkeypatch.setattr(plan, name, value)
+    for change in SMALL if request.param == "as if large" else ():
+        monkeypatch.setattr(*change)
 
 
 def check(name, x, *args, **kwargs):
@@ -166,6 +166,11 @@ def test_a_factor_that_leaves_a_size_as_it_is(mode, factors):
         assert_close(found, expected)
 
 
+def device_for(way):
+    """Only tensors on the CPU fall back."""
+    return "cpu" if way == "fallback" else DEVICE
+
+
 def in_kernel_or_fallback(way, monkeypatch):
     if way == "fallback":
         monkeypatch.setattr(triton_ops.library.Op, "prefers_aten", lambda *_: "asked for")
@@ -176,9 +181,8 @@ def in_kernel_or_fallback(way, monkeypatch):
 @pytest.mark.parametrize("dtype", [bf16, f32, f64], ids=str)
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool", "nearest", "bilinear", "antialias", "replicate"])
 def test_no_sum_leaves_the_range_on_its_way(name, dtype, way, monkeypatch, fresh_plans):
-    monkeypatch.setattr(plan, "SEPARATE_TAPS", 16)
     (ours, _), info = both(name), torch.finfo(dtype)
-    x = rand(1, 2, 6, 8).sign().to(dtype) * 1.5
+    x = rand(1, 2, 6, 8).sign().to(device_for(way), dtype) * 1.5
     with in_kernel_or_fallback(way, monkeypatch):
         g = torch.randn_like(ours(x)).sign() * 1.5
         plain = [ours(x), gradient(ours, x, g)]
@@ -197,6 +201,20 @@ def test_a_mask_of_the_least_number_stays_finite_and_an_infinity_stays_one(name)
     assert "pool" not in name or ours(x)[0, 1].isneginf().all()
 
 
+def test_the_gradient_of_a_padded_average_with_its_channels_last():
+    """On CUDA in torch 2.11, eager's is wrong."""
+    x = channels_last(rand(1, 2, 2, 2))
+    g = channels_last(torch.arange(9.0, device=DEVICE).view(3, 3).expand(1, 2, 3, 3))
+    assert gradient(lambda x: triton_ops.avg_pool2d(x, 2, 1, 1), x, g)[0].tolist() == [[[2, 3], [5, 6]]] * 2
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last], ids=["planes", "pixels"])
+def test_rows_that_read_their_common_taps_together(layout, any_size):
+    x = layout(rand(1, 4, 40, 32))
+    assert check("interpolate", x, (16, 8), mode="bilinear", antialias=True)
+    assert check("avg_pool2d", x[:, :, :16], (7, 3), 1, (3, 1))
+
+
 def test_the_mean_of_equal_elements_is_exact():
     x = torch.arange(1.0, 41, device=DEVICE).view(-1, 1, 1).expand(-1, 7, 7)
     assert_same(triton_ops.avg_pool2d(x, 7, 1, 3, count_include_pad=False), x)
@@ -211,10 +229,10 @@ def test_halves_are_summed_in_fp32():
 @pytest.mark.parametrize("way", ["kernel", "fallback"])
 def test_antialiasing_to_one_column(way, monkeypatch, fresh_plans):
     """On the CPU, eager repeats the first row."""
-    x = torch.arange(16.0, device=DEVICE).view(1, 1, 2, 8)
+    x = torch.arange(16.0, device=device_for(way)).view(1, 1, 2, 8)
     with in_kernel_or_fallback(way, monkeypatch):
         found = triton_ops.interpolate(x, (4, 1), mode="bilinear", antialias=True)
-    assert_close(found.flatten(), tensor([3.5, 5.5, 9.5, 11.5]))
+    assert found.flatten().tolist() == pytest.approx([3.5, 5.5, 9.5, 11.5])
 
 
 @pytest.mark.parametrize("dtype", [*dtypes.INTEGERS, f16], ids=str)
@@ -234,7 +252,7 @@ def test_a_sample_does_not_depend_on_its_batch(name, any_size):
 @pytest.mark.parametrize("name", CALLS)
 def test_an_empty_batch(name):
     (ours, eager), x = both(name), rand(0, 2, 5, 6)
-    assert ours(x).shape == eager(x).shape and gradient(ours, x).shape == x.shape
+    assert ours(x).shape == eager(x.cpu()).shape and gradient(ours, x).shape == x.shape
 
 
 def test_an_empty_result_has_a_gradient_of_zeros():

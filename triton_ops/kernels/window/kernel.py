@@ -21,10 +21,15 @@ class Taps(NamedTuple):
 
     side: Any
     strides: Any  # in each source, and in the place
-    unrolled: Any  # their number, or 0 for a loop
-    turn: Any  # how many a thread takes in each turn of a loop
     shares: Any
     apart: Any  # how far the threads that share them are, in the block
+    unrolled: Any  # their number, or 0 for a loop
+    turn: Any  # how many a thread takes in each turn of a loop
+    period: Any
+    """If not None, a loop's step s takes the tap whose position is s modulo this, among the first so many.
+
+    Elements with taps in common then read them at the same time, while they are in a cache.
+    """
 
 
 class Gather(NamedTuple):
@@ -171,11 +176,15 @@ def _sweep(
         for k in tl.static_range(gather.dims[dim].unrolled):
             state = _visit(state, bases, at, weights, exists, k, spans, dim, gather, config)
     else:
-        share, most = spans[dim][3], spans[dim][4]
+        start, most = spans[dim][3], spans[dim][4]
         done = tl.zeros_like(most)
         while done < most:
             for _ in tl.static_range(gather.dims[dim].turn):
-                state = _visit(state, bases, at, weights, exists, done + share, spans, dim, gather, config)
+                k = done + start
+                if gather.dims[dim].period is not None:
+                    period = gather.dims[dim].period
+                    k = tl.where(done < period, tl.where(k < period, k, k - period), done)
+                state = _visit(state, bases, at, weights, exists, k, spans, dim, gather, config)
                 done += gather.dims[dim].shares
     return state
 
@@ -250,9 +259,16 @@ def _combined(
     for dim in tl.static_range(len(located) - place - 1):
         position = located[place + 1 + dim]
         first, count = config.rule.span(position, gather.dims[dim].side)
-        share = thread // gather.dims[dim].apart % gather.dims[dim].shares
         most = tl.zeros((), count.dtype) if gather.dims[dim].unrolled else tl.max(count)
-        spans += ((position, first, count, share, most),)
+        if gather.dims[dim].period is None:
+            first_step = thread // gather.dims[dim].apart % gather.dims[dim].shares
+        else:
+            period = gather.dims[dim].period
+            first_step, most = (
+                period - 1 - (tl.maximum(first, 0) + (period - 1)) % period,
+                tl.maximum(most, period),
+            )
+        spans += ((position, first, count, first_step, most),)
         first_place += first * gather.dims[dim].strides[len(gather.sources)]
 
     dtype: tl.constexpr = bases[0].dtype.element_ty if config.combine == "move" else config.wide

@@ -31,6 +31,8 @@ class Extent(NamedTuple):
     """Off where `taps` is only an estimate."""
     is_full: bool = False
     """Whether every element has that many."""
+    is_regular: bool = False
+    """Whether nearly every element has about that many."""
     cost: int = 1
     """Of a tap's weight, in plain taps."""
     reach: int = 0

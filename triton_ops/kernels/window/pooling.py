@@ -87,7 +87,9 @@ def _sliding_extent(side: Side, transposed: bool) -> Extent | None:
         is_full = not side.padding and side.overhang <= 0
     reach = 2 * (side.size + side.padding + side.step + side.width)
     small = {name: constant_if_small(getattr(side, name)) for name in ("taps", "dilation", "padding", "step")}
-    return Extent(side._replace(**small), taps, is_full=is_full, reach=reach)
+    return Extent(
+        side._replace(**small), taps, is_full=is_full, is_regular=side.taps <= side.size, reach=reach
+    )
 
 
 def _sliding(sides: Sequence[Side], combine: Combine, transposed: bool, divisor: Any = None) -> Map:

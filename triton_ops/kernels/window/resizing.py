@@ -178,9 +178,18 @@ def resize(
         widened = cdiv(taps * max(size, new_size), new_size) if antialias else taps
         reach = 2 * (size + new_size) + widened
         if not transposed:
-            return Extent(side, widened, not antialias, not antialias, reach=reach)
+            return Extent(
+                side,
+                min(widened, size) if antialias else taps,
+                not antialias,
+                not antialias,
+                is_regular=True,
+                reach=reach,
+            )
         readers = min(new_size, cdiv(widened * new_size, size))
-        return Extent(side, readers, is_bound=False, cost=widened if antialias else 1, reach=reach)
+        return Extent(
+            side, readers, is_bound=False, is_regular=True, cost=widened if antialias else 1, reach=reach
+        )
 
     divisor = _total_weight if antialias else None
     rule = Rule(_readers, _reader, divisor) if transposed else Rule(_span, _tap, divisor)

@@ -208,7 +208,22 @@ def _facts(kind: type[_Pooling], gate: Gate) -> dict[str, Any]:
     }
 
 
-_SUMS = Gate(NOISY, accumulates=True, aten_has_gaps=True)
+def _on_contiguous(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Eager's values from contiguous tensors, in the layout that it gives these.
+
+    Some of its kernels take indices to be contiguous. And on CUDA in torch 2.11, the gradient of a padded
+    average of channels-last images is wrong.
+    """
+
+    def call(keeps: Callable[[Tensor], bool]) -> Tensor:
+        return function(
+            *(x.contiguous() if isinstance(x, Tensor) and not keeps(x) else x for x in args), **kwargs
+        )
+
+    return torch.empty_like(call(Tensor.is_floating_point)).copy_(call(lambda _: False))
+
+
+_SUMS = Gate(NOISY, accumulates=True, aten_has_gaps=True, around_eager=_on_contiguous)
 
 
 def _register_average(name: str, kind: type[_Pooling]) -> OpFunction:
@@ -256,13 +271,6 @@ def _true_indices(kind: type[_Pooling], like: Tensor, sampler: Sampler) -> Tenso
     return geometry.in_aten(sampler.uniform(x))[1]
 
 
-def _with_contiguous_indices(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Some of eager's kernels take them to be."""
-    return function(
-        *(x.contiguous() if getattr(x, "dtype", None) == torch.int64 else x for x in args), **kwargs
-    )
-
-
 def _register_max(
     name: str, kind: type[_Pooling], from_above: Sequence[Aten] = ()
 ) -> tuple[OpFunction, OpFunction]:
@@ -283,9 +291,7 @@ def _register_max(
             reference=gradient,
             formula=base.widely(gradient),
             derivatives=of_gradient,
-            **_facts(
-                kind, replace(_SUMS, inputs={"indices": indices}, around_eager=_with_contiguous_indices)
-            ),
+            **_facts(kind, replace(_SUMS, inputs={"indices": indices})),
         )
     )
     shared = _facts(kind, Gate(EXACT, WITH_TIES, gives_positions=True))
