@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from helpers import DEVICE, assert_same, paths_taken, rand, tensor, values_of
@@ -14,8 +15,9 @@ import registry
 import triton_ops
 from triton_ops import dtypes, flags
 from triton_ops.kernels.window import plan, tiling
-from triton_ops.testing import assert_matches_eager
+from triton_ops.testing import assert_matches_eager, record
 from triton_ops.testing.compare import real_strides
+from triton_ops.testing.recorded.replay import load
 
 f16, bf16, f32, f64 = dtypes.FLOATS
 SMALL = [(tiling, "FULL_THREADS", 0), (tiling, "SHARED_SLOW_TAPS", 2), (plan, "SEPARATE_TAPS", 8)]
@@ -133,12 +135,17 @@ def test_the_gradient_of_shrinking_goes_to_the_nearest_element():
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 def test_the_gradient_counts_the_reads_of_the_forward_pass(mode):
     """At these sizes the inverse of the rounded scale does not invert it."""
-    for size, resized in ((26, 22), (14, 46), (39, 33), (55, 121), (3, 1000)):
+    rounds_as_cuda = DEVICE == "cuda" or mode == "nearest"  # on the CPU, eager adds and subtracts a half
+    for size, resized in ((26, 22), (14, 46), (39, 33), (55, 121), (4, 94), (2, 82), (3, 1000)):
         x = torch.arange(size, dtype=f32, device=DEVICE).view(1, 1, -1)
         read = triton_ops.interpolate(x, resized, mode=mode)
-        assert_same(read, functional.interpolate(x, resized, mode=mode))
+        if rounds_as_cuda:
+            assert_same(read, functional.interpolate(x, resized, mode=mode))
         found = gradient(lambda x, n=resized: triton_ops.interpolate(x, n, mode=mode), x)
         assert_same(found.flatten().long(), read.flatten().long().bincount(minlength=size))
+    backward = "upsample_nearest1d_backward" if mode == "nearest" else "_upsample_nearest_exact1d_backward"
+    if rounds_as_cuda:
+        assert_matches_eager(getattr(torch.ops.aten, backward).default, rand(1, 1, 94), [94], [1, 1, 4])
 
 
 @pytest.mark.gpu
@@ -179,9 +186,12 @@ def in_kernel_or_fallback(way, monkeypatch):
 
 @pytest.mark.parametrize("way", ["kernel", "fallback"])
 @pytest.mark.parametrize("dtype", [bf16, f32, f64], ids=str)
-@pytest.mark.parametrize("name", ["max_pool", "avg_pool", "nearest", "bilinear", "antialias", "replicate"])
+@pytest.mark.parametrize(
+    "name", ["max_pool", "avg_pool", "nearest", "bilinear", "bicubic", "antialias", "replicate"]
+)
 def test_no_sum_leaves_the_range_on_its_way(name, dtype, way, monkeypatch, fresh_plans):
     (ours, _), info = both(name), torch.finfo(dtype)
+    bound = info.eps + 16 * torch.finfo(dtypes.compute_type(dtype)).eps
     x = rand(1, 2, 6, 8).sign().to(device_for(way), dtype) * 1.5
     with in_kernel_or_fallback(way, monkeypatch):
         g = torch.randn_like(ours(x)).sign() * 1.5
@@ -190,7 +200,7 @@ def test_no_sum_leaves_the_range_on_its_way(name, dtype, way, monkeypatch, fresh
             found = [ours(x * scale), gradient(ours, x, g * scale)]
             for mine, expected in zip(found, plain):
                 clear = (expected.abs() - 2).abs() > 0.05  # of the end of the range
-                assert_close(mine[clear], (expected * scale)[clear], rtol=0, atol=8 * info.eps * scale)
+                assert_close(mine[clear], (expected * scale)[clear], rtol=0, atol=bound * scale)
 
 
 @pytest.mark.parametrize("name", ["avg_pool", "adaptive_avg_pool", "bilinear", "antialias"])
@@ -199,6 +209,58 @@ def test_a_mask_of_the_least_number_stays_finite_and_an_infinity_stays_one(name)
     x = tensor([least, -math.inf]).view(1, 2, 1, 1).repeat(1, 1, 5, 7)
     assert_close(ours(x)[0, 0], torch.full_like(ours(x)[0, 0], least))
     assert "pool" not in name or ours(x)[0, 1].isneginf().all()
+
+
+@pytest.mark.parametrize("dtype", [f16, f32], ids=str)
+@pytest.mark.parametrize("special", [math.nan, math.inf])
+def test_a_second_try_gives_each_element_of_a_bundle_its_own_taps(special, dtype):
+    """The last pass is along the height, in bundles along the width. The second try maps both."""
+    x = torch.zeros(1, 1, 8, 8, dtype=dtype, device=DEVICE)
+    x[0, 0, 3, 3] = special
+    found = gradient(lambda x: triton_ops.avg_pool2d(x, 5, 1), x.new_zeros(1, 1, 12, 12), x)
+    assert_same(found, functional.pad(x.new_full((1, 1, 5, 5), special), (3, 4, 3, 4)))
+    assert (~triton_ops.interpolate(x, scale_factor=2, mode="bicubic").isfinite()).sum() == 64
+    assert "separable windows, 32-bit" in paths_taken()
+
+
+def test_a_global_average_passes_channels_last_on():
+    for dims, x in ((2, rand(2, 3, 4, 5)), (3, rand(2, 3, 2, 4, 5))):
+        found, expected = (
+            getattr(ns, f"adaptive_avg_pool{dims}d")(channels_last(x), 1) for ns in (triton_ops, functional)
+        )
+        assert_close(found, expected)
+        assert found.stride() == expected.stride()
+
+
+def test_sizes_as_arrays_and_tensors():
+    x = rand(2, 3, 4, 5)
+    for sizes in (np.array([2, 3]), torch.tensor([2, 3]), (np.int64(2), 3), torch.Size([2, 3])):
+        assert_same(triton_ops.max_pool2d(x, sizes), functional.max_pool2d(x, (2, 3)))
+        assert_close(triton_ops.adaptive_avg_pool2d(x, sizes), functional.adaptive_avg_pool2d(x, (2, 3)))
+    with pytest.raises(TypeError):
+        triton_ops.avg_pool2d(x, 2.0)
+
+
+@pytest.mark.parametrize(("factors", "mode"), [(2.1, "nearest"), ((1.1, 2), "bilinear")])
+def test_a_factor_that_only_the_cpu_ignores(factors, mode):
+    x = rand(1, 1, 4, 4)
+    with flags.override(allow_fallback=True):
+        assert_close(
+            triton_ops.interpolate(x, None, factors, mode), functional.interpolate(x, None, factors, mode)
+        )
+    assert triton_ops.report().fallbacks == x.is_cpu
+
+
+def test_the_gate_shrinks_recorded_calls_to_valid_ones(tmp_path):
+    x = rand(2, 4, 50, 60).requires_grad_()
+    with record(path := tmp_path / "calls.jsonl"):
+        y = functional.interpolate(functional.max_pool2d(x, 3, 2, 1), scale_factor=2.1)
+        y = functional.pad(triton_ops.avg_pool2d(y, 2), (1, 2, 1, 2), "reflect")
+        y.backward(y.detach())
+    covered = [replay for replay in load(path) if not replay.not_covered]
+    assert len(covered) == 8
+    for replay in covered:
+        replay.check(replay.fitted(800), 0, thorough=False)
 
 
 def test_the_gradient_of_a_padded_average_with_its_channels_last():

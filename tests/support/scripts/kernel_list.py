@@ -199,7 +199,7 @@ def window():
         launch_of("_max_pool_backward", pixels, pixels.long(), dilation=[1, 1], **window),
     )
     yield "avg_pool_backward", launch_of("_avg_pool_backward", planes, count_include_pad=False, **window)
-    yield "global_max_pool", launch_of("_adaptive_max_pool", planes.double(), output_size=[1, 1])
+    yield "global_max_pool", launch_of("_adaptive_max_pool_with_indices", planes.double(), output_size=[1, 1])
     resizing = {"scale_factors": [0.0, 0.0], "align_corners": False, "antialias": False, "mode": "linear"}
     yield "bilinear", launch_of("_interpolate", planes, output_size=[128, 128], **resizing)
     resizing |= {"input_size": [32, 32], "output_size": [64, 64]}

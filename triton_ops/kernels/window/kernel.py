@@ -43,7 +43,6 @@ class Gather(NamedTuple):
     sources: Any
     """Their positions among the kernel's operands."""
     plane_strides: Any
-    bundle_strides: Any  # None where a bundle is an aligned vector
     divisor_bits: Any
     is_full: Any  # whether all taps exist, so that loads need no mask
 
@@ -67,6 +66,15 @@ class Config(NamedTuple):
     index_type: Any
 
 
+class SecondTry(NamedTuple):
+    """The map from its first pass on, one element of a bundle at a time: there their taps may differ."""
+
+    gather: Gather
+    config: Config
+    bundle: Any
+    bundle_strides: Any  # for each operand of the axis
+
+
 @jit
 def _spread(x: tl.tensor, config: Config) -> tl.tensor:
     """From one for each bundle."""
@@ -80,12 +88,10 @@ def _pointers(
     base += plane * gather.plane_strides[i]
     if config.bundle == 1:
         return in_vectors(base, at, config.vector if i < config.results else 1)
-    elif gather.bundle_strides[i] is None:
+    else:
         pointers = (base + at)[:, None] + tl.arange(0, config.bundle)[None, :]
         size: tl.constexpr = config.bundle * ((base.dtype.element_ty.primitive_bitwidth + 7) // 8)
         return tl.max_contiguous(tl.multiple_of(pointers, (1, size)), (1, config.bundle))
-    else:
-        return (base + at)[:, None] + tl.arange(0, config.bundle)[None, :] * gather.bundle_strides[i]
 
 
 @jit
@@ -316,28 +322,37 @@ def _locate(gather: Gather, config: Config) -> tl.tuple:
 
 
 @jit
-def _redo(operands: tl.tuple, gather: Gather, config: Config) -> None:
+def _redo(
+    operands: tl.tuple, located: tl.tuple, plane: tl.tensor, stores: tl.tensor, gather: Gather, config: Config
+) -> None:
     """The sums that are not finite, from terms that are scaled down until no part of a sum overflows."""
-    located, stores = _locate(gather, config)
-    divisor, plane = _spread(_divisor(located, gather, config), config), tl.zeros((), config.index_type)
+    total = _combined(operands, located, plane, 1, 2.0**-64, gather, config)[0]
+    small = intrinsics.divide(total, _divisor(located, gather, config))
     last_digit: tl.constexpr = 2.0**-config.wide.fp_mantissa_width
     largest = tl.full((), 2.0 ** (config.wide.exponent_bias - 64) * (2 - last_digit), config.wide)
-    while plane < config.planes:
-        small = intrinsics.divide(
-            _combined(operands, located, plane, 1, 2.0**-64, gather, config)[0], divisor
-        )
-        # Weights that should add up to 1 can carry the largest number past the end of the range.
-        only_rounded = tl.abs(small) - largest <= largest * (8 * last_digit)
-        small = tl.where(only_rounded, tl.minimum(tl.maximum(small, -largest), largest), small)
-        pointers = _pointers(operands[0], 0, plane, located[0], gather, config)
-        is_lost = stores & ~in_range.is_finite(convert(tl.load(pointers), config.wide))
-        tl.store(pointers, convert(small * 2.0**64, pointers.dtype.element_ty), is_lost)
-        plane += 1
+    # Weights that should add up to 1 can carry the largest number past the end of the range.
+    only_rounded = tl.abs(small) - largest <= largest * (8 * last_digit)
+    small = tl.where(only_rounded, tl.minimum(tl.maximum(small, -largest), largest), small)
+    pointers = _pointers(operands[0], 0, plane, located[0], gather, config)
+    is_lost = stores & ~in_range.is_finite(convert(tl.load(pointers), config.wide))
+    tl.store(pointers, convert(small * 2.0**64, pointers.dtype.element_ty), is_lost)
 
 
 @jit
-def gather_kernel(operands: tl.tuple, gather: Gather, whole: Gather, config: Config) -> None:
-    """`whole` is the map from its first pass on, for a second try where a sum has overflowed."""
+def _try_again(operands: tl.tuple, second: SecondTry) -> None:
+    first, stores = _locate(second.gather, second.config)
+    done = tl.zeros((), second.config.index_type)
+    while done < second.config.planes * second.bundle:
+        located: tl.tuple = ()
+        for i in tl.static_range(len(first)):
+            located += (first[i] + done % second.bundle * second.bundle_strides[i],)
+        _redo(operands, located, done // second.bundle, stores, second.gather, second.config)
+        done += 1
+
+
+@jit
+def gather_kernel(operands: tl.tuple, gather: Gather, second: SecondTry, config: Config) -> None:
+    """`second` is None unless a sum may overflow."""
     located, stores = _locate(gather, config)
     state = _combined(operands, located, 0, config.planes, 1.0, gather, config)
     dtype: tl.constexpr = operands[0].dtype.element_ty
@@ -360,4 +375,4 @@ def gather_kernel(operands: tl.tuple, gather: Gather, whole: Gather, config: Con
     if config.may_overflow:
         if tl.sum(alarm) != 0:
             tl.debug_barrier()
-            _redo(operands, whole, config)
+            _try_again(operands, second)

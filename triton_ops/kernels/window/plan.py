@@ -9,7 +9,7 @@ import torch
 from triton_ops import dtypes, iterator
 from triton_ops.iterator import Layout, count
 from triton_ops.kernels.common.axis import index_type, make_axis
-from triton_ops.kernels.window.kernel import Config, Gather, Taps, gather_kernel
+from triton_ops.kernels.window.kernel import Config, Gather, SecondTry, Taps, gather_kernel
 from triton_ops.kernels.window.maps import Constant, Map
 from triton_ops.kernels.window.tiling import WARPS, Pass, floor_power_of_2
 from triton_ops.runtime.launch import TRITON_TYPES, Launch, OperandSpec, Path, Stages, integer, pointer
@@ -28,10 +28,6 @@ def _gather(own: Pass, lead: Pass, sources: Sequence[int], bits: int, is_second_
         if type(leaf) in (int, Size):
             return integer(leaf, bits)
         return int(leaf) if type(leaf) is Constant else leaf
-
-    def bundle_stride(spec: OperandSpec) -> Any:
-        is_vector = lead.bundle == 1 or own.has_bundles(spec, lead.bundle)
-        return None if is_vector else argument(spec.layout.strides[own.order[0]])
 
     dims, apart = {}, 1 if lead.shares_first else lead.width
     for dim in sorted(own.extents, key=own.source_stride):
@@ -53,7 +49,6 @@ def _gather(own: Pass, lead: Pass, sources: Sequence[int], bits: int, is_second_
         tuple(map(dims.__getitem__, own.extents)),
         tuple(sources),
         tuple(0 if plane_dim is None else argument(x.layout.strides[plane_dim]) for x in own.operands),
-        tuple(map(bundle_stride, own.operands)),
         None if own.map.divisor == 1 else integer(double_bits(own.map.divisor), 64),
         not is_second_try and all(x.is_full and dim in own.unrolled for dim, x in own.extents.items()),
     )
@@ -71,9 +66,6 @@ def _launch(own: Pass, whole: Pass | None, name: str) -> Launch:
     """`whole` is for a second try. If it is another pass, its sources follow the operands of this one."""
     operands, bits = own.operands, max(own.bits, whole.bits if whole else 0)
     gather, second_try = _gather(own, own, range(len(own.results), len(operands)), bits), None
-    if whole:
-        operands += () if whole is own else whole.sources
-        second_try = _gather(whole, own, range(len(operands))[-len(whole.sources) :], bits, True)
     config = Config(
         rule=own.map.rule,
         combine=own.map.combine,
@@ -90,6 +82,12 @@ def _launch(own: Pass, whole: Pass | None, name: str) -> Launch:
         wide=TRITON_TYPES[_wide(own)],
         index_type=index_type(bits),
     )
+    if whole:
+        operands += () if whole is own else whole.sources
+        again = _gather(whole, own, range(len(operands))[-len(whole.sources) :], bits, True)
+        apart = whole.along(own.order[0], 1, 1).strides if own.bundle > 1 else (0,) * len(again.axis.strides)
+        strides = tuple(int(x) if x in (0, 1) else integer(x, bits) for x in apart)
+        second_try = SecondTry(again, config._replace(bundle=1), own.bundle, strides)
     args = tuple(pointer(x.dtype) for x in operands), gather, second_try, config
     return Launch(gather_kernel, cdiv(count(own.walk(own)), own.width), WARPS, args, Path(name, bits))
 

@@ -142,7 +142,7 @@ class Pass:
     def _has_loops(self) -> bool:
         return len(self.unrolled) < len(self.extents)
 
-    def has_bundles(self, spec: OperandSpec, bundle: int) -> bool:
+    def _has_bundles(self, spec: OperandSpec, bundle: int) -> bool:
         """Whether they are aligned vectors there."""
         others = (x for dim, (size, x) in enumerate(zip(*spec.layout)) if dim != self.order[0] and size != 1)
         is_dense = spec.layout.strides[self.order[0]] == 1 and self.shape[self.order[0]] % bundle == 0
@@ -155,7 +155,7 @@ class Pass:
             return 1
         widest = max(x.dtype.itemsize for x in self.operands)
         bundle = 1 if self.shares_first else min(LARGEST_BUNDLE, VECTOR_BYTES // widest)
-        while bundle > 1 and not all(self.has_bundles(x, bundle) for x in self.operands):
+        while bundle > 1 and not all(self._has_bundles(x, bundle) for x in self.operands):
             bundle //= 2
         return bundle
 
@@ -220,7 +220,7 @@ class Pass:
             vector //= 2
         return vector
 
-    def _along(self, dim: int, size: int, step: int) -> Dim:
+    def along(self, dim: int, size: int, step: int) -> Dim:
         """With the operands of `Gather.axis`."""
         strides = [*(x.layout.strides[dim] for x in self.operands), self.place_strides[dim]]
         if dim in self.extents:  # the taps bring these
@@ -236,12 +236,12 @@ class Pass:
         line = LINE_BUNDLES if rows > 2 and self.shape[fastest] % (LINE_BUNDLES * lead.bundle) == 0 else 1
         steps = {fastest: lead.bundle * line, plane_dim: planes, row_dim: rows}
         dims = [
-            self._along(dim, self.shape[dim] // steps.get(dim, 1), steps.get(dim, 1)) for dim in self.order
+            self.along(dim, self.shape[dim] // steps.get(dim, 1), steps.get(dim, 1)) for dim in self.order
         ]
         if line > 1:
-            dims.insert(0, self._along(fastest, line, lead.bundle))
+            dims.insert(0, self.along(fastest, line, lead.bundle))
         if row_dim is not None:
-            dims.insert(1, self._along(row_dim, rows, 1))
+            dims.insert(1, self.along(row_dim, rows, 1))
         return iterator.coalesce(dims) or (dims[0],)
 
     @functools.cached_property

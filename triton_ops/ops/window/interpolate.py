@@ -13,9 +13,10 @@ from torch import Tensor
 from triton_ops._compat.compiler import known_true
 from triton_ops.kernels.window import resizing
 from triton_ops.kernels.window.maps import Map
-from triton_ops.library import Aten, Gate, register
+from triton_ops.library import Aten, Gate, Values, register
 from triton_ops.library.aten import Named
 from triton_ops.library.autocast import to_float32
+from triton_ops.library.checks import is_on_host
 from triton_ops.library.gate import EXACT, NOISY, Tolerance
 from triton_ops.library.register import register_composite
 from triton_ops.ops.window import base, pool
@@ -62,6 +63,14 @@ class _Resizing(Geometry):
     @property
     def only_moves(self) -> bool:
         return self.mode.startswith("nearest")
+
+    def ignores_a_factor_on_the_cpu(self, sizes: Sequence[int]) -> bool:
+        """Some of eager's kernels there do, where it leaves a size as it is, or doubles it."""
+        return any(
+            factor not in (0, ratio) and known_true(resized == ratio * size) and size > 1
+            for size, resized, factor in zip(sizes, self.output_size, self.scale_factors)
+            for ratio in ((1, 2) if self.only_moves else (1,))
+        )
 
     def check_shape(self, shape: Sequence[int]) -> None:
         if len(shape) != self.dims + 2 or any(known_true(size < 1) for size in shape[1:]):
@@ -119,6 +128,20 @@ class _Resizing(Geometry):
         return base.scattered(g, x, [self._sources(x, dim) for dim in range(-self.dims, 0)])
 
 
+class _AsOnItsDevice(Windows):
+    def prefers_aten(self, values: Values) -> str | None:
+        """Our kernel has the coordinates of CUDA, also in the interpreter."""
+        x, geometry = values[0], self.geometry(values)
+        assert isinstance(geometry, _Resizing)
+        sizes = self.split(values)[1].get("input_size", x.shape[2:])
+        differs = is_on_host(x) and geometry.ignores_a_factor_on_the_cpu(sizes)
+        return "a factor that eager ignores on the CPU" if differs else None
+
+
+class _Gradient(_AsOnItsDevice, Gradient):
+    pass
+
+
 def _scaled(sizes: Sequence[int], factors: Sequence[float]) -> list[int]:
     return [torch.sym_int(size * factor) for size, factor in zip(sizes, factors)]
 
@@ -167,6 +190,8 @@ def _shrunk(before: Mapping[str, Any], after: Mapping[str, Any]) -> Mapping[str,
         int(size * factor) if factor else new
         for size, factor, new in zip(sizes, _factors(after), after["output_size"])
     ]
+    if _Resizing(resized, _factors(after), "nearest", False, False).ignores_a_factor_on_the_cpu(sizes):
+        return None
     gradient = {"grad_output": (*after["grad_output"][:2], *resized)} if "grad_output" in after else {}
     return {"output_size": resized, **gradient}
 
@@ -201,7 +226,7 @@ def _gradient_in_eager(g: Tensor, input_size: Sequence[int], *params: Any, out: 
 
 
 register(
-    Gradient(
+    _Gradient(
         schema=base.gradient_schema("_interpolate_backward", _Resizing),
         kind=_Resizing,
         aten=_in_aten("_backward"),
@@ -214,7 +239,7 @@ register(
     )
 )
 _resize = register(
-    Windows(
+    _AsOnItsDevice(
         schema=f"_interpolate(Tensor self, *, {_Resizing.params}) -> Tensor",
         kind=_Resizing,
         public_name="interpolate",

@@ -1,9 +1,12 @@
 """The pooling functions of `torch.nn.functional`. As in eager, one dim is pooled as an image of one row."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from triton_ops._compat.compiler import known_true
@@ -12,6 +15,7 @@ from triton_ops.library.function import listed
 from triton_ops.library.register import register_composite
 from triton_ops.ops.reduce.sum import mean
 from triton_ops.ops.window import pooling
+from triton_ops.ops.window.base import format_of
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
@@ -40,9 +44,12 @@ def _pool(op: Callable[..., Any], kind: Any, dims: int, x: Tensor, *arguments: A
 
 def _adaptive_average(x: Tensor, output_size: Sequence[int]) -> Tensor:
     dims = len(output_size)
-    if x.ndim - dims in (1, 2) and all(known_true(size == 1) for size in output_size):
+    if not all(known_true(size == 1) for size in output_size):
+        return pooling.adaptive_average(x, output_size=output_size)
+    if format_of(x, dims) == torch.contiguous_format:
         return mean(x, list(range(-dims, 0)), True)
-    return pooling.adaptive_average(x, output_size=output_size)
+    # The strides of its dims of size 1 pass channels last on to the next op.
+    return mean(x.movedim(1, -1), list(range(1, dims + 1)), True).movedim(-1, 1)
 
 
 def _register(
@@ -75,9 +82,9 @@ _WINDOW = "int[{dims}] kernel_size, int[{dims}] stride=[], int[{dims}] padding=0
 _MAX, _DIVISOR = f"{_WINDOW}, int[{{dims}}] dilation=1, bool ceil_mode=False", ", int? divisor_override=None"
 _SIZE, _PAIR = "SymInt[{dims}] output_size", "(Tensor, Tensor)"
 
-_max = _register("max_pool{dims}d", pooling.maximum[0], pooling.Max, _MAX, ((), 0, 1, False))
+_max = _register("max_pool{dims}d", pooling.maximum, pooling.Max, _MAX, ((), 0, 1, False))
 _max_with_indices = _register(
-    "max_pool{dims}d_with_indices", pooling.maximum[1], pooling.Max, _MAX, ((), 0, 1, False), _PAIR
+    "max_pool{dims}d_with_indices", pooling.maximum_with_indices, pooling.Max, _MAX, ((), 0, 1, False), _PAIR
 )
 _avg = _register(
     "avg_pool{dims}d",
@@ -87,23 +94,31 @@ _avg = _register(
     ((), 0, False, True, None),
 )
 _adaptive_max = _register(
-    "adaptive_max_pool{dims}d", pooling.adaptive_maximum[1], pooling.AdaptiveMax, _SIZE, (), _PAIR
+    "adaptive_max_pool{dims}d", pooling.adaptive_maximum, pooling.AdaptiveMax, _SIZE, (), _PAIR
 )
 _adaptive_avg = _register("adaptive_avg_pool{dims}d", _adaptive_average, pooling.AdaptiveAverage, _SIZE)
 
 
+def _plain(given: Any) -> Any:
+    return given.tolist() if isinstance(given, (Tensor, np.ndarray)) else given
+
+
+def _lists(kernel_size: Any, stride: Any, *others: Any) -> list[list[int]]:
+    window = kernel_size, () if stride is None else stride, *others
+    return [[operator.index(number) for number in listed(_plain(each))] for each in window]
+
+
 def _max_pool(dims: int, x: Tensor, window: Sequence[Any], ceil_mode: bool, return_indices: bool) -> Any:
-    lists = ([] if each is None else listed(each) for each in window)
-    return (_max_with_indices if return_indices else _max)[dims]((x,), x, *lists, ceil_mode)
+    return (_max_with_indices if return_indices else _max)[dims]((x,), x, *_lists(*window), ceil_mode)
 
 
 def _avg_pool(dims: int, x: Tensor, window: Sequence[Any], *options: Any) -> Tensor:
-    return _avg[dims]((x,), x, *([] if each is None else listed(each) for each in window), *options)
+    return _avg[dims]((x,), x, *_lists(*window), *options)
 
 
 def _output_size(dims: int, x: Tensor, given: Any) -> list[int]:
     """None keeps a size."""
-    if not isinstance(given, (list, tuple)):
+    if not isinstance(given := _plain(given), (list, tuple)):
         return [given] * dims
     if dims > 1 and x.ndim <= len(given):
         raise ValueError(f"triton_ops: Input dimension should be at least {len(given) + 1}")

@@ -100,6 +100,10 @@ class Max(_Sliding):
     dilation: Sequence[int]
     ceil_mode: bool
 
+    def values_in_aten(self, x: Tensor) -> Tensor:
+        """Only this op takes quantized tensors."""
+        return getattr(aten, f"max_pool{self.dims}d")(x, *vars(self).values())
+
     def map(self, sizes: Sequence[int], dtype: torch.dtype, transposed: bool) -> Map:
         return pooling.sliding_max(self.sides(sizes), transposed)
 
@@ -223,6 +227,7 @@ def _on_contiguous(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -
     return torch.empty_like(call(Tensor.is_floating_point)).copy_(call(lambda _: False))
 
 
+_MAXIMA = Gate(EXACT, WITH_TIES, gives_positions=True)
 _SUMS = Gate(NOISY, accumulates=True, aten_has_gaps=True, around_eager=_on_contiguous)
 
 
@@ -271,10 +276,7 @@ def _true_indices(kind: type[_Pooling], like: Tensor, sampler: Sampler) -> Tenso
     return geometry.in_aten(sampler.uniform(x))[1]
 
 
-def _register_max(
-    name: str, kind: type[_Pooling], from_above: Sequence[Aten] = ()
-) -> tuple[OpFunction, OpFunction]:
-    """Without indices, and with them."""
+def _register_max(name: str, kind: type[_Pooling]) -> OpFunction:
     backward = f"_{name}_backward"
     of_op, of_gradient = base.derivatives(
         kind, functools.partial(_at_maxima, kind), base.backward_of(backward, kind, "indices"), "indices"
@@ -294,41 +296,33 @@ def _register_max(
             **_facts(kind, replace(_SUMS, inputs={"indices": indices})),
         )
     )
-    shared = _facts(kind, Gate(EXACT, WITH_TIES, gives_positions=True))
-    shared["public_name"] = name
-    with_indices = register(
+    return register(
         Windows(
             schema=f"_{name}_with_indices(Tensor self, *, {kind.params}) -> (Tensor out, Tensor indices)",
+            public_name=name,
             aten=_in_aten(kind, name),
             reference=reference,
             derivatives=of_op,
-            **shared,
+            **_facts(kind, _MAXIMA),
         )
     )
-    names = list(kind.__dataclass_fields__)  # type: ignore[attr-defined]
-    alone = register(
-        Windows(
-            schema=f"_{name}(Tensor self, *, {kind.params}) -> Tensor",
-            aten=from_above,
-            reference=lambda x, **params: reference(x, **params)[0],
-            recorded_as=lambda x, *params: with_indices(x, **dict(zip(names, params)))[0],
-            **shared,
-        )
-    )
-    return alone, with_indices
 
 
-average, adaptive_average = (
-    _register_average("avg_pool", Average),
-    _register_average("adaptive_avg_pool", AdaptiveAverage),
-)
-maximum = _register_max(
-    "max_pool",
-    Max,
-    # The op below would also write indices, of up to four times the result's size.
-    [
-        replace(each, name=each.name.removesuffix("_with_indices"), from_above=True)
-        for each in _in_aten(Max, "max_pool")
-    ],
-)
+average = _register_average("avg_pool", Average)
+adaptive_average = _register_average("adaptive_avg_pool", AdaptiveAverage)
+maximum_with_indices = _register_max("max_pool", Max)
 adaptive_maximum = _register_max("adaptive_max_pool", AdaptiveMax)
+maximum = register(
+    Windows(
+        schema=f"_max_pool(Tensor self, *, {Max.params}) -> Tensor",
+        public_name="max_pool",
+        # The op below would also write indices, of up to four times the result's size.
+        aten=[
+            replace(each, name=each.name.removesuffix("_with_indices"), from_above=True)
+            for each in _in_aten(Max, "max_pool")
+        ],
+        reference=lambda x, **params: Max(**params).values_in_aten(x),
+        recorded_as=lambda x, *params: maximum_with_indices(x, **vars(Max(*params)))[0],
+        **_facts(Max, _MAXIMA),
+    )
+)
