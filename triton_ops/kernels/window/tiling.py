@@ -17,7 +17,7 @@ THREADS = WARPS * WARP
 FULL_THREADS = 2048  # for each SM. With less work, each thread takes little of it
 PLANES = (8, 4, 3, 2)  # for a thread: the first that divides a dim
 THREAD_ELEMENTS, THREAD_LOADS = 32, 64  # the most, in all of its planes
-LOOP_LOADS = 8  # and for each tap of a loop
+SPREAD_LOADS = 8  # and for each tap, in a loop or where the result is smaller than the source
 THREAD_BUNDLES, LARGEST_BUNDLE = 4, 8
 MOST_UNROLLED = 16  # taps
 # With more taps, Triton passes their addresses through shared memory to keep a store in vectors.
@@ -188,8 +188,11 @@ class Pass:
     @property
     def _thread_bundles(self) -> int:
         """In each plane. Each has its own positions and weights, which a loop keeps in registers."""
+        is_spread = self._has_loops or any(self.shrinkage(dim) > 1 for dim in self.extents)
         room = min(
-            THREAD_ELEMENTS // self.bundle, LOOP_LOADS if self._has_loops else THREAD_LOADS // self._loads
+            THREAD_ELEMENTS // self.bundle,
+            THREAD_LOADS // self._loads,
+            SPREAD_LOADS if is_spread else THREAD_LOADS,
         )
         if self._is_small or self.all_shares > 1:  # the block decides the order in which shares are summed
             return 1
