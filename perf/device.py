@@ -95,6 +95,7 @@ def _fill_caches(source: Source, names: Sequence[str], implementations: Sequence
         del args
         if not failures:
             torch.cuda.empty_cache()
+    triton_ops.testing.finish_compiling()  # or aten would stand in while a routed call is timed
     return failures
 
 

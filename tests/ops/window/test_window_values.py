@@ -232,7 +232,8 @@ def test_a_global_average_passes_channels_last_on():
         assert found.stride() == expected.stride()
 
 
-def test_sizes_as_arrays_and_tensors():
+def test_sizes_as_arrays_and_tensors(driver):
+    """Beside the launcher, a call skips the dispatcher, which would convert them."""
     x = rand(2, 3, 4, 5)
     for sizes in (np.array([2, 3]), torch.tensor([2, 3]), (np.int64(2), 3), torch.Size([2, 3])):
         assert_same(triton_ops.max_pool2d(x, sizes), functional.max_pool2d(x, (2, 3)))

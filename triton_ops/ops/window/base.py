@@ -4,6 +4,7 @@ A `Geometry` says what one kind does. Its op and the op of its gradient follow f
 """
 
 import math
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,6 @@ from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.op import Schedule, contiguous_layout, inputs, layout_of, spec_of
 from triton_ops.library.register import REGISTERED
 from triton_ops.library.vmap import batch_first_in_all
-from triton_ops.ops.pointwise.base.formulas import without_overflow
 from triton_ops.runtime.launch import sm_count
 
 _OWN_PARAMS = ("input_size", "memory_format")  # of a gradient's op, beside those of the geometry
@@ -66,6 +66,15 @@ class Geometry(ABC):
                 f"Expected a {self.dims + 1}D or {self.dims + 2}D (batch mode) tensor with at most an empty "
                 f"batch, but got {list(shape)}"
             )
+
+
+def as_size(size: Any) -> Any:
+    """A symbolic one stays so."""
+    if isinstance(size, (int, torch.SymInt)):
+        return size
+    if isinstance(size, numbers.Integral) or (isinstance(size, Tensor) and not size.is_floating_point()):
+        return int(size)
+    raise TypeError(f"triton_ops: expected a size to be an int, but got a {type(size).__name__}")
 
 
 def format_of(x: Tensor, dims: int) -> torch.memory_format:
@@ -200,11 +209,12 @@ def scattered(g: Tensor, x: Tensor, sources: Sequence[Tensor]) -> Tensor:
 
 
 def widely(linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The formula of an op that is linear in its first operand."""
+    """The formula of an op that is linear in its first operand. Scaled up, no term underflows."""
 
     def formula(x: Tensor, *others: Tensor, **params: Any) -> Tensor:
         wide = x.to(dtypes.compute_type(x.dtype))
-        return without_overflow(lambda scale: linear(wide * scale, *others, **params), 2.0**-64).to(x.dtype)
+        large, small = (linear(wide * scale, *others, **params) for scale in (2.0**64, 2.0**-64))
+        return torch.where(large.isfinite(), large * 2.0**-64, small * 2.0**64).to(x.dtype)
 
     return formula
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -336,13 +335,5 @@ def interpolate(
             return None
         return list(map(convert, given if isinstance(given, (list, tuple)) else [given] * (input.ndim - 2)))
 
-    sizes, factors = for_each_dim(size, _as_size), for_each_dim(scale_factor, float)
+    sizes, factors = for_each_dim(size, base.as_size), for_each_dim(scale_factor, float)
     return _whole((input,), input, sizes, factors, mode, align_corners, recompute_scale_factor, antialias)
-
-
-def _as_size(size: Any) -> Any:
-    if isinstance(size, (int, torch.SymInt)):
-        return size
-    if isinstance(size, numbers.Integral) or (isinstance(size, Tensor) and not size.is_floating_point()):
-        return int(size)
-    raise TypeError(f"triton_ops.interpolate: expected size to hold ints, but got a {type(size).__name__}")

@@ -15,7 +15,7 @@ from triton_ops.library.function import listed
 from triton_ops.library.register import register_composite
 from triton_ops.ops.reduce.sum import mean
 from triton_ops.ops.window import pooling
-from triton_ops.ops.window.base import format_of
+from triton_ops.ops.window.base import as_size, format_of
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
@@ -119,10 +119,10 @@ def _avg_pool(dims: int, x: Tensor, window: Sequence[Any], *options: Any) -> Ten
 def _output_size(dims: int, x: Tensor, given: Any) -> list[int]:
     """None keeps a size."""
     if not isinstance(given := _plain(given), (list, tuple)):
-        return [given] * dims
+        return [as_size(given)] * dims
     if dims > 1 and x.ndim <= len(given):
         raise ValueError(f"triton_ops: Input dimension should be at least {len(given) + 1}")
-    return [x.shape[dim] if size is None else size for dim, size in enumerate(given, -len(given))]
+    return [x.shape[dim] if size is None else as_size(size) for dim, size in enumerate(given, -len(given))]
 
 
 def _adaptive_max_pool(dims: int, x: Tensor, output_size: OutputSizes, return_indices: bool) -> Any:
