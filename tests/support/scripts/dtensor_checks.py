@@ -342,7 +342,7 @@ def check_empty_tensors_and_plain_operands():
 @on_ranks(3)
 def check_fallbacks_with_gradients():
     def call(ns, x, w):
-        return ns.abs(ns.cumsum(ns.mul(ns.mul(x, 1j), w), 0))
+        return ns.abs(ns.cumsum(ns.mul(ns.mul(ns.mul(x, w), 1j), w), 0))  # a kernel, then complex numbers
 
     inputs = [rand(), rand(3)]
     with ours.flags.override(allow_fallback=True):

@@ -69,7 +69,8 @@ def every_function(dtype):
             types = op.types(*entry.make_operands(lambda _, kind: meta(1, dtype=kind), dtype), **params)
             tensors_only, with_a_number = (0, 1, 0, 1), (0, 2, 2, 2)
             for picks in [tensors_only, with_a_number] if op.takes_scalars else [tensors_only]:
-                steps.append(op.step(picks[: len(types.inputs)], types, params, dtype == bf16))
+                scalars = (2,) * (len(types.inputs) - len(op.operands))  # a "Scalar" is never a tensor
+                steps.append(op.step(picks[: len(op.operands)] + scalars, types, params, dtype == bf16))
                 results.append(types.result)
     expression = Expression(tuple(steps), tuple(range(3, 3 + len(steps))), triton_types(results))
     specs = [spec_of(meta(1, dtype=each)) for each in (*results, dtype, dtype)]
