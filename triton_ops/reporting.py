@@ -151,7 +151,7 @@ def warn_once(topic: str, message: str) -> None:
 def report(*, reset: bool = False) -> Report:
     """What ran where and why, in this process. With `reset`, counting then starts again from zero."""
     rows = []
-    for key, counted in sorted(_counters.copy().items()):
+    for key, counted in _counters.copy().items():
         now, before = (counted.calls, counted.bytes), _at_reset.get(key, (0, 0))
         if now[0] > before[0]:
             rows.append(Row(*key, now[0] - before[0]))
@@ -161,5 +161,5 @@ def report(*, reset: bool = False) -> Report:
     compiles, waits = _compile_times[:], _waits[:]
     if reset:
         del _compile_times[: len(compiles)], _waits[: len(waits)]
-    rows.sort(key=lambda row: -row.bytes)
+    rows.sort(key=lambda row: (-row.bytes, row.op, row.where, row.why))
     return Report(tuple(rows), len(compiles), sum(compiles), sum(waits))

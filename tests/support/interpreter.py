@@ -5,7 +5,9 @@ start in a new process, runs without this.
 """
 
 import gc
+import inspect
 
+import replayed_builtins
 from triton.language import core
 from triton.runtime import interpreter
 
@@ -49,8 +51,24 @@ def _memoize_tensor_shapes():
     core.tensor.__init__ = __init__
 
 
+def _memoize_builtin_names():
+    """Each launch patches the language anew."""
+    known = {}
+
+    def patch(owner, builder, scope):
+        if owner not in known:
+            known[owner] = [name for name, _ in inspect.getmembers(owner, core.is_builtin)]
+        for name in known[owner]:
+            if core.is_builtin(member := getattr(owner, name)):
+                interpreter._patch_attr(owner, name, member, builder, scope)
+
+    interpreter._patch_builtin = patch
+
+
 def speed_up():
     gc.set_threshold(100_000)  # it makes millions of short-lived objects
     _memoize_numpy_dtypes()
     _memoize_block_types()
     _memoize_tensor_shapes()
+    _memoize_builtin_names()
+    replayed_builtins.install()
