@@ -294,16 +294,12 @@ OPS = (*ENGINE_SAMPLE, *SCANS, *REDUCTIONS)
 def _selection(name: str, *, writes: int, family: Family = "indexing", **fields: Any) -> Entry:
     """`writes` counts the forms that write: none, `out=`, or also in place."""
     in_functional = family != "indexing"
-    defaults: dict[str, Any] = {"opinfo": (f"nn.functional.{name}" if in_functional else name, "")}
-    return Entry(
-        name,
-        getattr(functional if in_functional else torch, name),
-        0,
-        family=family,
-        has_out=writes > 0,
-        has_in_place=writes > 1,
-        **defaults | fields,
-    )
+    defaults: dict[str, Any] = {
+        "eager": getattr(functional if in_functional else torch, name, None),
+        "opinfo": (f"nn.functional.{name}" if in_functional else name, ""),
+        "has_in_place": writes > 1,
+    }
+    return Entry(name, operands=0, family=family, has_out=writes > 0, **defaults | fields)
 
 
 SELECTIONS = (
@@ -314,6 +310,13 @@ SELECTIONS = (
     _selection("index_select", writes=1),
     _selection("scatter_add", writes=2),
     _selection("index_add", writes=2),
+    _selection("scatter", writes=2),
+    _selection("scatter_reduce", writes=2, opinfo=None),  # it has one for each reduction
+    _selection("index", writes=0, eager=torch.ops.aten.index.Tensor, opinfo=None),
+    _selection("index_put", writes=0, has_in_place=True),
+    _selection("embedding", writes=0, eager=functional.embedding, opinfo=("nn.functional.embedding", "")),
+    _selection("segment_reduce", writes=0, dtypes=dtypes.FLOATS, opinfo=None),
+    _selection("bincount", writes=0, dtypes=dtypes.INTEGERS, differentiable=False),
     _selection("unfold", writes=0, family="window", dtypes=FLOATS_AND_BOOL),
     _selection("fold", writes=0, family="window", opinfo=None, dtypes=FLOATS_AND_BOOL),
     _selection("prelu", writes=0, family="pointwise", dtypes=dtypes.FLOATS),

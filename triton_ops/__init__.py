@@ -7,8 +7,13 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from triton_ops import flags
+from triton_ops.ops.indexing.bincount import *
+from triton_ops.ops.indexing.embedding import *
 from triton_ops.ops.indexing.gather_scatter import *
+from triton_ops.ops.indexing.index import *
 from triton_ops.ops.indexing.masked_select import *
+from triton_ops.ops.indexing.scatter_reduce import *
+from triton_ops.ops.indexing.segment_reduce import *
 from triton_ops.ops.indexing.topk import *
 from triton_ops.ops.layout.cat import *
 from triton_ops.ops.layout.flip import *

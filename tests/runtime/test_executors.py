@@ -14,7 +14,7 @@ from triton_ops._compat import language
 from triton_ops.library import native
 from triton_ops.library.execute import execute
 from triton_ops.library.op import DynamicShapeOp
-from triton_ops.ops.indexing import gather_scatter
+from triton_ops.ops.indexing import base as indexing
 from triton_ops.routing import api as routing, policy
 from triton_ops.routing.aten import aten_mappings
 from triton_ops.runtime import executor
@@ -87,7 +87,7 @@ def test_both_make_the_same_launches(op, driver, fresh_plans, guard_lengths, mon
     replay = Replay(sample_call(op, rng))
     counts = isinstance(replay.our_call(*arguments(replay, replay.named))[0].op, DynamicShapeOp)
     driver.interprets = counts  # those read a count back, so their kernels must run
-    monkeypatch.setattr(gather_scatter, "is_on_host", lambda _: False)
+    monkeypatch.setattr(indexing, "is_on_host", lambda _: False)
 
     def noted(variant, programs, rows, words):
         in_python.append(Launched(variant, programs, words))

@@ -13,7 +13,7 @@ from triton.runtime.interpreter import GridExecutor
 
 from triton_ops._compat import language
 from triton_ops._compat.compiler import hide_from_dynamo
-from triton_ops.ops.indexing import gather_scatter
+from triton_ops.ops.indexing import base as indexing
 from triton_ops.routing import api
 from triton_ops.runtime import binaries, cache, executor
 from triton_ops.runtime.launch import TRITON_TYPES, pointer
@@ -118,7 +118,7 @@ def in_use():
             GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs)
         )  # bare addresses
         patch.setattr(GridExecutor, "_restore_args_dev", lambda *_: None)
-        patch.setattr(gather_scatter, "is_on_host", lambda x: type(x) is torch.Tensor)
+        patch.setattr(indexing, "is_on_host", lambda x: type(x) is torch.Tensor)
         patch.setattr(launcher, "device_type", "cpu")
         patch.setattr(launcher, "routes", _direct_routes)
         patch.setattr(api, "_routes", _aten_routes)

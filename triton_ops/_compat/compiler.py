@@ -23,7 +23,7 @@ def hide_from_dynamo(function: Any) -> Any:
 
 def size_hint(size: Any) -> int | None:
     """The size that is being traced, without a guard. None if it depends on data."""
-    return size if isinstance(size, int) else size.node.hint
+    return size.node.hint if isinstance(size, _torch.SymInt) else size
 
 
 def compile_with_inductor(graph: Any, inputs: Any, settings: dict[str, Any], rewrite: Any, key: str) -> Any:

@@ -143,10 +143,10 @@ def overlaps_launches(target: Any) -> bool:
     return _is_at_least(90, target.backend, triton.knobs.runtime.override_arch or target.arch)
 
 
-def _if_launches_overlap(instruction: Any) -> Any:
+def _if_launches_overlap(*instructions: Any) -> Any:
     @triton.language.core.builtin
     def emit(_semantic: Any = None) -> None:
-        if compiling_ptx(90, _semantic=_semantic):
+        for instruction in instructions if compiling_ptx(90, _semantic=_semantic) else ():
             instruction(_semantic=_semantic)
 
     return (lambda: None) if INTERPRETING else emit
@@ -154,3 +154,4 @@ def _if_launches_overlap(instruction: Any) -> Any:
 
 let_next_launch_start = _if_launches_overlap(cuda.gdc_launch_dependents)
 wait_for_previous_launch = _if_launches_overlap(cuda.gdc_wait)
+follow_previous_launch = _if_launches_overlap(cuda.gdc_wait, cuda.gdc_launch_dependents)

@@ -62,6 +62,8 @@ def _prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
         return _launching(overload, values, outs, outputs)
     if obstacle.remedy == "aten":
         return _in_aten(overload, obstacle.why, values, outs, outputs)
+    if obstacle.remedy == "steps":
+        return functools.partial(_in_steps, overload, reporting.counter(overload.name, _WHERE, obstacle.why))
     return _resizing(overload, outputs) if obstacle.remedy == "resize" else _staging(overload, values, outs)
 
 
@@ -112,6 +114,12 @@ def restride(result: Any, outputs: Sequence[Output]) -> Any:
         return output.allocate().copy_(tensor)
 
     return as_result(list(map(one, as_tensors(result), outputs)))
+
+
+def _in_steps(overload: Overload, counter: reporting.Counter, values: Values, outs: Outs) -> Any:
+    result = overload.op.run_steps(values, outs)
+    counter.add()
+    return result
 
 
 def _resizing(overload: Overload, outputs: Sequence[Output]) -> Routine:

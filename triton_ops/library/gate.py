@@ -37,6 +37,9 @@ class Sampler(Protocol):
     def line_length(self) -> int:
         """Of the dims that the call works along."""
 
+    def without_data(self, name: str) -> Any:
+        """An argument of the call, with meta tensors. None if it has no such."""
+
     def uniform(self, like: Tensor) -> Tensor: ...
 
     def below(self, bound: int, shape: Sequence[int]) -> Tensor: ...

@@ -202,6 +202,8 @@ class Op(ABC):
     batched_as: Callable[..., Any] | None = None
     """For an op that cannot be told to leave a dim alone: what vmap calls with the result of `vmap_rule`."""
 
+    traces_steps: bool = False
+    """Whether `run_steps` also serves fake tensors, because `meta` cannot know the shape."""
     decompose_when_compiled: bool = False
     """Whether torch.compile should get torch's ops instead, to fuse them."""
     takes_symbolic_floats: bool = False
@@ -226,6 +228,9 @@ class Op(ABC):
             self.public_name = self.name
         if not (self.formula or self.reference):
             raise TypeError(f"{self.name} needs a `formula` or a `reference`")
+        kind: Any = type(self)
+        if kind.plan is Op.plan and kind.run_steps is Op.run_steps and not isinstance(self, DynamicShapeOp):
+            raise TypeError(f"{self.name} needs a `plan`")
         if not self.composite and type(self).vmap_rule is Op.vmap_rule:
             raise TypeError(f"{self.name} needs a `vmap_rule`, unless it is `composite`")
 
@@ -336,9 +341,17 @@ class Op(ABC):
         """Where sizes depend on data, so that we cannot order strides. Nothing leaves it to `reference`."""
         return ()
 
-    @abstractmethod
     def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         """How to fill `targets`, which are not empty. This is cached, so numbers must not decide it."""
+        raise NotImplementedError
+
+    def in_steps(self, values: Values) -> bool:
+        """Whether the call has no plan, because the host must look at elements on the way."""
+        return False
+
+    def run_steps(self, values: Values, outs: Outs) -> Tensor:
+        """Such a call, by our other ops. Only the last step may write."""
+        raise NotImplementedError
 
     def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
         """vmap: arguments for one call that does the whole batch, along the outputs' first dim.
@@ -362,12 +375,9 @@ class DynamicShapeOp(Op):
     @abstractmethod
     def output(self, values: Values, count: Any) -> Output: ...
 
-    @abstractmethod
     def plan_counting(self, values: Values, builder: Builder) -> Plan:
-        """All of the plan, which reads that size back."""
+        """In the place of `plan`: all of it, which reads that size back."""
+        raise NotImplementedError
 
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         return (self.output(values, self.max_size(values)),)
-
-    def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
-        raise AssertionError("it has `plan_counting` instead")

@@ -13,12 +13,13 @@ from triton_ops.library.overloads import Overload
 from triton_ops.runtime.plan import Buffer, Builder, Input, Plan
 
 STRIDES_ARE_OFF = "use_stride_compute_kernel is off"
+IN_STEPS = "in steps, which are counted too"
 
 
 class Obstacle(NamedTuple):
     """Why no plan serves a call as it stands."""
 
-    remedy: Literal["resize", "aten", "copy"]
+    remedy: Literal["resize", "aten", "steps", "copy"]
     why: str
 
 
@@ -29,6 +30,8 @@ def obstacle(overload: Overload, values: Values, outs: Outs, outputs: Sequence[O
     on_cpu = outputs[0].device.type == "cpu" and not language.INTERPRETING
     if reason := ON_THE_CPU if on_cpu else overload.op.prefers_aten(values):
         return Obstacle("aten", reason)
+    if overload.op.in_steps(values):
+        return Obstacle("steps", IN_STEPS)
     if not flags.use_stride_compute_kernel:
         if not all(value.is_contiguous() for value in values + outs if isinstance(value, Tensor)):
             return Obstacle("copy", STRIDES_ARE_OFF)

@@ -63,6 +63,8 @@ def fake(registered: Overload, *args: Any, **kwargs: Any) -> Any:
     outputs = _meta(overload, values, outs)
     if not outputs:
         return _in_aten(overload, values, outs, outputs)
+    if overload.op.traces_steps and overload.op.in_steps(values):
+        return overload.op.run_steps(values, outs)
     if isinstance(overload.op, DynamicShapeOp):
         most = outputs[0].layout.shape[0]
         count = 0 if known_true(most == 0) else torch.library.get_ctx().new_dynamic_size()
@@ -144,6 +146,8 @@ def vmap(registered: Overload, info: Any, dims: tuple[int | None, ...], *args: A
     def compute() -> Any:
         return op.batched_as(*batched) if op.batched_as else overload.functional.call(batched)
 
+    if not outs and op.traces_steps:
+        return compute(), 0
     if not outs:
         # Our dtype rules do not know which ops make real numbers of complex ones, as `abs` does.
         results = [

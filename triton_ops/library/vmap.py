@@ -17,9 +17,10 @@ def batch_first(operands: Values, samples: Values, batch_dims: Sequence[int | No
     ]
 
 
-def batch_first_in_all(operands: Values, batch_dims: Sequence[int | None]) -> list[Tensor]:
-    """The operands with their batch dims first. Those without one are expanded."""
+def batch_first_in_all(operands: Values, batch_dims: Sequence[int | None]) -> list[Any]:
+    """The operands with their batch dims first. Tensors without one are expanded."""
     size = next(x.shape[dim] for x, dim in zip(operands, batch_dims) if dim is not None)
     return [
-        x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in zip(operands, batch_dims)
+        x.movedim(dim, 0) if dim is not None else x.expand(size, *x.shape) if isinstance(x, Tensor) else x
+        for x, dim in zip(operands, batch_dims)
     ]

@@ -1,16 +1,21 @@
 """Puts the launcher in the place of one of aten's kernels, and plans the calls that are new to it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
 
 from triton_ops import reporting
-from triton_ops._compat.dispatcher import tree_leaves
+from triton_ops._compat.compiler import hide_from_dynamo
+from triton_ops._compat.dispatcher import arguments_of, tree_leaves
 from triton_ops.library import native
 from triton_ops.library.aten import unchanged
+from triton_ops.library.planning import IN_STEPS
 from triton_ops.routing import policy
 from triton_ops.routing.aten import AtenMapping
 from triton_ops.runtime.native import encode, launcher
-from triton_ops.runtime.native.tracing import TracedCall, TracedTensor
+from triton_ops.runtime.native.tracing import RealCall, TracedCall, TracedTensor
 
 
 def _varying(mapping: AtenMapping) -> Mapping[str, str]:
@@ -23,6 +28,26 @@ def _varying(mapping: AtenMapping) -> Mapping[str, str]:
 def _left_to_aten(mapping: AtenMapping, why: str) -> reporting.Counter | None:
     """A composite's steps are counted in its place."""
     return None if mapping.declared.from_above else reporting.counter(policy.label(mapping), "aten", why)
+
+
+@functools.cache
+def _in_steps(mapping: AtenMapping) -> Callable[[list[Any]], Tensor | None]:
+    arguments = arguments_of(mapping.aten)
+
+    @hide_from_dynamo
+    def run(leaves: list[Any]) -> Tensor | None:
+        named = RealCall(arguments, leaves, (), ()).named
+        try:
+            bound = mapping.translate((), named)
+            assert not isinstance(bound, str)
+            result = bound[0].op.run_steps(*bound[1:])
+        except Exception as error:
+            reporting.counter(policy.label(mapping), "aten", policy.reason_for(error)).add(named.values())
+            return None
+        reporting.counter(policy.label(mapping), "triton", IN_STEPS).add()
+        return result
+
+    return run
 
 
 def _plan(mapping: AtenMapping, call: TracedCall, mode: int) -> bytes:
@@ -38,10 +63,12 @@ def _plan(mapping: AtenMapping, call: TracedCall, mode: int) -> bytes:
             }
             found = native.entry_for(call, bound, mapping.results(bound))
     except Exception as error:
-        if (shared := policy.input_to_copy(error, bound)) is not None:
-            argument = next(name for name, x in call.named.items() if x is shared)
+        shared = policy.input_to_copy(error, bound)
+        if argument := next((name for name, x in call.named.items() if x is shared and x is not None), None):
             return encode.copying_first(call, argument, reporting.counter(name, "copy", policy.OVERLAP))
         found = policy.reason_for(error)
+    if found == IN_STEPS:
+        return encode.in_python(call, _in_steps(mapping))
     return found if isinstance(found, bytes) else encode.passing(call, _left_to_aten(mapping, found))
 
 

@@ -85,7 +85,8 @@ class Route:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            if (shared := policy.input_to_copy(error, bound)) is None:
+            shared = policy.input_to_copy(error, bound)
+            if shared is None or all(x is not shared for x in args[1:]):
                 return policy.reason_for(error)
             reporting.counter(policy.label(self._mapping), "copy", policy.OVERLAP).add((shared, shared))
             others = (x.clone() if x is shared else x for x in args[1:])

@@ -61,9 +61,9 @@ def test_whole_rows_move_in_vectors():
     assert paths_taken() == {"rows, 32-bit"}
 
 
-@pytest.fixture(params=["whole table", "touched slots"])
+@pytest.fixture(params=["whole table", "sorted"])
 def widening(request, fresh_plans, monkeypatch):
-    if request.param == "touched slots":
+    if request.param == "sorted":
         monkeypatch.setattr(scatter_plan, "SPARE_SLOTS", -(2**40))
 
 
@@ -108,8 +108,7 @@ def test_alpha_times_a_half_is_not_rounded_to_a_half(way):
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int16, bf16], ids=dtypes.short_name)
 @pytest.mark.parametrize("terms", [40, 300])
-def test_touched_slots_give_what_the_whole_table_does(dtype, terms, widening):
-    """300 positions do not fit into an int8's slot."""
+def test_sorted_terms_give_what_the_whole_table_does(dtype, terms, widening):
     buffer, source = indices(3, 9, 14).to(dtype), indices(2, terms, 6).to(dtype)
     for add, index in (
         ("index_add_", indices(7, terms)),
@@ -126,17 +125,17 @@ def test_few_terms_take_little_scratch():
     table, rows = meta(2**17, 4096, dtype=bf16), meta(100, 4096, dtype=bf16)
     for name, index in (("index_add", meta(100, dtype=int)), ("scatter_add", meta(100, 4096, dtype=int))):
         plan = launch_of(name, table, index, rows, dim=0)
-        assert sum(size * dtype.itemsize for size, dtype in plan.temporaries) <= 7 * rows.nbytes
+        assert sum(size * dtype.itemsize for size, dtype in plan.temporaries) <= 14 * rows.nbytes
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(3000, 512), (70_000,)], ids=str)
-def test_many_programs_agree_on_the_places_of_touched_slots(shape):
+def test_few_terms_into_a_large_table_of_halves(shape):
     x, source = indices(9, 2**24).to(bf16).view(-1, *shape[1:]), indices(2, *shape).to(bf16)
     for add, index in (("index_add", indices(999, shape[0])), ("scatter_add", indices(999, *shape))):
         expected = getattr(torch, add)(x.float(), 0, index, source.float()).to(bf16)
         assert_same(getattr(triton_ops, add)(x, 0, index, source), expected)
-    assert paths_taken() == {"touched slots, 32-bit"}
+    assert paths_taken() == {"sorted, 32-bit"}
 
 
 def test_a_source_larger_than_the_index_gets_a_gradient_of_its_shape():
@@ -181,20 +180,31 @@ def test_few_half_terms_with_repeated_indices(dtype, width, widening):
     assert_same(triton_ops.index_add(x, 0, index, source), x.index_add(0, index, source))
 
 
-def test_deterministic_algorithms_are_honoured():
-    x, index, source = rand(4), indices(4, 5000), rand(5000)
+def test_deterministic_algorithms_run_on_our_kernels():
+    x, index, source = rand(4), indices(4, 500), rand(500)
     triton_ops.scatter_add(x, 0, index, source)  # a cached plan must not outlast the switch
+    assert paths_taken() == {"elements, 32-bit"}
     with deterministic():
         for add in ("scatter_add", "index_add"):
             expected = getattr(torch, add)(x.double(), 0, index, source.double()).float()
-            assert_same(getattr(triton_ops, add)(x, 0, index, source), expected)
-        assert_same(
-            triton_ops.scatter_add(index[:4], 0, index, index), index[:4].scatter_add(0, index, index)
-        )
-        triton_ops.topk(source.requires_grad_(), 3).values.sum().backward()
-    assert {row.why for row in triton_ops.report().rows if row.where == "aten"} == {
-        "deterministic algorithms"
-    }
+            torch.testing.assert_close(getattr(triton_ops, add)(x, 0, index, source), expected)
+        last = [source[index == slot][-1] for slot in range(4)]
+        assert_same(triton_ops.scatter(x, 0, index, source), torch.stack(last))
+        assert paths_taken() == {"sorted, 32-bit"}
+        assert_same(triton_ops.scatter_add(index[:4], 0, index, index), index[:4].scatter_add(0, index, index))
+        assert paths_taken() == {"elements, 32-bit"}
+
+
+def test_scatter_of_a_number_and_with_reduce():
+    x, index = tensor([[1.0, 2.0, 3.0]]).requires_grad_(), tensor([[2, 0, 2]])
+    filled = triton_ops.scatter(x, 1, index, value=0.5)
+    assert filled.tolist() == [[0.5, 2, 0.5]] and torch.autograd.grad(filled.sum(), x)[0].tolist() == [[0, 1, 0]]
+    assert torch.func.jvp(lambda x: triton_ops.scatter(x, 1, index, 7), (x,), (x,))[1].tolist() == [[0, 2, 0]]
+    assert triton_ops.scatter(x, 1, index, 2, reduce="add").tolist() == [[3, 2, 7]]
+    assert triton_ops.scatter_(x.detach() * 1, 1, index, x.detach(), reduce="multiply").tolist() == [[2, 2, 9]]
+    assert triton_ops.scatter(x > 9, 1, index, 0.5).tolist() == [[True, False, True]]
+    with pytest.raises(RuntimeError, match="overflow"):
+        triton_ops.scatter(index.char(), 1, index, 300)
 
 
 OUT_OF_RANGE = {
@@ -202,10 +212,13 @@ OUT_OF_RANGE = {
     "index_select": (IndexError, "triton_ops.index_select(x, 0, index)"),
     "scatter_add": (RuntimeError, "triton_ops.scatter_add_(x, 0, index, x[:2] + 1)"),
     "index_add": (IndexError, "triton_ops.index_add_(x, 0, index, x[:2] + 1)"),
+    "scatter_reduce": (RuntimeError, "triton_ops.scatter_reduce_(x, 0, index, x[:2] + 1, 'mean')"),
+    "index_put": (IndexError, "triton_ops.index_put_(x, [index], x[:2] + 1)"),
+    "embedding": (IndexError, "triton_ops.embedding(index, x[:, None])"),
 }
 
 
-@pytest.mark.parametrize(("name", "bad"), list(zip(OUT_OF_RANGE, [4, -1, 2**32 + 1, -(2**40)])))
+@pytest.mark.parametrize(("name", "bad"), list(zip(OUT_OF_RANGE, [4, -1, 2**32 + 1, -(2**40), 4, -5, -1])))
 @pytest.mark.in_python
 def test_an_index_out_of_range_fails_as_in_eager(name, bad):
     error, call = OUT_OF_RANGE[name]

@@ -1,11 +1,12 @@
 """What holds for every indexing op, and for unfold, fold and prelu."""
 
+import contextlib
 import io
 
 import pytest
 import torch
 from helpers import DEVICE, QUICKLY, assert_same, opinfo_of, values_of
-from indexing_calls import example
+from indexing_calls import deterministic, example
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
@@ -37,7 +38,7 @@ def assert_as_eager(entry, args, kwargs):
 def test_every_dtype(entry):
     for dtype in entry.dtypes:
         args, kwargs = example(entry, dtype)
-        if "add" in entry.name and dtype.is_floating_point:  # eager rounds after each term
+        if entry.name in ("scatter_add", "index_add", "index_put", "segment_reduce") and dtype.is_floating_point:  # eager rounds after each term
             args = tree_map_only(torch.Tensor, lambda x: x.round() if x.is_floating_point() else x, args)
         assert_as_eager(
             entry, args, {**kwargs, **({"alpha": True} if "alpha" in kwargs and dtype == torch.bool else {})}
@@ -48,15 +49,19 @@ def test_every_dtype(entry):
 def test_on_every_path(entry, path_flags):
     ours, eager = assert_as_eager(entry, *example(entry))
     assert ours.stride() == eager.stride() or (not flags.use_stride_compute_kernel and ours.is_contiguous())
-    assert triton_ops.report().kernel_calls == 1
+    assert triton_ops.report().kernel_calls == (4 if entry.name == "bincount" else 1)  # with its steps
 
 
 @each(lambda entry: entry.opinfo)
 def test_opinfo_samples(entry):
-    samples = list(opinfo_of(entry).sample_inputs(DEVICE, torch.float32))
+    samples = list(opinfo_of(entry).sample_inputs(DEVICE, torch.int32 if entry.name == "bincount" else torch.float32))
     assert samples
     for sample in samples:
-        assert_as_eager(entry, (sample.input, *sample.args), sample.kwargs)
+        args = (*sample.args, sample.input) if entry.name == "embedding" else (sample.input, *sample.args)
+        falls_back = sample.kwargs.get("sparse") or sample.kwargs.get("max_norm") is not None
+        is_racing = entry.name in ("scatter", "index_put")  # some samples store into one slot twice
+        with flags.override(allow_fallback=falls_back), deterministic() if is_racing else contextlib.nullcontext():
+            assert_as_eager(entry, args, sample.kwargs)
 
 
 @each(lambda entry: entry.has_out)
@@ -68,6 +73,10 @@ def test_out_changes_only_its_elements(entry):
         entry.ours(*args, **kwargs, out=outs if outs[1:] else outs[0])
         assert_close(outs, expected)
     assert all((buffer[..., ::2] == 7).all() for buffer in buffers)
+
+
+def _means_of_segments(x, reduce, offsets):
+    return torch.stack([part.mean(0) for part in x.split(offsets.diff().tolist())])
 
 
 def of_floats(function, args, kwargs):
@@ -98,7 +107,8 @@ def test_against_finite_differences(entry):
 @pytest.mark.parametrize("transform", ["jacrev", "jacfwd", "hessian", "vmap", "functionalize"])
 def test_torch_func(entry, transform):
     call = example(entry, f64, n=2)
-    assert_close(*(TRANSFORMS[transform](*of_floats(f, *call)) for f in (entry.ours, entry.eager)))
+    eager = _means_of_segments if entry.name == "segment_reduce" else entry.eager  # which has no forward mode
+    assert_close(*(TRANSFORMS[transform](*of_floats(f, *call)) for f in (entry.ours, eager)))
     assert triton_ops.report().kernel_calls
 
 
@@ -106,7 +116,8 @@ def test_torch_func(entry, transform):
 def test_opcheck(entry):
     args, kwargs = example(entry)
     args = tree_map_only(torch.Tensor, lambda x: x.requires_grad_(x.is_floating_point()), args)
-    overload = getattr(torch.ops.triton_ops, entry.name).default
+    overload = getattr(getattr(torch.ops.triton_ops, entry.name), "src" if entry.name == "scatter" else "default")
+    args = args[::-1] if entry.name == "embedding" else args
     assert set(torch.library.opcheck(overload, args, kwargs).values()) == {"SUCCESS"}
 
 

@@ -57,7 +57,7 @@ def check_scatters(way, dtype, slots):
 
 @pytest.mark.parametrize("dtype", dtypes.HALVES, ids=dtypes.short_name)
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "fallback"])
-@pytest.mark.parametrize("spare_slots", [2**40, -(2**40)], ids=["whole table", "touched slots"])
+@pytest.mark.parametrize("spare_slots", [2**40, -(2**40)], ids=["whole table", "sorted"])
 def test_scatters_of_halves(way, dtype, spare_slots, fresh_plans, monkeypatch):
     monkeypatch.setattr(scatter_plan, "SPARE_SLOTS", spare_slots)
     check_scatters(way, dtype, 2)
@@ -85,7 +85,7 @@ def test_whole_rows_of_many_terms_in_place(dtype):
 @each_float
 @pytest.mark.parametrize("way", ["fallback", "deterministic"])
 @pytest.mark.parametrize("slots", [2, 300])
-def test_scatters_in_aten(way, dtype, slots):
+def test_scatters_in_aten_and_in_a_fixed_order(way, dtype, slots):
     with deterministic() if way == "deterministic" else contextlib.nullcontext():
         check_scatters("kernel" if way == "deterministic" else way, dtype, slots)
 

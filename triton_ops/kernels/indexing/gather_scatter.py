@@ -1,21 +1,14 @@
-"""Reads or writes a *table* at the places that an index tensor names along one dim.
+"""One walk over the plain tensor, which reads, writes or updates the table: plain[i] <-> table[index[i]]."""
 
-The kernel walks the *plain* tensor: the result of a gather, or the source of a scatter. The table has a
-stride of 0 for the indexed dim in that walk, and the index supplies the rest of its offset.
-"""
-
-import math
 from typing import Any, Literal, NamedTuple
 
 import torch
 import triton.language as tl
 
 from triton_ops import iterator
-from triton_ops._compat import language
 from triton_ops._compat.language import jit
-from triton_ops.iterator import Layout
+from triton_ops.iterator import Dims
 from triton_ops.kernels.common.axis import (
-    Axis,
     in_vectors,
     index_bits,
     index_type,
@@ -24,23 +17,27 @@ from triton_ops.kernels.common.axis import (
     offsets,
 )
 from triton_ops.kernels.common.blocks import Blocks, masked_indices, share
-from triton_ops.kernels.common.conversion import convert, from_bits
+from triton_ops.kernels.common.conversion import convert
 from triton_ops.kernels.common.tiling import move_inward
-from triton_ops.kernels.indexing import scatter_rescaled
-from triton_ops.runtime.grid import program_id
-from triton_ops.runtime.launch import (
-    VECTOR_BYTES,
-    WARP,
-    KernelArg,
-    Launch,
-    OperandSpec,
-    Path,
-    integer,
-    pointer,
+from triton_ops.kernels.indexing import atomics
+from triton_ops.kernels.indexing.addressing import (
+    Addressing,
+    Bundle,
+    assert_in_bounds,
+    bundle_of,
+    in_units,
+    locate,
+    number_as,
+    load,
+    vectors_at,
+    store,
+    widest_vector,
 )
+from triton_ops.kernels.indexing.steps import Operand
+from triton_ops.runtime.grid import program_id
+from triton_ops.runtime.launch import VECTOR_BYTES, WARP, KernelArg, Launch, Path, integer, pointer
 
-Action = Literal["gather", "store", "add", "claim", "read_claim"]
-"""A claim is the offset in the plain tensor, kept as the bits of the table's element."""
+Action = Literal["gather", "store", "sum", "amax", "amin"]
 
 WARPS = 8
 THREAD_ELEMENTS = 16  # a program then meets much of a row, and finds it in the L1 cache
@@ -48,179 +45,152 @@ LEAST_CACHED_BYTES, MOST_CACHED_BYTES = 4 << 10, 256 << 10  # of such a row
 SCATTERED_ELEMENTS = 4  # otherwise many threads hide the waits best
 ROW_WARPS = 4  # where whole vectors move
 ROW_VECTORS = 4
-GUARDED_ROW_VECTORS = 2  # their terms stay in registers until all are judged
+ATOMIC_ROW_VECTORS = 2  # their terms stay in registers until all are judged
 INDEX_VECTOR = 4
+SLAB = 0
+POLICY = 0
 
 
 class Config(NamedTuple):
     """All of it is known at compile time."""
 
     action: Any
-    vectors: Any  # for the plain tensor, the table and the index
-    scaled: Any  # whether to multiply the terms by the fourth operand, a number
-    guarded: (
-        Any  # whether to leave terms near the ends of the range to `scatter_rescaled`. Its workspace is last
-    )
+    policy: Any
+    vectors: Any  # for a gather without bundles: of the result, the table and each index
+    scaled: Any  # whether the operand after the indices is a number, by which to multiply the terms
+    guarded: Any  # whether to leave the extreme terms to `scatter_rescaled`, whose workspace comes last
+
+
+class Walk(NamedTuple):
+    axis: Any
+    bounds: Any
+    bundle: Any
+    apart: Any  # for atomics: the steps from one index to the next
+    wraps: Any
 
 
 @jit
-def _any_in_vector(flags: tl.tensor, vector: tl.constexpr) -> tl.tensor:
-    if vector == 1:
-        return flags
-    else:
-        groups = tl.reshape(flags, (flags.shape[0] // vector, vector))
-        found = tl.broadcast_to(tl.max(groups.to(tl.int32), 1, keep_dims=True) != 0, groups.shape)
-        return tl.reshape(found, flags.shape)
-
-
-@jit
-def _add(operands: tl.tuple, x: tl.tensor, table: tl.tensor, inside: tl.tensor, config: Config) -> None:
-    alpha = tl.full((), 1, x.dtype)
-    if config.scaled:
-        alpha = from_bits(operands[3], tl.float64 if x.dtype.is_floating() else tl.int64).to(x.dtype)
-    terms = x * alpha
-    if config.guarded:
-        tiny, huge = scatter_rescaled.kinds(x, alpha)
-        # Adding 0 would flush a subnormal in the table.
-        if scatter_rescaled.announce(operands[len(operands) - 1], tiny, huge):
-            tl.atomic_add(table, terms, inside & (terms != 0) & ~(tiny | huge), sem="relaxed")
-        else:
-            adds = tl.max_constancy(inside & _any_in_vector(terms != 0, config.vectors[1]), config.vectors[1])
-            tl.atomic_add(table, terms, adds, sem="relaxed")
-    else:
-        tl.atomic_add(table, terms, inside, sem="relaxed")
-
-
-@jit
-def _block(
-    operands: tl.tuple,
-    place: tl.tensor,
-    mask: tl.tensor,
-    axis: Axis,
-    size: tl.tensor,
-    stride: tl.tensor,
-    config: Config,
-) -> None:
-    at = offsets(place, axis)
-    index = tl.load(in_vectors(operands[2], at[2], config.vectors[2]), mask, None if mask is None else 0)
-    valid = (index >= 0) & (index < size)
+def _block(operands: tl.tuple, place: tl.tensor, mask: tl.tensor, walk: Walk, config: Config) -> None:
+    at, plain, table = offsets(place, walk.axis), operands[0], operands[1]
+    indices: tl.tuple = ()
+    for k in tl.static_range(2, len(at)):
+        indices += (tl.load(in_vectors(operands[k], at[k], config.vectors[k]), mask, None if mask is None else 0),)
+    slot, valid = locate(indices, walk.bounds, walk.wraps, at[1])
     inside = valid if mask is None else valid & mask
-    plain = in_vectors(operands[0], at[0], config.vectors[0])
-    table = in_vectors(operands[1], at[1] + index.to(place.dtype) * stride, config.vectors[1])
-    element: tl.constexpr = operands[1].dtype.element_ty
-    width: tl.constexpr = element.primitive_bitwidth
-    bits: tl.constexpr = tl.uint8 if width == 8 else tl.uint16 if width == 16 else tl.uint32
-    if config.action == "gather":
-        tl.store(plain, convert(tl.load(table, inside), operands[0].dtype.element_ty), mask)
+    element: tl.constexpr = table.dtype.element_ty
+    if config.action == "gather" and config.policy and walk.bundle.width > 1:
+        x = tl.load(vectors_at(table, slot, walk.bundle.width), inside[:, None], eviction_policy="evict_last" if config.policy & 1 else "")
+        tl.store(vectors_at(plain, at[0], walk.bundle.width), x, None if mask is None else mask[:, None], eviction_policy="evict_first" if config.policy & 2 else "", cache_modifier=".cs" if config.policy & 4 else "")
+    elif config.action == "gather":
+        x = load(table, slot, inside, walk.bundle, 1)
+        if walk.bundle.width > 1:
+            store(plain, at[0], x, mask, walk.bundle, 0)
+        else:
+            tl.store(in_vectors(plain, at[0], config.vectors[0]), x, mask)
     elif config.action == "store":
-        tl.store(table, tl.load(plain, mask), inside)
-    elif config.action == "claim":
-        tl.store(table, at[0].to(bits).to(element, bitcast=True), inside)
-    elif config.action == "read_claim":
-        tl.store(plain, tl.load(table, inside).to(bits, bitcast=True).to(tl.int32), mask)
+        x = load(plain, at[0], mask, walk.bundle, 0) if plain.dtype.is_ptr() else number_as(plain, element)
+        store(table, slot, x, inside, walk.bundle, 1)
     else:
-        _add(
-            operands,
-            convert(tl.load(plain, mask, None if mask is None else 0), element),
-            table,
-            inside,
-            config,
-        )
-    if not language.INTERPRETING:  # there the host has looked. Last, because it holds a barrier
-        tl.device_assert(valid, "triton_ops: index out of bounds")
+        x = convert(load(plain, at[0], mask, walk.bundle, 0), element)
+        if config.action == "sum":
+            alpha = number_as(operands[len(at)], element) if config.scaled else tl.full((), 1, element)
+            x = atomics.scaled(x, alpha, operands, config.guarded)
+        atomics.update(table, tl.where(inside, slot, -1), x, walk.bundle, walk.apart, config.action)
+    assert_in_bounds(valid)
 
 
 @jit
 def indexing_kernel(
-    operands: tl.tuple,
-    config: Config,
-    index_type: tl.constexpr,
-    axis: Axis,
-    size: tl.tensor,
-    stride: tl.tensor,
-    blocks: Blocks,
+    operands: tl.tuple, config: Config, index_type: tl.constexpr, walk: Walk, blocks: Blocks
 ) -> None:
-    """`operands` are the plain tensor, the table and the index."""
-    if program_id() < axis.size // blocks.whole:
+    """`operands` are the plain tensor or a number to store, the table and the indices."""
+    is_moving: tl.constexpr = config.action == "gather" or config.action == "store"
+    if is_moving and program_id() < walk.axis.size // blocks.whole:
         start = program_id().to(index_type) * blocks.whole
-        _block(operands, start + tl.arange(0, blocks.whole), None, axis, size, stride, config)
+        _block(operands, start + tl.arange(0, blocks.whole), None, walk, config)
     else:
-        place = masked_indices(axis.size, blocks, index_type)
-        _block(operands, place, place < axis.size, axis, size, stride, config)
+        if is_moving:
+            place = masked_indices(walk.axis.size, blocks, index_type)
+        else:  # atomics are bound by the cache, and a second branch would only take longer to compile
+            place = program_id().to(index_type) * blocks.whole + tl.arange(0, blocks.whole)
+        _block(operands, place, place < walk.axis.size, walk, config)
 
 
-def dims_of(plain: Layout, index: Layout, dim: int, *tables: Layout) -> list[iterator.Dim]:
-    """With the strides of the plain tensor, the first table, the index, and any further tables."""
-    first, *others = ([0 if d == dim else s for d, s in enumerate(table.strides)] for table in tables)
-    strides = zip(plain.strides, first, index.broadcast_to(plain.shape), *others)
-    return list(map(iterator.Dim, plain.shape, strides))
+def _order(action: Action, addressing: Addressing, plain: Operand, table: Operand) -> Dims:
+    dims = addressing.dims(addressing.plain_strides(plain), addressing.table_strides(table.strides))
+    if action != "gather" and any(addressing.shape[d] > 1 for d in addressing.lanes):  # writes cost most
+        nearest = min(table.strides[dim] for dim in addressing.indexed)
+        own = [nearest if dim is None else table.strides[dim] for dim in addressing.follows]
+        by_table = sorted(range(len(dims))[::-1], key=own.__getitem__)
+        return move_inward(iterator.coalesce([dims[d] for d in by_table]), 0)
+    if any(each.size > 1 and not each.strides[0] for each in dims):
+        return iterator.coalesce(dims[::-1])
+    return iterator.coalesce(sorted(dims, key=lambda each: each.strides[0]))
 
 
-def pointers(
-    plain: OperandSpec, table: OperandSpec, index: OperandSpec, scaled: bool, guarded: bool
-) -> tuple[KernelArg, ...]:
-    found = [pointer(spec.dtype) for spec in (plain, table, index)]
-    if scaled:
-        found.append(KernelArg("i64"))
-    if guarded:
-        found.append(pointer(torch.int64))
-    return tuple(found)
+def _element_vectors(dims: Dims, operands: tuple[Operand, ...]) -> tuple[int, ...]:
+    """For a gather of single elements, whose result and indices can still move in vectors."""
+    fits = [x.spec.aligned and moves_in_vectors(dims, k, INDEX_VECTOR) for k, x in enumerate(operands)]
+    vector = widest_vector(operands[0])
+    if dims and any(dims[0].strides[2:]):  # a thread's indices must stay within a sector
+        vector = min(vector, INDEX_VECTOR if all(fits[2:]) else 2)
+    elif dims and dims[0].strides[1] == 1:
+        vector = 1  # neighbouring threads then meet neighbours in the table
+    return tuple(
+        min(vector, VECTOR_BYTES // x.dtype.itemsize)
+        if k != 1 and x.spec.aligned and moves_in_vectors(dims, k, vector)
+        else 1
+        for k, x in enumerate(operands)
+    )
 
 
 def plan(
     action: Action,
-    plain: OperandSpec,
-    table: OperandSpec,
-    index: OperandSpec,
-    dim: int,
+    addressing: Addressing,
+    plain: Operand,
+    table: Operand,
     scaled: bool = False,
     guarded: bool = False,
 ) -> Launch:
-    """All have one rank, of at least 1. The index broadcasts to `plain`, which is not empty."""
-    shape, size, stride = plain.layout.shape, table.layout.shape[dim], table.layout.strides[dim]
-    dims = dims_of(plain.layout, index.layout, dim, table.layout)
-    writes = action not in ("gather", "read_claim")
-    if writes and math.prod(index.layout.shape) == shape[dim]:  # scattered atomics cost most
-        by_table = sorted(range(len(dims)), key=table.layout.strides.__getitem__)
-        walk = move_inward(iterator.coalesce([dims[d] for d in by_table]), 0)
-    elif any(each.size > 1 and not each.strides[0] for each in dims):
-        walk = iterator.coalesce(dims[::-1])
-    else:
-        walk = iterator.coalesce(sorted(dims, key=lambda each: each.strides[0]))
+    """The plain tensor is not empty."""
+    operands, is_moving = (plain, table, *addressing.indices), action in ("gather", "store")
+    dims = _order(action, addressing, plain, table)
+    is_far = max((table.spec.layout.span, *table.shape)) > iterator.INT32_MAX
+    bits = 64 if is_far else index_bits(dims, WARPS * WARP * THREAD_ELEMENTS * VECTOR_BYTES)
 
-    bits = max(
-        index_bits(walk, WARPS * WARP * THREAD_ELEMENTS),
-        64 if max(size, table.layout.span) > iterator.INT32_MAX else 32,
+    bundle, vectors = Bundle.of_one(2), (1,) * len(operands)
+    has_vectors = is_moving or (action, table.dtype) == ("sum", torch.float32)  # the only vector atomics
+    if has_vectors and dims and dims[0].strides[1] == 1 and not any(dims[0].strides[2:]):
+        others = [[dim.strides[k] for dim in dims[1:]] for k in (0, 1)]
+        others[1] += [table.strides[dim] for dim in addressing.indexed if table.shape[dim] > 1]
+        found = bundle_of(operands[:2], dims[0], list(map(tuple, others)), widest_vector(plain, table), bits)
+        bundle = found if found.units[1] > 1 and (found.units[0] > 1 or not dims[0].strides[0]) else bundle
+    dims = in_units(dims, bundle, 0)
+    if SLAB and bundle.width > 1 and dims[0].size > SLAB and dims[0].size % SLAB == 0:
+        (size, strides), *rest = dims
+        dims = (iterator.Dim(SLAB, strides), *rest, iterator.Dim(size // SLAB, tuple(n * SLAB for n in strides)))
+    if bundle.width > 1:
+        warps, each = ROW_WARPS, ROW_VECTORS if is_moving else ATOMIC_ROW_VECTORS
+    else:
+        vectors = _element_vectors(dims, operands) if action == "gather" else vectors
+        rows = [
+            table.shape[dim] * table.dtype.itemsize for dim in addressing.indexed if table.strides[dim] == 1
+        ]
+        rereads = action == "gather" and any(LEAST_CACHED_BYTES <= row < MOST_CACHED_BYTES for row in rows)
+        warps, each = WARPS, max(*vectors, THREAD_ELEMENTS if rereads else SCATTERED_ELEMENTS)
+
+    programs, blocks = share(iterator.count(dims), warps * WARP * each)
+    arguments = [x.argument(unit) for x, unit in zip(operands, (*bundle.units, *[1] * len(operands)))]
+    arguments += [KernelArg("i64")] * scaled + [pointer(torch.int64)] * guarded
+    apart = iterator.count(dims[: next((d for d, dim in enumerate(dims) if any(dim.strides[2:])), 0)])
+    walk = Walk(
+        make_axis(dims, bits, [1] * len(operands), max(vectors)),
+        addressing.bounds(table.shape, [stride // bundle.units[1] for stride in table.strides], bits),
+        bundle,
+        None if is_moving else integer(apart, bits),
+        addressing.wraps,
     )
-    vector = min(THREAD_ELEMENTS, VECTOR_BYTES // max(plain.dtype.itemsize, table.dtype.itemsize))
-    if walk and walk[0].strides[2]:  # a thread's indices must stay within a sector
-        vector = min(vector, INDEX_VECTOR if index.aligned and moves_in_vectors(walk, 2, INDEX_VECTOR) else 2)
-    whole_rows = (
-        bool(walk) and walk[0].strides[2] == 0 and walk[0].size % vector == 0 and stride % vector == 0
-    )
-    whole_rows &= action != "add" or table.dtype == torch.float32  # the only vector atomics that we use
-    vectors = tuple(
-        vector if spec.aligned and moves_in_vectors(walk, i, vector) and (i != 1 or whole_rows) else 1
-        for i, spec in enumerate((plain, table, index))
-    )
-    if (whole_rows and vectors[1] == 1) or (writes and vectors[1] == 1):
-        vectors = (1, 1, 1)  # neighbouring threads then meet neighbours in the table
-    row_bytes = size * table.dtype.itemsize
-    rereads = action == "gather" and stride == 1 and LEAST_CACHED_BYTES <= row_bytes < MOST_CACHED_BYTES
-    warps, elements = WARPS, max(*vectors, THREAD_ELEMENTS if rereads else SCATTERED_ELEMENTS)
-    if vectors[1] > 1:
-        warps, elements = ROW_WARPS, (GUARDED_ROW_VECTORS if guarded else ROW_VECTORS) * vector
-    programs, blocks = share(iterator.count(walk), warps * WARP * elements)
-    args = (
-        pointers(plain, table, index, scaled, guarded),
-        Config(
-            action, (*vectors[:2], min(vectors[2], VECTOR_BYTES // index.dtype.itemsize)), scaled, guarded
-        ),
-        index_type(bits),
-        make_axis(walk, bits, [1, 1, 1], max(vectors), vectors[1]),
-        integer(size, bits),
-        integer(stride, bits),
-        blocks,
-    )
-    path = Path("rows" if vectors[1] > 1 else "elements", bits)
+    config = Config(action, POLICY, vectors, scaled, guarded)
+    path = Path("rows" if bundle.width > 1 else "elements", bits)
+    args = (tuple(arguments), config, index_type(bits), walk, blocks)
     return Launch(indexing_kernel, programs, warps, args, path, asserts=True)

@@ -1,151 +1,105 @@
-"""The launches of a scatter. The operands are the target, its start, the index, the source and any scale.
+"""Chooses how a scatter runs: by plain stores, by atomics, or by sorting its terms.
 
-Narrow types add up in scratch memory of a wider one. That holds the whole table or, if the terms are few,
-a place for each term. The terms that meet in a slot then agree on one of their places: each writes its
-position along the dim into the slot, and reads back whichever came last.
+Sorting costs about as much for each index as atomics do for a short row. After it, each element of the table is
+written once, in a fixed order, whatever the dtype and however the indices are spread.
 """
 
 import math
-from dataclasses import dataclass, field
 
 import torch
 
 from triton_ops import dtypes, iterator
-from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels.common.axis import index_bits, index_type, make_axis
 from triton_ops.kernels.common.states import accumulator
-from triton_ops.kernels.indexing import gather_scatter
+from triton_ops.kernels.indexing import gather_scatter, segments_plan
+from triton_ops.kernels.indexing.scatter_problem import Scatter, identity_of
 from triton_ops.kernels.indexing.scatter_rescaled import rescaled_kernel
-from triton_ops.kernels.pointwise import plan as pointwise_plan
-from triton_ops.kernels.pointwise.expression import copying
-from triton_ops.runtime.launch import Launch, OperandSpec, Path, Stages, integer
+from triton_ops.kernels.indexing.steps import Operand, Steps
+from triton_ops.runtime.launch import Launch, Path, Stages, integer
+from triton_ops.sizes import cdiv
 
-# Widening the table is quicker, up to so many slots for each term and so many more.
-SLOTS_PER_TERM = 4
-SPARE_SLOTS = 1 << 21
+WIDE_ROW = 32  # elements. Atomics join the terms of a hot slot only in shorter rows
+LEAST_SORTED_TERMS = 1 << 23  # below it, the sort's launches take longer than atomics
+FEW_SLOTS, LEAST_CROWD = 1 << 11, 1 << 18  # so many indices into a table of so few elements queue up
+# Narrow types add up in a wider copy of the table, up to so many slots for each term and so many more.
+SLOTS_PER_TERM, SPARE_SLOTS = 4, 1 << 21
 RESCALED_BLOCK = 512
 RESCALED_PER_SM = 4
 
 
-def _rescaled(
-    plain: OperandSpec, table: OperandSpec, index: OperandSpec, dim: int, scaled: bool, num_sms: int
-) -> Launch:
-    numbers = Layout(table.layout.shape, iterator.contiguous_strides(table.layout.shape))
-    dims = gather_scatter.dims_of(plain.layout, index.layout, dim, table.layout, numbers)
+def _sorts(scatter: Scatter) -> bool:
+    addressing, dtype = scatter.addressing, scatter.target.dtype
+    if scatter.repeatable or scatter.reduce in ("mean", "prod"):
+        return True
+    if scatter.reduce == "store":
+        return False
+    row, slots = math.prod(addressing.shape[d] for d in addressing.lanes), math.prod(scatter.target.shape)
+    if accumulator(dtype) != dtype and slots > SLOTS_PER_TERM * scatter.terms + SPARE_SLOTS:
+        return True
+    if slots <= FEW_SLOTS * row and scatter.terms >= LEAST_CROWD * row:
+        return True
+    return row >= WIDE_ROW and scatter.terms >= LEAST_SORTED_TERMS
+
+
+def _rescaled(scatter: Scatter, table: Operand, operands: list[Operand], num_sms: int) -> Launch:
+    addressing, numbers = scatter.addressing, iterator.contiguous_strides(table.shape)
+    tables = map(addressing.table_strides, (table.strides, numbers))
+    dims = addressing.dims(addressing.plain_strides(scatter.source), *tables)
     walk = iterator.coalesce(sorted(dims, key=lambda each: each.strides[0]))
-    programs = min(-(-iterator.count(walk) // RESCALED_BLOCK), RESCALED_PER_SM * num_sms)
-    bits = 64 if table.layout.span > iterator.INT32_MAX else index_bits(walk, programs * RESCALED_BLOCK)
+    programs = min(cdiv(iterator.count(walk), RESCALED_BLOCK), RESCALED_PER_SM * num_sms)
+    bits = 64 if table.spec.layout.span > iterator.INT32_MAX else index_bits(walk, programs * RESCALED_BLOCK)
+    (dim,) = addressing.indexed
     args = (
-        gather_scatter.pointers(plain, table, index, scaled, guarded=True),
+        tuple(x.argument() for x in operands),
         index_type(bits),
         make_axis(walk, bits, [1] * 4),
-        integer(table.layout.shape[dim], bits),
-        tuple(integer(each.strides[dim], bits) for each in (table.layout, numbers)),
+        integer(table.shape[dim], bits),
+        tuple(integer(each[dim], bits) for each in (table.strides, numbers)),
         integer(programs, 32),
         RESCALED_BLOCK,
     )
     return Launch(rescaled_kernel, programs, gather_scatter.WARPS, args, Path("rescaled", bits), pdl=True)
 
 
-@dataclass(frozen=True)
-class _Operand:
-    spec: OperandSpec
-    position: int
-
-    @property
-    def shape(self) -> Ints:
-        return self.spec.layout.shape
-
-    def viewed(self, shape: Ints, strides: Ints | None = None) -> "_Operand":
-        layout = Layout(shape, strides or self.spec.layout.strides)
-        return _Operand(self.spec._replace(layout=layout), self.position)
+def _store(steps: Steps, scatter: Scatter, table: Operand, source: Operand) -> Launch:
+    launch = gather_scatter.plan("store", scatter.addressing, source, table)
+    steps.run(launch, source, table, *scatter.addressing.indices)
+    return launch
 
 
-@dataclass
-class _Steps:
-    dim: int
-    scaled: bool
-    num_sms: int
-    launches: list[tuple[Launch, tuple[int, ...]]] = field(default_factory=list)
-    temporaries: list[tuple[int, torch.dtype]] = field(default_factory=list)
-
-    def scratch(self, shape: Ints, dtype: torch.dtype) -> _Operand:
-        spec = OperandSpec(Layout(shape, iterator.contiguous_strides(shape)), dtype, dtype, aligned=True)
-        self.temporaries.append((math.prod(shape), dtype))
-        return _Operand(spec, 3 + int(self.scaled) + len(self.temporaries))
-
-    def copy(self, to: _Operand, of: _Operand) -> None:
-        launch = pointwise_plan.plan(copying(to.spec.dtype), [to.spec, of.spec])
-        self.launches.append((launch, (to.position, of.position)))
-
-    def indexed(
-        self, action: gather_scatter.Action, plain: _Operand, table: _Operand, index: _Operand
-    ) -> None:
-        scaled = self.scaled and action == "add"
-        guarded = action == "add" and dtypes.fills_range(plain.spec.dtype, accumulator(table.spec.dtype))
-        specs = plain.spec, table.spec, index.spec
-        picks = [plain.position, table.position, index.position]
-        if scaled:
-            picks.append(4)
-        if guarded:
-            picks.append(self.scratch((4 + -(-math.prod(table.shape) // 64),), torch.int64).position)
-        self.launches.append((gather_scatter.plan(action, *specs, self.dim, scaled, guarded), tuple(picks)))
-        if guarded:
-            self.launches.append((_rescaled(*specs, self.dim, scaled, self.num_sms), tuple(picks)))
-
-    def add_in_touched_slots(self, source: _Operand, target: _Operand, index: _Operand) -> None:
-        dim, dtype = self.dim, target.spec.dtype
-        sums = self.scratch(source.shape, accumulator(dtype))
-        self.indexed("gather", sums, target, index)
-
-        # Along a dim in which the index repeats, the first lane chooses for all.
-        lanes = [size if step else 1 for size, step in zip(*index.spec.layout)]
-        places = self.scratch((*lanes[:dim], source.shape[dim], *lanes[dim + 1 :]), torch.int32)
-        positions = places.viewed(places.shape, tuple(int(each == dim) for each in range(len(lanes))))
-        claims = target  # whose values are safe in `sums`
-        if dtype == torch.bool or source.shape[dim] > 256**dtype.itemsize:
-            claims = self.scratch((*lanes[:dim], target.shape[dim], *lanes[dim + 1 :]), torch.int32)
-        self.indexed("claim", positions, claims, index.viewed(places.shape))
-        self.indexed("read_claim", places, claims, index.viewed(places.shape))
-
-        self.indexed("add", source, sums, places)
-        results = self.scratch(source.shape, dtype)
-        self.indexed("gather", results, sums, places)
-        self.indexed("store", results, target, index)
+def _by_atomics(steps: Steps, scatter: Scatter) -> Launch:
+    target, source, wide = scatter.target, scatter.source, accumulator(scatter.target.dtype)
+    table = target if wide == target.dtype else steps.scratch(target.shape, wide)
+    steps.copy(table, scatter.start)
+    if not scatter.include_self:
+        _store(steps, scatter, table, steps.constant(identity_of(scatter.reduce, wide), wide))
+    operands = [source, table, *scatter.addressing.indices, *filter(None, [scatter.alpha])]
+    if guarded := scatter.reduce == "sum" and dtypes.fills_range(source.dtype, wide):
+        operands.append(steps.scratch((4 + cdiv(math.prod(table.shape), 64),), torch.int64))
+    action: gather_scatter.Action = scatter.reduce  # type: ignore[assignment]
+    launch = gather_scatter.plan(action, scatter.addressing, source, table, bool(scatter.alpha), guarded)
+    steps.run(launch, *operands)
+    if guarded:
+        steps.run(_rescaled(scatter, table, operands, steps.num_sms), *operands)
+    steps.copy(target, table)
+    return launch
 
 
-def plan(
-    action: gather_scatter.Action,
-    specs: tuple[OperandSpec, ...],
-    dim: int,
-    in_place: bool,
-    scaled: bool,
-    num_sms: int,
-) -> Stages:
-    """`specs` are the first four operands, of one rank. The index broadcasts to the source."""
-    target, start, index, source = (_Operand(spec, position) for position, spec in enumerate(specs))
-    terms, slots, wide = math.prod(source.shape), math.prod(target.shape), accumulator(target.spec.dtype)
-    widens = action == "add" and terms > 0 and wide != target.spec.dtype
-    few = slots > SLOTS_PER_TERM * terms + SPARE_SLOTS and source.shape[dim] <= iterator.INT32_MAX
-    steps = _Steps(dim, scaled, num_sms)
-    if widens and not few:
-        sums = steps.scratch(target.shape, wide)
-        steps.copy(sums, start)
-        steps.indexed(action, source, sums, index)
-        steps.copy(target, sums)
-    else:
-        if not in_place:
-            steps.copy(target, start)
-        if widens:
-            steps.add_in_touched_slots(source, target, index)
-        elif terms:
-            steps.indexed(action, source, target, index)
-
-    paths = [launch.path for launch, _ in steps.launches]
-    named = [launch.path for launch, _ in steps.launches if launch.kernel is gather_scatter.indexing_kernel]
-    first = next((path.strategy for path in named or paths), "empty")
-    kind, bits = (
-        "touched slots" if widens and few else first,
-        max((path.index_bits for path in paths), default=32),
-    )
-    return Stages(tuple(steps.launches), tuple(steps.temporaries), Path(kind, bits))
+def plan(steps: Steps, scatter: Scatter) -> Stages:
+    """The target is not empty. A sum of floats with several indices must be repeatable."""
+    if not scatter.terms:
+        steps.copy(scatter.target, scatter.start)
+        return steps.stages("empty")
+    if scatter.source.spec.is_number:
+        if scatter.reduce == "store":
+            scatter = scatter._replace(repeatable=False)  # it is, whichever store wins
+        else:
+            steps.copy(single := steps.scratch((), scatter.target.dtype), scatter.source)
+            scatter = scatter._replace(source=single)
+    if _sorts(scatter):
+        segments_plan.plan(steps, scatter)
+        return steps.stages("sorted")
+    if scatter.reduce == "store":
+        steps.copy(scatter.target, scatter.start)
+        return steps.stages(_store(steps, scatter, scatter.target, scatter.source).path.strategy)
+    return steps.stages(_by_atomics(steps, scatter).path.strategy)

@@ -28,21 +28,23 @@ def _mark() -> tl.tensor:
 
 @jit
 def kinds(x: tl.tensor, alpha: tl.tensor) -> tl.tuple:
-    """Where x * alpha is tiny, and where huge: below half a unit of the largest float, nothing overflows."""
+    """Where x * alpha is tiny, and where huge.
+
+    A block's sum of the others is below half a unit of the largest float, so adding it cannot overflow.
+    """
     size = tl.abs(x * alpha)
-    limit: tl.constexpr = 2.0 ** (x.dtype.exponent_bias - x.dtype.fp_mantissa_width - 1)
+    limit: tl.constexpr = 2.0 ** (x.dtype.exponent_bias - x.dtype.fp_mantissa_width - 12)
     tiny = (size < 2.0**-102) & (x != 0) & (alpha != 0) & (x.dtype == tl.float32)
     return tiny, (size >= limit) & in_range.is_finite(x)
 
 
 @jit
-def announce(workspace: tl.tensor, tiny: tl.tensor, huge: tl.tensor) -> tl.tensor:
-    """For the scatter to call. It gives whether there are any such terms."""
+def announce(workspace: tl.tensor, tiny: tl.tensor, huge: tl.tensor) -> None:
+    """For the scatter to call."""
     if program_id() == 0:
         tl.store(workspace + 2 + tl.arange(0, 2), 0)
     marks = tl.max(tl.where(huge, 2, tiny.to(tl.int32)))  # a huge term marks both, which spares a reduction
     tl.store(workspace + tl.arange(0, 2), _mark(), tl.arange(0, 2) < marks)
-    return marks > 0
 
 
 @jit
@@ -60,13 +62,13 @@ def _visit(
 ) -> None:
     element: tl.constexpr = operands[1].dtype.element_ty
     at, exists = offsets(place, axis), place < axis.size
-    index = tl.load(operands[2] + at[2], exists, -1)
+    index = tl.load(operands[2] + at[3], exists, -1)
     x = convert(tl.load(operands[0] + at[0], exists, 0), element)
     alpha = tl.full((), 1, element) if len(operands) == 4 else from_bits(operands[3], tl.float64).to(element)
     tiny, huge = kinds(x, alpha)
     wanted = tl.where(phase < 4, tiny, huge) & (index >= 0) & (index < size)
     slots = operands[1] + at[1] + index.to(place.dtype) * strides[0]
-    number = at[3] + index.to(place.dtype) * strides[1]
+    number = at[2] + index.to(place.dtype) * strides[1]
     word, bit = (
         operands[len(operands) - 1] + 4 + (number >> 6),
         tl.full((), 1, tl.int64) << (number & 63).to(tl.int64),

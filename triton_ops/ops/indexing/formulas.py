@@ -1,13 +1,16 @@
-"""scatter_add, index_add and fold in aten's ops. As in our kernels, partial sums have digits and range."""
+"""The scatters and fold in aten's ops. As in our kernels, partial results have digits and range."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from triton_ops import dtypes
 from triton_ops.dtypes import Number
+from triton_ops.kernels.indexing.scatter_problem import identity_of
 from triton_ops.ops.pointwise.base.formulas import without_overflow
+from triton_ops.ops.scan import formulas as extended
 
 
 def _widely(linear: Callable[..., Tensor], *operands: Tensor) -> Tensor:
@@ -69,3 +72,68 @@ def on_a_copy(in_place: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda self, *operands, **params: in_place(
         self.clone(memory_format=torch.contiguous_format), *operands, **params
     )
+
+
+def index_put_(self: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    """For floats that accumulate."""
+    sums = _widely(lambda x, y: torch.ops.aten.index_put(x, indices, y, accumulate), self, values)
+    return self.copy_(sums)
+
+
+def embedding_backward(grad: Tensor, indices: Tensor, **params: Any) -> Tensor:
+    return _widely(lambda g: torch.ops.aten.embedding_dense_backward(g, indices, **params), grad)
+
+
+def without_self(self: Tensor, index: Tensor, dim: int, reduce: str, include_self: bool) -> Tensor:
+    """The table with the reduction's identity in the slots that are not to count their own value."""
+    return self if include_self else self.scatter(dim, index, identity_of(reduce, self.dtype))
+
+
+def _counts(self: Tensor, index: Tensor, dim: int, own: int) -> Tensor:
+    ones = torch.ones_like(index, dtype=torch.int64)
+    return torch.full_like(self, own, dtype=torch.int64).scatter_add(dim, index, ones).clamp(min=1)
+
+
+def plain_scatter_reduce(
+    self: Tensor, index: Tensor, src: Tensor, dim: int, reduce: str, include_self: bool = True
+) -> Tensor:
+    """aten's, but an excluded value takes no share of a tie, and the sum of an integer mean has 64 bits."""
+    if reduce == "mean" and self.dtype in dtypes.INTEGERS:
+        return (
+            self.long()
+            .scatter_reduce(dim, index, src.long(), reduce, include_self=include_self)
+            .to(self.dtype)
+        )
+    if reduce in ("amax", "amin"):
+        self = without_self(self, index, dim, reduce, include_self)
+    return self.scatter_reduce(dim, index, src, reduce, include_self=include_self)
+
+
+def _product(start: Tensor, index: Tensor, src: Tensor, dim: int) -> Tensor:
+    """Of mantissas and exponents apart. Logarithms take over where even the mantissas' product underflows."""
+    (own, own_exponent), (factors, exponent) = (extended.split(x) for x in (start, src))
+    exponent = own_exponent.where(own != 0, 0).scatter_add(dim, index, exponent.where(factors != 0, 0))
+    product = own.scatter_reduce(dim, index, factors, "prod")
+    log = own.abs().log2().scatter_add(dim, index, factors.abs().log2())
+    is_lost = log.isfinite() & (log < -1000)
+    whole = log.where(is_lost, 0).round()
+    product = (log - whole).exp2().copysign(product).where(is_lost, product)
+    return extended.join(extended.split(product, exponent + whole.long())).to(start.dtype)
+
+
+def scatter_reduce(
+    self: Tensor,
+    index: Tensor,
+    src: Tensor,
+    dim: int,
+    reduce: str,
+    include_self: bool,
+    counts_self: bool = True,
+) -> Tensor:
+    start = without_self(self, index, dim, reduce, include_self)
+    if reduce == "prod":
+        return _product(start, index, src, dim)
+    if reduce in ("amax", "amin"):
+        return start.scatter_reduce(dim, index, src, reduce)
+    divisor = _counts(self, index, dim, include_self and counts_self) if reduce == "mean" else 1
+    return _widely(lambda x, y: x.scatter_add(dim, index, y) / divisor, start, src)

@@ -17,7 +17,8 @@ from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.gate import EXACT, WITH_TIES
 from triton_ops.library.op import Schedule, contiguous_layout, inputs, spec_of
 from triton_ops.library.writes import written
-from triton_ops.ops.indexing.gather_scatter import gather, scatter_distinct, zeros_of
+from triton_ops.ops.indexing.base import zeros_of
+from triton_ops.ops.indexing.gather_scatter import gather, scatter_distinct
 
 __all__ = ["topk"]
 

@@ -14,7 +14,8 @@ from triton_ops.kernels.reduce import reducers
 from triton_ops.library import Gate
 from triton_ops.library.gate import REDUCTION, WITH_TIES
 from triton_ops.library.writes import written
-from triton_ops.ops.indexing.gather_scatter import gather, scatter_distinct, zeros_of
+from triton_ops.ops.indexing.base import zeros_of
+from triton_ops.ops.indexing.gather_scatter import gather, scatter_distinct
 from triton_ops.ops.pointwise.arithmetic import mul
 from triton_ops.ops.pointwise.base.declare import STEP, entry
 from triton_ops.ops.pointwise.base.promotion import common_type

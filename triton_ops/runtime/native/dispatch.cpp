@@ -111,7 +111,12 @@ void kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stac
   const bool found = read_stack(route, *stack, call.leaves) &&
       (level == kDevice || (is_plain(route.has_autocast, call.leaves) && autograd_of(call.leaves) == Autograd::kNone)) &&
       find_entry(route, call, true);
-  if (found && serve(route, call)) {
+  if (found && call.entry->action == Entry::kInPython) {
+    if (at::TensorBase result = run_in_python(*call.entry, call.leaves); result.defined()) {
+      call.results.push_back(std::move(result));
+    }
+  }
+  if (!call.results.empty() || (found && serve(route, call))) {
     torch::jit::drop(*stack, route.arguments.size());
     for (auto& result : call.results) {
       stack->emplace_back(std::move(result));

@@ -7,7 +7,7 @@ steps. Each integer that a step needs is in a register. The call's inputs come f
 import array
 import ctypes
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from triton_ops.runtime.native.tracing import TracedCall, TracedTensor
 from triton_ops.runtime.plan import Allocate, Buffer, Count, Input, Number, Plan, Read, Slot
 from triton_ops.sizes import INT64, OPERATIONS, Register
 
-_REPLAY, _PASS, _COPY_FIRST = range(3)
+_REPLAY, _PASS, _COPY_FIRST, _IN_PYTHON = range(4)
 _NUMBER, _ALLOCATE, _RUN, _READ, _RETURN_BUFFER, _RETURN_INPUT, _RETURN_NOTHING = range(7)
 _WORDS = ("float", "int", "bool")
 _DEVICE_TYPES = ("cpu", "cuda")
@@ -74,6 +74,11 @@ def passing(call: TracedCall, counter: reporting.Counter | None) -> bytes:
 def copying_first(call: TracedCall, argument: str, counter: reporting.Counter) -> bytes:
     """For calls that are made again with a copy of one argument."""
     return _entry(call, (_COPY_FIRST, _address(counter), 0, 0, 0), (), [list(call.named).index(argument)])
+
+
+def in_python(call: TracedCall, function: Callable[[list[Any]], torch.Tensor | None]) -> bytes:
+    """For calls that a function of their leaves runs, or else leaves to aten. It must live for good."""
+    return _entry(call, (_IN_PYTHON, 0, 0, 0, 0), (), [id(function)])
 
 
 def replaying(

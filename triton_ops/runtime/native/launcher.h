@@ -77,7 +77,7 @@ struct Route {
 
 // A plan, for all sizes that pass its guards. native/encode.py has the format.
 struct Entry {
-  enum Action : int64_t { kReplay, kPass, kCopyFirst } action;
+  enum Action : int64_t { kReplay, kPass, kCopyFirst, kInPython } action;
   Counter *counter, *while_compiling;
   int64_t registers, device_type, device_index;
   std::vector<int64_t> key, constants, limits, program, kernels, steps;
@@ -131,6 +131,7 @@ int64_t read_last(const at::TensorBase& buffer);
 
 // module.cpp
 EntryPointer ask_planner(const Route& route, int mode, const Leaves& leaves);
+at::TensorBase run_in_python(const Entry& entry, const Leaves& leaves);
 bool has_launch_listeners();
 
 }  // namespace triton_ops

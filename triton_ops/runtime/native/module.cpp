@@ -31,6 +31,14 @@ PyObject* to_python(const Leaf& leaf) {
   }
 }
 
+PyObject* to_python(const Leaves& leaves) {
+  PyObject* given = PyList_New(leaves.size());
+  for (size_t k = 0; given && k < leaves.size(); k++) {
+    PyList_SET_ITEM(given, k, to_python(leaves[k]));
+  }
+  return given;
+}
+
 // It refuses whatever is not of the very types that the dispatcher hands over.
 bool add_leaves(PyObject* x, const Argument& argument, Leaves& leaves, bool is_element = false) {
   const auto add = [&](Leaf::Kind kind, int64_t bits, const void* data = nullptr) {
@@ -307,11 +315,7 @@ EntryPointer ask_planner(const Route& route, int mode, const Leaves& leaves) {
     Planning() { is_planning = true; }
     ~Planning() { is_planning = false, PyGILState_Release(state); }
   } const planning;
-  PyObject* given = PyList_New(leaves.size());
-  for (size_t k = 0; given && k < leaves.size(); k++) {
-    PyList_SET_ITEM(given, k, to_python(leaves[k]));
-  }
-  PyObject* words = PyObject_CallFunction(static_cast<PyObject*>(route.planner), "iN", mode, given);
+  PyObject* words = PyObject_CallFunction(static_cast<PyObject*>(route.planner), "iN", mode, to_python(leaves));
   if (!words) {
     raise_soon();
     return nullptr;
@@ -322,6 +326,22 @@ EntryPointer ask_planner(const Route& route, int mode, const Leaves& leaves) {
   }
   Py_DECREF(words);
   return entry;
+}
+
+// Undefined where Python leaves the call to aten after all.
+at::TensorBase run_in_python(const Entry& entry, const Leaves& leaves) {
+  at::TensorBase result;
+  if (Py_IsInitialized()) {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    if (PyObject* found = PyObject_CallFunction(reinterpret_cast<PyObject*>(entry.steps[0]), "N", to_python(leaves))) {
+      result = found == Py_None ? at::TensorBase() : unpack(found);
+      Py_DECREF(found);
+    } else {
+      raise_soon();
+    }
+    PyGILState_Release(state);
+  }
+  return result;
 }
 
 }  // namespace triton_ops

@@ -127,3 +127,10 @@ class TracedCall:
             x.is_inference(),
         )
         return traced
+
+
+class RealCall(TracedCall):
+    """With its tensors as they are."""
+
+    def _traced(self, x: Tensor, leaf: int) -> Any:
+        return x

@@ -48,6 +48,11 @@ class Inputs:
             x = self._mixed(domain.sharpen(x) if x.is_floating_point() else x, x.new_tensor(specials))
         return Guarded(x.cpu() if spec.device == "cpu" else x, spec.view).tensor
 
+    def without_data(self, name: str) -> Any:
+        return map_specs(
+            lambda x: torch.empty(x.view.shape, dtype=x.dtype, device="meta"), self.named.get(name)
+        )
+
     def uniform(self, like: Tensor) -> Tensor:
         return torch.rand(like.shape, device=DEVICE, generator=self._generator)
 

@@ -1,0 +1,187 @@
+"""The launches of a scatter by sorting: number the terms' slots, sort by those, and reduce each segment."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from triton_ops import flags, iterator
+from triton_ops.iterator import Dim, Dims, Ints
+from triton_ops.kernels.common.axis import index_dtype, index_type, make_axis
+from triton_ops.kernels.indexing import radix_sort, segments
+from triton_ops.kernels.indexing.addressing import Bundle, bundle_of, widest_vector
+from triton_ops.kernels.indexing.scatter_problem import Scatter
+from triton_ops.kernels.indexing.steps import Operand, Steps
+from triton_ops.runtime.launch import TRITON_TYPES, WARP, Launch, Path, integer
+from triton_ops.sizes import cdiv
+
+CHUNK = 32
+WARPS = 2
+WIDEST_BUNDLE = 8
+UNROLL = 4
+PLANES_UNROLL = 2
+TILE_SLOTS = 8
+KEY_WARPS, KEY_BLOCK = 4, 1024
+SEARCH_WARPS, SEARCH_BLOCK = 4, 256
+SLOTS_PER_TERM = 4  # up to which a walk over all slots beats a copy and a walk over the terms
+
+_SOURCE, _PARTIAL, _TARGET, _START, _NUMBER = range(5)
+"""The strides of a walk. The last counts slots, terms or chunks."""
+
+
+class _Planner:
+    def __init__(self, steps: Steps, scatter: Scatter) -> None:
+        self.steps, self.scatter = steps, scatter
+        addressing, target = scatter.addressing, scatter.target
+        lanes, source = addressing.lanes, addressing.plain_strides(scatter.source)
+        self.term_dims = [d for d in range(len(addressing.shape)) if d not in lanes]
+        self.count = math.prod(addressing.shape[d] for d in self.term_dims)
+        self.term_strides = tuple(source[d] for d in self.term_dims if addressing.shape[d] > 1)
+
+        # Of the table's dims: how far terms can reach, the source's strides along the lanes, and the slots' numbers.
+        reach = {dim: addressing.shape[d] for d, dim in enumerate(addressing.follows) if dim is not None}
+        self.shape = tuple(reach.get(dim, size) for dim, size in enumerate(target.shape))
+        self.lanes = {addressing.follows[d]: source[d] for d in lanes}
+        order = sorted(reversed(range(len(self.shape))), key=target.strides.__getitem__)
+        self.order = [dim for dim in order if self.shape[dim] > 1]
+        self.numbering, self.slots = [0] * len(self.shape), 1
+        for dim in (dim for dim in self.order if dim not in self.lanes):
+            self.numbering[dim], self.slots = self.slots, self.slots * self.shape[dim]
+        for dim in (dim for dim in addressing.indexed if self.shape[dim] == 1):
+            self.numbering[dim] = 1  # so that an index of -1 or 1 leaves the slots
+
+        spans = [x.spec.layout.span for x in (target, scatter.start, scatter.source, *addressing.indices)]
+        most = max(*spans, scatter.terms, 2 * self.count, 2 * self.slots)
+        self.bits = 64 if flags.force_int64_index or most > iterator.INT32_MAX - (1 << 16) else 32
+
+    def _run(self, kernel: Any, size: int, block: int, warps: int, operands: Sequence[tuple[Operand, int]], *args: Any) -> None:
+        """Each operand comes with its alignment."""
+        pointers, is_first = tuple(x.argument(unit) for x, unit in operands), kernel is segments.keys_kernel
+        args = pointers, index_type(self.bits), *args, block
+        launch = Launch(kernel, cdiv(size, block), warps, args, Path("sorted", self.bits), pdl=not is_first)
+        asserts = is_first and self.scatter.outside == "refused"
+        self.steps.run(replace(launch, asserts=asserts), *(x for x, _ in operands))
+
+    def _sorted(self, unit: int) -> tuple[Operand, Operand]:
+        """The terms' offsets in the source, in that unit, and their keys."""
+        scatter, addressing, bits = self.scatter, self.scatter.addressing, self.bits
+        source = tuple(stride // unit for stride in addressing.plain_strides(scatter.source))
+        dims = addressing.dims(source, addressing.table_strides(tuple(self.numbering)))
+        order, keys = (self.steps.scratch((radix_sort.room_for(self.count),), index_dtype(bits)) for _ in range(2))
+        operands = [(x, 1) for x in (order, keys, *addressing.indices)]
+        terms = make_axis(iterator.coalesce([dims[d] for d in reversed(self.term_dims)]), bits, [1] * len(operands))
+        bounds = addressing.bounds(scatter.target.shape, self.numbering, bits)
+        dropped = integer(self.slots, bits), integer(scatter.skipped, bits)
+        args = terms, bounds, addressing.wraps, scatter.outside, dropped
+        self._run(segments.keys_kernel, self.count, KEY_BLOCK, KEY_WARPS, operands, *args)
+        if scatter.outside != "sorted":
+            keys, order = radix_sort.sort(self.steps, keys, order, self.count, self.slots, bits)
+        return order, keys
+
+    def _starts(self, keys: Operand, by_terms: bool) -> Operand:
+        queries = self.count if by_terms else self.slots + 1
+        found = self.steps.scratch((queries,), keys.dtype)
+        args = integer(self.count, self.bits), integer(queries, self.bits), by_terms
+        self._run(segments.starts_kernel, queries, SEARCH_BLOCK, SEARCH_WARPS, [(found, 1), (keys, 1)], *args)
+        return found
+
+    def _bundled(self, start: Operand) -> tuple[Bundle, dict[int, Dim]]:
+        """The table's dims in the bundle's units, as yet without the strides of the partial states.
+
+        A bundle lies along the nearest lanes. If slots are nearer still, neighbouring threads take those.
+        """
+        source, target = self.scatter.source, self.scatter.target
+        starts = start.spec.layout.broadcast_to(target.shape)
+        strides = {d: (self.lanes.get(d, 0), 0, target.strides[d], starts[d], self.numbering[d]) for d in self.order}
+        along, bundle = next((d for d in self.order if d in self.lanes), None), Bundle.of_one(4)
+        if along is not None:
+            others: list[Ints] = [tuple(strides[d][k] for d in self.order if d != along) for k in range(4)]
+            others[_SOURCE] += self.term_strides
+            is_nearest = along == self.order[0]
+            most = min(WIDEST_BUNDLE, widest_vector(source)) if is_nearest else WIDEST_BUNDLE
+            lane = Dim(self.shape[along], strides[along])
+            found = bundle_of((source, target, target, start), lane, others, most, self.bits)
+            bundle = found if not is_nearest or max(found.units) > 1 else bundle
+
+        def in_units(d: int, width: int) -> Dim:
+            scaled = (stride * width // unit for stride, unit in zip(strides[d], (*bundle.units, 1)))
+            return Dim(self.shape[d] // width, tuple(scaled))
+
+        return bundle, {d: in_units(d, bundle.width if d == along else 1) for d in self.order}
+
+    def _with_partials(self, dims: dict[int, Dim], chunks: int) -> tuple[dict[int, Dim], int, int]:
+        """Also the stride between chunks, and between a bundle's elements. They lie in the order of the walk."""
+        found, between, step = dict(dims), None, 1
+        for d, (size, strides) in dims.items():
+            if d in self.lanes:
+                found[d], step = Dim(size, (strides[_SOURCE], step, *strides[_TARGET:])), step * size
+            elif between is None:
+                between, step = step, step * chunks
+        return (found, step, step * chunks) if between is None else (found, between, step)
+
+    def _over(self, count: int, dims: dict[int, Dim]) -> Dims:
+        """A walk with so many terms or chunks in the place of the slots."""
+        lanes = [x for d, x in dims.items() if d in self.lanes]
+        first = next((k for k, d in enumerate(dims) if d not in self.lanes), len(lanes))
+        return iterator.coalesce([*lanes[:first], Dim(count, (0, 0, 0, 0, 1)), *lanes[first:]])
+
+    def _in_tiles(self, dims: dict[int, Dim]) -> Dims:
+        """A walk over the table. If the source is transposed, a warp takes a few slots of several lines."""
+        addressing, found = self.scatter.addressing, dict(dims)
+        source = addressing.plain_strides(self.scatter.source)
+        across = (dim for d, dim in enumerate(addressing.follows) if source[d] == 1 and dim not in self.lanes)
+        lines = next((dim for dim in across if dim in self.order[1:]), None)
+        if lines is None or self.order[0] in self.lanes or found[self.order[0]].size % TILE_SLOTS:
+            return iterator.coalesce(list(found.values()))
+        size, strides = found.pop(self.order[0])
+        rest = Dim(size // TILE_SLOTS, tuple(stride * TILE_SLOTS for stride in strides))
+        return iterator.coalesce([Dim(TILE_SLOTS, strides), found.pop(lines), rest, *found.values()])
+
+    def _reduction(self, bundle: Bundle) -> segments.Reduction:
+        if (monoid := self.scatter.monoid) is None:
+            return segments.Reduction(*[None] * 8)
+        types, is_sum = tuple(TRITON_TYPES[x] for x in monoid.state), self.scatter.reduce in ("sum", "mean")
+        unroll = UNROLL if bundle.units[_SOURCE] == bundle.width else PLANES_UNROLL
+        return segments.Reduction(monoid.lift, monoid.combine, monoid.finish, types, monoid.identity, is_sum, CHUNK, unroll)
+
+    def plan(self) -> None:
+        steps, scatter, bits, block = self.steps, self.scatter, self.bits, WARPS * WARP
+        target, start, monoid = scatter.target, scatter.start, scatter.monoid
+        by_terms = self.slots > self.count * (1 if start.position == target.position else SLOTS_PER_TERM)
+        if by_terms or self.shape != target.shape:
+            steps.copy(target, start)
+            start = target
+
+        lengths: list[int] = []  # of the chunks on each level, in terms
+        while monoid and self.count // CHUNK ** (len(lengths) + 1) > 2:
+            lengths.append(CHUNK ** (len(lengths) + 1))
+        bundle, dims = self._bundled(start)
+        dims, between, plane = self._with_partials(dims, 1 + sum(self.count // length for length in lengths))
+        bundle = bundle._replace(steps=(bundle.steps[_SOURCE], integer(plane, bits), *bundle.steps[_TARGET:]))
+        partials = [(steps.scratch((bundle.width * plane,), dtype), 1) for dtype in (monoid.state if monoid else ())]
+
+        order, keys = self._sorted(bundle.units[_SOURCE])
+        starts, how, stride = self._starts(keys, by_terms), self._reduction(bundle), integer(between, bits)
+        terms, below, own = [(scatter.source, bundle.units[_SOURCE]), (order, 1), (keys, 1)], 0, 0
+        for length in lengths:
+            walk = self._over(self.count // length, dims)
+            level = *(integer(n, bits) for n in (length, below, own)), stride
+            args = make_axis(walk, bits, [1] * 5), bundle, how, level, length > CHUNK
+            self._run(segments.chunks_kernel, iterator.count(walk), block, WARPS, [*terms, *partials], *args)
+            below, own = own, own + self.count // length
+
+        walk, slots = self._in_tiles(dims), None
+        if by_terms:
+            numbered = [Dim(x.size, (x.strides[_TARGET],)) for d, x in dims.items() if d not in self.lanes]
+            walk, slots = self._over(self.count, dims), make_axis(iterator.coalesce(numbered), bits, [1])
+        in_place = start.position == target.position
+        ending = segments.Ending(scatter.include_self, bool(scatter.alpha), scatter.divisor, in_place)
+        levels = integer(self.count, bits), integer(len(lengths), 32), stride
+        tables = (target, bundle.units[_TARGET]), (start, bundle.units[_START])
+        operands = [*terms, (starts, 1), *tables, (scatter.alpha or steps.constant(1, target.dtype), 1), *partials]
+        last = make_axis(walk, bits, [1] * 5), slots, bundle, how, ending, levels
+        self._run(segments.segments_kernel, iterator.count(walk), block, WARPS, operands, *last)
+
+
+def plan(steps: Steps, scatter: Scatter) -> None:
+    _Planner(steps, scatter).plan()
