@@ -21,7 +21,7 @@ def deterministic():
 def sort_every_scatter(monkeypatch):
     """With tiles and chunks so small that a few hundred terms take several passes and levels."""
     monkeypatch.setattr(scatter_plan, "_sorts", lambda scatter: not scatter.source.spec.is_number)
-    for name, value in {"TILE_BITS": 6, "DIGIT_BITS": 3, "SCANNED_TILES": 2}.items():
+    for name, value in {"TILE_BITS": 6, "DIGIT_BITS": 3, "SCANNED_TILES": 2, "SCANNED_DIGITS": 4}.items():
         monkeypatch.setattr(radix_sort, name, value)
     monkeypatch.setattr(segments_plan, "CHUNK", 4)
 

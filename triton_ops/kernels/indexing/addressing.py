@@ -112,7 +112,9 @@ def load(base: tl.tensor, at: tl.tensor, mask: tl.tensor, bundle: Bundle, operan
     """With 0 where `mask` does not hold. Triton would spread a bundle that is no vector over several threads."""
     other = None if mask is None else 0.0
     if bundle.units[operand] == bundle.width:
-        return tl.load(vectors_at(base, at, bundle.width), None if mask is None else across(mask, bundle), other)
+        return tl.load(
+            vectors_at(base, at, bundle.width), None if mask is None else across(mask, bundle), other
+        )
     elif isinstance(bundle.steps[operand], tl.constexpr):
         return tl.broadcast_to(tl.load(base + at, mask, other)[:, None], (at.shape[0], bundle.width))
     else:

@@ -47,7 +47,9 @@ def _apply(table: tl.tensor, slot: tl.tensor, x: tl.tensor, bundle: Bundle, acti
     if action == "sum":  # adding 0 would flush a subnormal in the table
         matters = x != 0
         if bundle.width > 1:  # the interpreter's atomics misread a mask that is only broadcast
-            matters = (tl.max(matters.to(tl.int32), -1, keep_dims=True) != 0) & tl.full(x.shape, True, tl.int1)
+            matters = (tl.max(matters.to(tl.int32), -1, keep_dims=True) != 0) & tl.full(
+                x.shape, True, tl.int1
+            )
         tl.atomic_add(slots, x, across(mask, bundle) & matters, sem="relaxed")
     else:
         largest: tl.constexpr = action == "amax"

@@ -1,5 +1,6 @@
 """One walk over the plain tensor, which reads, writes or updates the table: plain[i] <-> table[index[i]]."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ import triton.language as tl
 
 from triton_ops import iterator
 from triton_ops._compat.language import jit
-from triton_ops.iterator import Dims
+from triton_ops.iterator import Dim, Dims
 from triton_ops.kernels.common.axis import (
     in_vectors,
     index_bits,
@@ -29,7 +30,6 @@ from triton_ops.kernels.indexing.addressing import (
     locate,
     number_as,
     load,
-    vectors_at,
     store,
     widest_vector,
 )
@@ -47,15 +47,13 @@ ROW_WARPS = 4  # where whole vectors move
 ROW_VECTORS = 4
 ATOMIC_ROW_VECTORS = 2  # their terms stay in registers until all are judged
 INDEX_VECTOR = 4
-SLAB = 0
-POLICY = 0
+SLAB_BYTES, NARROWEST_SLAB = 8 << 20, 16  # of a table, to stay in the L2 cache; and its rows, in vectors
 
 
 class Config(NamedTuple):
     """All of it is known at compile time."""
 
     action: Any
-    policy: Any
     vectors: Any  # for a gather without bundles: of the result, the table and each index
     scaled: Any  # whether the operand after the indices is a number, by which to multiply the terms
     guarded: Any  # whether to leave the extreme terms to `scatter_rescaled`, whose workspace comes last
@@ -65,7 +63,8 @@ class Walk(NamedTuple):
     axis: Any
     bounds: Any
     bundle: Any
-    apart: Any  # for atomics: the steps from one index to the next
+    apart: Any  # for atomics: the steps to a bundle in the same lane, some way ahead
+    copies: Any  # of the table, among which programs take turns: their number less 1, and their stride
     wraps: Any
 
 
@@ -74,14 +73,13 @@ def _block(operands: tl.tuple, place: tl.tensor, mask: tl.tensor, walk: Walk, co
     at, plain, table = offsets(place, walk.axis), operands[0], operands[1]
     indices: tl.tuple = ()
     for k in tl.static_range(2, len(at)):
-        indices += (tl.load(in_vectors(operands[k], at[k], config.vectors[k]), mask, None if mask is None else 0),)
+        indices += (
+            tl.load(in_vectors(operands[k], at[k], config.vectors[k]), mask, None if mask is None else 0),
+        )
     slot, valid = locate(indices, walk.bounds, walk.wraps, at[1])
     inside = valid if mask is None else valid & mask
     element: tl.constexpr = table.dtype.element_ty
-    if config.action == "gather" and config.policy and walk.bundle.width > 1:
-        x = tl.load(vectors_at(table, slot, walk.bundle.width), inside[:, None], eviction_policy="evict_last" if config.policy & 1 else "")
-        tl.store(vectors_at(plain, at[0], walk.bundle.width), x, None if mask is None else mask[:, None], eviction_policy="evict_first" if config.policy & 2 else "", cache_modifier=".cs" if config.policy & 4 else "")
-    elif config.action == "gather":
+    if config.action == "gather":
         x = load(table, slot, inside, walk.bundle, 1)
         if walk.bundle.width > 1:
             store(plain, at[0], x, mask, walk.bundle, 0)
@@ -95,6 +93,7 @@ def _block(operands: tl.tuple, place: tl.tensor, mask: tl.tensor, walk: Walk, co
         if config.action == "sum":
             alpha = number_as(operands[len(at)], element) if config.scaled else tl.full((), 1, element)
             x = atomics.scaled(x, alpha, operands, config.guarded)
+        slot += (program_id() & walk.copies[0]) * walk.copies[1]
         atomics.update(table, tl.where(inside, slot, -1), x, walk.bundle, walk.apart, config.action)
     assert_in_bounds(valid)
 
@@ -144,6 +143,24 @@ def _element_vectors(dims: Dims, operands: tuple[Operand, ...]) -> tuple[int, ..
     )
 
 
+def _in_slabs(dims: Dims, rows: int) -> Dims:
+    """Rows that are each read several times go in slabs of columns, of which the cache keeps much more."""
+    if len(dims) != 2 or any(dims[0].strides[2:]) or dims[1].size < 2 * rows:
+        return dims
+    (size, strides), slab = dims[0], NARROWEST_SLAB
+    if (
+        size % slab
+        or rows * size * VECTOR_BYTES <= 2 * SLAB_BYTES
+        or rows * slab * VECTOR_BYTES > 8 * SLAB_BYTES
+    ):
+        return dims
+    while size % (2 * slab) == 0 and rows * 2 * slab * VECTOR_BYTES <= SLAB_BYTES:
+        slab *= 2
+    return iterator.coalesce(
+        [Dim(slab, strides), dims[1], Dim(size // slab, tuple(n * slab for n in strides))]
+    )
+
+
 def plan(
     action: Action,
     addressing: Addressing,
@@ -151,8 +168,9 @@ def plan(
     table: Operand,
     scaled: bool = False,
     guarded: bool = False,
+    copies: int = 1,
 ) -> Launch:
-    """The plain tensor is not empty."""
+    """The plain tensor is not empty. The table's `copies`, a power of two, lie one after another."""
     operands, is_moving = (plain, table, *addressing.indices), action in ("gather", "store")
     dims = _order(action, addressing, plain, table)
     is_far = max((table.spec.layout.span, *table.shape)) > iterator.INT32_MAX
@@ -166,9 +184,8 @@ def plan(
         found = bundle_of(operands[:2], dims[0], list(map(tuple, others)), widest_vector(plain, table), bits)
         bundle = found if found.units[1] > 1 and (found.units[0] > 1 or not dims[0].strides[0]) else bundle
     dims = in_units(dims, bundle, 0)
-    if SLAB and bundle.width > 1 and dims[0].size > SLAB and dims[0].size % SLAB == 0:
-        (size, strides), *rest = dims
-        dims = (iterator.Dim(SLAB, strides), *rest, iterator.Dim(size // SLAB, tuple(n * SLAB for n in strides)))
+    if action == "gather" and bundle.width > 1:
+        dims = _in_slabs(dims, math.prod(table.shape[dim] for dim in addressing.indexed))
     if bundle.width > 1:
         warps, each = ROW_WARPS, ROW_VECTORS if is_moving else ATOMIC_ROW_VECTORS
     else:
@@ -182,15 +199,18 @@ def plan(
     programs, blocks = share(iterator.count(dims), warps * WARP * each)
     arguments = [x.argument(unit) for x, unit in zip(operands, (*bundle.units, *[1] * len(operands)))]
     arguments += [KernelArg("i64")] * scaled + [pointer(torch.int64)] * guarded
-    apart = iterator.count(dims[: next((d for d, dim in enumerate(dims) if any(dim.strides[2:])), 0)])
+    lanes = iterator.count(dims[: next((d for d, dim in enumerate(dims) if any(dim.strides[2:])), 0)])
     walk = Walk(
         make_axis(dims, bits, [1] * len(operands), max(vectors)),
         addressing.bounds(table.shape, [stride // bundle.units[1] for stride in table.strides], bits),
         bundle,
-        None if is_moving else integer(apart, bits),
+        None if is_moving else integer(lanes * (blocks.whole // atomics.HOT_SLOTS.value // lanes or 1), bits),
+        None
+        if is_moving
+        else (integer(copies - 1, 32), integer(table.spec.layout.span // bundle.width, bits)),
         addressing.wraps,
     )
-    config = Config(action, POLICY, vectors, scaled, guarded)
+    config = Config(action, vectors, scaled, guarded)
     path = Path("rows" if bundle.width > 1 else "elements", bits)
     args = (tuple(arguments), config, index_type(bits), walk, blocks)
     return Launch(indexing_kernel, programs, warps, args, path, asserts=True)

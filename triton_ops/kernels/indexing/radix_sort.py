@@ -1,4 +1,4 @@
-"""A stable sort of keys with a payload, by as few digits as the keys' bound needs, the lowest first.
+"""A stable sort of pairs of a key and a payload, by as few digits as the keys' bound needs, the lowest first.
 
 A pass sorts each tile by its digit, works out where each tile's run of each digit belongs, and moves the runs
 there. aten's sort would take every bit of a key, and a plan could not hold it.
@@ -12,15 +12,17 @@ import triton.language as tl
 from triton_ops._compat import language
 from triton_ops._compat.language import jit
 from triton_ops.kernels.common.axis import index_type
+from triton_ops.kernels.indexing.addressing import vectors_at
 from triton_ops.kernels.indexing.steps import Operand, Steps
 from triton_ops.runtime.grid import program_id
-from triton_ops.runtime.launch import VECTOR_BYTES, WARP, Launch, Path, integer
+from triton_ops.runtime.launch import WARP, Launch, Path, integer
 from triton_ops.sizes import cdiv
 
-TILE_BITS = 11
+TILE_BITS = 10
 DIGIT_BITS = 9
-WARPS = 4
-SCANNED_TILES = 1024
+MOVE_WARPS = 4
+BASES_WARPS, SCANNED_TILES, SCANNED_DIGITS = 8, 256, 8
+PDL = True
 
 
 class Cube(NamedTuple):
@@ -33,10 +35,8 @@ class Cube(NamedTuple):
 
 def _cube() -> Cube:
     """A sorting network compares along the low bits most often, so those get the axes within a thread."""
-    vector_bits, thread_bits = 2, (WARPS * WARP - 1).bit_length()
-    axes = list(range(TILE_BITS))
-    first = max(0, TILE_BITS - vector_bits - thread_bits)
-    order = (*axes[first:-vector_bits], *axes[:first], *axes[-vector_bits:])
+    axes, across_threads = tuple(range(TILE_BITS)), WARP.bit_length() - 1
+    order = axes[-across_threads:] + axes[:-across_threads]
     return Cube((2,) * TILE_BITS, order, tuple(tuple(1 + (k == axis) for k in axes) for axis in axes))
 
 
@@ -47,7 +47,7 @@ def _side(cube: Cube, bit: tl.constexpr) -> tl.tensor:
 
 @jit
 def _sorted(words: tl.tensor, cube: Cube) -> tl.tensor:
-    """A bitonic network, in half the instructions of `tl.sort`. A run that is to fall is sorted inverted."""
+    """A bitonic network, in a third of the instructions of `tl.sort`. A run that is to fall is inverted."""
     bits: tl.constexpr = len(cube.axes)
     x = tl.reshape(words, cube.shape)
     for merged in tl.static_range(1, bits + 1):
@@ -68,97 +68,91 @@ def tiles_kernel(
     count: tl.tensor,
     shift: tl.tensor,
     digits: tl.tensor,
-    tile_bits: tl.constexpr,
     most_digits: tl.constexpr,
     cube: Cube,
 ) -> None:
-    """From the keys: each tile's sorted *words*, of a digit and a place in the tile, and its runs' ends."""
+    """From the pairs: each tile's sorted *words*, of a digit and a place in the tile, and its runs' ends.
+
+    One warp takes a tile, because a network across warps spends most of its time in shared memory.
+    """
     language.follow_previous_launch()
-    words, ends, keys = operands
-    place = tl.arange(0, 1 << tile_bits)
-    at = (program_id().to(index_type) << tile_bits) + place
-    digit = (tl.load(keys + at) >> shift).to(tl.int32) & (digits - 1)
-    word = tl.where(at < count, digit << tile_bits | place, 0x7FFFFFFF)
-    word = _sorted(word, cube)
-    tl.store(words + at, word)
+    tile_bits: tl.constexpr = len(cube.axes)
+    start, place = program_id().to(index_type) << tile_bits, tl.arange(0, 1 << tile_bits)
+    words, ends, exists = operands[0] + start, operands[1], start + place < count
+    digit = (tl.load(operands[2] + 2 * (start + place), exists) >> shift).to(tl.int32) & (digits - 1)
+    tl.store(words + place, _sorted(tl.where(exists, digit << tile_bits | place, 0x7FFFFFFF), cube))
     if count > 1 << tile_bits:
+        tl.debug_barrier()
         each = tl.arange(0, most_digits)
-        end = tl.zeros((most_digits,), tl.int32)
-        for step in tl.static_range(tile_bits + 1):  # the last finds a run that ends with the tile
-            reach = tl.maximum((1 << tile_bits) >> step + 1, 1)
-            end += tl.where(tl.gather(word, end + (reach - 1), 0) >> tile_bits <= each, reach, 0)
-        tiles = (count - 1 >> tile_bits) + 1
-        tl.store(ends + (each * tiles + program_id()), end, each < digits)
+        end, reach = tl.zeros((most_digits,), tl.int32), tl.full((), 1 << tile_bits, tl.int32)
+        while reach > 0:  # the last turn finds a run that ends with the tile
+            reach >>= 1
+            step = tl.maximum(reach, 1)
+            end += tl.where(tl.load(words + (end + (step - 1))) >> tile_bits <= each, step, 0)
+        tl.store(ends + (program_id().to(index_type) * digits + each), end, each < digits)
 
 
 @jit
-def bases_kernel(operands: tl.tuple, tiles: tl.tensor, block: tl.constexpr) -> None:
-    """For one digit. Before a tile's run come the smaller digits of later tiles, and all up to it of earlier."""
+def bases_kernel(
+    operands: tl.tuple, tiles: tl.tensor, digits: tl.tensor, height: tl.constexpr, width: tl.constexpr
+) -> None:
+    """Before a tile's run come the smaller digits of the later tiles, and all up to its own of the earlier."""
     language.follow_previous_launch()
-    bases, ends = [x + program_id() * tiles for x in operands]
-    wide: tl.constexpr = bases.dtype.element_ty
-    total, first = tl.zeros((), wide), tiles * 0
+    bases, ends = operands
+    digit = (program_id() * width + tl.arange(0, width))[None, :]
+    total, first = tl.zeros((1, width), bases.dtype.element_ty), tiles * 0
     while first < tiles:
-        tile = first + tl.arange(0, block)
-        total += tl.sum(tl.load(ends - tiles + tile, (tile < tiles) & (program_id() > 0), 0))
-        first += block
+        tile = first + tl.arange(0, height)[:, None]
+        exists = (tile < tiles) & (digit < digits)
+        total += tl.sum(
+            tl.load(ends + (tile * digits + digit - 1), exists & (digit > 0), 0), 0, keep_dims=True
+        )
+        first += height
     first = tiles * 0
     while first < tiles:
-        tile = first + tl.arange(0, block)
-        end = tl.load(ends + tile, tile < tiles, 0)
-        lengths = end - tl.load(ends - tiles + tile, (tile < tiles) & (program_id() > 0), 0)
-        tl.store(bases + tile, total + (tl.cumsum(lengths, 0) - end), tile < tiles)
-        total += tl.sum(lengths)
-        first += block
+        tile = first + tl.arange(0, height)[:, None]
+        at, exists = tile * digits + digit, (tile < tiles) & (digit < digits)
+        end = tl.load(ends + at, exists, 0)
+        lengths = end - tl.load(ends + (at - 1), exists & (digit > 0), 0)
+        tl.store(bases + at, total + (tl.cumsum(lengths, 0) - end), exists)
+        total += tl.sum(lengths, 0, keep_dims=True)
+        first += height
 
 
 @jit
 def move_kernel(
-    operands: tl.tuple, index_type: tl.constexpr, count: tl.tensor, tile_bits: tl.constexpr
+    operands: tl.tuple, index_type: tl.constexpr, count: tl.tensor, digits: tl.tensor, tile_bits: tl.constexpr
 ) -> None:
-    """`operands` are the new keys and payload, the old ones, the words and the bases."""
     language.follow_previous_launch()
+    new, old, words, bases = operands
     start, place = program_id().to(index_type) << tile_bits, tl.arange(0, 1 << tile_bits)
-    word, exists = tl.load(operands[4] + (start + place)), start + place < count
-    tiles = (count - 1 >> tile_bits) + 1
-    to = place + tl.load(operands[5] + ((word >> tile_bits) * tiles + program_id()), exists & (tiles > 1), 0)
-    origin = start + (word & (1 << tile_bits) - 1)
-    key, payload = tl.load(operands[2] + origin, exists), tl.load(operands[3] + origin, exists)
-    tl.store(operands[0] + to, key, exists)
-    tl.store(operands[1] + to, payload, exists)
+    word, exists = tl.load(words + (start + place)), start + place < count
+    run = program_id().to(index_type) * digits + (word >> tile_bits)
+    to = place + tl.load(bases + run, exists & (count > 1 << tile_bits), 0)
+    pairs = tl.load(vectors_at(old, start + (word & (1 << tile_bits) - 1), 2), exists[:, None])
+    tl.store(vectors_at(new, to, 2), pairs, exists[:, None])
 
 
-def room_for(count: int) -> int:
-    """Keys are read in whole tiles."""
-    return cdiv(count, 1 << TILE_BITS) << TILE_BITS
-
-
-def sort(
-    steps: Steps, keys: Operand, payload: Operand, count: int, greatest: int, bits: int
-) -> tuple[Operand, Operand]:
-    """Both are scratch memory, with `room_for` so many, and as wide as an index of `bits` bits."""
-    tiles, key_bits = cdiv(count, 1 << TILE_BITS), greatest.bit_length()
+def sort(steps: Steps, pairs: Operand, greatest: int, bits: int) -> Operand:
+    """`pairs` is scratch memory of shape [count, 2], with the keys first. Twice its size fits into `bits` bits."""
+    count, key_bits = pairs.shape[0], greatest.bit_length()
+    tiles, spare = cdiv(count, 1 << TILE_BITS), steps.scratch(pairs.shape, pairs.dtype)
     passes = int(cdiv(key_bits, DIGIT_BITS if tiles > 1 else 30 - TILE_BITS))
-    width, path = cdiv(key_bits, passes), Path("sort", bits)
-    words = steps.scratch(keys.shape, torch.int32)
-    ends, bases = (steps.scratch((tiles << DIGIT_BITS,), dtype) for dtype in (torch.int32, keys.dtype))
-    pairs = [
-        (keys, payload),
-        (steps.scratch(keys.shape, keys.dtype), steps.scratch(keys.shape, payload.dtype)),
-    ]
+    words = steps.scratch((tiles << TILE_BITS,), torch.int32)
+    ends, bases = (steps.scratch((tiles << DIGIT_BITS,), dtype) for dtype in (torch.int32, pairs.dtype))
 
-    def run(kernel: object, programs: int, operands: tuple[Operand, ...], *args: object) -> None:
-        pointers = tuple(
-            x.argument(VECTOR_BYTES // x.dtype.itemsize if kernel is tiles_kernel else 1) for x in operands
-        )
-        steps.run(Launch(kernel, programs, WARPS, (pointers, *args), path, pdl=True), *operands)
+    def run(kernel: Any, programs: int, warps: int, operands: tuple[Operand, ...], *args: Any) -> None:
+        pointers = tuple(x.argument(len(x.shape)) for x in operands)  # a pair is aligned
+        steps.run(Launch(kernel, programs, warps, (pointers, *args), Path("sort", bits), pdl=PDL), *operands)
 
     extent = index_type(bits), integer(count, bits)
     for turn in range(passes):
-        digit = integer(turn * width, 32), integer(1 << width, 32)
-        run(tiles_kernel, tiles, (words, ends, pairs[0][0]), *extent, *digit, TILE_BITS, 1 << DIGIT_BITS, _cube())
+        width = cdiv(key_bits, passes)
+        shift, digits = integer(turn * width, 32), integer(1 << width, 32)
+        run(tiles_kernel, tiles, 1, (words, ends, pairs), *extent, shift, digits, 1 << DIGIT_BITS, _cube())
         if tiles > 1:
-            run(bases_kernel, 1 << width, (bases, ends), integer(tiles, bits), SCANNED_TILES)
-        run(move_kernel, tiles, (*pairs[1], *pairs[0], words, bases), *extent, TILE_BITS)
-        pairs.reverse()
-    return pairs[0]
+            shape = integer(tiles, bits), digits, SCANNED_TILES, SCANNED_DIGITS
+            run(bases_kernel, cdiv(1 << width, SCANNED_DIGITS), BASES_WARPS, (bases, ends), *shape)
+        run(move_kernel, tiles, MOVE_WARPS, (spare, pairs, words, bases), *extent, digits, TILE_BITS)
+        pairs, spare = spare, pairs
+    return pairs

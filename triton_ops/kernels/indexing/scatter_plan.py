@@ -15,12 +15,14 @@ from triton_ops.kernels.indexing import gather_scatter, segments_plan
 from triton_ops.kernels.indexing.scatter_problem import Scatter, identity_of
 from triton_ops.kernels.indexing.scatter_rescaled import rescaled_kernel
 from triton_ops.kernels.indexing.steps import Operand, Steps
+from triton_ops.kernels.reduce import plan as reduce_plan, reducers
 from triton_ops.runtime.launch import Launch, Path, Stages, integer
 from triton_ops.sizes import cdiv
 
 WIDE_ROW = 32  # elements. Atomics join the terms of a hot slot only in shorter rows
-LEAST_SORTED_TERMS = 1 << 23  # below it, the sort's launches take longer than atomics
-FEW_SLOTS, LEAST_CROWD = 1 << 11, 1 << 18  # so many indices into a table of so few elements queue up
+LEAST_SORTED_TERMS = 1 << 24  # below it, the sort's launches take longer than atomics
+# Sums into a small table queue up in a few lines of the cache, unless programs spread over copies of it.
+SPREAD_ELEMENTS, MOST_COPIES, TERMS_PER_COPY = 1 << 18, 512, 1 << 12
 # Narrow types add up in a wider copy of the table, up to so many slots for each term and so many more.
 SLOTS_PER_TERM, SPARE_SLOTS = 4, 1 << 21
 RESCALED_BLOCK = 512
@@ -35,8 +37,6 @@ def _sorts(scatter: Scatter) -> bool:
         return False
     row, slots = math.prod(addressing.shape[d] for d in addressing.lanes), math.prod(scatter.target.shape)
     if accumulator(dtype) != dtype and slots > SLOTS_PER_TERM * scatter.terms + SPARE_SLOTS:
-        return True
-    if slots <= FEW_SLOTS * row and scatter.terms >= LEAST_CROWD * row:
         return True
     return row >= WIDE_ROW and scatter.terms >= LEAST_SORTED_TERMS
 
@@ -67,9 +67,26 @@ def _store(steps: Steps, scatter: Scatter, table: Operand, source: Operand) -> L
     return launch
 
 
+def _copies(scatter: Scatter) -> int:
+    """Of the table. They pay from eight on."""
+    slots, dtype, copies = math.prod(scatter.target.shape), scatter.target.dtype, 1
+    if scatter.reduce != "sum" or (accumulator(dtype) != dtype and not dtype.is_floating_point):
+        return 1
+    most = min(SPREAD_ELEMENTS // slots, MOST_COPIES, scatter.terms // max(TERMS_PER_COPY, 16 * slots))
+    while 2 * copies <= most:
+        copies *= 2
+    return copies if copies >= 8 else 1
+
+
 def _by_atomics(steps: Steps, scatter: Scatter) -> Launch:
     target, source, wide = scatter.target, scatter.source, accumulator(scatter.target.dtype)
-    table = target if wide == target.dtype else steps.scratch(target.shape, wide)
+    table, copies = target, _copies(scatter)
+    if copies > 1:
+        stack = steps.scratch((copies, *target.shape), wide)
+        steps.copy(stack, steps.constant(0, wide))
+        table = stack.viewed(stack.shape[1:], stack.strides[1:])
+    elif wide != target.dtype:
+        table = steps.scratch(target.shape, wide)
     steps.copy(table, scatter.start)
     if not scatter.include_self:
         _store(steps, scatter, table, steps.constant(identity_of(scatter.reduce, wide), wide))
@@ -77,11 +94,19 @@ def _by_atomics(steps: Steps, scatter: Scatter) -> Launch:
     if guarded := scatter.reduce == "sum" and dtypes.fills_range(source.dtype, wide):
         operands.append(steps.scratch((4 + cdiv(math.prod(table.shape), 64),), torch.int64))
     action: gather_scatter.Action = scatter.reduce  # type: ignore[assignment]
-    launch = gather_scatter.plan(action, scatter.addressing, source, table, bool(scatter.alpha), guarded)
+    launch = gather_scatter.plan(
+        action, scatter.addressing, source, table, bool(scatter.alpha), guarded, copies
+    )
     steps.run(launch, *operands)
     if guarded:
         steps.run(_rescaled(scatter, table, operands, steps.num_sms), *operands)
-    steps.copy(target, table)
+    if copies > 1:
+        specs = target.viewed((1, *target.shape), (0, *target.strides)).spec, stack.spec
+        steps.run(
+            reduce_plan.plan(reducers.total(wide, target.dtype), [0], specs, steps.num_sms), target, stack
+        )
+    else:
+        steps.copy(target, table)
     return launch
 
 

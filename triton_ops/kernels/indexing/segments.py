@@ -14,7 +14,16 @@ from triton_ops._compat.language import jit
 from triton_ops.kernels.common import states
 from triton_ops.kernels.common.axis import Axis, offsets
 from triton_ops.kernels.common.conversion import convert
-from triton_ops.kernels.indexing.addressing import Bundle, across, assert_in_bounds, load, locate, number_as, store
+from triton_ops.kernels.indexing.addressing import (
+    Bundle,
+    across,
+    assert_in_bounds,
+    load,
+    locate,
+    number_as,
+    store,
+    vectors_at,
+)
 from triton_ops.kernels.math import intrinsics
 from triton_ops.runtime.grid import program_id
 
@@ -29,7 +38,7 @@ class Reduction(NamedTuple):
     identity: Any
     is_sum: Any
     chunk: Any
-    unroll: Any
+    unroll: Any  # for terms, and for partial states
 
 
 class Ending(NamedTuple):
@@ -52,7 +61,7 @@ def keys_kernel(
     dropped: tl.tuple,
     block: tl.constexpr,
 ) -> None:
-    """Each term's slot by its number, and its offset in the source. `operands` go on with the indices.
+    """Each term's *pair*: its slot by number, and its offset in the source. `operands` go on with the indices.
 
     `dropped` has the key for terms without a slot, and a slot that is to get none.
     """
@@ -61,12 +70,11 @@ def keys_kernel(
     at, exists = offsets(place, terms), place < terms.size
     indices: tl.tuple = ()
     for k in tl.static_range(2, len(at)):
-        indices += (tl.load(operands[k] + at[k], exists, 0),)
+        indices += (tl.load(operands[k - 1] + at[k], exists, 0),)
     key, valid = locate(indices, bounds, wraps, at[1])
-    tl.store(operands[0] + place, at[0], exists)
     if outside != "sorted":
         key = tl.where(valid & (key != dropped[1]), key, dropped[0])
-    tl.store(operands[1] + place, key, exists)
+    tl.store(vectors_at(operands[0], place, 2), tl.join(key, at[0]), exists[:, None])
     if outside == "refused":
         assert_in_bounds(valid)
 
@@ -99,8 +107,8 @@ def starts_kernel(
     """In the sorted keys: where each slot's segment starts or, `by_terms`, where each term's ends."""
     language.follow_previous_launch()
     place = program_id().to(index_type) * block + tl.arange(0, block)
-    bound = tl.load(operands[1] + place, place < queries, 0) + 1 if by_terms else place
-    tl.store(operands[0] + place, count_below(operands[1], 1, count, bound), place < queries)
+    bound = tl.load(operands[1] + 2 * place, place < queries, 0) + 1 if by_terms else place
+    tl.store(operands[0] + place, count_below(operands[1], 2, count, bound), place < queries)
 
 
 @jit
@@ -114,15 +122,20 @@ def _nothing(like: tl.tensor, bundle: Bundle, how: Reduction) -> tl.tuple:
 
 @jit
 def _read(
-    terms: tl.tuple, place: tl.tensor, exists: tl.tensor, bundle: Bundle, how: Reduction, are_partial: tl.constexpr
+    terms: tl.tuple,
+    place: tl.tensor,
+    exists: tl.tensor,
+    bundle: Bundle,
+    how: Reduction,
+    are_partial: tl.constexpr,
 ) -> tl.tuple:
-    """`terms` are the source, the order and the lanes' offsets, or else the partial states, a stride and those."""
+    """`terms` are the source, the pairs and the lanes' offsets, or else the partial states, a stride and those."""
     state: tl.tuple = ()
     if are_partial:
         for p in tl.static_range(len(how.types)):
             state += (load(terms[0][p], place * terms[1] + terms[2], exists, bundle, 1),)
     else:
-        at = tl.load(terms[1] + place, exists, 0) + terms[2]
+        at = tl.load(terms[1] + (2 * place + 1), exists, 0) + terms[2]
         state = how.lift(load(terms[0], at, exists, bundle, 0), None, how.types)
     if not how.is_sum:
         state = states.choose(across(exists, bundle), state, _nothing(place, bundle, how))
@@ -140,16 +153,17 @@ def _absorb(
 ) -> tl.tuple:
     """`span` has the first term, how many to read, and after how many of them to skip how many."""
     first, count, head, gap = span
+    unroll: tl.constexpr = how.unroll[1] if are_partial else how.unroll[0]
     most = tl.max(count)
     done = most * 0
     while done < most:
         found: tl.tuple = ()
-        for k in tl.static_range(how.unroll):
+        for k in tl.static_range(unroll):
             place = first + (done + k) + tl.where(done + k < head, 0, gap)
             found += (_read(terms, place, done + k < count, bundle, how, are_partial),)
-        for k in tl.static_range(how.unroll):
+        for k in tl.static_range(unroll):
             state = how.combine(*state, *found[k])
-        done += how.unroll
+        done += unroll
     return state
 
 
@@ -172,7 +186,7 @@ def chunks_kernel(
     are_partial: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """`operands` are the source, the order, the keys and the partial states.
+    """`operands` are the source, the pairs and the partial states.
 
     `level` has the terms under one of its chunks, the number of the first chunk below it and that of its own
     first, and the stride between chunks.
@@ -181,9 +195,9 @@ def chunks_kernel(
     length, below, own, stride = level
     place = program_id().to(index_type) * block + tl.arange(0, block)
     lane, partial_lane, _, _, chunk = offsets(place, axis)
-    exists, keys = place < axis.size, operands[2] + chunk * length
-    exists &= tl.load(keys, exists, 0) == tl.load(keys + (length - 1), exists, 0)
-    partials = operands[3:]
+    exists, keys = place < axis.size, operands[1] + 2 * chunk * length
+    exists &= tl.load(keys, exists, 0) == tl.load(keys + 2 * (length - 1), exists, 0)
+    partials = operands[2:]
     terms = (partials, stride, partial_lane) if are_partial else (operands[0], operands[1], lane)
     span = (below + chunk * how.chunk, tl.where(exists, how.chunk, 0), 0, 0)
     state = _absorb(_nothing(place, bundle, how), terms, span, bundle, how, are_partial)
@@ -210,7 +224,7 @@ def _reduced(
         count, left = count // how.chunk, left - 1
         span, begin, end = _split(begin, end, left > 0, how.chunk)
         span = (first + span[0], span[1], span[2], span[3])
-        state = _absorb(state, (operands[7:], stride, at[1]), span, bundle, how, True)
+        state = _absorb(state, (operands[6:], stride, at[1]), span, bundle, how, True)
         first += count
     return state
 
@@ -244,37 +258,38 @@ def segments_kernel(
     levels: tl.tuple,
     block: tl.constexpr,
 ) -> None:
-    """`operands` are the source, the order, the keys, the starts, the target, its start, a scale and the partials.
+    """`operands` are the source, the pairs, the starts, the target, its start, a scale and the partials.
 
     `axis` walks the target and has each slot's number. Or it walks the terms and the lanes, and the first term
     of each segment finds its slot among `slots`. `levels` has the number of terms and of levels, and a stride.
     """
     language.follow_previous_launch()
+    source, pairs, starts, target, origin, alpha = operands[:6]
     place = program_id().to(index_type) * block + tl.arange(0, block)
     at, exists = offsets(place, axis), place < axis.size
     target_at, start_at = at[2], at[3]
     if slots is None:
-        begin, end = tl.load(operands[3] + at[4], exists, 0), tl.load(operands[3] + at[4] + 1, exists, 0)
+        begin, end = tl.load(starts + at[4], exists, 0), tl.load(starts + at[4] + 1, exists, 0)
     else:
-        begin, key = at[4], tl.load(operands[2] + at[4], exists, 0)
+        begin, key = at[4], tl.load(pairs + 2 * at[4], exists, 0)
         exists &= (
             (key >= 0)
             & (key < slots.size)
-            & (tl.load(operands[2] + at[4] - 1, exists & (begin > 0), -1) != key)
+            & (tl.load(pairs + 2 * (at[4] - 1), exists & (begin > 0), -1) != key)
         )
-        end = tl.where(exists, tl.load(operands[3] + at[4], exists, 0), begin)
+        end = tl.where(exists, tl.load(starts + at[4], exists, 0), begin)
         target_at += offsets(key, slots)[0]
         start_at = target_at
     count = end - begin
     writes = exists & (count > 0) if ending.in_place else exists
-    if operands[5].dtype.is_ptr():
-        start = load(operands[5], start_at, writes if ending.includes_start else writes & (count == 0), bundle, 3)
+    if origin.dtype.is_ptr():
+        start = load(origin, start_at, writes if ending.includes_start else writes & (count == 0), bundle, 3)
     else:
         shape: tl.constexpr = (block, bundle.width) if bundle.width > 1 else (block,)
-        start = tl.broadcast_to(number_as(operands[5], operands[4].dtype.element_ty), shape)
+        start = tl.broadcast_to(number_as(origin, target.dtype.element_ty), shape)
     if how.combine is None:
-        result = load(operands[0], tl.load(operands[1] + (end - 1), count > 0, 0) + at[0], count > 0, bundle, 0)
+        result = load(source, tl.load(pairs + (2 * end - 1), count > 0, 0) + at[0], count > 0, bundle, 0)
     else:
         state = _reduced(operands, at, begin, end, bundle, how, levels)
-        result = _finished(state, start, across(count, bundle), operands[6], how, ending)
-    store(operands[4], target_at, tl.where(across(count > 0, bundle), result, start), writes, bundle, 2)
+        result = _finished(state, start, across(count, bundle), alpha, how, ending)
+    store(target, target_at, tl.where(across(count > 0, bundle), result, start), writes, bundle, 2)

@@ -16,11 +16,16 @@ from triton_ops.runtime.launch import TRITON_TYPES, WARP, Launch, Path, integer
 from triton_ops.sizes import cdiv
 
 CHUNK = 32
-WARPS = 2
+WARPS = 4
+ITEMS = 1
+CHUNK_WARPS = 8
+PARTIAL_VALUES = 16
+NO_PDL = ()
+REGS = None
 WIDEST_BUNDLE = 8
 UNROLL = 4
-PLANES_UNROLL = 2
-TILE_SLOTS = 8
+PLANES_UNROLL = 1
+TILE_SLOTS = 16
 KEY_WARPS, KEY_BLOCK = 4, 1024
 SEARCH_WARPS, SEARCH_BLOCK = 4, 256
 SLOTS_PER_TERM = 4  # up to which a walk over all slots beats a copy and a walk over the terms
@@ -51,38 +56,57 @@ class _Planner:
             self.numbering[dim] = 1  # so that an index of -1 or 1 leaves the slots
 
         spans = [x.spec.layout.span for x in (target, scatter.start, scatter.source, *addressing.indices)]
-        most = max(*spans, scatter.terms, 2 * self.count, 2 * self.slots)
+        most = max(*spans, scatter.terms, 4 * self.count, 2 * self.slots)
         self.bits = 64 if flags.force_int64_index or most > iterator.INT32_MAX - (1 << 16) else 32
 
-    def _run(self, kernel: Any, size: int, block: int, warps: int, operands: Sequence[tuple[Operand, int]], *args: Any) -> None:
+    def _run(
+        self,
+        kernel: Any,
+        size: int,
+        block: int,
+        warps: int,
+        operands: Sequence[tuple[Operand, int]],
+        *args: Any,
+    ) -> None:
         """Each operand comes with its alignment."""
         pointers, is_first = tuple(x.argument(unit) for x, unit in operands), kernel is segments.keys_kernel
         args = pointers, index_type(self.bits), *args, block
-        launch = Launch(kernel, cdiv(size, block), warps, args, Path("sorted", self.bits), pdl=not is_first)
+        launch = Launch(
+            kernel,
+            cdiv(size, block),
+            warps,
+            args,
+            Path("sorted", self.bits),
+            pdl=not is_first and kernel.__name__[:2] not in NO_PDL,
+            registers=REGS if kernel is segments.segments_kernel else None,
+        )
         asserts = is_first and self.scatter.outside == "refused"
         self.steps.run(replace(launch, asserts=asserts), *(x for x, _ in operands))
 
-    def _sorted(self, unit: int) -> tuple[Operand, Operand]:
-        """The terms' offsets in the source, in that unit, and their keys."""
+    def _sorted(self, unit: int) -> Operand:
+        """The terms' pairs, with their offsets in that unit."""
         scatter, addressing, bits = self.scatter, self.scatter.addressing, self.bits
         source = tuple(stride // unit for stride in addressing.plain_strides(scatter.source))
         dims = addressing.dims(source, addressing.table_strides(tuple(self.numbering)))
-        order, keys = (self.steps.scratch((radix_sort.room_for(self.count),), index_dtype(bits)) for _ in range(2))
-        operands = [(x, 1) for x in (order, keys, *addressing.indices)]
-        terms = make_axis(iterator.coalesce([dims[d] for d in reversed(self.term_dims)]), bits, [1] * len(operands))
+        pairs = self.steps.scratch((self.count, 2), index_dtype(bits))
+        walk = iterator.coalesce([dims[d] for d in reversed(self.term_dims)])
+        terms = make_axis(walk, bits, [1] * (2 + len(addressing.indices)))
         bounds = addressing.bounds(scatter.target.shape, self.numbering, bits)
-        dropped = integer(self.slots, bits), integer(scatter.skipped, bits)
+        # After a refusal no kernel runs, so such a term needs no key of its own, which might take another pass.
+        greatest = self.slots - (scatter.outside == "refused" and scatter.skipped < 0)
+        dropped = integer(greatest, bits), integer(scatter.skipped, bits)
         args = terms, bounds, addressing.wraps, scatter.outside, dropped
+        operands = [(pairs, 2), *((x, 1) for x in addressing.indices)]
         self._run(segments.keys_kernel, self.count, KEY_BLOCK, KEY_WARPS, operands, *args)
-        if scatter.outside != "sorted":
-            keys, order = radix_sort.sort(self.steps, keys, order, self.count, self.slots, bits)
-        return order, keys
+        return pairs if scatter.outside == "sorted" else radix_sort.sort(self.steps, pairs, greatest, bits)
 
-    def _starts(self, keys: Operand, by_terms: bool) -> Operand:
+    def _starts(self, pairs: Operand, by_terms: bool) -> Operand:
         queries = self.count if by_terms else self.slots + 1
-        found = self.steps.scratch((queries,), keys.dtype)
+        found = self.steps.scratch((queries,), pairs.dtype)
         args = integer(self.count, self.bits), integer(queries, self.bits), by_terms
-        self._run(segments.starts_kernel, queries, SEARCH_BLOCK, SEARCH_WARPS, [(found, 1), (keys, 1)], *args)
+        self._run(
+            segments.starts_kernel, queries, SEARCH_BLOCK, SEARCH_WARPS, [(found, 1), (pairs, 1)], *args
+        )
         return found
 
     def _bundled(self, start: Operand) -> tuple[Bundle, dict[int, Dim]]:
@@ -92,7 +116,9 @@ class _Planner:
         """
         source, target = self.scatter.source, self.scatter.target
         starts = start.spec.layout.broadcast_to(target.shape)
-        strides = {d: (self.lanes.get(d, 0), 0, target.strides[d], starts[d], self.numbering[d]) for d in self.order}
+        strides = {
+            d: (self.lanes.get(d, 0), 0, target.strides[d], starts[d], self.numbering[d]) for d in self.order
+        }
         along, bundle = next((d for d in self.order if d in self.lanes), None), Bundle.of_one(4)
         if along is not None:
             others: list[Ints] = [tuple(strides[d][k] for d in self.order if d != along) for k in range(4)]
@@ -142,10 +168,19 @@ class _Planner:
             return segments.Reduction(*[None] * 8)
         types, is_sum = tuple(TRITON_TYPES[x] for x in monoid.state), self.scatter.reduce in ("sum", "mean")
         unroll = UNROLL if bundle.units[_SOURCE] == bundle.width else PLANES_UNROLL
-        return segments.Reduction(monoid.lift, monoid.combine, monoid.finish, types, monoid.identity, is_sum, CHUNK, unroll)
+        return segments.Reduction(
+            monoid.lift,
+            monoid.combine,
+            monoid.finish,
+            types,
+            monoid.identity,
+            is_sum,
+            CHUNK,
+            (unroll, max(1, PARTIAL_VALUES // (bundle.width * len(types)))),
+        )
 
     def plan(self) -> None:
-        steps, scatter, bits, block = self.steps, self.scatter, self.bits, WARPS * WARP
+        steps, scatter, bits, block = self.steps, self.scatter, self.bits, WARPS * WARP * ITEMS
         target, start, monoid = scatter.target, scatter.start, scatter.monoid
         by_terms = self.slots > self.count * (1 if start.position == target.position else SLOTS_PER_TERM)
         if by_terms or self.shape != target.shape:
@@ -158,16 +193,25 @@ class _Planner:
         bundle, dims = self._bundled(start)
         dims, between, plane = self._with_partials(dims, 1 + sum(self.count // length for length in lengths))
         bundle = bundle._replace(steps=(bundle.steps[_SOURCE], integer(plane, bits), *bundle.steps[_TARGET:]))
-        partials = [(steps.scratch((bundle.width * plane,), dtype), 1) for dtype in (monoid.state if monoid else ())]
+        partials = [
+            (steps.scratch((bundle.width * plane,), dtype), 1) for dtype in (monoid.state if monoid else ())
+        ]
 
-        order, keys = self._sorted(bundle.units[_SOURCE])
-        starts, how, stride = self._starts(keys, by_terms), self._reduction(bundle), integer(between, bits)
-        terms, below, own = [(scatter.source, bundle.units[_SOURCE]), (order, 1), (keys, 1)], 0, 0
+        pairs = self._sorted(bundle.units[_SOURCE])
+        starts, how, stride = self._starts(pairs, by_terms), self._reduction(bundle), integer(between, bits)
+        terms, below, own = [(scatter.source, bundle.units[_SOURCE]), (pairs, 1)], 0, 0
         for length in lengths:
             walk = self._over(self.count // length, dims)
             level = *(integer(n, bits) for n in (length, below, own)), stride
             args = make_axis(walk, bits, [1] * 5), bundle, how, level, length > CHUNK
-            self._run(segments.chunks_kernel, iterator.count(walk), block, WARPS, [*terms, *partials], *args)
+            self._run(
+                segments.chunks_kernel,
+                iterator.count(walk),
+                CHUNK_WARPS * WARP,
+                CHUNK_WARPS,
+                [*terms, *partials],
+                *args,
+            )
             below, own = own, own + self.count // length
 
         walk, slots = self._in_tiles(dims), None
@@ -178,7 +222,13 @@ class _Planner:
         ending = segments.Ending(scatter.include_self, bool(scatter.alpha), scatter.divisor, in_place)
         levels = integer(self.count, bits), integer(len(lengths), 32), stride
         tables = (target, bundle.units[_TARGET]), (start, bundle.units[_START])
-        operands = [*terms, (starts, 1), *tables, (scatter.alpha or steps.constant(1, target.dtype), 1), *partials]
+        operands = [
+            *terms,
+            (starts, 1),
+            *tables,
+            (scatter.alpha or steps.constant(1, target.dtype), 1),
+            *partials,
+        ]
         last = make_axis(walk, bits, [1] * 5), slots, bundle, how, ending, levels
         self._run(segments.segments_kernel, iterator.count(walk), block, WARPS, operands, *last)
 

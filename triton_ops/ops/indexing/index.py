@@ -330,9 +330,7 @@ def _put(input: Tensor, indices: Indices, values: Tensor, accumulate: bool, in_p
             (x, d) for x, d in zip(indices, advanced.first_dims(input, indices)) if x is not None
         )
         mask = mask.to(input.device, torch.bool)[(..., *[None] * (input.ndim - dim - mask.ndim))]
-        return masked_fill_(
-            input if in_place else clone(input), mask, values
-        )  # with no wait for the GPU
+        return masked_fill_(input if in_place else clone(input), mask, values)  # with no wait for the GPU
     call = _index_put.in_place if in_place else _index_put
     return call(input, _as_integers("index_put", input, indices), values, accumulate=accumulate)
 
