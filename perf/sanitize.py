@@ -67,6 +67,13 @@ def _rare_paths() -> Iterator[Callable[[], object]]:
     yield lambda: _both_passes(ops.index_select, r(37, 64), 0, torch.randint(37, [51], device=DEVICE))
     halves = r(37, 51, dtype=torch.bfloat16)
     yield lambda: ops.scatter_add(halves, 1, torch.randint(51, halves.shape, device=DEVICE), halves)
+    hubs = torch.randint(700, [3001], device=DEVICE) * (r(3001) > 0)
+    yield lambda: _both_passes(ops.embedding, hubs, r(700, 24, dtype=torch.bfloat16))
+    yield lambda: _both_passes(ops.index, r(5, 700, 3), [None, hubs])
+    for reduce in ("sum", "amax", "prod"):
+        yield partial(_both_passes, ops.scatter_reduce, r(8, 700), 1, hubs.expand(8, -1), r(8, 3001), reduce)
+    yield lambda: _both_passes(partial(ops.segment_reduce, offsets=hubs.sort().values), r(701, 3), "max")
+    yield lambda: ops.bincount(hubs.repeat(99) % 7, r(3001 * 99))
     yield lambda: ops.topk(r(43, 70001), 3, 0)
     for shape, dim in (((7, 60001), 0), ((270001, 3), 1), ((1100001, 2), 1), ((271, 9001, 2), 1)):
         for many in (ops.logcumsumexp, ops.prod, ops.log_softmax):

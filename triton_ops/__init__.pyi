@@ -4,14 +4,24 @@ from torch import Tensor
 
 from triton_ops import flags as flags, testing as testing
 from triton_ops.dtypes import Operand
+from triton_ops.ops.indexing.bincount import bincount as bincount
+from triton_ops.ops.indexing.embedding import embedding as embedding
 from triton_ops.ops.indexing.gather_scatter import gather as gather
 from triton_ops.ops.indexing.gather_scatter import index_add as index_add
 from triton_ops.ops.indexing.gather_scatter import index_add_ as index_add_
 from triton_ops.ops.indexing.gather_scatter import index_select as index_select
+from triton_ops.ops.indexing.gather_scatter import scatter as scatter
+from triton_ops.ops.indexing.gather_scatter import scatter_ as scatter_
 from triton_ops.ops.indexing.gather_scatter import scatter_add as scatter_add
 from triton_ops.ops.indexing.gather_scatter import scatter_add_ as scatter_add_
+from triton_ops.ops.indexing.index import index as index
+from triton_ops.ops.indexing.index import index_put as index_put
+from triton_ops.ops.indexing.index import index_put_ as index_put_
 from triton_ops.ops.indexing.masked_select import masked_select as masked_select
 from triton_ops.ops.indexing.masked_select import nonzero as nonzero
+from triton_ops.ops.indexing.scatter_reduce import scatter_reduce as scatter_reduce
+from triton_ops.ops.indexing.scatter_reduce import scatter_reduce_ as scatter_reduce_
+from triton_ops.ops.indexing.segment_reduce import segment_reduce as segment_reduce
 from triton_ops.ops.indexing.topk import topk as topk
 from triton_ops.ops.layout.cat import cat as cat
 from triton_ops.ops.layout.cat import stack as stack
@@ -122,30 +132,31 @@ __all__ = [
     "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
     "adaptive_max_pool3d", "add", "add_", "addcdiv", "addcdiv_", "addcmul", "addcmul_", "all", "amax",
     "amin", "any", "argmax", "argmin", "asin", "asin_", "asinh", "asinh_", "atan", "atan2", "atan2_",
-    "atan_", "atanh", "atanh_", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "bitwise_and",
-    "bitwise_and_", "bitwise_left_shift", "bitwise_left_shift_", "bitwise_not", "bitwise_not_",
-    "bitwise_or", "bitwise_or_", "bitwise_right_shift", "bitwise_right_shift_", "bitwise_xor",
-    "bitwise_xor_", "cat", "ceil", "ceil_", "clamp", "clamp_", "clone", "copy_", "copysign",
-    "copysign_", "cos", "cos_", "cosh", "cosh_", "cummax", "cummin", "cumprod", "cumprod_", "cumsum",
-    "cumsum_", "disable", "div", "div_", "elu", "elu_", "enable", "enabled", "eq", "eq_", "erf", "erf_",
-    "exp", "exp2", "exp2_", "exp_", "expm1", "expm1_", "fill_", "flags", "flip", "floor", "floor_",
-    "floor_divide", "floor_divide_", "fmax", "fmin", "fmod", "fmod_", "fold", "gather", "ge", "ge_",
-    "gelu", "gelu_", "group_norm", "gt", "gt_", "hardsigmoid", "hardsigmoid_", "hardswish",
-    "hardswish_", "hardtanh", "hardtanh_", "heaviside", "heaviside_", "hypot", "hypot_", "index_add",
-    "index_add_", "index_select", "instance_norm", "interpolate", "isfinite", "isinf", "isnan",
-    "layer_norm", "le", "le_", "leaky_relu", "leaky_relu_", "lerp", "lerp_", "linear_recurrence", "log",
-    "log10", "log10_", "log1p", "log1p_", "log2", "log2_", "log_", "log_softmax", "logaddexp",
-    "logcumsumexp", "logical_and", "logical_and_", "logical_not", "logical_not_", "logical_or",
-    "logical_or_", "logical_xor", "logical_xor_", "logsumexp", "lt", "lt_", "masked_fill",
-    "masked_fill_", "masked_select", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean",
-    "min", "minimum", "mish", "mish_", "mul", "mul_", "nan_to_num", "nan_to_num_", "ne", "ne_", "neg",
-    "neg_", "nonzero", "pad", "pointwise", "pow", "pow_", "prelu", "prod", "reciprocal", "reciprocal_",
-    "relu", "relu_", "remainder", "remainder_", "report", "rms_norm", "roll", "round", "round_",
-    "rsqrt", "rsqrt_", "scatter_add", "scatter_add_", "sigmoid", "sigmoid_", "sign", "sign_", "silu",
-    "silu_", "sin", "sin_", "sinh", "sinh_", "softmax", "softplus", "sqrt", "sqrt_", "square",
-    "square_", "stack", "std", "std_mean", "sub", "sub_", "sum", "tan", "tan_", "tanh", "tanh_",
-    "testing", "to", "topk", "total_norm", "trunc", "trunc_", "unfold", "var", "var_mean",
-    "vector_norm", "where",
+    "atan_", "atanh", "atanh_", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "bincount",
+    "bitwise_and", "bitwise_and_", "bitwise_left_shift", "bitwise_left_shift_", "bitwise_not",
+    "bitwise_not_", "bitwise_or", "bitwise_or_", "bitwise_right_shift", "bitwise_right_shift_",
+    "bitwise_xor", "bitwise_xor_", "cat", "ceil", "ceil_", "clamp", "clamp_", "clone", "copy_",
+    "copysign", "copysign_", "cos", "cos_", "cosh", "cosh_", "cummax", "cummin", "cumprod", "cumprod_",
+    "cumsum", "cumsum_", "disable", "div", "div_", "elu", "elu_", "embedding", "enable", "enabled",
+    "eq", "eq_", "erf", "erf_", "exp", "exp2", "exp2_", "exp_", "expm1", "expm1_", "fill_", "flags",
+    "flip", "floor", "floor_", "floor_divide", "floor_divide_", "fmax", "fmin", "fmod", "fmod_", "fold",
+    "gather", "ge", "ge_", "gelu", "gelu_", "group_norm", "gt", "gt_", "hardsigmoid", "hardsigmoid_",
+    "hardswish", "hardswish_", "hardtanh", "hardtanh_", "heaviside", "heaviside_", "hypot", "hypot_",
+    "index", "index_add", "index_add_", "index_put", "index_put_", "index_select", "instance_norm",
+    "interpolate", "isfinite", "isinf", "isnan", "layer_norm", "le", "le_", "leaky_relu", "leaky_relu_",
+    "lerp", "lerp_", "linear_recurrence", "log", "log10", "log10_", "log1p", "log1p_", "log2", "log2_",
+    "log_", "log_softmax", "logaddexp", "logcumsumexp", "logical_and", "logical_and_", "logical_not",
+    "logical_not_", "logical_or", "logical_or_", "logical_xor", "logical_xor_", "logsumexp", "lt",
+    "lt_", "masked_fill", "masked_fill_", "masked_select", "max", "max_pool1d", "max_pool2d",
+    "max_pool3d", "maximum", "mean", "min", "minimum", "mish", "mish_", "mul", "mul_", "nan_to_num",
+    "nan_to_num_", "ne", "ne_", "neg", "neg_", "nonzero", "pad", "pointwise", "pow", "pow_", "prelu",
+    "prod", "reciprocal", "reciprocal_", "relu", "relu_", "remainder", "remainder_", "report",
+    "rms_norm", "roll", "round", "round_", "rsqrt", "rsqrt_", "scatter", "scatter_", "scatter_add",
+    "scatter_add_", "scatter_reduce", "scatter_reduce_", "segment_reduce", "sigmoid", "sigmoid_",
+    "sign", "sign_", "silu", "silu_", "sin", "sin_", "sinh", "sinh_", "softmax", "softplus", "sqrt",
+    "sqrt_", "square", "square_", "stack", "std", "std_mean", "sub", "sub_", "sum", "tan", "tan_",
+    "tanh", "tanh_", "testing", "to", "topk", "total_norm", "trunc", "trunc_", "unfold", "var",
+    "var_mean", "vector_norm", "where",
 ]
 
 def abs(input: Tensor, *, out: Tensor | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """The calls that cost unmodified models the most, in plain torch. For triton_ops they run under `enable()`."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,14 @@ def _call(function: Callable[..., Any], ns: Any, *args: Tensor) -> Any:
 
 def W(name: str, make: Callable[[], tuple[Tensor, ...]], call: Callable[..., Any], read: int | None = None) -> Workload:
     return Workload(name, make, functools.partial(_call, call), read)
+
+
+def _deterministically(call: Callable[..., Any], *args: Any) -> Any:
+    torch.use_deterministic_algorithms(True)
+    try:
+        return call(*args)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def nhwc(*shape: int, dtype: torch.dtype = bf16) -> Tensor:
@@ -130,6 +139,13 @@ WORKLOADS = [
     W("loss/cross_entropy_vocab", lambda: (r(4096, 128256), ri(128256, 4096)), cross_entropy, 2 * 4096 * 128256 * 4),
     W("loss/cross_entropy_odd_vocab_bf16", lambda: (r(8192, 50257, dtype=bf16), ri(50257, 8192)), cross_entropy, 2 * 8192 * 50257 * 2),
     W("loss/cross_entropy_pixels", lambda: (r(16, 21, 512, 512), ri(21, 16, 512, 512)), cross_entropy, 2 * 16 * 512 * 512 * (21 * 4 + 8)),
+]
+
+# The same scatters with deterministic algorithms on, for eager too.
+WORKLOADS += [
+    dataclasses.replace(each, name=each.name.replace("scatter/", "deterministic/"), call=functools.partial(_deterministically, each.call))
+    for each in WORKLOADS
+    if each.family == "scatter"
 ]
 
 # Shapes at the edges of the norms' planners. They are in no mean with the ones above.

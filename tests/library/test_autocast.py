@@ -60,6 +60,13 @@ def calls_of(entry, a, b, c):
         "index_select": [[a, 0, index.new_zeros(4)]],
         "scatter_add": [[a, 0, index, b]],
         "index_add": [[a, 0, index.new_zeros(4), b]],
+        "scatter": [[a, 0, index, b]],
+        "scatter_reduce": [[a, 0, index, b, "sum"]],
+        "index": [[a, [index]]],
+        "index_put": [[a, [index.new_zeros(4)], b]],
+        "embedding": [[index, a]],
+        "segment_reduce": [[a, "sum"]],
+        "bincount": [[a.new_empty(4)], [index.new_zeros(4), a.new_empty(4)]],
         "unfold": [[image, 2]],
         "fold": [[image, 3, 2]],
         "prelu": [[a, row]],
@@ -89,11 +96,14 @@ def test_types_are_eagers(entry, device, half):
                 if signature in seen:
                     continue
                 seen.add(signature)
-                plain = [types_from(f, args, entry.kwargs) for f in (entry.ours, entry.eager)]
+                kwargs = (
+                    {"offsets": args[0].new_zeros(2, dtype=int)} if "segment" in entry.name else entry.kwargs
+                )
+                plain = [types_from(f, args, kwargs) for f in (entry.ours, entry.eager)]
                 with autocasting(device, half):
-                    ours, eager = (types_from(f, args, entry.kwargs) for f in (entry.ours, entry.eager))
+                    ours, eager = (types_from(f, args, kwargs) for f in (entry.ours, entry.eager))
                 # Where autocast changes nothing we may differ, as fake tensors miss some of eager's checks.
-                assert eager is None or ours == (plain[0] if eager == plain[1] else eager), signature
+                assert eager is None or ours == eager or (ours, eager) == tuple(plain), signature
                 compared += ours is not None and ours == eager
     assert compared
 

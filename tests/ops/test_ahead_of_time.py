@@ -18,6 +18,7 @@ DIFFERS_ON_OLDER = {
     "reduce": r"^norm_\d",
     "normalize": "gradient_split",
     "indexing": "",
+    "scatter": "^a",
 }
 """Older NVIDIA GPUs get the kernels with PTX of our own, atomics, early launches or bf16 arithmetic."""
 
@@ -159,3 +160,10 @@ def test_indexing(built):
 @on("indexing", ["sm90", *OLDER_TARGETS])
 def test_topk_compares_pairs_of_bf16_from_sm80_on(built, target):
     assert built["topk_rounds"]["has_bf16x2"] == (target != "sm75")
+
+
+@on("scatter")
+def test_sorted_scatters_read_vectors_and_use_no_atomics(built):
+    sorting = [name for name in built if name.startswith("embedding")]
+    assert built.count(sorting[-1], WIDE_LOAD) and built.count(sorting[-1], WIDE_STORE)
+    assert built.count("add_rows", "atom") and not any(built.count(name, "atom") for name in sorting)

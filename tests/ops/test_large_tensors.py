@@ -277,6 +277,26 @@ def test_indexing_past_two_to_the_31():
 
 
 @pytest.mark.big
+def test_scatters_and_segments_past_two_to_the_31():
+    x, index = marked(), tensor(MARKS)
+    rows, values = x.view(-1, 8), x[index]
+    assert triton_ops.index(rows, [index // 8, index % 8 - 8]).tolist() == [1, 3, 2]
+    assert_same(triton_ops.embedding(index // 8, rows), rows[index // 8])
+    assert torch.equal(triton_ops.index_put(x, [index], -values, accumulate=True), torch.zeros_like(x))
+    assert torch.equal(triton_ops.scatter_(torch.zeros_like(x), 0, index, values), x)
+    assert triton_ops.bincount(x).tolist() == [len(x) - 3, 1, 1, 1]
+    first = torch.zeros((), dtype=torch.int64, device=DEVICE).expand(rows.shape)
+    found = triton_ops.scatter_reduce(x.new_zeros(1, 8), 0, first, rows, "amax")
+    assert_same(found[0], rows[index // 8].amax(0))
+    halves, ends = rows.half(), tensor([0, 9, len(rows)])
+    expected = torch.stack([halves[:9].sum(0), halves[9:].sum(0)])
+    assert_same(triton_ops.segment_reduce(halves, "sum", offsets=ends), expected)
+    weight = halves.new_zeros(2, 8).requires_grad_()
+    (gradient,) = torch.autograd.grad(triton_ops.embedding(first[:, 0], weight), weight, halves)
+    assert_same(gradient[0], expected.sum(0))
+
+
+@pytest.mark.big
 def test_windows_past_two_to_the_31():
     """Only the columns are that large."""
     image = random_bytes(1, 2, 11000, 11000).to(f16)

@@ -21,6 +21,13 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 OWN_ARGUMENTS = {entry.name for entry in (*registry.SELECTIONS, *registry.LAYOUTS, registry.TOTAL_NORM)}
 OWN_ARGUMENTS |= {"_scatter", "_scaled_scatter_add", "_unpack", "_derivative"}
 OWN_ARGUMENTS |= {
+    "_embedding_backward",
+    "_histogram",
+    "_last_bin",
+    "_segment_owners",
+    "_segment_reduce_backward",
+}
+OWN_ARGUMENTS |= {
     name for name, caller in REGISTERED.items() if isinstance(caller.op, (NormalizingOp, ChannelOp, Windows))
 }
 # These register just as the sample of their family does. test_pointwise_tracing.py traces each.

@@ -324,7 +324,7 @@ def test_by_default_aten_keeps_the_calls_on_which_it_is_faster():
             "aten._softmax",
         }
         vocabulary.log_softmax(1), torch._softmax_backward_data(vocabulary, vocabulary, 1, torch.bfloat16)
-        x[:, :9].softmax(1), torch.cat([x] * 5), x.index_add(0, index, x)
+        x[:, :9].softmax(1), torch.cat([x] * 5), x.scatter_reduce(1, index[:, None], x, "prod")
         assert reasons() == {"aten is faster on such calls"}
 
 

@@ -26,7 +26,10 @@ def graph_layer(weight, ends, lengths):
 
 
 def test_a_graph_layer_runs_on_our_kernels(router):
-    weight, ends = rand(6, 4).requires_grad_(), torch.stack([indices(6, 6), indices(6, 6), torch.randperm(6, device=DEVICE)])
+    weight, ends = (
+        rand(6, 4).requires_grad_(),
+        torch.stack([indices(6, 6), indices(6, 6), torch.randperm(6, device=DEVICE)]),
+    )
 
     def step():
         y, counts = graph_layer(weight, ends, tensor([2, 4]))
@@ -46,7 +49,7 @@ def test_errors_stay_atens(router):
     with triton_ops.enabled(include=OPS):
         with pytest.raises(RuntimeError, match="non-negative"):
             tensor([1, -1]).bincount()
-        with pytest.raises(RuntimeError, match="sum to data.size"):
+        with pytest.raises(RuntimeError, match="rows of lengths along axis"):
             torch.segment_reduce(x, "sum", lengths=tensor([1, 1]))
         with pytest.raises(RuntimeError, match="shape mismatch"):
             x[tensor([True, True, False])] = x + 1

@@ -99,6 +99,13 @@ def calls_of(name, a, b):
         "pad": [lambda: functional.pad(a, (1, 2), value=0.1), lambda: functional.pad(a, (1, 2))],
         "gather": [lambda: a.gather(0, index)],
         "index_select": [lambda: a.index_select(0, index)],
+        "index": [lambda: a[index - 128]],
+        "index_put": [
+            lambda: a.index_put((index,), a.flip(0)),
+            lambda: a.index_put((index[:9],), a[3].cpu()),
+        ],
+        "scatter": [lambda: a.scatter(0, index, a), lambda: a.scatter(0, index[:9], 0.1)],
+        "embedding": [lambda: functional.embedding(index // 2, a.view(64, 2))],
         "masked_select": [lambda: a[mask.nonzero()[:, 0]], lambda: a.masked_select(mask)],
         "unfold": [lambda: functional.unfold(a.view(1, 2, 8, 8), 3, padding=1)],
         **{each: [functools.partial(getattr(torch, each), a)] for each in UNARY},

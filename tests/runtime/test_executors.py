@@ -33,6 +33,7 @@ OPS = [
     for name in COVERED
     if name.startswith("triton_ops.")
     or (name in ROUTED and routing._has_own_kernel(aten_mappings()[name], "CPU"))
+    if "bincount" not in name and "segment_reduce_backward" not in name  # which only call other ops
 ]
 
 

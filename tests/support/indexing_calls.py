@@ -21,7 +21,7 @@ def deterministic():
 def sort_every_scatter(monkeypatch):
     """With tiles and chunks so small that a few hundred terms take several passes and levels."""
     monkeypatch.setattr(scatter_plan, "_sorts", lambda scatter: not scatter.source.spec.is_number)
-    for name, value in {"TILE_BITS": 6, "DIGIT_BITS": 3, "SCANNED_TILES": 2, "SCANNED_DIGITS": 4}.items():
+    for name, value in {"TILE_BITS": 7, "DIGIT_BITS": 3, "SCANNED_TILES": 2, "SCANNED_DIGITS": 4}.items():
         monkeypatch.setattr(radix_sort, name, value)
     monkeypatch.setattr(segments_plan, "CHUNK", 4)
 
@@ -47,13 +47,22 @@ def example(entry, dtype=torch.float32, n=3):
         "index_select": lambda: ((x, 1, indices(4, 5, dtype=torch.int32)), {}),
         "scatter_add": lambda: ((x, 1, indices(4, n, 2), rand(2, n, dtype=dtype).t()), {}),
         "index_add": lambda: ((x, 1, indices(4, 2), rand(n, 2, dtype=dtype)), {"alpha": 2}),
-        "scatter": lambda: ((x, 1, indices(2, n, 1) + torch.arange(0, 4, 2, device=DEVICE), rand(2, n, dtype=dtype).t()), {}),
-        "scatter_reduce": lambda: ((x, 1, indices(4, n, 3), rand(3, n, dtype=dtype).t(), "sum" if dtype == torch.bool else "amax"), {}),
+        "scatter": lambda: (
+            (x, 1, indices(2, n, 1) + torch.arange(0, 4, 2, device=DEVICE), rand(2, n, dtype=dtype).t()),
+            {},
+        ),
+        "scatter_reduce": lambda: (
+            (x, 1, indices(4, n, 3), rand(3, n, dtype=dtype).t(), "sum" if dtype == torch.bool else "amax"),
+            {},
+        ),
         "index": lambda: ((x, [None, indices(8, 2, 3) - 4]), {}),
         "index_put": lambda: ((x, [indices(n, 5), indices(4, 5)], rand(5, dtype=dtype), True), {}),
         "embedding": lambda: ((indices(n, 2, 3), x), {}),
         "segment_reduce": lambda: ((x.t(), "mean"), {"offsets": torch.tensor([0, 1, 4], device=DEVICE)}),
-        "bincount": lambda: ((indices(5, 2 * n).to(torch.int64 if dtype == torch.float32 else dtype)[::2],), {}),
+        "bincount": lambda: (
+            (indices(5, 2 * n).to(torch.int64 if dtype == torch.float32 else dtype)[::2],),
+            {},
+        ),
         "unfold": lambda: ((rand(n, 3, 2, dtype=dtype).mT,), geometry),
         "fold": lambda: ((rand(n, 6, 2, dtype=dtype).mT, (2, 3)), geometry),
         "prelu": lambda: ((x, rand(4, dtype=dtype)), {}),

@@ -43,6 +43,7 @@ BY_NAME = {
     "min_val": [-1, 0],
     "max_val": [1, 6],
     "sparse_grad": [False],
+    "reduce": ["sum", "prod", "mean", "amax", "amin"],
     "eps": [1e-5],
     "output_mask": [
         [True, True, True],
@@ -117,7 +118,39 @@ def _of_windows(name, rng):
     return None if replay.not_covered else replay.call
 
 
+def _with_indices(name, rng):
+    """Of advanced indexing, embeddings and segments, whose shapes follow from each other."""
+    dtype, kind, count = rng.choice(dtypes.FLOATS), rng.choice([torch.int32, torch.int64]), rng.choice([3, 7])
+    rows, width, is_flat = 9, rng.choice([5, 8]), "bincount" in name
+
+    def spec(*shape, dtype=dtype):
+        return TensorSpec(random_view(rng, shape, False), dtype)
+
+    index, bounds = spec(count, dtype=kind), rng.choice(["lengths", "offsets"])
+    given = {
+        "self": index if is_flat else spec(rows, 2, width),
+        "indices": None
+        if "segment" in name
+        else index
+        if "embedding" in name
+        else (index, spec(1, dtype=kind)),
+        **{each: spec(rows, width) for each in ("weight", "data")},
+        **{each: spec(count, width) for each in ("values", "grad_output", "grad", "output")},
+        bounds: spec(count + (bounds == "offsets"), dtype=kind),
+        "weights": rng.choice([None, spec(count)]),
+        "reduce": rng.choice(["sum", "mean", "max", "prod"]),
+        **{"num_weights": rows, "padding_idx": rng.choice([-1, 2]), "minlength": 4, "axis": 0},
+        **{"sparse": False, "unsafe": True},
+    }
+    arguments = [each for each in arguments_of(HANDLES[name]) if not each.is_out]
+    named = {x.name: given.get(x.name, rng.random() < 0.5 if x.type == "bool" else None) for x in arguments}
+    args = tuple(named.pop(each.name) for each in arguments if not each.keyword_only)
+    return Call(name, args, named)
+
+
 def _attempt(name, rng):
+    if re.search(r"\.index\.|index_put|embedding|segment|bincount", name):
+        return _with_indices(name, rng)
     if re.search(r"pool|upsample|_pad\d|_pad_circular", name):
         return _of_windows(name, rng)
     if re.search("(batch|group|instance)_norm", name):

@@ -41,6 +41,8 @@ class Aten:
     """The overloads that only call another overload, where they have no kernel of their own for CUDA."""
     wraps_numbers: bool = True
     """Whether the overloads that take a number are among those."""
+    without: str = ""
+    """An argument that our op lacks. The overloads that have it are left alone."""
     aliases: tuple[str, ...] = ()
     """Further names by which `enable` takes it."""
     left_to_aten: Callable[..., str | None] | None = None

@@ -89,7 +89,8 @@ def _mappings_of(declared: Aten, owner: OpFunction) -> Iterator[AtenMapping]:
         for aten in dispatched_overloads(packet) if packet else ():
             arguments = arguments_of(aten)
             form: Form = "in_place" if in_place else "out" if any(x.is_out for x in arguments) else "new"
-            if any(x.name == "dim" and "str" in x.type for x in arguments):  # named dims
+            has_named_dim = any(x.name == "dim" and "str" in x.type for x in arguments)
+            if has_named_dim or any(x.name == declared.without for x in arguments):
                 continue
             has_form = any(overload.form == form for overload in runs.overloads)
             if has_form and (declared.adapt is not unchanged or _takes_all(runs.op, arguments)):

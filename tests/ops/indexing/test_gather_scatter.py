@@ -125,7 +125,8 @@ def test_few_terms_take_little_scratch():
     table, rows = meta(2**17, 4096, dtype=bf16), meta(100, 4096, dtype=bf16)
     for name, index in (("index_add", meta(100, dtype=int)), ("scatter_add", meta(100, 4096, dtype=int))):
         plan = launch_of(name, table, index, rows, dim=0)
-        assert sum(size * dtype.itemsize for size, dtype in plan.temporaries) <= 14 * rows.nbytes
+        most = 30 * index.numel() + rows.nbytes // 8
+        assert sum(size * dtype.itemsize for size, dtype in plan.temporaries) <= most
 
 
 @pytest.mark.gpu
@@ -191,17 +192,23 @@ def test_deterministic_algorithms_run_on_our_kernels():
         last = [source[index == slot][-1] for slot in range(4)]
         assert_same(triton_ops.scatter(x, 0, index, source), torch.stack(last))
         assert paths_taken() == {"sorted, 32-bit"}
-        assert_same(triton_ops.scatter_add(index[:4], 0, index, index), index[:4].scatter_add(0, index, index))
+        assert_same(
+            triton_ops.scatter_add(index[:4], 0, index, index), index[:4].scatter_add(0, index, index)
+        )
         assert paths_taken() == {"elements, 32-bit"}
 
 
 def test_scatter_of_a_number_and_with_reduce():
     x, index = tensor([[1.0, 2.0, 3.0]]).requires_grad_(), tensor([[2, 0, 2]])
     filled = triton_ops.scatter(x, 1, index, value=0.5)
-    assert filled.tolist() == [[0.5, 2, 0.5]] and torch.autograd.grad(filled.sum(), x)[0].tolist() == [[0, 1, 0]]
+    assert filled.tolist() == [[0.5, 2, 0.5]] and torch.autograd.grad(filled.sum(), x)[0].tolist() == [
+        [0, 1, 0]
+    ]
     assert torch.func.jvp(lambda x: triton_ops.scatter(x, 1, index, 7), (x,), (x,))[1].tolist() == [[0, 2, 0]]
     assert triton_ops.scatter(x, 1, index, 2, reduce="add").tolist() == [[3, 2, 7]]
-    assert triton_ops.scatter_(x.detach() * 1, 1, index, x.detach(), reduce="multiply").tolist() == [[2, 2, 9]]
+    assert triton_ops.scatter_(x.detach() * 1, 1, index, x.detach(), reduce="multiply").tolist() == [
+        [2, 2, 9]
+    ]
     assert triton_ops.scatter(x > 9, 1, index, 0.5).tolist() == [[True, False, True]]
     with pytest.raises(RuntimeError, match="overflow"):
         triton_ops.scatter(index.char(), 1, index, 300)

@@ -22,7 +22,9 @@ def index_lists(draw, shape):
     block, found = draw(st.sampled_from([(), (1,), (5,), (2, 3), (0,), (3, 1, 2)])), []
     chosen = draw(st.sets(st.integers(0, len(shape) - 1), min_size=1, max_size=3))
     for dim in range(max(chosen) + 1):
-        own = tuple(draw(st.sampled_from([size, size, 1])) for size in block[draw(st.sampled_from([0, 0, 1])) :])
+        own = tuple(
+            draw(st.sampled_from([size, size, 1])) for size in block[draw(st.sampled_from([0, 0, 1])) :]
+        )
         layout, dtype = draw(views(own)), draw(st.sampled_from([torch.int32, torch.int64]))
         values = indices(2 * shape[dim], layout.end + GUARD, dtype=dtype) - shape[dim]
         found.append(layout.within(values) if dim in chosen else None)
@@ -62,14 +64,22 @@ def test_whole_rows_move_in_vectors():
     x, i, j = rand(5, 6, 32, dtype=bf16), tensor([4, -1, 0]), tensor([[1], [2]])
     assert_same(triton_ops.index(x, (i, j)), x[i, j])
     assert_same(triton_ops.index_put(x, (i[1:], j), x[0, 0]), x.index_put((i[1:], j), x[0, 0]))
-    assert_same(triton_ops.index_put(x, (i,), torch.tensor(7, dtype=bf16)), x.index_put((i,), torch.tensor(7, dtype=bf16)))
+    assert_same(
+        triton_ops.index_put(x, (i,), torch.tensor(7, dtype=bf16)),
+        x.index_put((i,), torch.tensor(7, dtype=bf16)),
+    )
     assert paths_taken() == {"rows, 32-bit"}
 
 
 @pytest.mark.parametrize("ops", [triton_ops, torch.ops.triton_ops], ids=["function", "op"])
 def test_masks(ops):
     x, mask = rand(3, 4, 2, dtype=f64), tensor([[True, False], [False, False], [True, True], [False, False]])
-    for listed in ([None, mask], [tensor([[2], [0]]), mask], [mask[:3, 0], None, tensor([1, 0])], [x[..., 0] > 9]):
+    for listed in (
+        [None, mask],
+        [tensor([[2], [0]]), mask],
+        [mask[:3, 0], None, tensor([1, 0])],
+        [x[..., 0] > 9],
+    ):
         assert_same(ops.index(x, listed), picked := aten.index(x, listed))
         for values in (picked + 1, x[0, 0, 0]):
             assert_same(ops.index_put(x, listed, values), aten.index_put(x, listed, values))
@@ -108,7 +118,9 @@ def test_vmap_over_any_operand(pattern):
 
     for dims in ((0, None, None), (None, 0, None), (None, None, 0)):
         args = [each[0] if dim is None else each for each, dim in zip((x, index, tensor([2.0, 3.0])), dims)]
-        assert_same(*(torch.vmap(lambda *args, ns=ns: both(ns, *args), dims)(*args) for ns in (triton_ops, aten)))
+        assert_same(
+            *(torch.vmap(lambda *args, ns=ns: both(ns, *args), dims)(*args) for ns in (triton_ops, aten))
+        )
 
 
 @pytest.mark.parametrize(
@@ -145,11 +157,15 @@ def test_halves_do_not_round_after_each_term(way):
 
 
 @pytest.mark.parametrize("rows", [9, 900])
-@pytest.mark.parametrize("options", [{}, {"padding_idx": -6}, {"padding_idx": 3, "scale_grad_by_freq": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"padding_idx": -6}, {"padding_idx": 3, "scale_grad_by_freq": True}], ids=str
+)
 def test_the_gradient_of_embedding(rows, options, fresh_plans, monkeypatch):
     sort_every_scatter(monkeypatch)
     weight, tokens, g = rand(rows, 4).requires_grad_(), skewed(9, 50, 2).t(), rand(50, 4, 2).permute(2, 0, 1)
-    found, expected = (torch.autograd.grad(ns.embedding(tokens, weight, **options), weight, g) for ns in (triton_ops, F))
+    found, expected = (
+        torch.autograd.grad(ns.embedding(tokens, weight, **options), weight, g) for ns in (triton_ops, F)
+    )
     torch.testing.assert_close(found, expected)
 
 
@@ -160,7 +176,9 @@ def test_embedding_under_transforms():
         return ns.embedding(tokens, weight, padding_idx=3, scale_grad_by_freq=True).sin().sum()
 
     assert gradgradcheck(
-        lambda g: torch.func.vjp(lambda w: loss(triton_ops, w, tokens), weight[0])[1](g)[0], [weight[0, 0, 0].clone().requires_grad_()], **QUICKLY
+        lambda g: torch.func.vjp(lambda w: loss(triton_ops, w, tokens), weight[0])[1](g)[0],
+        [weight[0, 0, 0].clone().requires_grad_()],
+        **QUICKLY,
     )
     gradient = torch.func.grad(loss, 1)
     for dims in ((None, 0), (0, 0)):

@@ -38,7 +38,10 @@ def assert_as_eager(entry, args, kwargs):
 def test_every_dtype(entry):
     for dtype in entry.dtypes:
         args, kwargs = example(entry, dtype)
-        if entry.name in ("scatter_add", "index_add", "index_put", "segment_reduce") and dtype.is_floating_point:  # eager rounds after each term
+        if (
+            entry.name in ("scatter_add", "index_add", "index_put", "segment_reduce")
+            and dtype.is_floating_point
+        ):  # eager rounds after each term
             args = tree_map_only(torch.Tensor, lambda x: x.round() if x.is_floating_point() else x, args)
         assert_as_eager(
             entry, args, {**kwargs, **({"alpha": True} if "alpha" in kwargs and dtype == torch.bool else {})}
@@ -49,18 +52,23 @@ def test_every_dtype(entry):
 def test_on_every_path(entry, path_flags):
     ours, eager = assert_as_eager(entry, *example(entry))
     assert ours.stride() == eager.stride() or (not flags.use_stride_compute_kernel and ours.is_contiguous())
-    assert triton_ops.report().kernel_calls == (4 if entry.name == "bincount" else 1)  # with its steps
+    assert triton_ops.report().kernel_calls == (3 if entry.name == "bincount" else 1)  # with its steps
 
 
 @each(lambda entry: entry.opinfo)
 def test_opinfo_samples(entry):
-    samples = list(opinfo_of(entry).sample_inputs(DEVICE, torch.int32 if entry.name == "bincount" else torch.float32))
+    samples = list(
+        opinfo_of(entry).sample_inputs(DEVICE, torch.int32 if entry.name == "bincount" else torch.float32)
+    )
     assert samples
     for sample in samples:
         args = (*sample.args, sample.input) if entry.name == "embedding" else (sample.input, *sample.args)
         falls_back = sample.kwargs.get("sparse") or sample.kwargs.get("max_norm") is not None
         is_racing = entry.name in ("scatter", "index_put")  # some samples store into one slot twice
-        with flags.override(allow_fallback=falls_back), deterministic() if is_racing else contextlib.nullcontext():
+        with (
+            flags.override(allow_fallback=falls_back),
+            deterministic() if is_racing else contextlib.nullcontext(),
+        ):
             assert_as_eager(entry, args, sample.kwargs)
 
 
@@ -116,7 +124,9 @@ def test_torch_func(entry, transform):
 def test_opcheck(entry):
     args, kwargs = example(entry)
     args = tree_map_only(torch.Tensor, lambda x: x.requires_grad_(x.is_floating_point()), args)
-    overload = getattr(getattr(torch.ops.triton_ops, entry.name), "src" if entry.name == "scatter" else "default")
+    overload = getattr(
+        getattr(torch.ops.triton_ops, entry.name), "src" if entry.name == "scatter" else "default"
+    )
     args = args[::-1] if entry.name == "embedding" else args
     assert set(torch.library.opcheck(overload, args, kwargs).values()) == {"SUCCESS"}
 

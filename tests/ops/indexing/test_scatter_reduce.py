@@ -29,7 +29,11 @@ def either_way(request, fresh_plans, monkeypatch):
 
 def exactly(x, dim, index, src, reduce, include_self=True):
     kind = f64 if x.is_floating_point() else torch.int64
-    return x.to(kind).scatter_reduce(dim, index.long(), src.to(kind), reduce, include_self=include_self).to(x.dtype)
+    return (
+        x.to(kind)
+        .scatter_reduce(dim, index.long(), src.to(kind), reduce, include_self=include_self)
+        .to(x.dtype)
+    )
 
 
 @settings(max_examples=30 if DEVICE == "cpu" else 60)
@@ -40,8 +44,14 @@ def test_generated_layouts(either_way, data, shape, flag):
     picked = [data.draw(st.sampled_from([size, size, (size + 1) // 2])) for size in shape]
     picked[dim] = data.draw(st.sampled_from([1, 3, 20, 0]))
     layouts = [data.draw(views(tuple(picked))) for _ in range(2)]
-    index = layouts[0].within(indices(max(shape[dim], 1), layouts[0].end + GUARD, dtype=torch.int32)).expand(picked)
-    source = layouts[1].within(indices(2, layouts[1].end + GUARD).to(dtype)).expand(picked)  # no order rounds their sums
+    index = (
+        layouts[0]
+        .within(indices(max(shape[dim], 1), layouts[0].end + GUARD, dtype=torch.int32))
+        .expand(picked)
+    )
+    source = (
+        layouts[1].within(indices(2, layouts[1].end + GUARD).to(dtype)).expand(picked)
+    )  # no order rounds their sums
     target = data.draw(views(shape, broadcast=False))
     buffer = indices(50, target.end + 2 * GUARD).to(dtype)
     expected, x = buffer.clone(), target.within(buffer)
@@ -89,7 +99,9 @@ def test_sums_repeat_bit_for_bit(slots, terms, width):
         first, *others = (triton_ops.index_add(x, 0, index, source) for _ in range(3))
     assert paths_taken() == {"sorted, 32-bit"}
     assert all(torch.equal(first, each) for each in others)
-    exact, size = (a.double().index_add(0, index, b.double()) for a, b in ((x, source), (x.abs(), source.abs())))
+    exact, size = (
+        a.double().index_add(0, index, b.double()) for a, b in ((x, source), (x.abs(), source.abs()))
+    )
     assert ((first - exact).abs() <= 1e-6 * size).all()
 
 
@@ -98,7 +110,9 @@ def test_sums_repeat_bit_for_bit(slots, terms, width):
 def test_nan_of_either_sign_wins(either_way, reduce, dtype):
     values = [nan, -nan, inf, -inf, 0.0, -1.5, 1e-39, 2.0]
     x, source = tensor(values, dtype).repeat_interleave(8), tensor(values, dtype).repeat(8)
-    found = triton_ops.scatter_reduce(x, 0, torch.arange(64, device=DEVICE).repeat(2), source.repeat(2), reduce)
+    found = triton_ops.scatter_reduce(
+        x, 0, torch.arange(64, device=DEVICE).repeat(2), source.repeat(2), reduce
+    )
     assert_same(found, (torch.maximum if reduce == "amax" else torch.minimum)(x, source))
 
 
@@ -127,7 +141,9 @@ def test_against_finite_differences(reduce, include_self):
         source[0, 0] = source[1, 0] = source[1, 1] = 0
 
     def function(x, source):
-        return triton_ops.scatter_reduce(x, 1, tensor([[0, 0, 1], [2, 2, 2]]), source, reduce, include_self=include_self)
+        return triton_ops.scatter_reduce(
+            x, 1, tensor([[0, 0, 1], [2, 2, 2]]), source, reduce, include_self=include_self
+        )
 
     inputs = x.requires_grad_(), source.requires_grad_()
     assert gradcheck(function, inputs, check_forward_ad=True, **QUICKLY)
@@ -138,7 +154,9 @@ def test_against_finite_differences(reduce, include_self):
 @pytest.mark.parametrize(("dtype", "big"), [(torch.float32, 2.0**100), (f64, 2.0**1000)], ids=str)
 def test_a_product_keeps_to_the_range(way, dtype, big):
     def product(source):
-        return triton_ops.scatter_reduce(source.new_ones(1), 0, source.new_zeros(len(source)).long(), source, "prod")
+        return triton_ops.scatter_reduce(
+            source.new_ones(1), 0, source.new_zeros(len(source)).long(), source, "prod"
+        )
 
     assert run(way, product, [tensor([big, big, 1 / big], dtype)])[0].item() == big
     many = tensor([0.5] * 1100 + [2.0] * 1100, dtype)

@@ -31,7 +31,11 @@ def test_long_empty_and_left_out_segments(reduce, way, fresh_plans, monkeypatch)
     data, offsets = 1 + rand(2, 4, 100, dtype=f64).mT / 100, tensor([[3, 3, 90, 91], [0, 50, 50, 100]])
     for x, ends, axis, initial in ((data, offsets, 1, None), (data[0], offsets[0].int(), 0, 2.0)):
         options = {"axis": axis, "initial": initial}
-        (found,) = run(way, lambda x, e=ends, o=options: triton_ops.segment_reduce(x, reduce, offsets=e.to(x.device), **o), [x])
+        (found,) = run(
+            way,
+            lambda x, e=ends, o=options: triton_ops.segment_reduce(x, reduce, offsets=e.to(x.device), **o),
+            [x],
+        )
         expected = torch.segment_reduce(x.cpu(), reduce, offsets=ends.cpu(), **options)
         assert_close(found.cpu(), expected, equal_nan=True)
 
@@ -58,7 +62,13 @@ def test_ties_share_a_gradient_of_either_sign():
 
 @pytest.mark.parametrize(
     "segments",
-    [{"lengths": [2, 2]}, {"lengths": [4, -1]}, {"lengths": [[3]]}, {}, {"indices": [0, 0, 0], "lengths": [3]}],
+    [
+        {"lengths": [2, 2]},
+        {"lengths": [4, -1]},
+        {"lengths": [[3]]},
+        {},
+        {"indices": [0, 0, 0], "lengths": [3]},
+    ],
     ids=str,
 )
 def test_bad_segments_raise_as_in_eager(segments):
@@ -92,15 +102,26 @@ def test_bincount(dtype, bins):
 
 def test_bincount_has_a_gradient_and_takes_a_batch_of_weights():
     x, weights = tensor([2, 0, 2], torch.uint8), rand(2, 3, dtype=f64)
-    assert gradcheck(lambda w: triton_ops.bincount(x, w), [weights[0].requires_grad_()], check_forward_ad=True, **QUICKLY)
+    assert gradcheck(
+        lambda w: triton_ops.bincount(x, w), [weights[0].requires_grad_()], check_forward_ad=True, **QUICKLY
+    )
     found = torch.vmap(triton_ops.bincount, (None, 0))(x, weights)
     assert_close(found, torch.stack([torch.bincount(x, each) for each in weights]))
 
 
 def test_bincount_keeps_to_the_range_and_refuses_what_eager_does():
     most = torch.finfo(torch.float32).max
-    assert triton_ops.bincount(tensor([0, 0, 0, 1]), tensor([most, most, -most, math.inf])).tolist() == [most, math.inf]
-    for args in ([tensor([1, -1])], [tensor([[1]])], [tensor([1.0])], [tensor([1]), rand(2)], [tensor([1]), None, -1]):
+    assert triton_ops.bincount(tensor([0, 0, 0, 1]), tensor([most, most, -most, math.inf])).tolist() == [
+        most,
+        math.inf,
+    ]
+    for args in (
+        [tensor([1, -1])],
+        [tensor([[1]])],
+        [tensor([1.0])],
+        [tensor([1]), rand(2)],
+        [tensor([1]), None, -1],
+    ):
         for ns in (torch, triton_ops):
             with pytest.raises(RuntimeError):
                 ns.bincount(*args)

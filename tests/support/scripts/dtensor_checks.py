@@ -100,6 +100,15 @@ def compare(call, inputs, sharded, wrap=lambda f: f, reference=Eager(), **tolera
     return traffic
 
 
+def indexed(ns, a, at, b):
+    ns = ns if ns is ours else torch.ops.aten
+    return ns.index(ns.index_put(a, [None, at], b, True), [None, at])
+
+
+def in_segments(ns, a, lengths):
+    return ns.segment_reduce(a, "mean", lengths=lengths, axis=1), ns.bincount(lengths[:, 1])
+
+
 def calls():
     """For each: the dims of SHAPE along which it works, the call, and its tensors."""
     x, everything = rand, (0, 1, 2)
@@ -121,6 +130,10 @@ def calls():
     yield (1,), lambda ns, a, at, b: ns.scatter_add(a, 1, at, b), x(), indices(5, *SHAPE), x()
     yield everything, lambda ns, a, at: ns.index_select(a, 1, at), x(), indices(5, 3)
     yield everything, lambda ns, a, at, b: ns.index_add(a, 0, at, b), x(), indices(4, 4), x()
+    yield (1,), lambda ns, a, at, b: ns.scatter_reduce(a, 1, at, b, "amax"), x(), indices(5, *SHAPE), x()
+    yield everything, indexed, x(), indices(5, 4), x(4, 3)
+    yield everything, lambda ns, at, w: ns.embedding(at, w, padding_idx=1), indices(5, 4, 2), x(5, 3)
+    yield everything, in_segments, x(), torch.tensor([[2, 3]] * 4)
     yield everything, lambda ns, a, b: (ns.masked_select(a, b), ns.nonzero(b)), x(), x() > 0
     yield (1, 2), lambda ns, a: (ns.pad(a, [2, 1], "reflect"), ns.interpolate(a, 7, mode="linear")), x()
     yield (1, 2), lambda ns, a: (ns.max_pool2d(a, 2, 1), ns.adaptive_avg_pool2d(a, 2)), x(*SHAPE, 2)

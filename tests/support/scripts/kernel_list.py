@@ -162,21 +162,6 @@ def indexing():
     index = meta(99, 64, dtype=torch.int64)
     yield "gather", launch_of("gather", meta(99, 640), index, dim=1)
     yield "index_select", launch_of("index_select", meta(999, 64, dtype=bf16), index[:, 0], dim=0)
-    yield (
-        "index_add",
-        launch_of(
-            "index_add",
-            meta(999, 64, dtype=torch.float16),
-            index[:, 0],
-            meta(99, 64, dtype=torch.float16),
-            dim=0,
-        ),
-    )
-    halves = meta(99, 64, dtype=torch.float16)
-    yield "scatter_halves", launch_of("scatter_add", halves, index, halves, dim=1)
-    table = meta(10**5, 64, dtype=bf16)
-    yield "index_add_touched", launch_of("index_add", table, index[:, 0], table[:99], dim=0)
-    yield "scatter_touched", launch_of("scatter_add", table.byte(), index, table[:99].byte(), dim=0)
     yield "topk_rounds", launch_of("topk", meta(999, 256, dtype=bf16), k=8)
     yield "topk_shorts", launch_of("topk", meta(99, 80, dtype=torch.int16), k=1)
     yield "topk_walk", launch_of("topk", meta(99, 2**18), k=2, dim=0)
@@ -186,6 +171,28 @@ def indexing():
     packing = compaction.plan("pack", mask, spec_of(meta(512, 512)), (512, 512), 132)
     yield "masked_select", packing.move
     yield "marks", launches_of(packing.mark)[0]
+
+
+def scatter():
+    """Atomics, and each way to read sorted terms."""
+    index, halves = meta(9999, 64, dtype=torch.int64), meta(9999, 64, dtype=torch.float16)
+    yield "add_rows", launch_of("index_add", meta(999, 64), index[:, 0], meta(9999, 64), dim=0).steps[1][0]
+    yield "add_elements", launch_of("scatter_add", halves, index, halves, dim=1).steps[1][0]
+    doubles, rows = halves.double(), index[:, :1].expand(-1, 64)
+    yield "amin", launch_of("scatter_reduce", doubles, index, doubles, dim=1, reduce="amin").steps[1][0]
+    params = {"num_weights": 999, "padding_idx": -1, "scale_grad_by_freq": True}
+    yield "embedding", launch_of("_embedding_backward", halves.bfloat16(), index[:, 0], **params)
+    few, columns = halves[:50].char(), halves[:50].t().contiguous().t()
+    yield (
+        "bytes",
+        launch_of("scatter_reduce", halves.char(), rows[:50], few, dim=0, reduce="prod").steps[-1][0],
+    )
+    yield (
+        "planes",
+        launch_of("scatter_reduce", halves[:50], rows[:50], columns, dim=0, reduce="prod").steps[-1][0],
+    )
+    yield "histogram", launch_of("_histogram", index[:, 0], None, size=9).steps[1][0]
+    yield "owners_64", launch_of("_segment_owners", None, index, size=99)
 
 
 def window():
@@ -216,7 +223,8 @@ def window():
 
 
 FAMILIES = {
-    each.__name__: each for each in (pointwise, layout, scan, reduce, normalize, channels, indexing, window)
+    each.__name__: each
+    for each in (pointwise, layout, scan, reduce, normalize, channels, indexing, scatter, window)
 }
 
 

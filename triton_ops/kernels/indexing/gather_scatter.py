@@ -27,9 +27,9 @@ from triton_ops.kernels.indexing.addressing import (
     assert_in_bounds,
     bundle_of,
     in_units,
+    load,
     locate,
     number_as,
-    load,
     store,
     widest_vector,
 )

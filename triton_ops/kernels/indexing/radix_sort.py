@@ -18,11 +18,11 @@ from triton_ops.runtime.grid import program_id
 from triton_ops.runtime.launch import WARP, Launch, Path, integer
 from triton_ops.sizes import cdiv
 
-TILE_BITS = 10
 DIGIT_BITS = 9
+TILE_BITS = 10
+FEW_TILES_PER_SM = 2  # up to which the time for one tile counts, so that tiles are half as long
 MOVE_WARPS = 4
-BASES_WARPS, SCANNED_TILES, SCANNED_DIGITS = 8, 256, 8
-PDL = True
+BASES_WARPS, SCANNED_TILES, SCANNED_DIGITS = 8, 1024, 2
 
 
 class Cube(NamedTuple):
@@ -33,11 +33,11 @@ class Cube(NamedTuple):
     sides: Any  # for each axis, the shape that has only it
 
 
-def _cube() -> Cube:
+def _cube(bits: int) -> Cube:
     """A sorting network compares along the low bits most often, so those get the axes within a thread."""
-    axes, across_threads = tuple(range(TILE_BITS)), WARP.bit_length() - 1
+    axes, across_threads = tuple(range(bits)), WARP.bit_length() - 1
     order = axes[-across_threads:] + axes[:-across_threads]
-    return Cube((2,) * TILE_BITS, order, tuple(tuple(1 + (k == axis) for k in axes) for axis in axes))
+    return Cube((2,) * bits, order, tuple(tuple(1 + (k == axis) for k in axes) for axis in axes))
 
 
 @jit
@@ -75,7 +75,7 @@ def tiles_kernel(
 
     One warp takes a tile, because a network across warps spends most of its time in shared memory.
     """
-    language.follow_previous_launch()
+    language.let_next_launch_start()
     tile_bits: tl.constexpr = len(cube.axes)
     start, place = program_id().to(index_type) << tile_bits, tl.arange(0, 1 << tile_bits)
     words, ends, exists = operands[0] + start, operands[1], start + place < count
@@ -97,7 +97,7 @@ def bases_kernel(
     operands: tl.tuple, tiles: tl.tensor, digits: tl.tensor, height: tl.constexpr, width: tl.constexpr
 ) -> None:
     """Before a tile's run come the smaller digits of the later tiles, and all up to its own of the earlier."""
-    language.follow_previous_launch()
+    language.let_next_launch_start()
     bases, ends = operands
     digit = (program_id() * width + tl.arange(0, width))[None, :]
     total, first = tl.zeros((1, width), bases.dtype.element_ty), tiles * 0
@@ -136,23 +136,38 @@ def move_kernel(
 def sort(steps: Steps, pairs: Operand, greatest: int, bits: int) -> Operand:
     """`pairs` is scratch memory of shape [count, 2], with the keys first. Twice its size fits into `bits` bits."""
     count, key_bits = pairs.shape[0], greatest.bit_length()
-    tiles, spare = cdiv(count, 1 << TILE_BITS), steps.scratch(pairs.shape, pairs.dtype)
-    passes = int(cdiv(key_bits, DIGIT_BITS if tiles > 1 else 30 - TILE_BITS))
-    words = steps.scratch((tiles << TILE_BITS,), torch.int32)
-    ends, bases = (steps.scratch((tiles << DIGIT_BITS,), dtype) for dtype in (torch.int32, pairs.dtype))
+    tile_bits = TILE_BITS - (count <= FEW_TILES_PER_SM * steps.num_sms << TILE_BITS)
+    tiles, spare = cdiv(count, 1 << tile_bits), steps.scratch(pairs.shape, pairs.dtype)
+    passes = int(cdiv(key_bits, DIGIT_BITS if tiles > 1 else 30 - tile_bits))
+    words = steps.scratch((tiles << tile_bits,), torch.int32)
+    ends, bases = (
+        steps.scratch((tiles << DIGIT_BITS if tiles > 1 else 1,), dtype)
+        for dtype in (torch.int32, pairs.dtype)
+    )
 
     def run(kernel: Any, programs: int, warps: int, operands: tuple[Operand, ...], *args: Any) -> None:
         pointers = tuple(x.argument(len(x.shape)) for x in operands)  # a pair is aligned
-        steps.run(Launch(kernel, programs, warps, (pointers, *args), Path("sort", bits), pdl=PDL), *operands)
+        pdl = kernel is move_kernel  # programs that start early crowd onto the few SMs that have room
+        steps.run(Launch(kernel, programs, warps, (pointers, *args), Path("sort", bits), pdl=pdl), *operands)
 
     extent = index_type(bits), integer(count, bits)
     for turn in range(passes):
         width = cdiv(key_bits, passes)
         shift, digits = integer(turn * width, 32), integer(1 << width, 32)
-        run(tiles_kernel, tiles, 1, (words, ends, pairs), *extent, shift, digits, 1 << DIGIT_BITS, _cube())
+        run(
+            tiles_kernel,
+            tiles,
+            1,
+            (words, ends, pairs),
+            *extent,
+            shift,
+            digits,
+            1 << DIGIT_BITS,
+            _cube(tile_bits),
+        )
         if tiles > 1:
             shape = integer(tiles, bits), digits, SCANNED_TILES, SCANNED_DIGITS
             run(bases_kernel, cdiv(1 << width, SCANNED_DIGITS), BASES_WARPS, (bases, ends), *shape)
-        run(move_kernel, tiles, MOVE_WARPS, (spare, pairs, words, bases), *extent, digits, TILE_BITS)
+        run(move_kernel, tiles, MOVE_WARPS, (spare, pairs, words, bases), *extent, digits, tile_bits)
         pairs, spare = spare, pairs
     return pairs

@@ -15,17 +15,12 @@ from triton_ops.kernels.indexing.steps import Operand, Steps
 from triton_ops.runtime.launch import TRITON_TYPES, WARP, Launch, Path, integer
 from triton_ops.sizes import cdiv
 
-CHUNK = 32
-WARPS = 4
-ITEMS = 1
-CHUNK_WARPS = 8
-PARTIAL_VALUES = 16
-NO_PDL = ()
-REGS = None
+CHUNK, PLANES_CHUNK = 32, 16  # where a thread's neighbours have other slots, they all wait for a long one
+WARPS, CHUNK_WARPS = 4, 8
 WIDEST_BUNDLE = 8
-UNROLL = 4
-PLANES_UNROLL = 1
 TILE_SLOTS = 16
+UNROLL, PARTIAL_VALUES = 4, 16  # what a thread loads at once: terms, and values of partial states
+FEW_THREADS_PER_SM, DEEPER = 512, 4  # so few have the registers to load so many times more
 KEY_WARPS, KEY_BLOCK = 4, 1024
 SEARCH_WARPS, SEARCH_BLOCK = 4, 256
 SLOTS_PER_TERM = 4  # up to which a walk over all slots beats a copy and a walk over the terms
@@ -55,6 +50,10 @@ class _Planner:
         for dim in (dim for dim in addressing.indexed if self.shape[dim] == 1):
             self.numbering[dim] = 1  # so that an index of -1 or 1 leaves the slots
 
+        has_planes = (
+            bool(self.order) and self.order[0] not in self.lanes and any(d in self.lanes for d in self.order)
+        )
+        self.chunk = min(CHUNK, PLANES_CHUNK) if has_planes else CHUNK
         spans = [x.spec.layout.span for x in (target, scatter.start, scatter.source, *addressing.indices)]
         most = max(*spans, scatter.terms, 4 * self.count, 2 * self.slots)
         self.bits = 64 if flags.force_int64_index or most > iterator.INT32_MAX - (1 << 16) else 32
@@ -77,8 +76,7 @@ class _Planner:
             warps,
             args,
             Path("sorted", self.bits),
-            pdl=not is_first and kernel.__name__[:2] not in NO_PDL,
-            registers=REGS if kernel is segments.segments_kernel else None,
+            pdl=not is_first,
         )
         asserts = is_first and self.scatter.outside == "refused"
         self.steps.run(replace(launch, asserts=asserts), *(x for x, _ in operands))
@@ -163,24 +161,19 @@ class _Planner:
         rest = Dim(size // TILE_SLOTS, tuple(stride * TILE_SLOTS for stride in strides))
         return iterator.coalesce([Dim(TILE_SLOTS, strides), found.pop(lines), rest, *found.values()])
 
-    def _reduction(self, bundle: Bundle) -> segments.Reduction:
+    def _reduction(self, bundle: Bundle, walk: Dims, is_long: bool = True) -> segments.Reduction:
+        """`is_long` says that a thread is likely to read many terms."""
         if (monoid := self.scatter.monoid) is None:
             return segments.Reduction(*[None] * 8)
         types, is_sum = tuple(TRITON_TYPES[x] for x in monoid.state), self.scatter.reduce in ("sum", "mean")
-        unroll = UNROLL if bundle.units[_SOURCE] == bundle.width else PLANES_UNROLL
-        return segments.Reduction(
-            monoid.lift,
-            monoid.combine,
-            monoid.finish,
-            types,
-            monoid.identity,
-            is_sum,
-            CHUNK,
-            (unroll, max(1, PARTIAL_VALUES // (bundle.width * len(types)))),
-        )
+        depth = DEEPER if is_long and iterator.count(walk) <= FEW_THREADS_PER_SM * self.steps.num_sms else 1
+        terms = UNROLL if bundle.units[_SOURCE] == bundle.width else 1
+        unroll = depth * terms, depth * max(1, min(UNROLL, PARTIAL_VALUES // (bundle.width * len(types))))
+        functions = monoid.lift, monoid.combine, monoid.finish
+        return segments.Reduction(*functions, types, monoid.identity, is_sum, self.chunk, unroll)
 
     def plan(self) -> None:
-        steps, scatter, bits, block = self.steps, self.scatter, self.bits, WARPS * WARP * ITEMS
+        steps, scatter, bits, block = self.steps, self.scatter, self.bits, WARPS * WARP
         target, start, monoid = scatter.target, scatter.start, scatter.monoid
         by_terms = self.slots > self.count * (1 if start.position == target.position else SLOTS_PER_TERM)
         if by_terms or self.shape != target.shape:
@@ -188,22 +181,28 @@ class _Planner:
             start = target
 
         lengths: list[int] = []  # of the chunks on each level, in terms
-        while monoid and self.count // CHUNK ** (len(lengths) + 1) > 2:
-            lengths.append(CHUNK ** (len(lengths) + 1))
+        while monoid and self.count // self.chunk ** (len(lengths) + 1) > 2:
+            lengths.append(self.chunk ** (len(lengths) + 1))
         bundle, dims = self._bundled(start)
-        dims, between, plane = self._with_partials(dims, 1 + sum(self.count // length for length in lengths))
+        dims, between, plane = self._with_partials(dims, sum(self.count // length for length in lengths) or 1)
         bundle = bundle._replace(steps=(bundle.steps[_SOURCE], integer(plane, bits), *bundle.steps[_TARGET:]))
         partials = [
             (steps.scratch((bundle.width * plane,), dtype), 1) for dtype in (monoid.state if monoid else ())
         ]
 
         pairs = self._sorted(bundle.units[_SOURCE])
-        starts, how, stride = self._starts(pairs, by_terms), self._reduction(bundle), integer(between, bits)
+        starts, stride = self._starts(pairs, by_terms), integer(between, bits)
         terms, below, own = [(scatter.source, bundle.units[_SOURCE]), (pairs, 1)], 0, 0
         for length in lengths:
             walk = self._over(self.count // length, dims)
             level = *(integer(n, bits) for n in (length, below, own)), stride
-            args = make_axis(walk, bits, [1] * 5), bundle, how, level, length > CHUNK
+            args = (
+                make_axis(walk, bits, [1] * 5),
+                bundle,
+                self._reduction(bundle, walk),
+                level,
+                length > self.chunk,
+            )
             self._run(
                 segments.chunks_kernel,
                 iterator.count(walk),
@@ -229,7 +228,14 @@ class _Planner:
             (scatter.alpha or steps.constant(1, target.dtype), 1),
             *partials,
         ]
-        last = make_axis(walk, bits, [1] * 5), slots, bundle, how, ending, levels
+        last = (
+            make_axis(walk, bits, [1] * 5),
+            slots,
+            bundle,
+            self._reduction(bundle, walk, self.count >= self.chunk * self.slots),
+            ending,
+            levels,
+        )
         self._run(segments.segments_kernel, iterator.count(walk), block, WARPS, operands, *last)
 
 

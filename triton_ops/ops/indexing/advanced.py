@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops import iterator
+from triton_ops import flags, iterator
 from triton_ops._compat.compiler import known_true, size_hint
 from triton_ops.iterator import Ints, Layout
 from triton_ops.library.op import common_shape, contiguous_layout, layout_of
@@ -99,7 +99,7 @@ def typical(layout: Layout) -> Layout:
 
 def result_layout(table: Tensor, indices: Indices, selection: Selection) -> Layout:
     """Eager's follows the table and then the indices, of which it may have made copies."""
-    if any(map(is_mask, indices)) or len(selection.shape) < 2:
+    if any(map(is_mask, indices)) or len(selection.shape) < 2 or not flags.use_stride_compute_kernel:
         return contiguous_layout(selection.shape)
     shape, block = typical(Layout(selection.shape, ())).shape, selection.block
     sizes, layouts = shape[block.start : block.stop], []

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops._compat.compiler import known_true
+from triton_ops._compat.language import jit
+from triton_ops.kernels.indexing import histogram
 from triton_ops.kernels.indexing.addressing import Addressing
+from triton_ops.kernels.reduce import reducers
 from triton_ops.library import Aten, Gate, Op, Output, Outs, Values, register
 from triton_ops.library.checks import one_device
 from triton_ops.library.derivatives import PerOperand
@@ -21,11 +25,31 @@ from triton_ops.ops.indexing.base import INDEX_TYPES, Planning, indices_from, ze
 from triton_ops.ops.indexing.gather_scatter import index_add, index_select
 from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP
 from triton_ops.ops.pointwise.copy import to
-from triton_ops.ops.reduce.minmax import amax, amin
+from triton_ops.ops.reduce.base import reduction
 
 __all__ = ["bincount"]
 
 _LEAST_COUNTED = 1 << 20  # elements, below which the steps cost more than they save
+_ONLY = "bincount only supports 1-d non-negative integral inputs."
+_NEGATIVE = 2**63 - 1
+
+
+@jit
+def _negative_is_greatest(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tensor) -> tl.tuple:
+    return (tl.where(x.to(tl.int64) < 0, 2**63 - 1, x.to(tl.int64)),)
+
+
+_last_bin = reduction(
+    "_last_bin(Tensor self) -> Tensor",
+    lambda *_, **__: reducers.extremum(torch.int64, largest=True)._replace(lift=_negative_is_greatest),
+    aten=(),
+    autocast=None,
+    gate=FED_BY_AN_OP,
+    reference=lambda self: self.long().masked_fill(self < 0, _NEGATIVE).max(),
+    result_type=lambda *_, **__: torch.int64,
+    has_out=False,
+)
+"""One pass and one wait, where eager takes two for the least and the greatest value."""
 
 
 def _result_type(weights: Tensor | None) -> torch.dtype:
@@ -42,9 +66,13 @@ class _Histogram(Op):
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         planning = Planning(values, targets[0])
-        x, (zero, one) = planning.operand(0), (planning.steps.constant(n, targets[0].dtype) for n in (0, 1))
-        terms = one if values[1] is None else planning.operand(1)
-        return planning.scatter("sum", Addressing(x.shape, (None,), (0,), (x,)), zero, terms)
+        x, steps, dtype = planning.operand(0), planning.steps, targets[0].dtype
+        if values[1] is None and values[2] <= histogram.BINS[-1] and x.shape[0]:
+            return Schedule(histogram.plan(steps, planning.target, x), steps.slots)
+        terms = steps.constant(1, dtype) if values[1] is None else planning.operand(1)
+        return planning.scatter(
+            "sum", Addressing(x.shape, (None,), (0,), (x,)), steps.constant(0, dtype), terms
+        )
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         return ShardingRule()
@@ -58,7 +86,7 @@ class _Bincount(DynamicShapeOp):
         if known_true(minlength < 0):
             raise RuntimeError("minlength should be >= 0")
         if x.ndim != 1:
-            raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
+            raise RuntimeError(_ONLY)
         if x.dtype not in dtypes.INTEGERS:
             raise NotImplementedError(f"not implemented for {x.dtype}")
         if weights is not None and (weights.ndim != 1 or known_true(weights.shape[0] != x.shape[0])):
@@ -79,12 +107,9 @@ class _Bincount(DynamicShapeOp):
     def run_steps(self, values: Values, outs: Outs) -> Tensor:
         x, weights, size = values
         if x.numel():
-            least, most = amin(x), amax(x)
-            if least.item() < 0:
-                raise RuntimeError(
-                    "triton_ops.bincount: bincount only supports 1-d non-negative integral inputs."
-                )
-            size = max(size, int(most.item()) + 1)
+            if (last := int(_last_bin(x).item())) == _NEGATIVE:
+                raise RuntimeError(f"triton_ops.bincount: {_ONLY}")
+            size = max(size, last + 1)
         return _histogram(x, weights, size=size)
 
     def sharding_rule(self, values: Values) -> ShardingRule:

@@ -83,15 +83,13 @@ class _OfScatter(Derivatives):
             return [table]
         like = next(t for t in tangents if t is not None)
         table = zeros_of(like, saved["shape"]) if table is None else table
-        if source is None:
-            source = 0 if saved["shapes"][2] is None else zeros_of(like, saved["shapes"][2])
+        shape = saved["shapes"][2]  # a number has none
+        terms = source if source is not None else 0 if shape is None else zeros_of(like, shape)
         params = {param.name: saved[param.name] for param in self.op.params}
-        return [REGISTERED[self.name](table, saved["index"], source, **params)]
+        return [REGISTERED[self.name](table, saved["index"], terms, **params)]
 
 
-def _from_atens_scatter(named: Named) -> Named | str:
-    if "reduce" in named:
-        return "the `reduce` that torch has replaced by scatter_reduce"
+def _from_atens_scatter(named: Named) -> Named:
     return named | {"src": named["value"]} if "value" in named else named
 
 
@@ -161,7 +159,7 @@ _scatter = declare(
     "store",
     _OfScatter("scatter"),
     numbers={"value": ("src",)},
-    aten=[Aten("scatter", _from_atens_scatter, passes={"src": "value"}, wraps_numbers=False)],
+    aten=[Aten("scatter", _from_atens_scatter, passes={"src": "value"}, without="reduce")],
     gate=Gate(EXACT, {"index": indices_from(_distinct)}, around_both=last_store_wins(_repeats)),
     same_bits=True,
     differences="With `reduce`, it runs `scatter_reduce`.",

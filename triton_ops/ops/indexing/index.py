@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import iterator
+from triton_ops import flags, iterator
 from triton_ops._compat.compiler import known_true
 from triton_ops.kernels.indexing.addressing import Addressing
 from triton_ops.library import Aten, Gate, Output, Outs, Values, register
@@ -16,7 +16,7 @@ from triton_ops.library.autocast import promote
 from triton_ops.library.checks import check_dtype, common_device
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.dtensor.rule import Labels, ShardingRule
-from triton_ops.library.function import as_list
+from triton_ops.library.function import OpFunction, as_list
 from triton_ops.library.gate import EXACT, NOISY, Sampler
 from triton_ops.library.op import TRANSFER, Schedule, contiguous_layout, layout_of
 from triton_ops.library.vmap import batch_first_in_all
@@ -60,6 +60,9 @@ class _Advanced(IndexedOp):
         """Here it may depend on the size, because aten gives the same bits."""
         return self.in_steps(values) and not self.needs_formula(values) and values[0].numel() < _LEAST_MASKED
 
+    def meta_unbacked(self, values: Values) -> tuple[Output, ...]:
+        return self.meta(values, ())
+
     def wraps(self) -> bool:
         return True
 
@@ -96,7 +99,7 @@ class _Advanced(IndexedOp):
         table, *indices = batch_first_in_all(values[: len(self.operands)], batch_dims)[: 1 + len(given)]
         listed = [torch.arange(table.shape[0], device=table.device)]
         for own, x in zip(given, indices):
-            listed += nonzero(own).mT[:, None].unbind() if is_mask(own) else [x]
+            listed += nonzero(own).mT[:, None].unbind() if own is not None and is_mask(own) else [x]
         lined_up = [x if x is None else x[(slice(None), *[None] * (len(block) + 1 - x.ndim))] for x in listed]
         return table, lined_up, list(range(1, 1 + len(block))), [1 + dim for dim in block]
 
@@ -143,7 +146,7 @@ class _IndexPut(_Advanced):
                 f"result of shape {list(shape)}"
             )
         layout = contiguous_layout(table.shape)
-        if table.ndim > 1:
+        if table.ndim > 1 and flags.use_stride_compute_kernel:
             own = advanced.typical(layout_of(table))
             order = iterator.order_dims(own.shape, [iterator.preserved_strides(own)])
             layout = layout._replace(strides=iterator.dense_strides(layout.shape, order, skip_empty=True))
@@ -158,7 +161,9 @@ class _IndexPut(_Advanced):
     def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         planning = Planning(values, targets[0])
         operands = self.addressing(planning), planning.operand(0), planning.operand(len(values) - 2)
-        repeatable = {"repeatable": True} if self.needs_formula(values) else {}  # as eager's is
+        repeatable: dict[str, Any] = (
+            {"repeatable": True} if self.needs_formula(values) else {}
+        )  # as eager's is
         return planning.scatter("sum" if values[-1] else "store", *operands, **repeatable)
 
     def sharding_rule(self, values: Values) -> ShardingRule:
@@ -269,7 +274,7 @@ def _without_unsafe(named: Named) -> Named:
 
 _DOMAINS = {"indices": indices_from(_drawn_index)}
 
-_index = register(
+_index: OpFunction = register(
     _Index(
         schema="index(Tensor self, Tensor?[] indices) -> Tensor",
         aten=[Aten("index", left_to_aten=_old_masks)],
@@ -277,12 +282,13 @@ _index = register(
         gate=Gate(EXACT, _DOMAINS),
         reference=aten.index.Tensor,
         same_bits=True,
+        follows_strides=True,
         derivatives=_OfIndex(),
         traces_steps=True,
         batched_as=lambda table, indices, *moves: _index(table, indices).movedim(*moves),
     )
 )
-_index_put = register(
+_index_put: OpFunction = register(
     _IndexPut(
         schema="index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor",
         aten=[
@@ -297,6 +303,7 @@ _index_put = register(
         formula_in_place=formulas.index_put_,
         writable_operands=1,
         same_bits=True,
+        follows_strides=True,
         derivatives=_OfIndexPut(),
         batched_as=lambda table, indices, source, accumulate: _index_put(
             table, indices, source, accumulate=accumulate

@@ -1,5 +1,7 @@
 """scatter_reduce."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -7,8 +9,10 @@ import torch
 from torch import Tensor
 
 from triton_ops._compat.compiler import known_true
+from triton_ops.kernels.indexing.scatter_plan import WIDE_ROW
 from triton_ops.kernels.indexing.scatter_problem import Reduce
 from triton_ops.library import Gate, Output, Outs, Values
+from triton_ops.library.checks import wrap_dim
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.gate import EXACT, INDICES, NOISY, Domain, Named, Sampler, Tolerance
 from triton_ops.library.writes import written
@@ -32,17 +36,36 @@ class _ScatterReduce(AlongADim):
             raise NotImplementedError(f"{reduce} is not implemented for bool")
         return super().meta(values, outs)
 
+    def loses_to_eager(self, values: Values) -> bool:
+        """A mean or a product takes a sort, which short rows do not repay. aten rounds halves at each term."""
+        table, index, _, dim, reduce, _ = values
+        is_as_good = (
+            table.dtype in (torch.float32, torch.float64) and not torch.are_deterministic_algorithms_enabled()
+        )
+        row = math.prod(
+            n for d, n in enumerate(index.shape) if d != wrap_dim(dim, table.ndim) and not index.stride(d)
+        )
+        return reduce in ("mean", "prod") and is_as_good and row < WIDE_ROW
+
     def scatter_options(self, values: Values, planning: Planning) -> dict[str, Any]:
         return {"reduce": _ALSO.get(values[4], values[4]), "include_self": values[5]}
 
 
 def _in_aten(function: Any) -> Any:
+    """With only the used part of the source, to all of which aten's gradient of a product may go."""
+
     def call(
         self: Tensor, index: Tensor, src: Tensor, *, reduce: str, out: Any = None, **rest: Any
     ) -> Tensor:
-        return written(function(self, index.long(), src, reduce=_ALSO.get(reduce, reduce), **rest), out)
+        terms = _used_part(src, index) if index.numel() and src.ndim == index.ndim else src
+        return written(function(self, index.long(), terms, reduce=_ALSO.get(reduce, reduce), **rest), out)
 
     return call
+
+
+@functools.wraps(Tensor.scatter_reduce_)
+def _in_place(self: Tensor, index: Tensor, src: Tensor, **params: Any) -> Tensor:
+    return self.copy_(_in_aten(formulas.plain_scatter_reduce)(self.clone(), index, src, **params))
 
 
 def _used_part(src: Tensor, index: Tensor) -> Tensor:
@@ -108,6 +131,7 @@ _scatter_reduce = declare(
     aten=["scatter_reduce"],
     gate=Gate(tolerance_of, {"index": INDICES, "self": TERMS, "src": TERMS}, accumulates=True, eager=_eager),
     reference=_in_aten(formulas.plain_scatter_reduce),
+    in_place=_in_place,
     formula=_in_aten(formulas.scatter_reduce),
     differences="A value that `include_self=False` leaves out shares no tie. An integer mean does not overflow.",
 )
