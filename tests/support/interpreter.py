@@ -8,6 +8,8 @@ import gc
 import inspect
 
 import replayed_builtins
+import triton
+from packaging.version import Version
 from triton.language import core
 from triton.runtime import interpreter
 
@@ -71,4 +73,5 @@ def speed_up():
     _memoize_block_types()
     _memoize_tensor_shapes()
     _memoize_builtin_names()
-    replayed_builtins.install()
+    if Version(triton.__version__).release >= (3, 8):  # under 3.6 it gives wrong values
+        replayed_builtins.install()

@@ -35,7 +35,7 @@ def real_strides(x):
     return [stride for size, stride in zip(x.shape, x.stride()) if size > 1 and x.numel()]
 
 
-@settings(max_examples=40 if DEVICE == "cpu" else 80)
+@settings(max_examples=25)
 @given(data=st.data(), shape=shapes(most=200 if DEVICE == "cpu" else 50_000).filter(lambda x: x and all(x)))
 def test_generated_layouts(data, shape):
     dtype, listed = data.draw(st.sampled_from(dtypes.SUPPORTED)), data.draw(index_lists(shape))

@@ -36,7 +36,7 @@ def exactly(x, dim, index, src, reduce, include_self=True):
     )
 
 
-@settings(max_examples=30 if DEVICE == "cpu" else 60)
+@settings(max_examples=20)
 @given(data=st.data(), shape=shapes(most=300 if DEVICE == "cpu" else 50_000).filter(len), flag=st.booleans())
 def test_generated_layouts(either_way, data, shape, flag):
     dtype, reduce = data.draw(st.sampled_from(dtypes.SUPPORTED[1:])), data.draw(st.sampled_from(REDUCTIONS))

@@ -83,7 +83,7 @@ def test_bad_offsets_are_refused(offsets):
     call = f"triton_ops.segment_reduce(x := torch.ones(3, device={DEVICE!r}), 'sum', offsets=x.new_tensor({offsets}).long()).cpu()"
     if DEVICE == "cuda":
         done = run_python("-c", f"import torch, triton_ops; {call}")
-        assert "segments out of order or out of bounds" in done.stdout + done.stderr and done.returncode
+        assert "segments out of order or bounds" in done.stdout + done.stderr and done.returncode
         return
     with pytest.raises(RuntimeError, match="must not decrease or leave the data"):
         eval(call)

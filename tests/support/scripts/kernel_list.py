@@ -193,6 +193,7 @@ def scatter():
     )
     yield "histogram", launch_of("_histogram", index[:, 0], None, size=9).steps[1][0]
     yield "owners_64", launch_of("_segment_owners", None, index, size=99)
+    yield "in_order", launch_of("segment_reduce", meta(200), None, index[0], reduce="max").steps[1][0]
 
 
 def window():

@@ -1,4 +1,4 @@
-"""Which element of a *table* belongs to each element of a *plain* tensor: a gather's result, or a scatter's source.
+"""Which element of a *table* goes with each of a *plain* tensor: a gather's result, or a scatter's source.
 
 Along some dims of the plain tensor the table advances too. Index tensors supply the rest of its offset. Where
 none of them changes, as along a row that one index names, a thread takes a *bundle* of elements at once.
@@ -52,7 +52,7 @@ class Addressing(NamedTuple):
 
 
 class Bundle(NamedTuple):
-    """A kernel argument. A block of bundles has the shape [bundles, width], or [bundles] if the width is 1."""
+    """A kernel argument. A block of them has the shape [bundles, width], or [bundles] for a width of 1."""
 
     units: Any  # for each operand: the width where a bundle is an aligned vector, and offsets count those
     steps: Any  # for each operand: between the elements of a bundle
@@ -109,7 +109,7 @@ def vectors_at(base: tl.tensor, at: tl.tensor, width: tl.constexpr) -> tl.tensor
 
 @jit
 def load(base: tl.tensor, at: tl.tensor, mask: tl.tensor, bundle: Bundle, operand: tl.constexpr) -> tl.tensor:
-    """With 0 where `mask` does not hold. Triton would spread a bundle that is no vector over several threads."""
+    """With 0 where `mask` does not hold. Triton would spread a bundle that is no vector over threads."""
     other = None if mask is None else 0.0
     if bundle.units[operand] == bundle.width:
         return tl.load(

@@ -120,7 +120,7 @@ def _order(action: Action, addressing: Addressing, plain: Operand, table: Operan
     if action != "gather" and any(addressing.shape[d] > 1 for d in addressing.lanes):  # writes cost most
         nearest = min(table.strides[dim] for dim in addressing.indexed)
         own = [nearest if dim is None else table.strides[dim] for dim in addressing.follows]
-        by_table = sorted(range(len(dims))[::-1], key=own.__getitem__)
+        by_table = sorted(range(len(dims)), key=lambda d: (own[d], -d))
         return move_inward(iterator.coalesce([dims[d] for d in by_table]), 0)
     if any(each.size > 1 and not each.strides[0] for each in dims):
         return iterator.coalesce(dims[::-1])

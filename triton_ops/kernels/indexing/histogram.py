@@ -1,4 +1,4 @@
-"""Counts the values in a vector that fall into few bins: in registers, with one atomic for a program and bin."""
+"""Counts a vector's values in few bins: in registers, with one atomic for each program and bin."""
 
 import triton.language as tl
 

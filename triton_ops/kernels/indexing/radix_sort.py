@@ -22,7 +22,7 @@ DIGIT_BITS = 9
 TILE_BITS = 10
 FEW_TILES_PER_SM = 2  # up to which the time for one tile counts, so that tiles are half as long
 MOVE_WARPS = 4
-BASES_WARPS, SCANNED_TILES, SCANNED_DIGITS = 8, 1024, 2
+BASES_WARPS, SCANNED_TILES, SCANNED_DIGITS = 8, 512, 4
 
 
 class Cube(NamedTuple):
@@ -96,7 +96,7 @@ def tiles_kernel(
 def bases_kernel(
     operands: tl.tuple, tiles: tl.tensor, digits: tl.tensor, height: tl.constexpr, width: tl.constexpr
 ) -> None:
-    """Before a tile's run come the smaller digits of the later tiles, and all up to its own of the earlier."""
+    """Before a tile's run come the later tiles' smaller digits, and the earlier tiles' up to its own."""
     language.let_next_launch_start()
     bases, ends = operands
     digit = (program_id() * width + tl.arange(0, width))[None, :]
@@ -134,7 +134,7 @@ def move_kernel(
 
 
 def sort(steps: Steps, pairs: Operand, greatest: int, bits: int) -> Operand:
-    """`pairs` is scratch memory of shape [count, 2], with the keys first. Twice its size fits into `bits` bits."""
+    """`pairs` is scratch memory of shape [count, 2], keys first. Twice its size fits into `bits` bits."""
     count, key_bits = pairs.shape[0], greatest.bit_length()
     tile_bits = TILE_BITS - (count <= FEW_TILES_PER_SM * steps.num_sms << TILE_BITS)
     tiles, spare = cdiv(count, 1 << tile_bits), steps.scratch(pairs.shape, pairs.dtype)

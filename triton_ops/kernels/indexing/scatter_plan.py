@@ -1,6 +1,6 @@
 """Chooses how a scatter runs: by plain stores, by atomics, or by sorting its terms.
 
-Sorting costs about as much for each index as atomics do for a short row. After it, each element of the table is
+Sorting costs as much for each index as atomics do for a row of some dozens. After it, each element is
 written once, in a fixed order, whatever the dtype and however the indices are spread.
 """
 

@@ -50,8 +50,9 @@ class Scatter(NamedTuple):
     # Only for a scatter that is repeatable:
     counts_start: bool = True  # whether a mean that includes the start also counts it
     skipped: int = -1  # a slot that takes no terms
-    outside: Literal["refused", "dropped", "sorted"] = "refused"
-    """What becomes of an index out of bounds. The last also drops it, and promises one line of rising indices."""
+    checks: bool = True  # off to drop the terms whose index is out of bounds
+    starts: Operand | None = None
+    """In the place of indices, for one line of terms in order: where each slot's begin, and the last end."""
 
     @property
     def terms(self) -> int:

@@ -1,7 +1,7 @@
 """Reduces *segments*, the runs of terms that share a slot, with no atomics and in a fixed order.
 
 A thread takes one segment in one bundle of lanes. So that a long segment holds nobody up, launches before it
-reduce each aligned *chunk* of terms that lies within one segment, then each such chunk of chunks, and so on. On
+reduce each aligned *chunk* of terms that lies within one segment, then each chunk of chunks, and so on. On
 every level a segment then has under two chunks' worth left to read, at its two ends.
 """
 
@@ -57,11 +57,11 @@ def keys_kernel(
     terms: Axis,
     bounds: tl.tuple,
     wraps: tl.constexpr,
-    outside: tl.constexpr,
+    checks: tl.constexpr,
     dropped: tl.tuple,
     block: tl.constexpr,
 ) -> None:
-    """Each term's *pair*: its slot by number, and its offset in the source. `operands` go on with the indices.
+    """Each term's *pair*: its slot's number, and its offset in the source. The other operands are indices.
 
     `dropped` has the key for terms without a slot, and a slot that is to get none.
     """
@@ -72,10 +72,9 @@ def keys_kernel(
     for k in tl.static_range(2, len(at)):
         indices += (tl.load(operands[k - 1] + at[k], exists, 0),)
     key, valid = locate(indices, bounds, wraps, at[1])
-    if outside != "sorted":
-        key = tl.where(valid & (key != dropped[1]), key, dropped[0])
+    key = tl.where(valid & (key != dropped[1]), key, dropped[0])
     tl.store(vectors_at(operands[0], place, 2), tl.join(key, at[0]), exists[:, None])
-    if outside == "refused":
+    if checks:
         assert_in_bounds(valid)
 
 
@@ -121,25 +120,17 @@ def _nothing(like: tl.tensor, bundle: Bundle, how: Reduction) -> tl.tuple:
 
 
 @jit
-def _read(
-    terms: tl.tuple,
-    place: tl.tensor,
-    exists: tl.tensor,
-    bundle: Bundle,
-    how: Reduction,
-    are_partial: tl.constexpr,
-) -> tl.tuple:
-    """`terms` are the source, the pairs and the lanes' offsets, or else the partial states, a stride and those."""
-    state: tl.tuple = ()
-    if are_partial:
-        for p in tl.static_range(len(how.types)):
-            state += (load(terms[0][p], place * terms[1] + terms[2], exists, bundle, 1),)
-    else:
-        at = tl.load(terms[1] + (2 * place + 1), exists, 0) + terms[2]
-        state = how.lift(load(terms[0], at, exists, bundle, 0), None, how.types)
-    if not how.is_sum:
-        state = states.choose(across(exists, bundle), state, _nothing(place, bundle, how))
-    return state
+def _offsets_of(order: tl.tensor, span: tl.tuple, done: tl.tensor, unroll: tl.constexpr) -> tl.tuple:
+    """Of the next terms, and -1 past the end. `order` is the sorted pairs, or else the terms' stride."""
+    first, count, head, gap = span
+    found: tl.tuple = ()
+    for k in tl.static_range(unroll):
+        place, exists = first + (done + k) + tl.where(done + k < head, 0, gap), done + k < count
+        if order.dtype.is_ptr():
+            found += (tl.load(order + (2 * place + 1), exists, -1),)
+        else:
+            found += (tl.where(exists, place * order.to(place.dtype), -1),)
+    return found
 
 
 @jit
@@ -151,19 +142,29 @@ def _absorb(
     how: Reduction,
     are_partial: tl.constexpr,
 ) -> tl.tuple:
-    """`span` has the first term, how many to read, and after how many of them to skip how many."""
-    first, count, head, gap = span
+    """`terms` are the source or the parts of the partial states, their order, and the lanes' offsets.
+
+    `span` has the first term, how many to read, and after how many of them to skip how many.
+    """
+    parts, order, lane = terms
     unroll: tl.constexpr = how.unroll[1] if are_partial else how.unroll[0]
-    most = tl.max(count)
-    done = most * 0
+    done = tl.zeros((), lane.dtype)
+    at, most = _offsets_of(order, span, done, unroll), tl.max(span[1])
     while done < most:
         found: tl.tuple = ()
         for k in tl.static_range(unroll):
-            place = first + (done + k) + tl.where(done + k < head, 0, gap)
-            found += (_read(terms, place, done + k < count, bundle, how, are_partial),)
-        for k in tl.static_range(unroll):
-            state = how.combine(*state, *found[k])
+            loaded: tl.tuple = ()
+            for p in tl.static_range(len(parts)):
+                loaded += (load(parts[p], at[k] + lane, at[k] >= 0, bundle, 1 if are_partial else 0),)
+            found += (loaded,)
         done += unroll
+        ahead = _offsets_of(order, span, done, unroll)  # so that a turn waits for memory only once
+        for k in tl.static_range(unroll):
+            term = found[k] if are_partial else how.lift(found[k][0], None, how.types)
+            if not how.is_sum:
+                term = states.choose(across(at[k] >= 0, bundle), term, _nothing(lane, bundle, how))
+            state = how.combine(*state, *term)
+        at = ahead
     return state
 
 
@@ -186,19 +187,24 @@ def chunks_kernel(
     are_partial: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """`operands` are the source, the pairs and the partial states.
+    """`operands` are the source, its order, the segments' starts and the partial states.
 
-    `level` has the terms under one of its chunks, the number of the first chunk below it and that of its own
-    first, and the stride between chunks.
+    `level` has the number of slots, the terms under one of its chunks, the number of the first chunk below it
+    and that of its own first, and the stride between chunks.
     """
     language.follow_previous_launch()
-    length, below, own, stride = level
+    source, order, starts = operands[:3]
+    slots, length, below, own, stride = level
     place = program_id().to(index_type) * block + tl.arange(0, block)
     lane, partial_lane, _, _, chunk = offsets(place, axis)
-    exists, keys = place < axis.size, operands[1] + 2 * chunk * length
-    exists &= tl.load(keys, exists, 0) == tl.load(keys + 2 * (length - 1), exists, 0)
-    partials = operands[2:]
-    terms = (partials, stride, partial_lane) if are_partial else (operands[0], operands[1], lane)
+    exists, first, partials = place < axis.size, chunk * length, operands[3:]
+    if order.dtype.is_ptr():
+        exists &= tl.load(order + 2 * first, exists, 0) == tl.load(
+            order + 2 * (first + length - 1), exists, 0
+        )
+    else:
+        exists &= first + length <= tl.load(starts + count_below(starts, 1, slots, first + 1))
+    terms = (partials, stride, partial_lane) if are_partial else ((source,), order, lane)
     span = (below + chunk * how.chunk, tl.where(exists, how.chunk, 0), 0, 0)
     state = _absorb(_nothing(place, bundle, how), terms, span, bundle, how, are_partial)
     for p in tl.static_range(len(state)):
@@ -218,7 +224,7 @@ def _reduced(
     count, left, stride = levels
     span, begin, end = _split(begin, end, left > 0, how.chunk)
     state = _nothing(begin, bundle, how)
-    state = _absorb(state, (operands[0], operands[1], at[0]), span, bundle, how, False)
+    state = _absorb(state, ((operands[0],), operands[1], at[0]), span, bundle, how, False)
     first = count * 0
     while tl.max(end - begin) > 0:
         count, left = count // how.chunk, left - 1
@@ -258,10 +264,10 @@ def segments_kernel(
     levels: tl.tuple,
     block: tl.constexpr,
 ) -> None:
-    """`operands` are the source, the pairs, the starts, the target, its start, a scale and the partials.
+    """`operands` are the source, its order, the starts, the target, its start, a scale and the partials.
 
-    `axis` walks the target and has each slot's number. Or it walks the terms and the lanes, and the first term
-    of each segment finds its slot among `slots`. `levels` has the number of terms and of levels, and a stride.
+    `axis` walks the target and has each slot's number. Or it walks the terms and lanes, and a segment's
+    first term finds its slot among `slots`. `levels` has the number of terms and of levels, and a stride.
     """
     language.follow_previous_launch()
     source, pairs, starts, target, origin, alpha = operands[:6]
@@ -269,14 +275,11 @@ def segments_kernel(
     at, exists = offsets(place, axis), place < axis.size
     target_at, start_at = at[2], at[3]
     if slots is None:
-        begin, end = tl.load(starts + at[4], exists, 0), tl.load(starts + at[4] + 1, exists, 0)
+        begin = tl.load(starts + at[4], exists, 0).to(index_type)
+        end = tl.load(starts + at[4] + 1, exists, 0).to(index_type)
     else:
         begin, key = at[4], tl.load(pairs + 2 * at[4], exists, 0)
-        exists &= (
-            (key >= 0)
-            & (key < slots.size)
-            & (tl.load(pairs + 2 * (at[4] - 1), exists & (begin > 0), -1) != key)
-        )
+        exists &= (key < slots.size) & (tl.load(pairs + 2 * (at[4] - 1), exists & (begin > 0), -1) != key)
         end = tl.where(exists, tl.load(starts + at[4], exists, 0), begin)
         target_at += offsets(key, slots)[0]
         start_at = target_at

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from triton_ops import flags, iterator
 from triton_ops.iterator import Dim, Dims, Ints
 from triton_ops.kernels.common.axis import index_dtype, index_type, make_axis
@@ -20,7 +22,7 @@ WARPS, CHUNK_WARPS = 4, 8
 WIDEST_BUNDLE = 8
 TILE_SLOTS = 16
 UNROLL, PARTIAL_VALUES = 4, 16  # what a thread loads at once: terms, and values of partial states
-FEW_THREADS_PER_SM, DEEPER = 512, 4  # so few have the registers to load so many times more
+FEW_THREADS_PER_SM, DEEPER = 512, 2  # so few have the registers to load so many times more
 KEY_WARPS, KEY_BLOCK = 4, 1024
 SEARCH_WARPS, SEARCH_BLOCK = 4, 256
 SLOTS_PER_TERM = 4  # up to which a walk over all slots beats a copy and a walk over the terms
@@ -38,17 +40,15 @@ class _Planner:
         self.count = math.prod(addressing.shape[d] for d in self.term_dims)
         self.term_strides = tuple(source[d] for d in self.term_dims if addressing.shape[d] > 1)
 
-        # Of the table's dims: how far terms can reach, the source's strides along the lanes, and the slots' numbers.
+        # By the table's dims: how far terms reach, the source's strides along lanes, and the slots' numbers.
         reach = {dim: addressing.shape[d] for d, dim in enumerate(addressing.follows) if dim is not None}
         self.shape = tuple(reach.get(dim, size) for dim, size in enumerate(target.shape))
         self.lanes = {addressing.follows[d]: source[d] for d in lanes}
-        order = sorted(reversed(range(len(self.shape))), key=target.strides.__getitem__)
+        order = sorted(range(len(self.shape)), key=lambda dim: (target.strides[dim], -dim))
         self.order = [dim for dim in order if self.shape[dim] > 1]
         self.numbering, self.slots = [0] * len(self.shape), 1
         for dim in (dim for dim in self.order if dim not in self.lanes):
             self.numbering[dim], self.slots = self.slots, self.slots * self.shape[dim]
-        for dim in (dim for dim in addressing.indexed if self.shape[dim] == 1):
-            self.numbering[dim] = 1  # so that an index of -1 or 1 leaves the slots
 
         has_planes = (
             bool(self.order) and self.order[0] not in self.lanes and any(d in self.lanes for d in self.order)
@@ -78,7 +78,7 @@ class _Planner:
             Path("sorted", self.bits),
             pdl=not is_first,
         )
-        asserts = is_first and self.scatter.outside == "refused"
+        asserts = is_first and self.scatter.checks
         self.steps.run(replace(launch, asserts=asserts), *(x for x, _ in operands))
 
     def _sorted(self, unit: int) -> Operand:
@@ -90,13 +90,13 @@ class _Planner:
         walk = iterator.coalesce([dims[d] for d in reversed(self.term_dims)])
         terms = make_axis(walk, bits, [1] * (2 + len(addressing.indices)))
         bounds = addressing.bounds(scatter.target.shape, self.numbering, bits)
-        # After a refusal no kernel runs, so such a term needs no key of its own, which might take another pass.
-        greatest = self.slots - (scatter.outside == "refused" and scatter.skipped < 0)
+        # No kernel runs after a refusal, so a bad index needs no key of its own, which might cost a pass.
+        greatest = self.slots - (scatter.checks and scatter.skipped < 0)
         dropped = integer(greatest, bits), integer(scatter.skipped, bits)
-        args = terms, bounds, addressing.wraps, scatter.outside, dropped
+        args = terms, bounds, addressing.wraps, scatter.checks, dropped
         operands = [(pairs, 2), *((x, 1) for x in addressing.indices)]
         self._run(segments.keys_kernel, self.count, KEY_BLOCK, KEY_WARPS, operands, *args)
-        return pairs if scatter.outside == "sorted" else radix_sort.sort(self.steps, pairs, greatest, bits)
+        return radix_sort.sort(self.steps, pairs, greatest, bits)
 
     def _starts(self, pairs: Operand, by_terms: bool) -> Operand:
         queries = self.count if by_terms else self.slots + 1
@@ -134,7 +134,7 @@ class _Planner:
         return bundle, {d: in_units(d, bundle.width if d == along else 1) for d in self.order}
 
     def _with_partials(self, dims: dict[int, Dim], chunks: int) -> tuple[dict[int, Dim], int, int]:
-        """Also the stride between chunks, and between a bundle's elements. They lie in the order of the walk."""
+        """Also the strides between chunks and between a bundle's elements. They follow the walk's order."""
         found, between, step = dict(dims), None, 1
         for d, (size, strides) in dims.items():
             if d in self.lanes:
@@ -175,7 +175,8 @@ class _Planner:
     def plan(self) -> None:
         steps, scatter, bits, block = self.steps, self.scatter, self.bits, WARPS * WARP
         target, start, monoid = scatter.target, scatter.start, scatter.monoid
-        by_terms = self.slots > self.count * (1 if start.position == target.position else SLOTS_PER_TERM)
+        most = self.count * (1 if start.position == target.position else SLOTS_PER_TERM)
+        by_terms = self.slots > most and not scatter.starts
         if by_terms or self.shape != target.shape:
             steps.copy(target, start)
             start = target
@@ -190,12 +191,16 @@ class _Planner:
             (steps.scratch((bundle.width * plane,), dtype), 1) for dtype in (monoid.state if monoid else ())
         ]
 
-        pairs = self._sorted(bundle.units[_SOURCE])
-        starts, stride = self._starts(pairs, by_terms), integer(between, bits)
-        terms, below, own = [(scatter.source, bundle.units[_SOURCE]), (pairs, 1)], 0, 0
+        if starts := scatter.starts:
+            order = steps.constant(sum(self.term_strides) // bundle.units[_SOURCE], torch.int64)
+        else:
+            order = self._sorted(bundle.units[_SOURCE])
+            starts = self._starts(order, by_terms)
+        terms = [(scatter.source, bundle.units[_SOURCE]), (order, 1), (starts, 1)]
+        stride, below, own = integer(between, bits), 0, 0
         for length in lengths:
             walk = self._over(self.count // length, dims)
-            level = *(integer(n, bits) for n in (length, below, own)), stride
+            level = *(integer(n, bits) for n in (self.slots, length, below, own)), stride
             args = (
                 make_axis(walk, bits, [1] * 5),
                 bundle,
@@ -223,7 +228,6 @@ class _Planner:
         tables = (target, bundle.units[_TARGET]), (start, bundle.units[_START])
         operands = [
             *terms,
-            (starts, 1),
             *tables,
             (scatter.alpha or steps.constant(1, target.dtype), 1),
             *partials,

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -58,8 +58,9 @@ class Steps:
         """The call's value at that position."""
         return self._word(Number(at, _word_for(dtype)), dtype)
 
-    def constant(self, value: float, dtype: torch.dtype) -> Operand:
-        return self._word(bits_of(value, _word_for(dtype)), dtype)
+    def constant(self, value: Any, dtype: torch.dtype) -> Operand:
+        is_word = dtype == torch.int64  # and may be a traced size
+        return self._word(value if is_word else bits_of(value, _word_for(dtype)), dtype)
 
     def _word(self, slot: Slot, dtype: torch.dtype) -> Operand:
         word = torch.float64 if dtype.is_floating_point else torch.int64

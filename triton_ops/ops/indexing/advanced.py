@@ -1,4 +1,4 @@
-"""Advanced indexing: the shape and strides of ``x[indices]``, and masks as the integer indices that they name."""
+"""Advanced indexing: the shape and strides of ``x[indices]``, and masks as integer indices."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -51,7 +51,7 @@ def without_masks(table: Tensor, indices: Indices) -> list[Tensor | None]:
 
 
 class Selection(NamedTuple):
-    """The indices broadcast to a *block* of dims. It stands in their place if they are adjacent, or else first."""
+    """The indices broadcast to a *block* of dims: in their place if they are adjacent, or else first."""
 
     shape: Ints
     follows: tuple[int | None, ...]

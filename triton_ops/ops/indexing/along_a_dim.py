@@ -26,6 +26,8 @@ from triton_ops.ops.layout.pad import pad
 from triton_ops.ops.pointwise.base.checks import number_check
 from triton_ops.ops.pointwise.base.promotion import range_of
 
+_LEAST_ADDED = 1 << 16
+
 
 def sizes_of(x: Tensor) -> tuple[int, ...]:
     """As in eager, a 0-dim tensor counts as one of size 1."""
@@ -66,6 +68,15 @@ class AlongADim(IndexedOp):
         alpha = self.split(values)[1].get("alpha")
         is_beyond = dtypes.kind_of_number(alpha) == torch.float64 and values[0].dtype != torch.float64
         return "an alpha outside the normal range of fp32" if is_beyond else None
+
+    def loses_to_eager(self, values: Values) -> bool:
+        """A few floats do not repay our second launch. Either sum is in an order by chance."""
+        is_plain = self.reduction(values) == "sum" and values[0].dtype in (torch.float32, torch.float64)
+        terms = values[2 if self.by_slices else 1]
+        return is_plain and terms.numel() < _LEAST_ADDED and not torch.are_deterministic_algorithms_enabled()
+
+    def reduction(self, values: Values) -> Any:
+        return self.reduce
 
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         table, index, *source = (x for x in self.split(values)[0] if isinstance(x, Tensor))
@@ -119,14 +130,6 @@ class AlongADim(IndexedOp):
             ),
         ]
 
-    def scatter_options(self, values: Values, planning: Planning) -> dict[str, Any]:
-        options: dict[str, Any] = {"reduce": self.reduce} | (
-            {"repeatable": False} if self.is_distinct else {}
-        )
-        if "alpha" in self.argument_names:
-            options["alpha"] = planning.operand(self.argument_names.index("alpha"))
-        return options
-
     def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         planning, dim = Planning(values, targets[0], least_rank=1), self._dim(values)
         table, index = planning.operand(0), planning.operand(1)
@@ -141,8 +144,13 @@ class AlongADim(IndexedOp):
             return planning.gather(addressing, table)
         source = planning.operand(2)
         source = source if source.spec.is_number else source.viewed(shape, source.strides)
+        options: dict[str, Any] = {"repeatable": False} if self.is_distinct else {}
+        params = self.split(values)[1]
+        if "alpha" in params:
+            options["alpha"] = planning.operand(self.argument_names.index("alpha"))
+        include_self = params.get("include_self", True)
         return planning.scatter(
-            addressing=addressing, start=table, source=source, **self.scatter_options(values, planning)
+            self.reduction(values), addressing, table, source, include_self=include_self, **options
         )
 
     def sharding_rule(self, values: Values) -> ShardingRule:

@@ -142,7 +142,7 @@ def _deterministic() -> Iterator[None]:
 
 
 def last_store_wins(repeats: Callable[..., bool]) -> Wrapper:
-    """For the gate. Where the arguments store into one slot twice, only deterministic algorithms say which."""
+    """For the gate. Of two stores into one slot, only deterministic algorithms say which one wins."""
 
     def around(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with _deterministic() if repeats(*args, **kwargs) else contextlib.nullcontext():

@@ -29,7 +29,6 @@ from triton_ops.ops.reduce.base import reduction
 
 __all__ = ["bincount"]
 
-_LEAST_COUNTED = 1 << 20  # elements, below which the steps cost more than they save
 _ONLY = "bincount only supports 1-d non-negative integral inputs."
 _NEGATIVE = 2**63 - 1
 
@@ -98,11 +97,6 @@ class _Bincount(DynamicShapeOp):
 
     def in_steps(self, values: Values) -> bool:
         return True
-
-    def loses_to_eager(self, values: Values) -> bool:
-        """Here it may depend on the size: counts are exact, and either order of weights is by chance."""
-        is_ordered = values[1] is not None and torch.are_deterministic_algorithms_enabled()
-        return values[0].numel() < _LEAST_COUNTED and not is_ordered
 
     def run_steps(self, values: Values, outs: Outs) -> Tensor:
         x, weights, size = values

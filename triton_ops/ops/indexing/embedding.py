@@ -161,7 +161,8 @@ _DOMAINS = {"indices": indices_from(_drawn)}
 
 _embedding = register(
     _Embedding(
-        schema="embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False) -> Tensor",
+        schema="embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, "
+        "bool scale_grad_by_freq=False) -> Tensor",
         aten=[Aten("embedding", lambda named: {name: x for name, x in named.items() if name != "sparse"})],
         autocast=None,
         gate=Gate(EXACT, _DOMAINS),
@@ -174,8 +175,8 @@ _embedding = register(
 )
 _backward = register(
     _Backward(
-        schema="_embedding_backward(Tensor grad_output, Tensor indices, SymInt num_weights, SymInt padding_idx, "
-        "bool scale_grad_by_freq) -> Tensor",
+        schema="_embedding_backward(Tensor grad_output, Tensor indices, SymInt num_weights, "
+        "SymInt padding_idx, bool scale_grad_by_freq) -> Tensor",
         aten=[Aten("embedding_dense_backward", aliases=("embedding",))],
         autocast=None,
         gate=Gate(NOISY, _DOMAINS, accumulates=True, sizes=("num_weights",)),

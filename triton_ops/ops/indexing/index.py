@@ -37,7 +37,7 @@ from triton_ops.ops.pointwise.where import masked_fill_
 __all__ = ["index", "index_put", "index_put_"]
 
 aten = torch.ops.aten
-_LEAST_MASKED = 1 << 22  # elements of a table, below which the steps for a mask cost more than they save
+_LEAST_MASKED = 1 << 24  # elements of a table, below which the steps for a mask cost more than they save
 
 
 class _Advanced(IndexedOp):

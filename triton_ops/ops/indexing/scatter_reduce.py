@@ -18,7 +18,7 @@ from triton_ops.library.gate import EXACT, INDICES, NOISY, Domain, Named, Sample
 from triton_ops.library.writes import written
 from triton_ops.ops.indexing import formulas
 from triton_ops.ops.indexing.along_a_dim import AlongADim, declare, padded_to
-from triton_ops.ops.indexing.base import Planning, zeros_of
+from triton_ops.ops.indexing.base import zeros_of
 from triton_ops.ops.indexing.gather_scatter import scatter_add
 from triton_ops.ops.indexing.shares import Shares
 
@@ -30,14 +30,14 @@ _ALSO = {"max": "amax", "min": "amin"}
 
 class _ScatterReduce(AlongADim):
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
-        if (reduce := _ALSO.get(values[4], values[4])) not in _REDUCTIONS:
+        if (reduce := self.reduction(values)) not in _REDUCTIONS:
             raise RuntimeError(f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}")
         if values[0].dtype == torch.bool and reduce != "sum":
             raise NotImplementedError(f"{reduce} is not implemented for bool")
         return super().meta(values, outs)
 
     def loses_to_eager(self, values: Values) -> bool:
-        """A mean or a product takes a sort, which short rows do not repay. aten rounds halves at each term."""
+        """Short rows do not repay the sort for a mean or a product. aten rounds halves at each term."""
         table, index, _, dim, reduce, _ = values
         is_as_good = (
             table.dtype in (torch.float32, torch.float64) and not torch.are_deterministic_algorithms_enabled()
@@ -45,10 +45,12 @@ class _ScatterReduce(AlongADim):
         row = math.prod(
             n for d, n in enumerate(index.shape) if d != wrap_dim(dim, table.ndim) and not index.stride(d)
         )
-        return reduce in ("mean", "prod") and is_as_good and row < WIDE_ROW
+        return (reduce in ("mean", "prod") and is_as_good and row < WIDE_ROW) or super().loses_to_eager(
+            values
+        )
 
-    def scatter_options(self, values: Values, planning: Planning) -> dict[str, Any]:
-        return {"reduce": _ALSO.get(values[4], values[4]), "include_self": values[5]}
+    def reduction(self, values: Values) -> Any:
+        return _ALSO.get(values[4], values[4])
 
 
 def _in_aten(function: Any) -> Any:
@@ -124,7 +126,8 @@ def _eager(
 
 
 _scatter_reduce = declare(
-    "scatter_reduce(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) -> Tensor",
+    "scatter_reduce(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, "
+    "bool include_self=True) -> Tensor",
     "sum",
     _Derivatives(),
     _ScatterReduce,
@@ -133,7 +136,8 @@ _scatter_reduce = declare(
     reference=_in_aten(formulas.plain_scatter_reduce),
     in_place=_in_place,
     formula=_in_aten(formulas.scatter_reduce),
-    differences="A value that `include_self=False` leaves out shares no tie. An integer mean does not overflow.",
+    differences="A value that `include_self=False` leaves out shares no tie. "
+    "The sum for an integer mean has 64 bits.",
 )
 
 
@@ -147,7 +151,7 @@ def scatter_reduce(
     include_self: bool = True,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Reduces `src` into the elements of `input` that `index` names along `dim`, as `torch.scatter_reduce`."""
+    """Reduces `src` into the elements that `index` names along `dim`, as `torch.scatter_reduce`."""
     return _scatter_reduce(input, index, src, dim=dim, reduce=reduce, include_self=include_self, out=out)
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops._compat.compiler import known_true
-from triton_ops.kernels.indexing import owners as owners_plan
+from triton_ops.kernels.indexing import segment_offsets as offsets_plan
 from triton_ops.kernels.indexing.addressing import Addressing
 from triton_ops.kernels.indexing.scatter_problem import identity_of
+from triton_ops.kernels.indexing.steps import Operand
 from triton_ops.library import Aten, Gate, Op, Output, Outs, Values, register
 from triton_ops.library.aten import Named
 from triton_ops.library.checks import one_device, wrap_dim
@@ -40,6 +41,8 @@ __all__ = ["segment_reduce"]
 _REDUCTIONS: dict[str, Any] = {"max": "amax", "min": "amin"} | {
     x: x for x in ("sum", "mean", "prod", "amax", "amin")
 }
+_MANY = 128
+_LEAST_IN_STEPS = 1 << 24  # elements, below which the steps cost more than they save
 _BAD_BOUNDS = (
     "offsets must not decrease or leave the data, and lengths must not be negative or add up to more"
 )
@@ -66,9 +69,11 @@ def _checks_of_bounds(values: Values, first: int, size: int) -> Checks:
     return [(at, check)] if base.can_read(values[at]) else []
 
 
-def _plan_owners(planning: Planning, owners: Any, first: int) -> None:
+def _checked_offsets(planning: Planning, first: int, size: int) -> Operand:
     are_lengths = planning.values[first + 1] is None
-    owners_plan.plan(planning.steps, owners, planning.operand(first + (not are_lengths)), are_lengths)
+    return offsets_plan.checked(
+        planning.steps, planning.operand(first + (not are_lengths)), are_lengths, size
+    )
 
 
 class _Owners(Op):
@@ -79,7 +84,8 @@ class _Owners(Op):
         return (Output(contiguous_layout((*bounds.shape[:-1], values[2])), torch.int64, bounds.device),)
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
-        _plan_owners(planning := Planning(values, targets[0]), planning.target, 0)
+        planning = Planning(values, targets[0])
+        offsets_plan.find_owners(planning.steps, planning.target, _checked_offsets(planning, 0, values[2]))
         return Schedule(planning.steps.stages("search"), planning.steps.slots)
 
     def sharding_rule(self, values: Values) -> ShardingRule:
@@ -108,7 +114,7 @@ class _SegmentReduce(Op):
             raise RuntimeError(
                 f"Expected axis to be the last dimension of lengths or offsets but got {axis}."
             )
-        count = bounds.shape[-1] - (offsets is not None)
+        count = bounds.shape[-1] - int(offsets is not None)
         if known_true(count < 0) or any(known_true(a != b) for a, b in zip(bounds.shape[:-1], data.shape)):
             raise RuntimeError(
                 f"segments of shape {list(bounds.shape)} do not fit data of {list(data.shape)}"
@@ -140,29 +146,29 @@ class _SegmentReduce(Op):
     def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         data, reduce, initial = values[0], _REDUCTIONS[values[3]], values[6]
         planning, axis = Planning(values, targets[0]), wrap_dim(values[4], data.ndim)
-        shape, after = tuple(data.shape), data.ndim - 1 - axis
-        owners = planning.steps.scratch(
-            shape[: axis + 1], torch.int32 if planning.target.shape[axis] < 2**30 else torch.int64
-        )
-        if data.numel():
-            _plan_owners(planning, owners, 1)
-        owners = owners.viewed(owners.shape + (1,) * after, owners.strides + (0,) * after)
-        addressing = Addressing(
-            shape, tuple(None if d == axis else d for d in range(data.ndim)), (axis,), (owners,)
-        )
-        start = (
-            planning.operand(6)
-            if initial is not None
-            else planning.steps.constant(_of_nothing(reduce), data.dtype)
-        )
-        outside = "sorted" if math.prod(shape[:axis]) == 1 else "dropped"
+        shape, steps = tuple(data.shape), planning.steps
+        addressing = Addressing(shape, tuple(None if d == axis else d for d in range(data.ndim)), (axis,), ())
+        starts: Operand | None = _checked_offsets(planning, 1, shape[axis])
+        if starts and math.prod(shape[:axis]) > 1 and data.numel():  # several lines go by their terms' owners
+            owners, after = steps.scratch(shape[: axis + 1], torch.int64), len(shape) - 1 - axis
+            offsets_plan.find_owners(steps, owners, starts)
+            index = owners.viewed(owners.shape + (1,) * after, owners.strides + (0,) * after)
+            addressing, starts = addressing._replace(indices=(index,)), None
+        start = steps.constant(_of_nothing(reduce), data.dtype) if initial is None else planning.operand(6)
         options = {
             "include_self": initial is not None,
-            "repeatable": True,
             "counts_start": False,
-            "outside": outside,
+            "checks": False,
+            "starts": starts,
         }
-        return planning.scatter(reduce, addressing, start, planning.operand(0), **options)
+        return planning.scatter(reduce, addressing, start, planning.operand(0), repeatable=True, **options)
+
+    def loses_to_eager(self, values: Values) -> bool:
+        """aten gives each segment of a vector a whole block, and checks lengths in less host time."""
+        data, bounds = values[0], values[1 + (values[2] is not None)]
+        are_long = data.ndim == 1 and bounds.numel() >= _MANY and data.numel() >= _MANY * bounds.numel()
+        is_small = self.in_steps(values) and data.numel() < _LEAST_IN_STEPS
+        return data.dtype not in dtypes.HALVES and (are_long or is_small)
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         shape, axis = values[0].shape, wrap_dim(values[4], values[0].ndim)
@@ -226,6 +232,10 @@ class _Backward(Op):
 
     def in_steps(self, values: Values) -> bool:
         return True
+
+    def loses_to_eager(self, values: Values) -> bool:
+        """aten's gradients of the other reductions can be wrong."""
+        return values[5] in ("sum", "mean") and values[2].numel() < _LEAST_IN_STEPS
 
     def run_steps(self, values: Values, outs: Outs) -> Tensor:
         saved = dict(zip(("out", "data", "lengths", "offsets", "reduce", "axis", "initial"), values[1:]))
@@ -302,8 +312,8 @@ _owners = register(
 )
 _segment_reduce = register(
     _SegmentReduce(
-        schema="segment_reduce(Tensor data, str reduce, Tensor? lengths=None, Tensor? offsets=None, int axis=0, "
-        "bool unsafe=False, Scalar? initial=None) -> Tensor",
+        schema="segment_reduce(Tensor data, str reduce, Tensor? lengths=None, Tensor? offsets=None, "
+        "int axis=0, bool unsafe=False, Scalar? initial=None) -> Tensor",
         aten=[Aten("segment_reduce", _from_aten, passes={"initial": "initial"})],
         autocast=None,
         gate=Gate(tolerance_of, _DOMAINS, accumulates=True, eager=_eager),
@@ -315,8 +325,8 @@ _segment_reduce = register(
 )
 register(
     _Backward(
-        schema="_segment_reduce_backward(Tensor grad, Tensor output, Tensor data, str reduce, Tensor? lengths=None, "
-        "Tensor? offsets=None, int axis=0, Scalar? initial=None) -> Tensor",
+        schema="_segment_reduce_backward(Tensor grad, Tensor output, Tensor data, str reduce, "
+        "Tensor? lengths=None, Tensor? offsets=None, int axis=0, Scalar? initial=None) -> Tensor",
         aten=["_segment_reduce_backward"],
         autocast=None,
         gate=FED_BY_AN_OP,

@@ -123,7 +123,7 @@ class Shares:
     def _times_others(
         self, weight: Tensor, own: Tensor | None, spread: Callable[[Tensor], Tensor], with_table: bool
     ) -> Tensor:
-        """The weight times a slot's factors but `own`. As in `prod`, a zero among them cancels an infinity."""
+        """The weight times a slot's factors but `own`. As in `prod`, a zero cancels an infinity."""
 
         def others(measure: Callable[[Tensor], Tensor]) -> Tensor:
             total = spread(self._total(measure(self.terms), measure(self.table) if with_table else None))
