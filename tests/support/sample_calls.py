@@ -145,7 +145,7 @@ def _with_indices(name, rng):
     arguments = [each for each in arguments_of(HANDLES[name]) if not each.is_out]
     named = {x.name: given.get(x.name, rng.random() < 0.5 if x.type == "bool" else None) for x in arguments}
     args = tuple(named.pop(each.name) for each in arguments if not each.keyword_only)
-    return Call(name, args, named)
+    return None if Replay(call := Call(name, args, named)).not_covered else call
 
 
 def _attempt(name, rng):

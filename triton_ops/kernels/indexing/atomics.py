@@ -10,8 +10,6 @@ from triton_ops._compat.language import jit
 from triton_ops.kernels.indexing import scatter_rescaled
 from triton_ops.kernels.indexing.addressing import Bundle, across, vectors_at
 
-HOT_SLOTS = tl.constexpr(8)  # the most that a block joins
-
 
 @jit
 def scaled(x: tl.tensor, alpha: tl.tensor, operands: tl.tuple, guarded: tl.constexpr) -> tl.tensor:
@@ -78,7 +76,13 @@ def _apply(table: tl.tensor, slot: tl.tensor, x: tl.tensor, bundle: Bundle, acti
 
 @jit
 def update(
-    table: tl.tensor, slot: tl.tensor, x: tl.tensor, bundle: Bundle, apart: tl.tensor, action: tl.constexpr
+    table: tl.tensor,
+    slot: tl.tensor,
+    x: tl.tensor,
+    bundle: Bundle,
+    apart: tl.tensor,
+    action: tl.constexpr,
+    most_joined: tl.constexpr,
 ) -> None:
     """A slot of -1 takes no term. Bundles that are `apart` may share their slot. Only sums have wide ones."""
     if action != "sum":
@@ -87,7 +91,7 @@ def update(
     has_twin = place + apart < slot.shape[0]
     repeats = has_twin & (slot == tl.gather(slot, tl.where(has_twin, place + apart, 0).to(tl.int32), 0))
     hot, turn = tl.max(tl.where(repeats, slot, -1)), 0
-    while (hot >= 0) & (turn < HOT_SLOTS):
+    while (hot >= 0) & (turn < most_joined):
         meets = slot == hot
         if action == "sum":
             joined = tl.sum(tl.where(across(meets, bundle), x, 0), 0, keep_dims=True)

@@ -47,6 +47,7 @@ ROW_WARPS = 4  # where whole vectors move
 ROW_VECTORS = 4
 ATOMIC_ROW_VECTORS = 2  # their terms stay in registers until all are judged
 INDEX_VECTOR = 4
+HOT_SLOTS = 8  # the most whose terms a block joins before its atomics
 SLAB_BYTES, NARROWEST_SLAB = 8 << 20, 16  # of a table, to stay in the L2 cache; and its rows, in vectors
 
 
@@ -57,6 +58,7 @@ class Config(NamedTuple):
     vectors: Any  # for a gather without bundles: of the result, the table and each index
     scaled: Any  # whether the operand after the indices is a number, by which to multiply the terms
     guarded: Any  # whether to leave the extreme terms to `scatter_rescaled`, whose workspace comes last
+    hot_slots: Any
 
 
 class Walk(NamedTuple):
@@ -94,7 +96,9 @@ def _block(operands: tl.tuple, place: tl.tensor, mask: tl.tensor, walk: Walk, co
             alpha = number_as(operands[len(at)], element) if config.scaled else tl.full((), 1, element)
             x = atomics.scaled(x, alpha, operands, config.guarded)
         slot += (program_id() & walk.copies[0]) * walk.copies[1]
-        atomics.update(table, tl.where(inside, slot, -1), x, walk.bundle, walk.apart, config.action)
+        atomics.update(
+            table, tl.where(inside, slot, -1), x, walk.bundle, walk.apart, config.action, config.hot_slots
+        )
     assert_in_bounds(valid)
 
 
@@ -200,17 +204,16 @@ def plan(
     arguments = [x.argument(unit) for x, unit in zip(operands, (*bundle.units, *[1] * len(operands)))]
     arguments += [KernelArg("i64")] * scaled + [pointer(torch.int64)] * guarded
     lanes = iterator.count(dims[: next((d for d, dim in enumerate(dims) if any(dim.strides[2:])), 0)])
+    apart = integer(lanes * (blocks.whole // HOT_SLOTS // lanes or 1), bits)
+    spread = integer(copies - 1, 32), integer(table.spec.layout.span // bundle.width, bits)
     walk = Walk(
         make_axis(dims, bits, [1] * len(operands), max(vectors)),
         addressing.bounds(table.shape, [stride // bundle.units[1] for stride in table.strides], bits),
         bundle,
-        None if is_moving else integer(lanes * (blocks.whole // atomics.HOT_SLOTS.value // lanes or 1), bits),
-        None
-        if is_moving
-        else (integer(copies - 1, 32), integer(table.spec.layout.span // bundle.width, bits)),
+        *((None, None) if is_moving else (apart, spread)),
         addressing.wraps,
     )
-    config = Config(action, vectors, scaled, guarded)
+    config = Config(action, vectors, scaled, guarded, HOT_SLOTS)
     path = Path("rows" if bundle.width > 1 else "elements", bits)
     args = (tuple(arguments), config, index_type(bits), walk, blocks)
     return Launch(indexing_kernel, programs, warps, args, path, asserts=True)

@@ -20,7 +20,7 @@ from triton_ops.library.checks import one_device, wrap_dim
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.function import as_number
-from triton_ops.library.gate import Sampler
+from triton_ops.library.gate import NOISY, Sampler
 from triton_ops.library.op import Checks, Schedule, contiguous_layout
 from triton_ops.library.vmap import batch_first_in_all
 from triton_ops.ops.indexing import base, formulas
@@ -329,7 +329,7 @@ register(
         "Tensor? lengths=None, Tensor? offsets=None, int axis=0, Scalar? initial=None) -> Tensor",
         aten=["_segment_reduce_backward"],
         autocast=None,
-        gate=FED_BY_AN_OP,
+        gate=Gate(NOISY, _DOMAINS, replayable=lambda named: named["reduce"] in ("sum", "mean")),
         formula=lambda grad, output, data, lengths, offsets, reduce, **params: (
             torch.ops.aten._segment_reduce_backward(
                 grad, output, data, reduce, lengths=lengths, offsets=offsets, **params
