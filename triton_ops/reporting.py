@@ -80,6 +80,8 @@ class Counter(ctypes.Structure):
 
     _fields_: ClassVar[Any] = [("calls", ctypes.c_int64), ("bytes", ctypes.c_int64)]
 
+    calls_at_reset = bytes_at_reset = 0
+
     def add(self, values: Iterable[Any] = ()) -> None:
         """One call, with these arguments and results."""
         self.calls += 1
@@ -94,7 +96,6 @@ def _bytes_of(value: Any) -> int:
 
 
 _counters: dict[tuple[str, str, str], Counter] = {}
-_at_reset: dict[tuple[str, str, str], tuple[int, int]] = {}
 _compile_times: list[float] = []
 _waits: list[float] = []
 _said: set[str] = set()
@@ -151,13 +152,13 @@ def warn_once(topic: str, message: str) -> None:
 def report(*, reset: bool = False) -> Report:
     """What ran where and why, in this process. With `reset`, counting then starts again from zero."""
     rows = []
-    for key, counted in _counters.copy().items():
-        now, before = (counted.calls, counted.bytes), _at_reset.get(key, (0, 0))
-        if now[0] > before[0]:
-            rows.append(Row(*key, now[0] - before[0]))
-            rows[-1].bytes = now[1] - before[1]
-            if reset:
-                _at_reset[key] = now
+    for key in [key for key, each in _counters.copy().items() if each.calls > each.calls_at_reset]:
+        counted = _counters[key]
+        calls, size = counted.calls, counted.bytes
+        rows.append(Row(*key, calls - counted.calls_at_reset))
+        rows[-1].bytes = size - counted.bytes_at_reset
+        if reset:
+            counted.calls_at_reset, counted.bytes_at_reset = calls, size
     compiles, waits = _compile_times[:], _waits[:]
     if reset:
         del _compile_times[: len(compiles)], _waits[: len(waits)]

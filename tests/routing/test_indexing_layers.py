@@ -84,3 +84,12 @@ def test_the_default_routes_them_and_deterministic_algorithms_need_no_aten():
     assert_same(first, second)
     assert_close(first[:-1], expected, atol=1e-4, rtol=0)
     assert not triton_ops.report().fallbacks
+
+
+def test_a_write_through_a_mask_counts_once_and_a_source_in_the_target_is_copied(router):
+    x, order = tensor([0.0, 1, 2, 3]), tensor([1, 0])
+    with triton_ops.enabled(include=OPS):
+        x[x > 1] = tensor([7.0, 8])
+        assert x._version == 1 and x.tolist() == [0, 1, 7, 8]
+        x[::2].scatter_(0, order, x[::2])
+    assert x.tolist() == [7, 1, 0, 8]

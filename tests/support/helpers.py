@@ -42,7 +42,10 @@ def each_reduction(keep=lambda entry: True):
 
 
 def opinfo_of(entry):
+    from torch.testing._internal import common_utils
     from torch.testing._internal.common_methods_invocations import op_db  # slow, and freezes torch.backends
+
+    common_utils.extract_test_fn = lambda: None  # it reads every frame's source, to look for a unittest
 
     return next(info for info in op_db if (info.name, info.variant_test_name) == entry.opinfo)
 

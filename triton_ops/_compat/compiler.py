@@ -72,6 +72,13 @@ def known_true(condition: Any) -> bool:
     return bool(statically_known_true(condition))
 
 
+def is_single(x: Tensor) -> bool:
+    """Whether it is known to have one element. Dynamo can trace this, also for sizes that depend on data."""
+    if not _torch.compiler.is_compiling():
+        return known_true(x.numel() == 1)
+    return _torch.fx.experimental.symbolic_shapes.statically_known_true(x.numel() == 1)
+
+
 def key_trace_on(name: str, value: Callable[[], str]) -> None:
     """Add to the keys of the graph caches on disk, if a graph is being traced."""
     if _torch._guards.TracingContext.try_get() is not None:

@@ -63,7 +63,7 @@ def _prepare(overload: Overload, values: Values, outs: Outs) -> Routine:
     if obstacle.remedy == "aten":
         return _in_aten(overload, obstacle.why, values, outs, outputs)
     if obstacle.remedy == "steps":
-        return functools.partial(_in_steps, overload, reporting.counter(overload.name, _WHERE, obstacle.why))
+        return functools.partial(run_steps, overload, reporting.counter(overload.name, _WHERE, obstacle.why))
     return _resizing(overload, outputs) if obstacle.remedy == "resize" else _staging(overload, values, outs)
 
 
@@ -116,10 +116,12 @@ def restride(result: Any, outputs: Sequence[Output]) -> Any:
     return as_result(list(map(one, as_tensors(result), outputs)))
 
 
-def _in_steps(overload: Overload, counter: reporting.Counter, values: Values, outs: Outs) -> Any:
-    result = overload.op.run_steps(values, outs)
+def run_steps(overload: Overload, counter: reporting.Counter, values: Values, outs: Outs) -> Tensor:
+    """Below aten, which counts the write itself, the steps get an alias with a version of its own."""
+    aliases = tuple(out if overload.counts_versions else out.data for out in outs)
+    result = overload.op.run_steps((*aliases, *values[len(outs) :]), aliases)
     counter.add()
-    return result
+    return outs[0] if outs else result
 
 
 def _resizing(overload: Overload, outputs: Sequence[Output]) -> Routine:

@@ -11,6 +11,7 @@ from triton_ops._compat.compiler import hide_from_dynamo
 from triton_ops._compat.dispatcher import arguments_of, tree_leaves
 from triton_ops.library import native
 from triton_ops.library.aten import unchanged
+from triton_ops.library.execute import run_steps
 from triton_ops.library.planning import IN_STEPS
 from triton_ops.routing import policy
 from triton_ops.routing.aten import AtenMapping
@@ -32,7 +33,7 @@ def _left_to_aten(mapping: AtenMapping, why: str) -> reporting.Counter | None:
 
 @functools.cache
 def _in_steps(mapping: AtenMapping) -> Callable[[list[Any]], Tensor | None]:
-    arguments = arguments_of(mapping.aten)
+    arguments, name = arguments_of(mapping.aten), policy.label(mapping)
 
     @hide_from_dynamo
     def run(leaves: list[Any]) -> Tensor | None:
@@ -40,12 +41,11 @@ def _in_steps(mapping: AtenMapping) -> Callable[[list[Any]], Tensor | None]:
         try:
             bound = mapping.translate((), named)
             assert not isinstance(bound, str)
-            result = bound[0].op.run_steps(*bound[1:])
+            counter = reporting.counter(name, "triton", IN_STEPS)
+            return run_steps(policy.below_aten(bound[0], name), counter, *bound[1:])
         except Exception as error:
-            reporting.counter(policy.label(mapping), "aten", policy.reason_for(error)).add(named.values())
+            reporting.counter(name, "aten", policy.reason_for(error)).add(named.values())
             return None
-        reporting.counter(policy.label(mapping), "triton", IN_STEPS).add()
-        return result
 
     return run
 

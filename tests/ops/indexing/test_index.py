@@ -186,3 +186,18 @@ def test_embedding_under_transforms():
         found = torch.vmap(gradient, (None, *dims))(triton_ops, weights, tokens)
         expected = [gradient(F, weight[k if dims[0] == 0 else 0], tokens[k]) for k in range(2)]
         torch.testing.assert_close(found, torch.stack(expected))
+
+
+def test_each_sample_of_an_expanded_table_gets_its_own_gradient():
+    weight, tokens = tensor(1.0).expand(2, 2, 3, 1).requires_grad_(), tensor([0, 2, 2])
+    rows = torch.vmap(torch.vmap(lambda w: triton_ops.embedding(tokens, w)))(weight)
+    assert torch.autograd.grad(rows.sum(), weight)[0].flatten().tolist() == [1, 0, 2] * 4
+
+
+def test_one_value_through_a_mask():
+    x, mask = rand(3, 4).t(), tensor([True, False, True, True])
+    expected = x.index_put((mask,), x[1, 0].clone())
+    assert_same(found := triton_ops.index_put(x, [mask], x[1:2, :1, None]), expected)
+    assert found.stride() == expected.stride()
+    assert_same(torch.vmap(lambda v: triton_ops.index_put(x.contiguous(), [mask], v))(x[1, :1])[0], expected)
+    assert_same(triton_ops.index_put_(x, [mask], x[1, 0]), expected)

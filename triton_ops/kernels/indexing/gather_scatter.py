@@ -210,7 +210,8 @@ def plan(
         make_axis(dims, bits, [1] * len(operands), max(vectors)),
         addressing.bounds(table.shape, [stride // bundle.units[1] for stride in table.strides], bits),
         bundle,
-        *((None, None) if is_moving else (apart, spread)),
+        None if is_moving else apart,
+        None if is_moving else spread,
         addressing.wraps,
     )
     config = Config(action, vectors, scaled, guarded, HOT_SLOTS)

@@ -70,12 +70,14 @@ class _Embedding(IndexedOp):
         )
 
     def vmap_rule(self, values: Values, samples: Values, batch_dims: Sequence[int | None]) -> Values:
+        if batch_dims[0] is None and not values[3]:  # the samples share the table, and count nothing
+            return values[0], values[1].movedim(batch_dims[1], 0), *values[2:]
         return *batch_first_in_all(values[:2], batch_dims), *values[2:]
 
 
 def _batched(weight: Tensor, indices: Tensor, padding_idx: int, scale_grad_by_freq: bool) -> Tensor:
-    if known_true(weight.stride(0) == 0) and not scale_grad_by_freq and not weight.requires_grad:
-        return _embedding(weight[:1].squeeze(0), indices, padding_idx=padding_idx)
+    if weight.ndim == 2:
+        return _embedding(weight, indices, padding_idx=padding_idx)
     places = _each_sample(weight, indices, weight.shape[1])
     rows = _embedding(weight.flatten(0, 1), places, scale_grad_by_freq=scale_grad_by_freq)
     return rows if padding_idx < 0 else rows.detach().where((indices == padding_idx)[..., None], rows)
@@ -170,7 +172,7 @@ _embedding = register(
         same_bits=True,
         derivatives=PerOperand((_weight_grad, None), (_looked_up, None)),
         batched_as=_batched,
-        differences="`max_norm` and `sparse` fall back.",
+        differences="`max_norm` and `sparse` fall back. Under vmap, each sample has its own frequencies.",
     )
 )
 _backward = register(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops import flags, iterator
-from triton_ops._compat.compiler import known_true
+from triton_ops import dtypes, flags, iterator
+from triton_ops._compat.compiler import is_single, known_true
 from triton_ops.kernels.indexing.addressing import Addressing
 from triton_ops.library import Aten, Gate, Output, Outs, Values, register
 from triton_ops.library.aten import Named
@@ -32,7 +32,7 @@ from triton_ops.ops.indexing.base import (
 )
 from triton_ops.ops.indexing.masked_select import nonzero
 from triton_ops.ops.pointwise.copy import clone
-from triton_ops.ops.pointwise.where import masked_fill_
+from triton_ops.ops.pointwise.where import masked_fill, masked_fill_
 
 __all__ = ["index", "index_put", "index_put_"]
 
@@ -57,8 +57,10 @@ class _Advanced(IndexedOp):
         return any(map(is_mask, self.indices(values)))
 
     def loses_to_eager(self, values: Values) -> bool:
-        """Here it may depend on the size, because aten gives the same bits."""
-        return self.in_steps(values) and not self.needs_formula(values) and values[0].numel() < _LEAST_MASKED
+        """A mask's steps outlast a small call. aten is as good, unless it adds up repeats of halves."""
+        may_repeat = any(x is not None and not is_mask(x) for x in self.indices(values))
+        rounds = may_repeat and self.needs_formula(values) and values[0].dtype in dtypes.HALVES
+        return self.in_steps(values) and values[0].numel() < _LEAST_MASKED and not rounds
 
     def meta_unbacked(self, values: Values) -> tuple[Output, ...]:
         return self.meta(values, ())
@@ -129,7 +131,7 @@ class _Index(_Advanced):
 
 def _is_masked_fill(table: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> bool:
     given = [x for x in indices if x is not None]
-    return not accumulate and len(given) == 1 and is_mask(given[0]) and not values.ndim
+    return not accumulate and len(given) == 1 and is_mask(given[0]) and is_single(values)
 
 
 class _IndexPut(_Advanced):
@@ -326,18 +328,24 @@ def index(input: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return _index(input, _as_integers("index", input, indices))
 
 
+def _filled(input: Tensor, indices: Indices, value: Tensor, in_place: bool) -> Tensor:
+    """With no wait for the GPU."""
+    mask, dim = next((x, d) for x, d in zip(indices, advanced.first_dims(input, indices)) if x is not None)
+    mask = mask.to(input.device, torch.bool)[(..., *[None] * (input.ndim - dim - mask.ndim))]
+    value = value.reshape(())
+    if in_place:  # the value may lie in the input
+        return masked_fill_(input, mask, value if value.device != input.device else clone(value))
+    # `masked_fill` gives a contiguous result, and eager's `index_put` keeps the input's order.
+    return (
+        masked_fill(input, mask, value) if input.is_contiguous() else masked_fill_(clone(input), mask, value)
+    )
+
+
 def _put(input: Tensor, indices: Indices, values: Tensor, accumulate: bool, in_place: bool) -> Tensor:
     indices = as_list("index_put", indices, allows_none=True)
-    if (
-        isinstance(values, Tensor)
-        and values.dtype == input.dtype
-        and _is_masked_fill(input, indices, values, accumulate)
-    ):
-        mask, dim = next(
-            (x, d) for x, d in zip(indices, advanced.first_dims(input, indices)) if x is not None
-        )
-        mask = mask.to(input.device, torch.bool)[(..., *[None] * (input.ndim - dim - mask.ndim))]
-        return masked_fill_(input if in_place else clone(input), mask, values)  # with no wait for the GPU
+    is_alike = isinstance(values, Tensor) and values.dtype == input.dtype
+    if is_alike and _is_masked_fill(input, indices, values, accumulate):
+        return _filled(input, indices, values, in_place)
     call = _index_put.in_place if in_place else _index_put
     return call(input, _as_integers("index_put", input, indices), values, accumulate=accumulate)
 

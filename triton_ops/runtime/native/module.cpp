@@ -331,16 +331,18 @@ EntryPointer ask_planner(const Route& route, int mode, const Leaves& leaves) {
 // Undefined where Python leaves the call to aten after all.
 at::TensorBase run_in_python(const Entry& entry, const Leaves& leaves) {
   at::TensorBase result;
+  bool was_interrupted = false;
   if (Py_IsInitialized()) {
     const PyGILState_STATE state = PyGILState_Ensure();
     if (PyObject* found = PyObject_CallFunction(reinterpret_cast<PyObject*>(entry.steps[0]), "N", to_python(leaves))) {
       result = found == Py_None ? at::TensorBase() : unpack(found);
       Py_DECREF(found);
     } else {
-      raise_soon();
+      was_interrupted = true, raise_soon();
     }
     PyGILState_Release(state);
   }
+  TORCH_CHECK(!was_interrupted, "triton_ops: the call was interrupted");  // it may have written, so aten must not
   return result;
 }
 
