@@ -63,6 +63,10 @@ def peak_bytes(call: Callable[[], object]) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
+def _peers(workload: Workload, implementations: Sequence[str]) -> list[str]:
+    return [each for each in implementations if each != "compile" or workload.is_compiled]
+
+
 def _function(workload: Workload, implementation: str) -> Callable[..., Any]:
     if implementation != "compile":
         return functools.partial(workload.call, triton_ops if implementation == "ours" else torch)
@@ -86,7 +90,7 @@ def _fill_caches(source: Source, names: Sequence[str], implementations: Sequence
     failures: Failures = {}
     for workload in (each for each in source() if each.name in names):
         args = workload.make()
-        for implementation in implementations:
+        for implementation in _peers(workload, implementations):
             try:
                 _function(workload, implementation)(*args)
                 torch.cuda.synchronize()
@@ -171,7 +175,7 @@ def measure(
     row: dict[str, Any] = {"name": workload.name, "family": workload.family}
     row["floor_us"] = workload.floor_bytes(args, workload.call(torch, *args)) / bandwidth
     triton_ops.report(reset=True)
-    for implementation in implementations:
+    for implementation in _peers(workload, implementations):
         if failure := failures.get((workload.name, implementation)):
             row[implementation] = {"failed": failure}
             continue

@@ -15,7 +15,7 @@ _SHORTEST_FLOOR_US = 5  # below this a launch costs more than the bytes
 
 
 def share(row: dict[str, Any], implementation: str) -> float | None:
-    cell = row[implementation]
+    cell = row.get(implementation, {})
     return row["floor_us"] / cell["us"] if "us" in cell else None
 
 
@@ -36,7 +36,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _cell(row: dict[str, Any], implementation: str) -> str:
-    cell = row[implementation]
+    if (cell := row.get(implementation)) is None:
+        return ""
     if "failed" in cell:
         return "fails"
     return f"{cell['us']:.{int(cell['us'] < 50)}f} ({share(row, implementation):.0%})" + (

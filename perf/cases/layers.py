@@ -143,7 +143,7 @@ WORKLOADS = [
 
 # The same scatters with deterministic algorithms on, for eager too.
 WORKLOADS += [
-    dataclasses.replace(each, name=each.name.replace("scatter/", "deterministic/"), call=functools.partial(_deterministically, each.call))
+    dataclasses.replace(each, name=each.name.replace("scatter/", "deterministic/"), call=functools.partial(_deterministically, each.call), is_compiled=False)
     for each in WORKLOADS
     if each.family == "scatter"
 ]
