@@ -9,13 +9,13 @@ from extremes import on_the_cpu, run
 from helpers import DEVICE, QUICKLY, assert_same, paths_taken, rand, run_python, tensor
 from hypothesis import given, settings, strategies as st
 from indexing_calls import deterministic, indices
-from launches import launch_of, meta
+from launches import launch_of, launches_of, meta
 from layouts import GUARD, shapes, views
 from torch.autograd import gradcheck, gradgradcheck
 
 import triton_ops
 from triton_ops import dtypes, flags
-from triton_ops.kernels.indexing import scatter_plan
+from triton_ops.kernels.indexing import gather_scatter, scatter_plan
 
 bf16, f64 = torch.bfloat16, torch.float64
 
@@ -255,3 +255,28 @@ def test_adding_to_a_half_leaves_its_neighbour_alone(dtype, widening):
         x.float().scatter_add(1, index, terms.float()),
     )
     assert_same(found.view(torch.int16), expected.to(dtype).view(torch.int16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, bf16, torch.int64], ids=dtypes.short_name)
+def test_programs_spread_over_copies_of_a_small_table(dtype, fresh_plans, monkeypatch):
+    monkeypatch.setattr(scatter_plan, "TERMS_PER_COPY", 1)
+    x, index, source = indices(9, 4, 6).to(dtype)[:, ::2].t(), indices(3, 600), indices(2, 600, 4).to(dtype)
+    assert launch_of("index_add", x, index, source, dim=0).temporaries[0][0] >= 8 * x.numel()
+    expected = x.double().index_add(0, index, source.double()).to(dtype)
+    assert_same(triton_ops.index_add_(x, 0, index, source), expected)
+
+
+def test_a_large_table_is_read_in_slabs(fresh_plans, monkeypatch):
+    monkeypatch.setattr(gather_scatter, "SLAB_BYTES", 2048)
+    x, index = rand(4, 512), indices(4, 9)
+    walk = launches_of(launch_of("index_select", x, index, dim=0))[0].args[3]
+    assert [size.value for size, *_ in walk.axis.divisors] == [32, 9]
+    assert_same(triton_ops.index_select(x, 0, index), x[index])
+
+
+def test_a_transposed_source_with_an_index_that_the_batch_shares():
+    """As in the gradient of attention with relative positions."""
+    x, source = indices(9, 8, 3, 32).to(bf16), indices(3, 8, 20, 3).to(bf16).mT
+    index = indices(32, 3, 20).expand(8, -1, -1)
+    with deterministic():
+        assert_same(triton_ops.scatter_add(x, 2, index, source), x.scatter_add(2, index, source))
