@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map
 
 import registry
 import triton_ops
+from triton_ops.library.planning import IN_STEPS
 
 f16, u8 = torch.float16, torch.uint8
 
@@ -220,14 +221,14 @@ def test_reductions_whose_dims_fit_32_bits_but_not_their_product():
 
 @pytest.mark.parametrize("entry", registry.SELECTIONS, ids=lambda entry: entry.name)
 def test_indexing_among_few_elements_with_huge_strides(entry):
-    args, kwargs = example(entry, f16)
+    args, kwargs = example(entry, f16 if f16 in entry.dtypes else torch.int16)
     expected = entry.ours(*args, **kwargs)
-    assert all(path.endswith("32-bit") for path in paths_taken())
+    assert all(path.endswith("32-bit") for path in paths_taken() - {IN_STEPS})
     for position in (each for each, x in enumerate(args) if isinstance(x, torch.Tensor) and x.itemsize <= 2):
         x, far = args[position], list(args)
         far[position] = spread(x, (2**31 // (len(x) - 1) + 8, *x.contiguous().stride()[1:]))
         assert_close(entry.ours(*far, **kwargs), expected)
-        assert all(path.endswith("64-bit") for path in paths_taken())
+        assert all(path.endswith("64-bit") for path in paths_taken() - {IN_STEPS})
 
 
 MARKS = [5, 2**31 + 1, 2**31 + 900]

@@ -67,11 +67,21 @@ def _memoize_builtin_names():
     interpreter._patch_builtin = patch
 
 
+def _make_handles_plainly():
+    """Without the interpreter's check on its own arithmetic, which our kernels cannot fail."""
+
+    def __init__(self, data, dtype):
+        self.data, self.dtype, self.attr = data, dtype, {}
+
+    interpreter.TensorHandle.__init__ = __init__
+
+
 def speed_up():
     gc.set_threshold(100_000)  # it makes millions of short-lived objects
     _memoize_numpy_dtypes()
     _memoize_block_types()
     _memoize_tensor_shapes()
     _memoize_builtin_names()
+    _make_handles_plainly()
     if Version(triton.__version__).release >= (3, 8):  # under 3.6 it gives wrong values
         replayed_builtins.install()

@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
 
 REFLECTED = "add sub mul truediv floordiv mod and or xor lshift rshift".split()
-OPERATORS = [*REFLECTED, *(f"r{name}" for name in REFLECTED), *"lt le gt ge eq ne neg invert".split()]
+BINARY = [*REFLECTED, *(f"r{name}" for name in REFLECTED), *"lt le gt ge eq ne".split()]
 BROADCASTS = {"create_splat", "create_broadcast", "create_expand_dims"}
 
 
@@ -17,9 +17,10 @@ def _format(handle):
 
 
 def _kind(x):
-    if type(x) is tl.tensor:
-        return x.type.name, *_format(x.handle)
-    return type(x), repr(x)  # 0.0 equals -0.0, and NaN equals nothing
+    if (kind := type(x)) is tl.tensor:
+        handle = x.handle
+        return x.type.name, handle.dtype.name, handle.data.dtype
+    return x if kind is int else (kind, repr(x))  # 0.0 equals -0.0, and NaN equals nothing
 
 
 def _with_own_handle(x):
@@ -72,11 +73,15 @@ def _record(builtin, given, keywords):
         recorder.values[slot] = None
     constants = recorder.values[len(operands) :]
 
+    template = vars(tl.tensor(None, kind))
+
     def replay(handles):
         values = handles + constants
         for instruction, reads, slot in steps:
-            values[slot] = instruction(*[values[each] for each in reads])
-        return tl.tensor(values[last], kind)
+            values[slot] = instruction(*map(values.__getitem__, reads))
+        result = object.__new__(tl.tensor)
+        result.__dict__ = {**template, "handle": values[last]}
+        return result
 
     return replay
 
@@ -92,11 +97,18 @@ def _replay(owner, name):
             recording = recordings[key] = _record(builtin, given, kwargs)
         return recording([x.handle for x in given if type(x) is tl.tensor])
 
-    setattr(owner, name, replayed)
+    def operator(x, y, _semantic=None):
+        """The same for nine calls in ten, with no lists."""
+        y = y.value if type(y) is tl.constexpr else y
+        if (recording := recordings.get((_kind(x), _kind(y)))) is None:
+            return replayed(x, y)
+        return recording([x.handle, y.handle] if type(y) is tl.tensor else [x.handle])
+
+    setattr(owner, name, operator if name.strip("_") in BINARY else replayed)
 
 
 def install():
-    for name in ("to", *(f"__{operator}__" for operator in OPERATORS)):
+    for name in ("to", *(f"__{operator}__" for operator in (*BINARY, "neg", "invert"))):
         _replay(tl.tensor, name)
-    for name in ("where", "minimum", "maximum", "abs"):
+    for name in ("where", "minimum", "maximum", "abs", "umulhi"):
         _replay(tl, name)

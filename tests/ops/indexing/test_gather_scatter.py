@@ -71,7 +71,8 @@ def widening(request, fresh_plans, monkeypatch):
 @pytest.mark.parametrize("way", ["kernel", "fallback", "deterministic"])
 def test_halves_do_not_round_after_each_term(dtype, way, widening):
     device = "cpu" if way == "fallback" else DEVICE
-    x, ones = torch.zeros(20_000, dtype=dtype, device=device), torch.ones(4096, dtype=dtype, device=device)
+    slots = 20_000 if way == "fallback" else 9  # where it widens only the slots that it touches
+    x, ones = torch.zeros(slots, dtype=dtype, device=device), torch.ones(4096, dtype=dtype, device=device)
     index, expected = ones.long(), x.index_fill(0, ones[:1].long(), 4096)
     with {"kernel": contextlib.nullcontext, "fallback": on_the_cpu, "deterministic": deterministic}[way]():
         for add, read in (("index_add", "index_select"), ("scatter_add", "gather")):

@@ -4,6 +4,7 @@ Each family yields names and plans. The launches of a plan with several are name
 """
 
 import dataclasses
+import gc
 import json
 import re
 import sys
@@ -243,6 +244,7 @@ def build_all(family, target, pattern):
 
 
 if __name__ == "__main__":
+    gc.disable()  # a tenth of the time, in a short life
     family, *requests = sys.argv[1:]
     patterns = dict(request.split("=") for request in requests)
     print(json.dumps({target: build_all(family, target, pattern) for target, pattern in patterns.items()}))
