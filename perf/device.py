@@ -174,6 +174,9 @@ def measure(
     args = workload.make()
     row: dict[str, Any] = {"name": workload.name, "family": workload.family}
     row["floor_us"] = workload.floor_bytes(args, workload.call(torch, *args)) / bandwidth
+    if (workload.name, "ours") not in failures:  # or aten might stand in for a kernel that is not on disk
+        _function(workload, "ours")(*args)
+        triton_ops.testing.finish_compiling()
     triton_ops.report(reset=True)
     for implementation in _peers(workload, implementations):
         if failure := failures.get((workload.name, implementation)):

@@ -285,7 +285,7 @@ def test_scatters_and_segments_past_two_to_the_31():
     assert_same(triton_ops.embedding(index // 8, rows), rows[index // 8])
     assert torch.equal(triton_ops.index_put(x, [index], -values, accumulate=True), torch.zeros_like(x))
     assert torch.equal(triton_ops.scatter_(torch.zeros_like(x), 0, index, values), x)
-    assert triton_ops.bincount(x).tolist() == [len(x) - 3, 1, 1, 1]
+    assert triton_ops.bincount(x.char()).tolist() == [len(x) - 3, 1, 1, 1]
     first = torch.zeros((), dtype=torch.int64, device=DEVICE).expand(rows.shape)
     found = triton_ops.scatter_reduce(x.new_zeros(1, 8), 0, first, rows, "amax")
     assert_same(found[0], rows[index // 8].amax(0))

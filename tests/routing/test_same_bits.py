@@ -105,7 +105,7 @@ def calls_of(name, a, b):
             lambda: a.index_put((index[:9],), a[3].cpu()),
         ],
         "scatter": [lambda: a.scatter(0, index, a), lambda: a.scatter(0, index[:9], 0.1)],
-        "embedding": [lambda: functional.embedding(index // 2, a.view(64, 2))],
+        "embedding": [lambda: functional.embedding(index, a[:, None])],
         "masked_select": [lambda: a[mask.nonzero()[:, 0]], lambda: a.masked_select(mask)],
         "unfold": [lambda: functional.unfold(a.view(1, 2, 8, 8), 3, padding=1)],
         **{each: [functools.partial(getattr(torch, each), a)] for each in UNARY},

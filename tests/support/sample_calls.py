@@ -128,7 +128,7 @@ def _with_indices(name, rng):
 
     index, bounds = spec(count, dtype=kind), rng.choice(["lengths", "offsets"])
     given = {
-        "self": index if is_flat else spec(rows, 2, width),
+        "self": index if is_flat else spec(rows, rows, width),
         "indices": None
         if "segment" in name
         else index
