@@ -163,9 +163,8 @@ class _IndexPut(_Advanced):
     def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         planning = Planning(values, targets[0])
         operands = self.addressing(planning), planning.operand(0), planning.operand(len(values) - 2)
-        repeatable: dict[str, Any] = (
-            {"repeatable": True} if self.needs_formula(values) else {}
-        )  # as eager's is
+        # Eager's sums of floats repeat bit for bit.
+        repeatable: dict[str, Any] = {"repeatable": True} if self.needs_formula(values) else {}
         return planning.scatter("sum" if values[-1] else "store", *operands, **repeatable)
 
     def sharding_rule(self, values: Values) -> ShardingRule:
