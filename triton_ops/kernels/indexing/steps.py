@@ -66,8 +66,8 @@ class Steps:
         word = torch.float64 if dtype.is_floating_point else torch.int64
         return self.given(OperandSpec(iterator.SCALAR, word, dtype, is_number=True), slot)
 
-    def scratch(self, shape: Ints, dtype: torch.dtype, strides: Ints | None = None) -> Operand:
-        layout = Layout(shape, strides or iterator.contiguous_strides(shape))
+    def scratch(self, shape: Ints, dtype: torch.dtype) -> Operand:
+        layout = Layout(shape, iterator.contiguous_strides(shape))
         self._temporaries.append((math.prod(shape), dtype))
         return Operand(OperandSpec(layout, dtype, dtype, aligned=True), -len(self._temporaries))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops._compat.compiler import known_true
+from triton_ops._compat.dispatcher import deterministic
 from triton_ops.kernels.indexing.addressing import Addressing
 from triton_ops.kernels.indexing.scatter_problem import Reduce
 from triton_ops.library import Output, Outs, Values, register
@@ -71,9 +72,17 @@ class AlongADim(IndexedOp):
 
     def loses_to_eager(self, values: Values) -> bool:
         """A few floats do not repay our second launch. Either sum is in an order by chance."""
-        is_plain = self.reduction(values) == "sum" and values[0].dtype in (torch.float32, torch.float64)
         terms = values[2 if self.by_slices else 1]
-        return is_plain and terms.numel() < _LEAST_ADDED and not torch.are_deterministic_algorithms_enabled()
+        return (
+            self.reduction(values) == "sum"
+            and terms.numel() < _LEAST_ADDED
+            and self.eager_is_as_good(values[0])
+        )
+
+    @staticmethod
+    def eager_is_as_good(table: Tensor) -> bool:
+        """aten rounds halves at each term. A fixed order, where it is asked for, is left to our sort."""
+        return table.dtype in (torch.float32, torch.float64) and not deterministic()
 
     def reduction(self, values: Values) -> Any:
         return self.reduce

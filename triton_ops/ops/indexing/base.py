@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triton_ops._compat.compiler import known_true
 from triton_ops._compat.device import assert_on_device
+from triton_ops._compat.dispatcher import deterministic
 from triton_ops.kernels.indexing import gather_scatter, scatter_plan
 from triton_ops.kernels.indexing.addressing import Addressing
 from triton_ops.kernels.indexing.scatter_problem import Reduce, Scatter
@@ -110,7 +111,7 @@ class Planning:
     ) -> Schedule:
         """Unless `repeatable` is among the options, it is so where deterministic algorithms are on."""
         varies = reduce == "store" or (reduce == "sum" and self.target.dtype.is_floating_point)
-        options.setdefault("repeatable", varies and torch.are_deterministic_algorithms_enabled())
+        options.setdefault("repeatable", varies and deterministic())
         scatter = Scatter(reduce, addressing, self.target, start, source, **options)
         return Schedule(scatter_plan.plan(self.steps, scatter), self.steps.slots)
 
@@ -131,7 +132,7 @@ def indices_from(draw: Callable[[Tensor, Sampler], Tensor]) -> Domain:
 @contextlib.contextmanager
 def _deterministic() -> Iterator[None]:
     before = (
-        torch.are_deterministic_algorithms_enabled(),
+        deterministic(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
     torch.use_deterministic_algorithms(True, warn_only=True)

@@ -37,17 +37,13 @@ class _ScatterReduce(AlongADim):
         return super().meta(values, outs)
 
     def loses_to_eager(self, values: Values) -> bool:
-        """Short rows do not repay the sort for a mean or a product. aten rounds halves at each term."""
+        """Short rows do not repay the sort for a mean or a product."""
         table, index, _, dim, reduce, _ = values
-        is_as_good = (
-            table.dtype in (torch.float32, torch.float64) and not torch.are_deterministic_algorithms_enabled()
-        )
         row = math.prod(
             n for d, n in enumerate(index.shape) if d != wrap_dim(dim, table.ndim) and not index.stride(d)
         )
-        return (reduce in ("mean", "prod") and is_as_good and row < WIDE_ROW) or super().loses_to_eager(
-            values
-        )
+        is_short = reduce in ("mean", "prod") and row < WIDE_ROW
+        return (is_short and self.eager_is_as_good(table)) or super().loses_to_eager(values)
 
     def reduction(self, values: Values) -> Any:
         return _ALSO.get(values[4], values[4])
