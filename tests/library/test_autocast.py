@@ -103,7 +103,9 @@ def test_types_are_eagers(entry, device, half):
                 with autocasting(device, half):
                     ours, eager = (types_from(f, args, kwargs) for f in (entry.ours, entry.eager))
                 # Where autocast changes nothing we may differ, as fake tensors miss some of eager's checks.
-                assert eager is None or ours == eager or (ours, eager) == tuple(plain), signature
+                # CUDA's widens index_put's values to its table's type, which the result's does not show.
+                is_cast = eager != plain[1] or (entry.name, device, mix[0]) == ("index_put", "cuda", f32)
+                assert eager is None or ours == (eager if is_cast else plain[0]), signature
                 compared += ours is not None and ours == eager
     assert compared
 
