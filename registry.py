@@ -14,10 +14,12 @@ from torch.nn import functional
 
 import triton_ops
 from triton_ops import dtypes
-from triton_ops.library.register import REGISTERED
+from triton_ops.library.register import COMPOSITES, REGISTERED
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 
-Family = Literal["pointwise", "layout", "scan", "reduce", "normalize", "indexing", "window"]
+Family = Literal[
+    "pointwise", "layout", "scan", "reduce", "normalize", "indexing", "window", "loss", "sampling"
+]
 FAMILIES = get_args(Family)
 NOT_BOOL = (*dtypes.INTEGERS, *dtypes.FLOATS)
 FLOATS_AND_BOOL = (torch.bool, *dtypes.FLOATS)
@@ -351,6 +353,23 @@ WINDOWS = (
 )
 """tests/ops/window/ finds their samples, and those of each mode of `interpolate` and `pad`."""
 
+
+def _of_logits(name: str, family: Family, eager: Callable[..., Any] | None = None) -> Entry:
+    opinfo = None if eager else (f"nn.functional.{name}", "")
+    fields: dict[str, Any] = {"has_in_place": False, "has_out": False}
+    return Entry(name, eager or getattr(functional, name), 0, opinfo, dtypes.FLOATS, family=family, **fields)
+
+
+LOSSES = (
+    _of_logits("cross_entropy", "loss"),
+    _of_logits("nll_loss", "loss"),
+    _of_logits("linear_cross_entropy", "loss", COMPOSITES["triton_ops.linear_cross_entropy.default"]),
+)
+SAMPLING = (
+    _of_logits("filter_logits", "sampling", REGISTERED["filter_logits"].op.formula),
+    _of_logits("sample", "sampling", COMPOSITES["triton_ops.sample.default"]),
+)
+
 CATALOG = (
     *POINTWISE,
     *WRITES,
@@ -362,6 +381,8 @@ CATALOG = (
     *CHANNEL_NORMS,
     *SELECTIONS,
     *WINDOWS,
+    *LOSSES,
+    *SAMPLING,
 )
 
 

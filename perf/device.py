@@ -133,7 +133,9 @@ def _problem(workload: Workload, args: tuple[Tensor, ...], result: Any, implemen
     call = functools.partial(workload.call, torch)
     if re.search("reduce|l2", workload.name):
         return mismatch(result, call, args, {}, REDUCTION, strides=implementation == "ours")
-    if re.search("norm/(batch|group|instance|frozen|one)|window/|scatter/|deterministic/", workload.name):
+    if re.search(
+        "norm/(batch|group|instance|frozen|one)|window/|scatter/|deterministic/|loss/", workload.name
+    ):
         return mismatch(result, call, args, {}, Rule(noisy=True), strides=implementation == "ours")
     if workload.family in ("variance", "norm"):
         return mismatch(result, call, args, {}, Rule("reduction", noisy=True))

@@ -11,7 +11,7 @@ from perf import device, render
 from perf.cases import layers
 from perf.workloads import Workload
 
-ROUTED = "(norm|window|scatter|deterministic)/"  # the other families' ops are aten's
+ROUTED = "(norm|window|scatter|deterministic|loss)/"
 
 
 def workloads() -> Sequence[Workload]:

@@ -74,6 +74,15 @@ def _rare_paths() -> Iterator[Callable[[], object]]:
         yield partial(_both_passes, ops.scatter_reduce, r(8, 700), 1, hubs.expand(8, -1), r(8, 3001), reduce)
     yield lambda: _both_passes(partial(ops.segment_reduce, offsets=hubs.sort().values), r(701, 3), "max")
     yield lambda: ops.bincount(hubs.repeat(99) % 7, r(3001 * 99))
+    for shape in ((5, 4201), (70, 3), (3, 7, 8, 30), (2, 301, 12)):
+        classes = torch.randint(shape[1], (shape[0], *shape[2:]), device=DEVICE)
+        yield partial(_both_passes, ops.nll_loss, r(*shape), classes)
+        for target in (classes, r(*shape).softmax(1)):
+            smoothed = partial(ops.cross_entropy, target=target, weight=r(shape[1]), label_smoothing=0.1)
+            yield partial(_both_passes, smoothed, r(*shape, dtype=torch.half))
+    for shape in ((7, 99), (5, 3001), (3, 50257)):
+        for choose in (ops.sample, ops.filter_logits):
+            yield partial(choose, r(*shape, dtype=torch.bfloat16), top_k=shape[1] // 2, top_p=0.7)
     yield lambda: ops.topk(r(43, 70001), 3, 0)
     for shape, dim in (((7, 60001), 0), ((270001, 3), 1), ((1100001, 2), 1), ((271, 9001, 2), 1)):
         for many in (ops.logcumsumexp, ops.prod, ops.log_softmax):
@@ -113,7 +122,7 @@ def main() -> int:
         _run_part(options.part, options.processes, options.seed, options.calls)
         return 0
     command = ["compute-sanitizer", f"--tool={options.tool}", "--error-exitcode=1"]
-    command += [word for name in KERNELS for word in ("--kernel-name", f"kne={name}")]
+    command += ["--kernel-name", "kns=triton_ops_"]
     command += [sys.executable, "-m", "perf.sanitize", *sys.argv[1:], "--part"]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     parts = [

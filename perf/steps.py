@@ -43,8 +43,8 @@ if sys.argv[1] == "enable":
 """
 
 
-def _fixed(name: str) -> tuple[float, float]:
-    """The median wall time of a step, in eager and routed. The two take turns."""
+def _fixed(name: str) -> tuple[float, float, list[int]]:
+    """The median wall time of a step, in eager and routed, and their peak memory. The two take turns."""
     step = models.MODELS[name]()
 
     def run(setting: Any, repeats: int) -> float:
@@ -59,7 +59,12 @@ def _fixed(name: str) -> tuple[float, float]:
     eager, ours = map(
         statistics.median, zip(*([run(each, repeats) for each in settings] for _ in range(_ROUNDS)))
     )
-    return eager, ours
+    peaks = []
+    for setting in settings:
+        torch.cuda.reset_peak_memory_stats()
+        run(setting, 1)
+        peaks.append(torch.cuda.max_memory_allocated())
+    return eager, ours, peaks
 
 
 def _changing(name: str) -> tuple[float, float]:
@@ -93,11 +98,12 @@ def _measure(name: str, room: Any, quiet: Any, warmed: Any) -> dict[str, Any]:
         warmed.wait()
     cache.clear()
     with quiet:
-        eager, ours = _changing(name) if is_changing else _fixed(name)
+        eager, ours, peaks = (*_changing(name), []) if is_changing else _fixed(name)
         torch.cuda.empty_cache()
     report = triton_ops.report()
     print(name, f"{eager:.1f} ms, {eager / ours:.2f}x", flush=True)
-    return {"name": name, "eager": eager, "enable": ours, "changing": is_changing, "report": str(report)}
+    times = {"eager": eager, "enable": ours}
+    return {"name": name, **times, "peak_bytes": peaks, "changing": is_changing, "report": str(report)}
 
 
 def _steps(names: list[str]) -> list[dict[str, Any]]:
@@ -130,14 +136,22 @@ def markdown(results: render.Results) -> str:
     parts = [render.heading(results, "Model steps", "perf.steps", "model-steps")]
     if steps := results.get("steps"):
         rows = [
-            [x["name"], f"{x['eager']:.1f}", f"{x['enable']:.1f}", f"{x['eager'] / x['enable']:.2f}x"]
+            [
+                x["name"],
+                f"{x['eager']:.1f}",
+                f"{x['enable']:.1f}",
+                f"{x['eager'] / x['enable']:.2f}x",
+                " / ".join(f"{peak / 1e9:.1f}" for peak in x["peak_bytes"]),
+            ]
             for x in steps
         ]
         if fixed := [x["eager"] / x["enable"] for x in steps if not x["changing"]]:
-            rows.insert(len(fixed), ["geometric mean", "", "", f"{statistics.geometric_mean(fixed):.2f}x"])
+            rows.insert(
+                len(fixed), ["geometric mean", "", "", f"{statistics.geometric_mean(fixed):.2f}x", ""]
+            )
         parts += [
             "## Wall time of a step in ms",
-            render.table(["step", "eager", "`enable()`", "speed-up"], rows),
+            render.table(["step", "eager", "`enable()`", "speed-up", "peak GB, eager / `enable()`"], rows),
         ]
     if first := results.get("first"):
         heads = ["eager", "`enable()`, empty cache", "`enable()`, filled cache"]

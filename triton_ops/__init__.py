@@ -19,6 +19,9 @@ from triton_ops.ops.layout.cat import *
 from triton_ops.ops.layout.flip import *
 from triton_ops.ops.layout.pad import *
 from triton_ops.ops.layout.roll import *
+from triton_ops.ops.loss.cross_entropy import *
+from triton_ops.ops.loss.linear_cross_entropy import *
+from triton_ops.ops.loss.nll_loss import *
 from triton_ops.ops.normalize.batch_norm import *
 from triton_ops.ops.normalize.group_norm import *
 from triton_ops.ops.normalize.layer_norm import *
@@ -44,6 +47,8 @@ from triton_ops.ops.reduce.sum import *
 from triton_ops.ops.reduce.total_norm import *
 from triton_ops.ops.reduce.var import *
 from triton_ops.ops.reduce.vector_norm import *
+from triton_ops.ops.sampling.filter_logits import *
+from triton_ops.ops.sampling.sample import *
 from triton_ops.ops.scan import retired as _retired
 from triton_ops.ops.scan.cummax import *
 from triton_ops.ops.scan.cumprod import *

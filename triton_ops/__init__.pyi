@@ -28,6 +28,9 @@ from triton_ops.ops.layout.cat import stack as stack
 from triton_ops.ops.layout.flip import flip as flip
 from triton_ops.ops.layout.pad import pad as pad
 from triton_ops.ops.layout.roll import roll as roll
+from triton_ops.ops.loss.cross_entropy import cross_entropy as cross_entropy
+from triton_ops.ops.loss.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy
+from triton_ops.ops.loss.nll_loss import nll_loss as nll_loss
 from triton_ops.ops.normalize.batch_norm import batch_norm as batch_norm
 from triton_ops.ops.normalize.batch_norm import instance_norm as instance_norm
 from triton_ops.ops.normalize.group_norm import group_norm as group_norm
@@ -96,6 +99,8 @@ from triton_ops.ops.reduce.var import std_mean as std_mean
 from triton_ops.ops.reduce.var import var as var
 from triton_ops.ops.reduce.var import var_mean as var_mean
 from triton_ops.ops.reduce.vector_norm import vector_norm as vector_norm
+from triton_ops.ops.sampling.filter_logits import filter_logits as filter_logits
+from triton_ops.ops.sampling.sample import sample as sample
 from triton_ops.ops.scan.cummax import cummax as cummax
 from triton_ops.ops.scan.cummax import cummin as cummin
 from triton_ops.ops.scan.cumprod import cumprod as cumprod
@@ -136,26 +141,27 @@ __all__ = [
     "bitwise_and", "bitwise_and_", "bitwise_left_shift", "bitwise_left_shift_", "bitwise_not",
     "bitwise_not_", "bitwise_or", "bitwise_or_", "bitwise_right_shift", "bitwise_right_shift_",
     "bitwise_xor", "bitwise_xor_", "cat", "ceil", "ceil_", "clamp", "clamp_", "clone", "copy_",
-    "copysign", "copysign_", "cos", "cos_", "cosh", "cosh_", "cummax", "cummin", "cumprod", "cumprod_",
-    "cumsum", "cumsum_", "disable", "div", "div_", "elu", "elu_", "embedding", "enable", "enabled",
-    "eq", "eq_", "erf", "erf_", "exp", "exp2", "exp2_", "exp_", "expm1", "expm1_", "fill_", "flags",
-    "flip", "floor", "floor_", "floor_divide", "floor_divide_", "fmax", "fmin", "fmod", "fmod_", "fold",
-    "gather", "ge", "ge_", "gelu", "gelu_", "group_norm", "gt", "gt_", "hardsigmoid", "hardsigmoid_",
-    "hardswish", "hardswish_", "hardtanh", "hardtanh_", "heaviside", "heaviside_", "hypot", "hypot_",
-    "index", "index_add", "index_add_", "index_put", "index_put_", "index_select", "instance_norm",
-    "interpolate", "isfinite", "isinf", "isnan", "layer_norm", "le", "le_", "leaky_relu", "leaky_relu_",
-    "lerp", "lerp_", "linear_recurrence", "log", "log10", "log10_", "log1p", "log1p_", "log2", "log2_",
-    "log_", "log_softmax", "logaddexp", "logcumsumexp", "logical_and", "logical_and_", "logical_not",
+    "copysign", "copysign_", "cos", "cos_", "cosh", "cosh_", "cross_entropy", "cummax", "cummin",
+    "cumprod", "cumprod_", "cumsum", "cumsum_", "disable", "div", "div_", "elu", "elu_", "embedding",
+    "enable", "enabled", "eq", "eq_", "erf", "erf_", "exp", "exp2", "exp2_", "exp_", "expm1", "expm1_",
+    "fill_", "filter_logits", "flags", "flip", "floor", "floor_", "floor_divide", "floor_divide_",
+    "fmax", "fmin", "fmod", "fmod_", "fold", "gather", "ge", "ge_", "gelu", "gelu_", "group_norm", "gt",
+    "gt_", "hardsigmoid", "hardsigmoid_", "hardswish", "hardswish_", "hardtanh", "hardtanh_",
+    "heaviside", "heaviside_", "hypot", "hypot_", "index", "index_add", "index_add_", "index_put",
+    "index_put_", "index_select", "instance_norm", "interpolate", "isfinite", "isinf", "isnan",
+    "layer_norm", "le", "le_", "leaky_relu", "leaky_relu_", "lerp", "lerp_", "linear_cross_entropy",
+    "linear_recurrence", "log", "log10", "log10_", "log1p", "log1p_", "log2", "log2_", "log_",
+    "log_softmax", "logaddexp", "logcumsumexp", "logical_and", "logical_and_", "logical_not",
     "logical_not_", "logical_or", "logical_or_", "logical_xor", "logical_xor_", "logsumexp", "lt",
     "lt_", "masked_fill", "masked_fill_", "masked_select", "max", "max_pool1d", "max_pool2d",
     "max_pool3d", "maximum", "mean", "min", "minimum", "mish", "mish_", "mul", "mul_", "nan_to_num",
-    "nan_to_num_", "ne", "ne_", "neg", "neg_", "nonzero", "pad", "pointwise", "pow", "pow_", "prelu",
-    "prod", "reciprocal", "reciprocal_", "relu", "relu_", "remainder", "remainder_", "report",
-    "rms_norm", "roll", "round", "round_", "rsqrt", "rsqrt_", "scatter", "scatter_", "scatter_add",
-    "scatter_add_", "scatter_reduce", "scatter_reduce_", "segment_reduce", "sigmoid", "sigmoid_",
-    "sign", "sign_", "silu", "silu_", "sin", "sin_", "sinh", "sinh_", "softmax", "softplus", "sqrt",
-    "sqrt_", "square", "square_", "stack", "std", "std_mean", "sub", "sub_", "sum", "tan", "tan_",
-    "tanh", "tanh_", "testing", "to", "topk", "total_norm", "trunc", "trunc_", "unfold", "var",
+    "nan_to_num_", "ne", "ne_", "neg", "neg_", "nll_loss", "nonzero", "pad", "pointwise", "pow", "pow_",
+    "prelu", "prod", "reciprocal", "reciprocal_", "relu", "relu_", "remainder", "remainder_", "report",
+    "rms_norm", "roll", "round", "round_", "rsqrt", "rsqrt_", "sample", "scatter", "scatter_",
+    "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_", "segment_reduce", "sigmoid",
+    "sigmoid_", "sign", "sign_", "silu", "silu_", "sin", "sin_", "sinh", "sinh_", "softmax", "softplus",
+    "sqrt", "sqrt_", "square", "square_", "stack", "std", "std_mean", "sub", "sub_", "sum", "tan",
+    "tan_", "tanh", "tanh_", "testing", "to", "topk", "total_norm", "trunc", "trunc_", "unfold", "var",
     "var_mean", "vector_norm", "where",
 ]
 

@@ -30,6 +30,7 @@ def _microseconds(call: Call) -> float:
 def _calls(ns: Any, dtype: torch.dtype) -> dict[str, Call]:
     x, y, leaf = (torch.randn(8, 2048, device="cuda", dtype=dtype, requires_grad=k == 2) for k in range(3))
     weight, long = x[0], torch.randn(1 << 20, device="cuda", dtype=dtype)
+    classes = torch.arange(len(x), device="cuda")
     layers = functional if ns is torch else ns
     add_, total = (torch.Tensor.add_ if ns is torch else ns.add_), x.clone()
     return {
@@ -48,6 +49,7 @@ def _calls(ns: Any, dtype: torch.dtype) -> dict[str, Call]:
         "sum, recording a gradient": lambda: ns.sum(leaf, 1),
         "softmax, recording a gradient": lambda: ns.softmax(leaf, 1),
         "layer_norm, recording a gradient": lambda: layers.layer_norm(leaf, [2048], weight, weight),
+        "cross_entropy, recording a gradient": lambda: layers.cross_entropy(leaf, classes),
     }
 
 

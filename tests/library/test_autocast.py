@@ -71,6 +71,9 @@ def calls_of(entry, a, b, c):
         "fold": [[image, 3, 2]],
         "prelu": [[a, row]],
         "linear_recurrence": [[a, b]],
+        "cross_entropy": [[a, index.new_zeros(4)], [a, index.new_zeros(4), row], [a, b]],
+        "nll_loss": [[a, index.new_zeros(4)], [a, index.new_zeros(4), row]],
+        "linear_cross_entropy": [[a, b, index.new_zeros(4), c.new_empty(4)]],
     }.get(entry.name, [[a]])
 
 

@@ -163,6 +163,13 @@ def test_topk_compares_pairs_of_bf16_from_sm80_on(built, target):
     assert built["topk_rounds"]["has_bf16x2"] == (target != "sm75")
 
 
+@on("loss")
+def test_a_loss_reads_vectors_at_any_alignment_and_uses_no_atomics(built):
+    assert all(built.count(name, WIDE_LOAD) for name in ("peeled_0", "peeled_gradient", "pixels"))
+    assert built.count("peeled_gradient", WIDE_STORE) and not built.count("peeled_gradient", "atom")
+    assert built["peeled_0"]["asserts"] and built["gathered"]["asserts"]
+
+
 @on("scatter")
 def test_sorted_scatters_read_vectors_and_use_no_atomics(built):
     sorting = [name for name in built if name.startswith("embedding")][1:]  # on AMD an assertion has atomics

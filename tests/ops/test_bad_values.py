@@ -81,6 +81,23 @@ def test_bad_elements_trip_a_device_assertion(name):
     assert "device-side assert" in run_python("-c", ON_THE_GPU, name).stderr
 
 
+BAD_FOR_LOGITS = {
+    "cross_entropy(x, n * 4)": "a target is outside",
+    "nll_loss(x, -n)": "a target is outside",
+    "linear_cross_entropy(x, x, n * 2)": "a target is outside",
+    "sample(x.log() / 0)": "a row of logits",
+    "sample(-x / 0)": "a row of logits",
+    "filter_logits(x, top_p=n * 2)": "top_p must be",
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", BAD_FOR_LOGITS)
+def test_bad_targets_logits_and_options_trip_a_device_assertion(call):
+    setting = "import torch, triton_ops; x = torch.ones(2, 4).cuda(); n = x[:, 0].long()"
+    assert BAD_FOR_LOGITS[call] in run_python("-c", f"{setting}; triton_ops.{call}.cpu()").stderr
+
+
 @pytest.mark.gpu
 def test_routed_calls_keep_what_cuda_allows():
     x = torch.ones(4, dtype=i32, device="cuda")

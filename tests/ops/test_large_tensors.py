@@ -1,6 +1,7 @@
 """Offsets and counts past 32 bits."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -332,3 +333,21 @@ def test_prelu_past_two_to_the_31():
         0,
         0,
     ]
+
+
+@pytest.mark.big
+def test_losses_and_sampling_past_two_to_the_31():
+    x = torch.zeros(2**31 + 2**16, dtype=f16, device=DEVICE)
+    x[-1] = 40
+    for shape in ((-1, 2**15), (-1, 16), (1, -1)):
+        logits = x.view(shape).requires_grad_()
+        classes, target = logits.shape[1], torch.zeros(len(logits), dtype=torch.int64, device=DEVICE)
+        losses = triton_ops.cross_entropy(logits, target, reduction="none")
+        assert losses[-1] == 40 and (losses[:-1] == tensor(math.log(classes), f16)).all()
+        (gradient,) = torch.autograd.grad(losses, logits, torch.ones_like(losses))
+        assert gradient[-1, [0, 1, -1]].tolist() == [-1, 0, 1]
+        assert triton_ops.nll_loss(logits, target + classes - 1, reduction="sum") == -40
+        del gradient
+        if classes > 16:
+            assert triton_ops.sample(logits, top_p=0.5)[-1] == classes - 1
+            assert triton_ops.filter_logits(logits, top_k=2)[-1, [0, 1, -1]].tolist() == [0, -math.inf, 40]

@@ -1,5 +1,7 @@
 """The registered overloads: their schemas, and what torch.library checks of them."""
 
+import re
+
 import pytest
 import schema_list
 import torch
@@ -30,6 +32,7 @@ OWN_ARGUMENTS |= {
 OWN_ARGUMENTS |= {
     name for name, caller in REGISTERED.items() if isinstance(caller.op, (NormalizingOp, ChannelOp, Windows))
 }
+OWN_ARGUMENTS |= {name for name in REGISTERED if re.search("cross_entropy|nll_loss|sample|logits", name)}
 # These register just as the sample of their family does. test_pointwise_tracing.py traces each.
 ALIKE = {entry.name for entry in registry.POINTWISE} - {entry.name for entry in registry.ENGINE_SAMPLE}
 ALIKE -= {"clamp", "masked_fill"}

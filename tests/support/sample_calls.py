@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from triton_ops import dtypes
+from triton_ops import dtypes, iterator
 from triton_ops._compat.dispatcher import arguments_of
 from triton_ops.library.register import OVERLOADS
 from triton_ops.library.schema import REQUIRED
@@ -148,7 +148,40 @@ def _with_indices(name, rng):
     return None if Replay(call := Call(name, args, named)).not_covered else call
 
 
+def _of_logits(name, rng):
+    """Of the losses and of sampling."""
+    dtype, reduction = rng.choice(dtypes.FLOATS), rng.choice([0, 1, 2])
+    shape = (2, 5, 4, 3) if "2d" in name else (3, rng.choice([33, 64]))
+    samples = (shape[0], *shape[2:])
+
+    def spec(*shape, dtype=dtype):
+        if "2d" in name:
+            return TensorSpec(View(shape, iterator.contiguous_strides(shape)), dtype)
+        return TensorSpec(random_view(rng, shape, False), dtype)
+
+    given = {
+        "self": spec(*shape),
+        "target": spec(*samples, dtype=torch.int64),
+        "weight": rng.choice([None, spec(shape[1])]),
+        "grad_output": spec(*samples * (reduction == 0)),
+        "total_weight": spec(),
+        "top_ps": rng.choice([None, spec(*samples)]),
+        **{
+            "reduction": reduction,
+            "ignore_index": rng.choice([-100, 1]),
+            "label_smoothing": rng.choice([0.0, 0.2]),
+        },
+        **{"top_k": 7, "min_p": rng.choice([None, 0.01])},
+    }
+    arguments = [each for each in arguments_of(HANDLES[name]) if not each.is_out]
+    named = {each.name: given.get(each.name) for each in arguments}
+    args = tuple(named.pop(each.name) for each in arguments if not each.keyword_only)
+    return None if Replay(call := Call(name, args, named)).not_covered else call
+
+
 def _attempt(name, rng):
+    if re.search("_loss|logits", name):
+        return _of_logits(name, rng)
     if re.search(r"\.index\.|index_put|embedding|segment|bincount", name):
         return _with_indices(name, rng)
     if re.search(r"pool|upsample|_pad\d|_pad_circular", name):

@@ -202,7 +202,9 @@ def test_layouts_are_seeded_and_varied():
 
 # Ours differ from aten's in little but their names, so a few of them are enough.
 SAMPLED = [
-    name for name in COVERED if re.search(r"^aten|cum|norm|fold|recurrence|topk|index|pow|_ops.copy_", name)
+    name
+    for name in COVERED
+    if re.search(r"^aten|cum|norm|fold|recurrence|topk|index|logits|pow|_ops.copy_", name)
 ]
 
 

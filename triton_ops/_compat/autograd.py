@@ -23,6 +23,16 @@ def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+def keeps_graph() -> bool:
+    """Whether the saved tensors outlive this backward pass."""
+    return _C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_ordinary(x: Tensor) -> bool:
+    """Neither a subclass, nor batched for `is_grads_batched`."""
+    return type(x) is Tensor and not _C._functorch.is_legacy_batchedtensor(x)
+
+
 def version_of(tensor: Tensor) -> int:
     """It rises with each write."""
     return tensor._version

@@ -35,6 +35,11 @@ class Aten:
     """Our name -> aten's, for the numbers that `adapt` hands on unread. One plan serves all their values."""
     from_above: bool = False
     """For a composite whose own steps waste time: calls that record no gradient are routed before them."""
+    recorded: Callable[..., torch.Tensor | None] | None = None
+    """With `from_above`, it takes the others too, by our op and its derivative. None leaves a call to aten.
+
+    It gets the operands by position, and the params by keyword. `adapt` may then ask whether autocast is on.
+    """
     calls: str = ""
     """The aten op to which it hands the work. Routing both would double the cost, unless `from_above`."""
     wrappers: tuple[str, ...] = ()

@@ -57,6 +57,8 @@ class Domain:
     """Applies to floats before special values are mixed in."""
     special_integers: Callable[[torch.iinfo], list[int]] | None = None
     """In the place of 0, 1, -1 and the type's limits."""
+    has_special_values: bool = True
+    """Off where the op refuses them."""
 
 
 def _of_floats(change: Callable[[Tensor], Tensor], near_zero: bool = True) -> Domain:

@@ -50,13 +50,23 @@ def _in_steps(mapping: AtenMapping) -> Callable[[list[Any]], Tensor | None]:
     return run
 
 
+@functools.cache
+def _recording(mapping: AtenMapping) -> Callable[[list[Any]], Tensor | None]:
+    """Such an op takes no lists, so each leaf is an argument."""
+    names = [each.name for each in arguments_of(mapping.aten)]
+    return hide_from_dynamo(lambda leaves: policy.record(mapping, dict(zip(names, leaves))))
+
+
 def _plan(mapping: AtenMapping, call: TracedCall, mode: int) -> bytes:
     name, bound = policy.label(mapping), None
     try:
         if any(isinstance(x, TracedTensor) and x.is_lazy for x in tree_leaves(call.named)):
             found: bytes | str = policy.LAZY
-        elif isinstance(bound := policy.our_call(mapping, mode, (), call.named), str):
+        elif isinstance(bound := policy.our_call(mapping, mode & launcher.MODE_BITS, (), call.named), str):
             found = bound
+        elif mode & launcher.RECORDING:
+            bound[0].meta(*bound[1:])
+            return encode.in_python(call, _recording(mapping))
         else:
             call.leaves = {
                 ours: call.leaves[its] for ours, its in _varying(mapping).items() if its in call.leaves
@@ -81,6 +91,7 @@ def route_for(mapping: AtenMapping) -> launcher.Route:
         _left_to_aten(mapping, "an argument of a kind that we do not take"),
         _left_to_aten(mapping, "too many kinds of call to repay their plans") if is_always_alike else None,
         from_above=mapping.declared.from_above,
+        differentiates=bool(mapping.declared.recorded),
         sizes=mapping.op.size_params,
         written={each.name for each in mapping.op.arguments if each.is_written},
     )

@@ -16,7 +16,7 @@ from triton_ops.library.execute import execute
 from triton_ops.library.op import Values
 from triton_ops.library.overloads import Bound
 from triton_ops.routing import policy
-from triton_ops.routing.aten import AtenMapping
+from triton_ops.routing.aten import AtenMapping, by_name
 from triton_ops.routing.wrapped_numbers import aten_kernel
 
 _deciding = threading.local()
@@ -49,9 +49,21 @@ class Route:
 
     @hide_from_dynamo
     def _above(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_recorded = (torch.is_grad_enabled() and any_requires_grad(*args)) or any(map(has_tangent, args))
-        is_unseen = keyset.raw_repr() in PLAIN_KEYSETS and not is_recorded
-        return (self._kernel if is_unseen else self._in_aten)(*args, **kwargs)
+        if keyset.raw_repr() not in PLAIN_KEYSETS or any(map(has_tangent, args)):
+            return self._in_aten(*args, **kwargs)
+        if not (torch.is_grad_enabled() and any_requires_grad(*args)):
+            return self._kernel(*args, **kwargs)
+        result = self._recorded(args, kwargs) if self._mode and self._mapping.declared.recorded else None
+        return self._in_aten(*args, **kwargs) if result is None else result
+
+    def _recorded(self, args: Values, kwargs: dict[str, Any]) -> Tensor | None:
+        try:
+            if isinstance(bound := self._decide(self._mode, args, kwargs), str):
+                return None
+            bound[0].meta(*bound[1:])
+        except Exception:  # aten raises its own error, or allows the call
+            return None
+        return policy.record(self._mapping, by_name(self._mapping.aten, args, kwargs)[0])
 
     @hide_from_dynamo
     def _kernel(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from triton_ops import flags, reporting
 from triton_ops.library import planning
+from triton_ops.library.aten import Named
 from triton_ops.library.op import Values, layout_of
 from triton_ops.library.overloads import Bound, Overload
 from triton_ops.library.writes import overlapping_input
@@ -47,6 +48,25 @@ def our_call(mapping: AtenMapping, mode: int, args: Values, kwargs: dict[str, ob
     if why or (mode == Mode.AUTO and op.loses_to_eager(values)):
         return why or EAGER_WINS
     return below_aten(overload, label(mapping), mapping.declared.from_above), values, outs
+
+
+def record(mapping: AtenMapping, named: Named) -> Tensor | None:
+    """A call of ours that has passed our checks, by `Aten.recorded`. Errors of saved tensors' hooks go on."""
+    ours, recorded = mapping.declared.adapt(named), mapping.declared.recorded
+    assert recorded and not isinstance(ours, str)
+    operands = list(map(ours.pop, mapping.op.operands))
+    try:
+        result = recorded(*operands, **ours)
+    except BuildError as error:
+        reporting.counter(label(mapping), "aten", reason_for(error)).add(operands)
+        return None
+    _recorded_calls(mapping).calls += result is not None
+    return result
+
+
+@functools.cache
+def _recorded_calls(mapping: AtenMapping) -> reporting.Counter:
+    return reporting.counter(label(mapping), "triton", "by our op and its derivative, which are counted too")
 
 
 def input_to_copy(error: Exception, bound: Bound | str | None) -> Tensor | None:

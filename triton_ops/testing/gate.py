@@ -14,6 +14,7 @@ from triton_ops import dtypes, flags, reporting
 from triton_ops._compat.autograd import shares_storage, version_of
 from triton_ops._compat.dispatcher import tree_map_only
 from triton_ops.library.gate import EXACT
+from triton_ops.ops.loss.base import LossOp
 from triton_ops.ops.normalize.base import NormalizingOp
 from triton_ops.ops.normalize.channels import ChannelOp
 from triton_ops.ops.pointwise.base.op import PointwiseOp
@@ -195,7 +196,7 @@ class Trial:
         return [torch.zeros_like(x) if each is None else each for each, x in zip(found, wanted)]
 
     def _is_constant(self, position: int) -> bool:
-        """As running statistics are."""
+        """As running statistics are, and the weights of classes."""
         leaves = [
             x.detach().requires_grad_(k == position and x.is_floating_point())
             for k, x in enumerate(self._inputs)
@@ -214,7 +215,7 @@ class Trial:
         if op and (not (op.derivatives or op.composite) or has_out):
             return []  # eager has no derivative either, nor any for `out=`
         try:
-            if not op or op.written:
+            if not op or op.written or isinstance(op, LossOp):
                 self._constants = set(filter(self._is_constant, range(len(self._inputs))))
             return self._gradients(self._safely(self._subject.eager))
         except RuntimeError as error:

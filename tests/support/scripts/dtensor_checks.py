@@ -164,6 +164,64 @@ def check_families():
                 raise AssertionError(f"call {number}, sharded along {dim}") from error
 
 
+@on_ranks(1, 3)
+def check_losses():
+    target, weight = indices(5, 4, 3), rand(5).abs()
+    target[0, 0] = -100
+    for dim in range(min(MESH.size(), 2)):
+        for call, labels in (
+            (lambda ns, x, t: ns.cross_entropy(x, t), target),
+            (
+                lambda ns, x, t: ns.cross_entropy(
+                    x, t, placed(weight, x), reduction="none", label_smoothing=0.2
+                ),
+                target,
+            ),
+            (lambda ns, x, p: ns.cross_entropy(x, p, reduction="sum"), rand()),
+            (lambda ns, x, t: ns.nll_loss(x, t, placed(weight, x)), target),
+        ):
+            x = rand()
+            traffic = compare(call, [x, labels], [spread(x, Shard(dim)), spread(labels, Replicate())])
+            assert (
+                labels is not target
+                or max((size for _, size in itertools.chain(*traffic)), default=0) <= 6 * target.numel()
+            )
+
+    def fused(ns, hidden, weight, target):
+        if ns is ours:
+            return ns.linear_cross_entropy(hidden, weight, target)
+        return ns.cross_entropy((hidden @ weight.t()).mT, target)
+
+    inputs = rand(4, 3, 2), rand(5, 2), target
+    compare(fused, inputs, [spread(x, Shard(0)) for x in inputs])
+
+
+def placed(whole, like):
+    return spread(whole, Replicate()) if isinstance(like, DTensor) else whole
+
+
+@on_ranks(4)
+def check_a_loss_sharded_by_samples_and_by_classes():
+    mesh, x, target = init_device_mesh(DEVICE, (2, 2)), rand(3, 51), indices(51, 3)
+    for placements in ((Shard(0), Shard(1)), (Shard(1), Shard(1))):
+        sharded = [spread(each, *placements, mesh=mesh) for each in (x, target)]
+        traffic = compare(lambda ns, x, t: ns.cross_entropy(x, t), [x, target], sharded)
+        assert max(size for _, size in itertools.chain(*traffic)) <= 12 * len(x)
+
+
+@on_ranks(1, 3)
+def check_sampling():
+    x, ks = rand(4, 50), indices(9, 4) + 1
+    for placement in (Shard(0), Shard(1)):
+        sharded = spread(x, placement), spread(ks, Replicate())
+        found = ours.filter_logits(sharded[0], top_k=sharded[1], top_p=0.9)
+        assert torch.equal(found.full_tensor(), ours.filter_logits(x, top_k=ks, top_p=0.9))
+        torch.manual_seed(dist.get_rank())
+        tokens = ours.sample(sharded[0]).full_tensor()
+        torch.manual_seed(0)
+        assert torch.equal(tokens, ours.sample(x))
+
+
 @on_ranks(3)
 def check_replicated_weights():
     inputs = rand(), rand(3), rand(3)

@@ -224,9 +224,44 @@ def window():
         )
 
 
+def loss():
+    """Each way to read, and each option."""
+    target, odd, pixels = meta(999, dtype=torch.int64), meta(999, 50257, dtype=bf16), meta(9, 21, 64, 64)
+    labels, some = meta(9, 64, 64, dtype=torch.int64), meta(999, 2048, dtype=bf16)
+    yield "peeled", launch_of("_cross_entropy", odd, target, None)
+    yield (
+        "peeled_gradient",
+        launch_of("_cross_entropy_backward", odd, target, None, meta(), meta(dtype=f64), meta(3, 999)),
+    )
+    options = {"label_smoothing": 0.1, "reduction": "none"}
+    yield "pixels", launch_of("_cross_entropy", pixels, labels, meta(21), **options)
+    given = meta(999), meta(dtype=f64), meta(5, 999)
+    options |= {"softcap": 30.0, "classes": 9999}
+    yield "soft_gradient", launch_of("_cross_entropy_backward", some, some, some[0], *given, **options)
+    yield "gathered", launch_of("_nll_loss", meta(999, 10, dtype=f64), target, None)
+
+
+def sampling():
+    seeds = meta(9, dtype=torch.int64)
+    yield "top_p", launch_of("_sample", meta(9, 131072), seeds, None, None, meta(9), None, min_p=0.1)
+    yield "top_k", launch_of("filter_logits", meta(9, 99, dtype=bf16), seeds, None, None)
+
+
 FAMILIES = {
     each.__name__: each
-    for each in (pointwise, layout, scan, reduce, normalize, channels, indexing, scatter, window)
+    for each in (
+        pointwise,
+        layout,
+        scan,
+        reduce,
+        normalize,
+        channels,
+        indexing,
+        scatter,
+        window,
+        loss,
+        sampling,
+    )
 }
 
 

@@ -15,7 +15,7 @@ def number_of(args: Args) -> tl.tensor:
 
 @jit
 def access(base: tl.tensor, i: tl.constexpr, first_lane: tl.tensor, start: tl.tensor, args: Args) -> tl.tuple:
-    """Pointers and a mask in operand i's own order. As in `reduce._place`, masks keep vectors whole."""
+    """Pointers and a mask in operand i's own order. As in `reduce.kernel.place`, masks keep vectors whole."""
     width: tl.constexpr = args.tile.width
     index = tl.arange(0, width * args.tile.length)
     if args.tile.column_major[i]:

@@ -43,13 +43,13 @@ class Config(NamedTuple):
 
 
 @jit
-def _by_slot(values: tl.tensor, slots: tl.constexpr, run: tl.constexpr) -> tl.tensor:
+def by_slot(values: tl.tensor, slots: tl.constexpr, run: tl.constexpr) -> tl.tensor:
     by_step = tl.reshape(values, (values.shape[0] // (slots * run), slots, run))
     return tl.reshape(tl.permute(by_step, (1, 0, 2)), (slots, values.shape[0] // slots))
 
 
 @jit
-def _by_lane(values: tl.tensor, tile: Tile) -> tl.tensor:
+def by_lane(values: tl.tensor, tile: Tile) -> tl.tensor:
     if tile.column_major:
         return tl.trans(tl.reshape(values, (tile.segments, tile.width)))
     else:
@@ -57,7 +57,7 @@ def _by_lane(values: tl.tensor, tile: Tile) -> tl.tensor:
 
 
 @jit
-def _place(steps: tl.constexpr, run: tl.constexpr, tile: Tile) -> tl.tuple:
+def place(steps: tl.constexpr, run: tl.constexpr, tile: Tile) -> tl.tuple:
     """For each element of a tile: its lane, which of that lane's runs it is in, and its position.
 
     Each comes straight from `index`. Triton then knows that masks on the first two keep vectors whole.
@@ -91,7 +91,7 @@ def _read(
     """
     run: tl.constexpr = 1 if what == "edges" else tile.run
     steps: tl.constexpr = (2 * tile.run - 1) // tile.segments + 1 if what == "edges" else tile.steps
-    lane, nth, within = _place(steps, run, tile)
+    lane, nth, within = place(steps, run, tile)
     lane += first_lane
     at_lane = offsets(lane, lanes)
     exists = nth < extent // run
@@ -131,7 +131,7 @@ def _read(
         part = block[p]
         if what != "whole":
             part = tl.where(exists, part, tl.full(part.shape, config.identity[p], part.dtype))
-        rows += (_by_slot(part, tile.width * tile.segments, run),)
+        rows += (by_slot(part, tile.width * tile.segments, run),)
     return rows
 
 
@@ -183,7 +183,7 @@ def reduce_chunk(
         state = absorb(state, edges, rule, True, number)
     if tile.segments > 1:
         nothing = states.filled(tile.width, config.identity, config.state)
-        state = absorb(nothing, [_by_lane(part, tile) for part in state], rule, False, number)
+        state = absorb(nothing, [by_lane(part, tile) for part in state], rule, False, number)
     if finish is not None:
         state = finish(*state, number)
 

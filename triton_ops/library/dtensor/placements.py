@@ -55,6 +55,7 @@ class Sharding:
         self._names = overload.op.operands
         tensors = {k: x for k, x in enumerate(values) if isinstance(x, Tensor)}
         self._labels = {k: rule.operand_labels(k, x.shape) for k, x in tensors.items()}
+        self._dims = {k: rule.operand_dims(k, x.shape) for k, x in tensors.items()}
         self.given: dict[int, Placements] = {
             k: x.placements for k, x in tensors.items() if isinstance(x, DTensor)
         }
@@ -81,7 +82,15 @@ class Sharding:
         in_order = all(
             type(each) is Shard for n in range(self.mesh.ndim) for _, each, _ in self._shards_on(n)
         )
-        return bool(self.rule.exchange and self._shards_on(m)) and (in_order or not self.rule.needs_order)
+        sharded = [k for k, *_ in self._shards_on(m)]
+        return bool(self.rule.exchange and sharded) and (
+            not self.rule.needs_order or (in_order and 0 in sharded)
+        )
+
+    def _as_the_first(self, m: int, dims: Labels) -> Placement:
+        """For a rule that `needs_order`."""
+        along = self._dims[0][sharded_dim(self.given[0][m]) or 0]
+        return Shard(dims.index(along)) if along in dims else Replicate()
 
     def _following(self, labels: Labels, otherwise: Placement) -> list[Placement]:
         return [
@@ -95,8 +104,10 @@ class Sharding:
 
     def of_operand(self, position: int) -> Placements:
         placements = self._following(self._labels[position], Replicate())
-        for m in self.exchanging if position in self.given else ():
-            if sharded_dim(self.given[position][m]) is not None:
+        for m in self.exchanging:
+            if self.rule.needs_order:
+                placements[m] = self._as_the_first(m, self._dims[position])
+            elif position in self.given and sharded_dim(self.given[position][m]) is not None:
                 placements[m] = self.given[position][m]
         return tuple(placements)
 
@@ -106,7 +117,7 @@ class Sharding:
     def of_output(self, position: int, rank: int) -> Placements:
         placements = self._following(self.rule.output_labels(position, rank), Partial())
         for m in self.exchanging if self.rule.needs_order else ():
-            placements[m] = self.given[0][m]
+            placements[m] = self._as_the_first(m, self.rule.output_dims(position, rank))
         return tuple(placements)
 
     def global_shape(self, position: int, local: Tensor) -> Sequence[int]:

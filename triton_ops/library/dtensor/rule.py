@@ -21,6 +21,9 @@ class ShardGroup(Protocol):
     def own(self, stack: Tensor) -> Tensor:
         """This rank's entry."""
 
+    def start(self, size: int) -> int:
+        """Of this rank's shard, in a dim of that size. For a rule that `needs_order`."""
+
     def speaks_for(self, operand: int) -> bool:
         """False if an earlier peer holds the same elements of it."""
 
@@ -38,28 +41,35 @@ class ShardingRule(NamedTuple):
     exchange: Callable[..., Any] | None = None
     """The result from `ShardGroup` and the arguments, where those are shards of the dims `along`."""
     needs_order: bool = False
-    """Whether `exchange` takes each shard for one run of neighbours."""
+    """Whether `exchange` takes each shard for one run of neighbours.
+
+    All operands and outputs that have the dims `along` are then split on them as the first operand is.
+    """
     unwanted: Collection[int] = ()
     """The outputs that are left empty. The library fills this in."""
     operands: Sequence[Labels] = ()
     """Unless they line up from the right."""
 
-    def operand_labels(self, position: int, shape: Sequence[int]) -> Labels:
+    def operand_dims(self, position: int, shape: Sequence[int]) -> Labels:
+        """With those `along` too."""
         dims = (
             self.operands[position] if self.operands else range(len(self.shape) - len(shape), len(self.shape))
         )
         return [
-            None
-            if position in self.apart or dim is None or not self._splits(dim) or size != self.shape[dim]
-            else dim
+            None if position in self.apart or dim is None or dim < 0 or size != self.shape[dim] else dim
             for dim, size in zip(dims, shape)
         ]
 
-    def output_labels(self, position: int, rank: int) -> Labels:
+    def output_dims(self, position: int, rank: int) -> Labels:
         if position in self.unwanted:
             return [None]
-        dims = self.outputs[position] if self.outputs else range(len(self.shape) - rank, len(self.shape))
-        return [dim if dim is not None and self._splits(dim) else None for dim in dims]
+        return self.outputs[position] if self.outputs else range(len(self.shape) - rank, len(self.shape))
 
-    def _splits(self, dim: int) -> bool:
-        return dim >= 0 and dim not in self.along
+    def operand_labels(self, position: int, shape: Sequence[int]) -> Labels:
+        return self._labels(self.operand_dims(position, shape))
+
+    def output_labels(self, position: int, rank: int) -> Labels:
+        return self._labels(self.output_dims(position, rank))
+
+    def _labels(self, dims: Labels) -> Labels:
+        return [None if dim is None or dim < 0 or dim in self.along else dim for dim in dims]

@@ -58,6 +58,15 @@ class _ShardGroup:
             index = index * mesh.size(m) + mesh.get_local_rank(m)
         return stack[index]
 
+    def start(self, size: int) -> int:
+        """Each dim of the mesh cuts the shard of the one before, as `torch.chunk` does."""
+        mesh, start = self.sharding.mesh, 0
+        for m in self.sharding.exchanging:
+            length = -(-size // mesh.size(m))
+            skipped = min(size, length * mesh.get_local_rank(m))
+            start, size = start + skipped, min(length, size - skipped)
+        return start
+
     def speaks_for(self, operand: int) -> bool:
         mesh, placements = self.sharding.mesh, self.sharding.of_operand(operand)
         return not any(

@@ -168,7 +168,7 @@ bool can_afford_a_plan(const Route& route) {
 bool find_entry(const Route& route, Call& call, bool may_plan) {
   const int mode = route.mode.load(std::memory_order_relaxed);
   const int64_t ours = settings.load();
-  Key key{reinterpret_cast<int64_t>(&route), mode | ours << 8 | torch_settings() << 32};
+  Key key{reinterpret_cast<int64_t>(&route), mode | call.context | ours << 8 | torch_settings() << 32};
   if (!mode || !build_key(key, call)) {
     return false;
   }
@@ -182,7 +182,7 @@ bool find_entry(const Route& route, Call& call, bool may_plan) {
     }
   }
   for (int tries = 0; !call.entry || is_stale(*call.entry); tries++) {
-    call.entry = may_plan && tries < 2 ? ask_planner(route, mode, call.leaves) : nullptr;
+    call.entry = may_plan && tries < 2 ? ask_planner(route, mode | call.context, call.leaves) : nullptr;
     if (!call.entry || !call.entry->admits(call.leaves, call.registers, inputs)) {
       return false;
     }

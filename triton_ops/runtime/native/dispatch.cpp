@@ -99,6 +99,18 @@ void call_previous(Installed& installed, Level level, const c10::OperatorHandle&
   installed.previous[level].load(std::memory_order_acquire)->callBoxed(op, keys, stack);
 }
 
+bool may_take(const Route& route, Level level, Call& call) {
+  if (level == kAutograd && !is_plain(route.has_autocast, call.leaves)) {
+    return false;
+  }
+  const Autograd autograd = level == kAutograd ? autograd_of(call.leaves) : Autograd::kNone;
+  if (route.differentiates) {
+    call.context = (autograd == Autograd::kReverse ? kRecording : 0) |
+        (c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutocastCUDA) ? 0 : kAutocast);
+  }
+  return autograd == Autograd::kNone || (call.context & kRecording);
+}
+
 template <Level level>
 void kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
   Installed& installed = *slot_of(op).load(std::memory_order_acquire);
@@ -108,9 +120,8 @@ void kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stac
   }
   Call call;
   call.why_not = route.unkeyed;
-  const bool found = read_stack(route, *stack, call.leaves) &&
-      (level == kDevice || (is_plain(route.has_autocast, call.leaves) && autograd_of(call.leaves) == Autograd::kNone)) &&
-      find_entry(route, call, true);
+  const bool found =
+      read_stack(route, *stack, call.leaves) && may_take(route, level, call) && find_entry(route, call, true);
   if (found && call.entry->action == Entry::kInPython) {
     if (at::TensorBase result = run_in_python(*call.entry, call.leaves); result.defined()) {
       call.results.push_back(std::move(result));
@@ -221,6 +232,14 @@ Autograd autograd_of(const Leaves& leaves) {
     }
   }
   return found;
+}
+
+// Only torch's own exception carries a Python error up the dispatcher, and its header is slow to compile. So we
+// call an op whose Python kernel raises the error.
+void throw_through_torch() {
+  const c10::impl::ExcludeDispatchKeyGuard unseen{DispatchKey::Python};
+  torch::jit::Stack nothing;
+  c10::Dispatcher::singleton().findSchemaOrThrow("triton_ops_launcher::rethrow", "").callBoxed(nothing);
 }
 
 int64_t read_last(const at::TensorBase& buffer) {

@@ -63,12 +63,14 @@ struct Argument {
 };
 
 enum Mode { kOff, kAuto, kAlways };  // as in launcher.py
+enum Context { kRecording = 4, kAutocast = 8 };  // a planner gets them as further bits of the mode
 
 // One overload, of aten's or of ours.
 struct Route {
   std::string name, overload;
   std::vector<Argument> arguments;
   bool is_direct = false, has_autocast = false, records_itself = false, is_above_autograd = false;
+  bool differentiates = false;  // it also takes the calls that record a gradient
   void* planner = nullptr;  // a Python function
   Counter *unkeyed = nullptr, *unplanned = nullptr;  // with the latter, aten may stand in for any call
   mutable std::atomic<int64_t> debt{0};  // for its plans, in calls
@@ -97,6 +99,7 @@ struct Call {
   Registers registers;
   EntryPointer entry;
   Results results;
+  int context = 0;  // for a route that differentiates
   int64_t bytes = 0;  // of its tensors
   Counter* why_not = nullptr;  // if it has no entry
 };
@@ -127,6 +130,7 @@ bool is_plain(bool has_autocast, const Leaves& leaves);
 bool is_watched();
 enum class Autograd { kNone, kReverse, kForward };
 Autograd autograd_of(const Leaves& leaves);
+void throw_through_torch();
 int64_t read_last(const at::TensorBase& buffer);
 
 // module.cpp

@@ -34,8 +34,13 @@ class Mode(enum.IntEnum):
     ALWAYS = 2
 
 
+MODE_BITS, RECORDING = 3, 4
+"""In the number that a planner gets."""
+
+
 routes: list["Route"] = []
 _loading = threading.RLock()
+_errors = torch.library.Library("triton_ops_launcher", "FRAGMENT")  # see `throw_through_torch`
 
 
 def is_possible() -> bool:
@@ -72,6 +77,8 @@ def start(driver: shared.Driver) -> None:
     loaded.configure(ctypes.addressof(driver), CAPACITY, *facts)
     if module is None:
         module = loaded
+        _errors.define("rethrow() -> ()")
+        _errors.impl("rethrow", module.rethrow, "CompositeExplicitAutograd")
         flags.LISTENERS.append(_send_settings)
         atexit.register(_switch_off)
     _send_settings()
@@ -103,6 +110,7 @@ class Route:
         has_autocast: bool = False,
         records_itself: bool = False,
         from_above: bool = False,
+        differentiates: bool = False,
         written: Collection[str] = (),
         sizes: Collection[str] = (),
     ) -> None:
@@ -112,6 +120,7 @@ class Route:
         The counters are for calls that go to aten without a key, and without a plan because too many have
         been made. None rules the latter out. Only our own ops have an `order`, in which Python hands over
         their arguments. Their calls are seen above autograd too, as are those of a route `from_above`.
+        One that `differentiates` is asked for plans of the calls that record a gradient, too.
         """
         arguments = arguments_of(handle)
 
@@ -131,7 +140,7 @@ class Route:
         name, _, overload = handle.name().partition(".")
         first, second = (ctypes.addressof(each) if each else 0 for each in (unkeyed, unplanned))
         facts = first, bool(order), has_autocast, described, second, records_itself, from_above or bool(order)
-        self.address = module.add_route(name, overload, planner, *facts)
+        self.address = module.add_route(name, overload, planner, *facts, differentiates)
         routes.append(self)
 
     def set_mode(self, mode: int) -> None:

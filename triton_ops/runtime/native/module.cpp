@@ -151,6 +151,17 @@ void raise_soon() {
   }, error);
 }
 
+// An error of a call that Python ran, on its way to that call's caller.
+thread_local struct {
+  PyObject *type, *value, *traceback;
+} caught;
+
+PyObject* rethrow(PyObject* const*) {
+  const auto error = std::exchange(caught, {});
+  PyErr_Restore(error.type, error.value, error.traceback);
+  return nullptr;
+}
+
 using Function = PyObject*(PyObject* const* args);
 
 template <Function function, Py_ssize_t arguments>
@@ -218,7 +229,7 @@ PyObject* run(PyObject* const* args) {
 }
 
 // (name, overload, planner, unkeyed, is_direct, has_autocast, arguments, unplanned, records_itself,
-// is_above_autograd): the address of a new route.
+// is_above_autograd, differentiates): the address of a new route.
 PyObject* add_route(PyObject* const* args) {
   auto* route = new Route;
   route->name = PyUnicode_AsUTF8(args[0]), route->overload = PyUnicode_AsUTF8(args[1]);
@@ -226,6 +237,7 @@ PyObject* add_route(PyObject* const* args) {
   route->unplanned = static_cast<Counter*>(PyLong_AsVoidPtr(args[7]));
   route->is_direct = args[4] == Py_True, route->has_autocast = args[5] == Py_True;
   route->records_itself = args[8] == Py_True, route->is_above_autograd = args[9] == Py_True;
+  route->differentiates = args[10] == Py_True;
   for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[6]); k++) {
     int varies, is_size, written, is_tensor, is_float;
     Py_ssize_t position;
@@ -291,10 +303,10 @@ PyObject* dtype_code(PyObject* const* args) {
   {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(guarded<name, arguments>)), METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
-    METHOD(call, 3),      METHOD(run, 2),          METHOD(add_route, 10), METHOD(set_mode, 3),
+    METHOD(call, 3),      METHOD(run, 2),          METHOD(add_route, 11), METHOD(set_mode, 3),
     METHOD(configure, 7), METHOD(set_settings, 1), METHOD(publish, 1),   METHOD(remove_route, 1),
     METHOD(clear, 0),     METHOD(size, 0),         METHOD(dtype_code, 1), METHOD(is_unseen, 1),
-    {nullptr, nullptr, 0, nullptr},
+    METHOD(rethrow, 0),   {nullptr, nullptr, 0, nullptr},
 };
 
 PyModuleDef definition{PyModuleDef_HEAD_INIT, "launcher", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
@@ -331,18 +343,19 @@ EntryPointer ask_planner(const Route& route, int mode, const Leaves& leaves) {
 // Undefined where Python leaves the call to aten after all.
 at::TensorBase run_in_python(const Entry& entry, const Leaves& leaves) {
   at::TensorBase result;
-  bool was_interrupted = false;
   if (Py_IsInitialized()) {
     const PyGILState_STATE state = PyGILState_Ensure();
     if (PyObject* found = PyObject_CallFunction(reinterpret_cast<PyObject*>(entry.steps[0]), "N", to_python(leaves))) {
       result = found == Py_None ? at::TensorBase() : unpack(found);
       Py_DECREF(found);
     } else {
-      was_interrupted = true, raise_soon();
+      PyErr_Fetch(&caught.type, &caught.value, &caught.traceback);
     }
     PyGILState_Release(state);
   }
-  TORCH_CHECK(!was_interrupted, "triton_ops: the call was interrupted");  // it may have written, so aten must not
+  if (caught.type) {
+    throw_through_torch();
+  }
   return result;
 }
 

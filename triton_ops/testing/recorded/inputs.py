@@ -94,7 +94,7 @@ class Inputs:
 
     def _specials(self, dtype: torch.dtype, domain: Domain) -> list[float]:
         """Those that are not finite come last."""
-        if dtype == torch.bool or self._is_cast_to_integers(dtype):
+        if dtype == torch.bool or self._is_cast_to_integers(dtype) or not domain.has_special_values:
             return []
         several_steps = self._accumulates or self.rule.noisy  # whose order decides what overflows
         if not dtype.is_floating_point:

@@ -1,0 +1,127 @@
+"""torch's losses under enable()."""
+
+import pytest
+import torch
+import transformers
+from helpers import DEVICE, assert_same, rand, tensor
+from loss_calls import OPTIONS, labels_for, with_gradients
+from torch.nn import functional
+from torch.testing import assert_close
+
+import triton_ops
+from triton_ops.ops.loss import cross_entropy
+from triton_ops.routing import api as routing
+from triton_ops.runtime.variant import BuildError
+
+bf16, f32 = torch.bfloat16, torch.float32
+
+pytestmark = pytest.mark.usefixtures("router")
+
+
+def ours():
+    return {row.op for row in triton_ops.report(reset=True).rows if row.where != "aten"}
+
+
+@pytest.mark.parametrize("shape", [(5, 9), (2, 4, 3, 3)], ids=["rows", "pixels"])
+@pytest.mark.parametrize("options", ["plain", "smoothed_weighted", "soft_weighted"])
+def test_cross_entropy_is_ours_in_both_passes(shape, options):
+    x, (target, weight, options) = rand(*shape), labels_for(shape, f32, **OPTIONS[options])
+
+    def call(x):
+        return functional.cross_entropy(x, target, weight, **options)
+
+    with triton_ops.enabled(include="cross_entropy"):
+        found = with_gradients(call, x)
+        assert ours() == {"aten.cross_entropy_loss", "_cross_entropy", "_cross_entropy_backward"}
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                assert_same(call(x), found[0])
+            assert ours() == {"aten.cross_entropy_loss"}
+    assert_close(found, with_gradients(call, x))
+
+
+@pytest.mark.parametrize("shape", [(9,), (5, 9), (2, 4, 3), (2, 4, 3, 3)], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_nll_loss_is_ours_in_both_passes(shape, reduction):
+    x, (target, weight, _) = rand(*shape), labels_for(shape, f32, weight=True)
+
+    def call(x):
+        return functional.nll_loss(x, target, weight, reduction=reduction)
+
+    with triton_ops.enabled(include="nll_loss"):
+        found = with_gradients(call, x)
+    assert len(ours()) == 2
+    assert_close(found, with_gradients(call, x), check_stride=True)
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_autocast_gives_eagers_type_and_takes_fp32_weights(records):
+    x, target, weight = rand(4, 9, dtype=bf16).requires_grad_(records), tensor([0, 1, 2, 3]), rand(9).abs()
+    with triton_ops.enabled(include="cross_entropy"):
+        for _ in range(2):  # a plan from outside must not serve inside, nor the reverse
+            assert functional.cross_entropy(x, target).dtype == bf16
+            with pytest.raises(RuntimeError):
+                functional.cross_entropy(x, target, weight)
+            ours()
+            with torch.autocast(DEVICE, bf16):
+                found = [functional.cross_entropy(x, target, each) for each in (None, weight)]
+            assert "aten.cross_entropy_loss" in ours()
+    assert_close(found, [functional.cross_entropy(x.float(), target, each) for each in (None, weight)])
+
+
+def test_what_only_aten_differentiates_stays_with_it():
+    x, shares, target = rand(3, 4), rand(3, 4).softmax(1), tensor([0, 1, 2])
+    expected = with_gradients(functional.cross_entropy, x, shares)
+    with triton_ops.enabled(include="cross_entropy"):
+        assert_same(with_gradients(functional.cross_entropy, x, shares), expected)
+        torch.func.jvp(lambda x: functional.cross_entropy(x, target), (x,), (x,))
+        torch.func.grad(functional.cross_entropy)(x, target)
+        with pytest.raises(RuntimeError, match="not differentiable"):
+            functional.cross_entropy(x, target, rand(4).requires_grad_())
+        with pytest.raises(ValueError, match="Expected input batch_size"):
+            functional.cross_entropy(x.requires_grad_(), target[:2])
+    assert not ours()
+
+
+def test_second_derivatives_and_checkpoints():
+    x, target = rand(3, 4).requires_grad_(), tensor([0, 1, 2])
+
+    def penalty():
+        loss = torch.utils.checkpoint.checkpoint(functional.cross_entropy, x, target, use_reentrant=False)
+        return torch.autograd.grad(torch.autograd.grad(loss, x, create_graph=True)[0].square().sum(), x)
+
+    with triton_ops.enabled(include="cross_entropy"):
+        found = penalty()
+    assert_close(found, penalty())
+
+
+def test_the_backward_pass_runs_even_if_its_kernel_cannot_be_built(monkeypatch):
+    def fails(*args, **kwargs):
+        raise BuildError("no room")
+
+    monkeypatch.setattr(cross_entropy, "backward", fails)
+    x, target = rand(3, 4), tensor([0, 1, 2])
+    with triton_ops.enabled(include="cross_entropy"), triton_ops.flags.override(allow_fallback=True):
+        found = with_gradients(lambda x: functional.cross_entropy(x, target), x)
+    assert triton_ops.report().fallbacks == 1
+    assert_close(found, with_gradients(lambda x: functional.cross_entropy(x, target), x))
+
+
+def test_an_unmodified_language_model():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).to(DEVICE)
+    ids = torch.randint(50, (2, 5), device=DEVICE)
+
+    def step():
+        return (loss := model(ids, labels=ids).loss), torch.autograd.grad(loss, model.lm_head.weight)
+
+    with triton_ops.enabled(include="cross_entropy"):
+        found = step()
+    assert "_cross_entropy_backward" in ours()
+    assert_close(found, step())
+
+
+def test_no_random_op_is_routed():
+    assert not [
+        x for x in routing.policy(route="all").mappings if torch.Tag.nondeterministic_seeded in x.aten.tags
+    ]

@@ -1,0 +1,1 @@
+"""Cross entropy and the negative log-likelihood, forward and backward."""

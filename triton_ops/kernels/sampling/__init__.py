@@ -1,0 +1,1 @@
+"""Filtering logits and drawing from them, without a sort."""
