@@ -121,6 +121,15 @@ def test_an_unmodified_language_model():
     assert_close(found, step())
 
 
+def test_small_sums_stay_with_atens_steps_unless_fp16_would_miscount():
+    def loses(rows, classes, dtype=f32, reduction="mean"):
+        x, op = torch.empty(rows, classes, dtype=dtype, device="meta"), cross_entropy.forward.op
+        return op.loses_to_eager((x, None, None, reduction))
+
+    assert loses(256, 1000) and not (loses(256, 2**16) or loses(256, 10, reduction="none"))
+    assert not loses(70_000, 2, torch.float16)
+
+
 def test_no_random_op_is_routed():
     assert not [
         x for x in routing.policy(route="all").mappings if torch.Tag.nondeterministic_seeded in x.aten.tags

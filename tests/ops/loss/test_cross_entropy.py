@@ -24,6 +24,7 @@ LAYOUTS = {
     "short_rows": lambda r: r(70, 3),
     "aligned_rows": lambda r: r(9, 64),
     "odd_rows": lambda r: r(5, 301),
+    "peeled_by_a_warp": lambda r: r(3, 777),
     "long_rows": lambda r: r(3, 8704),
     "peeled": lambda r: r(5, 4201),
     "sliced": lambda r: r(3, 4300)[:, 3:-4],

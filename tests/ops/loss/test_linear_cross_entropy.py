@@ -20,7 +20,8 @@ def small_chunks(monkeypatch):
     for name, value in {
         "LEAST_ROWS": 8,
         "MOST_ROWS": 8,
-        "LEAST_CLASSES": 16,
+        "MOST_CLASSES": 16,
+        "LONGEST_SUM": 16,
         "LEAST_LOGITS": 1,
         "MULTIPLE": 8,
     }.items():

@@ -98,7 +98,7 @@ def gradient_kernel(operands: tl.tuple, args: Args, chunks: tl.tensor, chunk_len
     tile: tl.constexpr = args.tile
     first_lane = (program_id() // chunks).to(args.index_type) * tile.width
     chunk = (program_id() % chunks).to(args.index_type)
-    lane = tiles.lanes_of_slots(first_lane, args.tile)
+    lane = first_lane + tl.arange(0, tile.width)
     counts, target, position = tiles.targets_of(operands, lane, args)
     if args.config.normalizes:
         top, factor, of_target, scale = _from_stats(operands, lane, args)
@@ -107,7 +107,7 @@ def gradient_kernel(operands: tl.tuple, args: Args, chunks: tl.tensor, chunk_len
         valid = ~counts | (target >= 0) & (target < args.classes)
         tl.device_assert(valid, "triton_ops: a target is outside the classes")
         found = counts, position, _from_weight(operands, lane, position, args)
-    slots = [each[:, None] for each in found]
+    slots = [tiles.for_slots(each, args.tile) for each in found]
 
     start, end = tiles.vector_range(operands, first_lane, args)
     if tile.peels:

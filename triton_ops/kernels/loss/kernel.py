@@ -46,11 +46,11 @@ def _read(
 
 
 @jit
-def _walk(operands: tl.tuple, first_lane: tl.tensor, args: Args) -> tl.tuple:
+def _walk(operands: tl.tuple, first_lane: tl.tensor, position: tl.tensor, args: Args) -> tl.tuple:
     """Each lane's state of the classes other than its target."""
     tile: tl.constexpr = args.tile
     types: tl.constexpr = (args.config.wide,) * (4 if args.config.dense else 2)
-    position = tiles.targets_of(operands, tiles.lanes_of_slots(first_lane, args.tile), args)[2][:, None]
+    position = tiles.for_slots(position, args.tile)
     state = states.filled(tile.width * tile.segments, (float("-inf"), 0, 0, 0), types)
     start, end = tiles.vector_range(operands, first_lane, args)
     if tile.peels:
@@ -126,7 +126,7 @@ def loss_kernel(operands: tl.tuple, args: Args, is_alone: tl.constexpr) -> None:
         weight = _at_target(operands, args.places.weight, lane, position, args)
 
     if config.normalizes:
-        state, coefficient = _walk(operands, first_lane, args), weight
+        state, coefficient = _walk(operands, first_lane, position, args), weight
         if config.dense:
             coefficient *= tiles.kept_share(args) + tiles.uniform_share(args)
         own = tl.where(is_here, tiles.capped(own, args), float("-inf"))

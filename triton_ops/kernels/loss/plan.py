@@ -29,15 +29,15 @@ from triton_ops.runtime.launch import (
 )
 from triton_ops.sizes import cdiv, double_bits, next_power_of_2
 
-WARPS = 4
-LONG_ROW_WARPS = 8  # of the forward pass, in which a row has one program
-LONG_ROW_TILES = 4  # from so many on, a row takes those
-THREAD_BYTES = 64  # of logits that a thread has in flight
-COLUMN_STEPS = 4
+WARPS, MOST_WARPS = 4, 8
+THREAD_ELEMENTS = 16  # of up to 32 bits, in one tile
+SLOT_ELEMENTS = 128  # of a whole row. Joining slots and finishing a lane cost as much as some tens
+SHORT_ROW = 64  # of which a thread takes parts of several
+MOST_SHORT_ROWS = 256
+LEAST_PEELED = 512
 FEW_CLASSES = 256  # a thread walks so many by itself
 LINE_BYTES = 128
-CHUNK_TILES = 2  # of the gradient, for one program
-GATHERED_LANES = 1024  # for one program that reads only the targets' elements
+GATHERED_LANES, GATHERING_WARPS = 4096, 16  # for one program that reads only the targets' elements
 TOTAL_BLOCK, TOTAL_WARPS = 2048, 16
 LONGEST_IN_FLOAT32 = 1 << 24  # beyond it, a thread's running sum would collect too much error
 OVERHANG = 1 << 16
@@ -127,43 +127,51 @@ class Problem:
     def _columns(self, vector: int) -> tuple[Tile, int]:
         (line, lanes), lead = self.axes, list(self.specs)[self.lead]
         vector = min(vector, 4)  # each lane of a thread has a state of its own
-        vector = vector if self._has_vectors(lead, lanes, line, vector) else 1
+        vector, itemsize = (
+            vector if self._has_vectors(lead, lanes, line, vector) else 1,
+            self.specs[lead].dtype.itemsize,
+        )
         warps, width = WARPS, WARPS * WARP * vector
-        if count(line) > FEW_CLASSES:
+        if count(line) > FEW_CLASSES:  # there may be few lanes, so their threads share the line
             near = next_power_of_2(min(neighbours(lanes, self.lead, line[0].strides[self.lead]), LINE_BYTES))
             warps, width = (
-                LONG_ROW_WARPS,
-                max(vector, min(near, LINE_BYTES // self.specs[lead].dtype.itemsize)),
+                MOST_WARPS * (1 if self.is_gradient else 2),
+                max(vector, min(near, LINE_BYTES // itemsize)),
             )
         vectors = {name: vector for name in self.tiled if self._has_vectors(name, lanes, line, vector)}
-        steps = COLUMN_STEPS * (1 if vector > 1 else 2)
+        steps = 4 if self.dense or (self.is_gradient and vector * itemsize == VECTOR_BYTES) else 8
         return self._tile(width, warps * WARP * vector // width, steps, 1, vectors), warps
 
     def _rows(self, vector: int) -> tuple[Tile, int]:
         (line, lanes), lead = self.axes, list(self.specs)[self.lead]
-        size, elements = count(line), vector * THREAD_BYTES // VECTOR_BYTES
-        is_long = not self.is_gradient and size >= LONG_ROW_TILES * LONG_ROW_WARPS * WARP * elements
-        warps = LONG_ROW_WARPS if is_long else WARPS
-        length = next_power_of_2(max(min(size, warps * WARP * elements), 2))
+        elements = vector * 4 if self.is_gradient else min(vector * 4, THREAD_ELEMENTS)
+        share = elements if self.is_gradient else SLOT_ELEMENTS  # the gradient joins no slots
+        most = (WARPS if self.is_gradient else MOST_WARPS) * WARP
+        length = next_power_of_2(max(min(count(line), most * share), 2))
         run = min(vector, length)
-        is_aligned = self._has_vectors(lead, line, lanes, run)
-        if not is_aligned and length == warps * WARP * elements and line[0].strides[self.lead] == 1:
-            vectors = {name: run for name in self.tiled if self._is_in_step(name, run)}
-            return self._tile(1, warps * WARP, elements // run, run, vectors)._replace(peels=1), warps
-        if not is_aligned:  # each element then has a mask
-            run, elements = 1, THREAD_BYTES // 4 // (2 if length <= WARP else 1)
-            length = min(length, warps * WARP * elements)
-        # Neighbouring threads read a cache line at once.
-        least = LINE_BYTES // VECTOR_BYTES if is_aligned else WARP
-        segments = max(length // elements, min(least, length // run // 2), 1)
+        if not self._has_vectors(lead, line, lanes, run):
+            if length > LEAST_PEELED and line[0].strides[self.lead] == 1:
+                threads = max(WARP, length // share)
+                vectors = {name: run for name in self.tiled if self._is_in_step(name, run)}
+                return self._tile(1, threads, elements // run, run, vectors)._replace(
+                    peels=1
+                ), threads // WARP
+            run, elements = 1, min(elements, THREAD_ELEMENTS)  # each has a mask
+        # Neighbouring threads read at least a burst of memory at once, unless the rows are shorter.
+        least = 4 if run > 1 or length <= SHORT_ROW else 16
+        segments = min(most, max(length // share, min(least, length // run)))
+        threads, steps = max(segments, WARPS * WARP), min(elements, length // segments) // run
+        is_light = length <= SHORT_ROW and not (self.dense or self.is_gradient)
+        area = threads * (2 * THREAD_ELEMENTS if is_light else elements)
+        width = min(area // (segments * steps * run), MOST_SHORT_ROWS)
         vectors = {name: run for name in self.tiled if self._has_vectors(name, line, lanes, run)}
-        return self._tile(warps * WARP // segments, segments, length // segments // run, run, vectors), warps
+        return self._tile(width, segments, steps, run, vectors), threads // WARP
 
     @functools.cached_property
     def program(self) -> tuple[Tile, int]:
         """Its tile and its warps."""
         if not (self.options.normalizes or self.is_gradient):
-            return self._tile(GATHERED_LANES, 1, 1, 1, {}), LONG_ROW_WARPS
+            return self._tile(GATHERED_LANES, 1, 1, 1, {}), GATHERING_WARPS
         vector = VECTOR_BYTES // max(self.specs[name].dtype.itemsize for name in self.tiled)
         return self._columns(vector) if self.column_major else self._rows(vector)
 
@@ -235,8 +243,8 @@ def plan_loss(problem: Problem) -> Launch | Stages:
 def plan_gradient(problem: Problem) -> Launch:
     tile, size = problem.program[0], count(problem.axes[0])
     length = tile.steps * tile.segments * tile.run
-    # A lane's factors take as long to work out as a few of its elements.
-    chunk_length = FEW_CLASSES if tile.column_major and tile.segments == 1 else CHUNK_TILES * length
+    # A lane's factors cost as much as a few of its elements, so a program with many takes more of each.
+    chunk_length = length if tile.width == 1 else max(2 * length, FEW_CLASSES)
     chunks = cdiv(size, chunk_length)
     more = integer(chunks, 32), integer(chunk_length, problem.bits)
     return problem.launch(gradient_kernel, problem.groups * chunks, *more)

@@ -63,9 +63,13 @@ def number_of(bits: tl.tensor, args: Args) -> tl.tensor:
 
 
 @jit
-def lanes_of_slots(first_lane: tl.tensor, tile: Tile) -> tl.tensor:
-    slot = tl.arange(0, tile.width * tile.segments)
-    return first_lane + (slot % tile.width if tile.column_major else slot // tile.segments)
+def for_slots(values: tl.tensor, tile: Tile) -> tl.tensor:
+    """From one for each lane to a column with one for each slot."""
+    if tile.column_major:
+        spread = tl.broadcast_to(values[None, :], (tile.segments, tile.width))
+    else:
+        spread = tl.broadcast_to(values[:, None], (tile.width, tile.segments))
+    return tl.reshape(spread, (tile.width * tile.segments,))[:, None]
 
 
 @jit

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from triton_ops._compat import language
 from triton_ops._compat.language import jit
 from triton_ops.kernels.math import intrinsics
 from triton_ops.kernels.sampling import row as rows
@@ -91,11 +92,22 @@ def _held_tail(held: tl.tuple, value: tl.tensor, scale: Scale) -> tl.tensor:
 
 
 @jit
+def _if_at_most(measure: tl.tensor, x: tl.tensor, pivot: tl.tensor) -> tl.tensor:
+    if not language.INTERPRETING and x.dtype == tl.float32 and language.compiling_ptx():
+        # A factor of 1 or 0 fuses with the sum. The compiler's own choice takes a third instruction.
+        return measure * tl.inline_asm_elementwise(
+            "set.le.f32.f32 $0, $1, $2;", "=r,r,r", [x, pivot], x.dtype, True, 1
+        )
+    else:
+        return tl.where(x <= pivot, measure, 0)
+
+
+@jit
 def _add_to_tails(tails: tl.tuple, x: tl.tensor, start: tl.tensor, given: tl.tuple) -> tl.tuple:
     pivots, measure = given[0], _measure(x, given[1])
     added: tl.tuple = ()
     for p in tl.static_range(len(tails)):
-        added += (tails[p] + tl.sum(tl.where(x <= pivots[p], measure, 0), 1).to(tails[p].dtype),)
+        added += (tails[p] + tl.sum(_if_at_most(measure, x, pivots[p]), 1).to(tails[p].dtype),)
     return added
 
 

@@ -20,7 +20,9 @@ from triton_ops.ops.reduce.sum import sum as sum_of
 from triton_ops.sizes import cdiv
 
 LEAST_ROWS, MOST_ROWS = 512, 2048  # below the first, a matmul waits for the weight to be read
-LEAST_CLASSES, LEAST_LOGITS = 2048, 1 << 22  # fewer would not fill the GPU, or keep it busy between launches
+LEAST_CLASSES, MOST_CLASSES = 1024, 2048  # so many rows of the weight's gradient fill the GPU
+LEAST_LOGITS = 1 << 23  # with fewer, the GPU would wait for the host
+LONGEST_SUM = 1 << 15  # tensor cores truncate, so a longer sum in one matmul drifts
 MULTIPLE = 64  # cuBLAS's fast kernels need aligned rows
 
 
@@ -28,6 +30,14 @@ def _chunks(size: int, most: int) -> Iterator[slice]:
     """Of about one length. Two at least, unless there is too little to share."""
     length = cdiv(cdiv(size, max(2, cdiv(size, most))), MULTIPLE) * MULTIPLE
     return (slice(start, min(start + length, size)) for start in range(0, max(size, 1), max(length, 1)))
+
+
+def _pieces(classes: int) -> Iterator[slice]:
+    """For the matmuls. An odd size would slow a whole one down, so the last few classes go apart."""
+    even = classes - classes % MULTIPLE
+    count = cdiv(even, LONGEST_SUM)
+    edges = sorted({0, *(even // MULTIPLE * (k + 1) // count * MULTIPLE for k in range(count)), classes})
+    return map(slice, edges, edges[1:] or edges)
 
 
 def _product(a: Tensor, b: Tensor, out: Tensor, adds: bool = False) -> None:
@@ -40,9 +50,12 @@ def _product(a: Tensor, b: Tensor, out: Tensor, adds: bool = False) -> None:
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     logits = hidden.new_empty(len(hidden), cdiv(len(weight), MULTIPLE) * MULTIPLE)[:, : len(weight)]
-    if bias is None:
-        return torch.mm(hidden, weight.t(), out=logits)
-    return torch.addmm(bias, hidden, weight.t(), out=logits)
+    for piece in _pieces(len(weight)):
+        if bias is None:
+            torch.mm(hidden, weight[piece].t(), out=logits[:, piece])
+        else:
+            torch.addmm(bias[piece], hidden, weight[piece].t(), out=logits[:, piece])
+    return logits
 
 
 def _as_matrices(
@@ -108,9 +121,13 @@ def forward(
                 logits, *labels, one, total, state, reduction=reduction, **options, out=logits
             )
         if wanted[3]:
-            _product(logits, weight, ahead[0].view(hidden.shape)[rows])
-        if wanted[4]:
-            _product(logits.t(), hidden[rows], ahead[1], adds=rows.start > 0)
+            summed = torch.empty(logits.shape[0], hidden.shape[1], dtype=one.dtype, device=one.device)
+            for piece in _pieces(len(weight)):
+                _product(logits[:, piece], weight[piece], summed, adds=piece.start > 0)
+            ahead[0].view(hidden.shape)[rows] = summed
+            del summed
+        for piece in _pieces(len(weight)) if wanted[4] else ():
+            _product(logits[:, piece].t(), hidden[rows], ahead[1][piece], adds=rows.start > 0)
         if wanted[5]:
             part = sum_of(logits, 0, dtype=ahead[2].dtype)
             ahead[2] = ahead[2] + part if rows.start else part
@@ -144,7 +161,9 @@ def backward(
         total,
         stats.reshape(len(stats), len(hidden)),
     )
-    for classes in _chunks(len(weight), max(LEAST_CLASSES, LEAST_LOGITS // max(len(hidden), 1))):
+    # A chunk is about as large as the hidden states.
+    most = max(min(max(weight.shape[1], LEAST_CLASSES), MOST_CLASSES), LEAST_LOGITS // max(len(hidden), 1))
+    for classes in _chunks(len(weight), most):
         logits = _logits(hidden, weight[classes], bias if bias is None else bias[classes])
         labels = (
             target[:, classes] if target.is_floating_point() else target,

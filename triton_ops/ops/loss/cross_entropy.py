@@ -1,5 +1,6 @@
 """cross_entropy."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +43,8 @@ __all__ = ["cross_entropy"]
 
 SMOOTHING_AND_CAP = "float label_smoothing=0., float softcap=0."
 SHARED_PARAMS = ("reduction", "ignore_index", "label_smoothing", "softcap")
+_LEAST_ROUTED = 1 << 24
+_MOST_COUNTED_IN_FLOAT16 = 1 << 11  # aten keeps the total weight in the logits' type
 
 
 class _Forward(LossOp):
@@ -61,6 +64,12 @@ class _Forward(LossOp):
             Output(iterator.SCALAR, torch.float64, device),
             Output(stats, widest(x, target, weight), device),
         )
+
+    def loses_to_eager(self, values: Values) -> bool:
+        """Our derivative runs in Python. A sum has the whole batch in it, so that may have a say."""
+        (x, *_), params = self.split(values)
+        overflows = x.dtype == torch.float16 and math.prod(sample_shape(x)) > _MOST_COUNTED_IN_FLOAT16
+        return params["reduction"] != "none" and x.numel() < _LEAST_ROUTED and not overflows
 
     def over_shards(self, group: ShardGroup, *shards: Tensor, **params: Any) -> Any:
         """The ranks exchange a state for each sample, and no logits."""
