@@ -7,6 +7,8 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from triton_ops import flags
+from triton_ops.ops.custom.pointwise import pointwise
+from triton_ops.ops.custom.rowwise import rowwise
 from triton_ops.ops.indexing.bincount import *
 from triton_ops.ops.indexing.embedding import *
 from triton_ops.ops.indexing.gather_scatter import *
@@ -32,7 +34,6 @@ from triton_ops.ops.pointwise.bitwise import *
 from triton_ops.ops.pointwise.clamp import *
 from triton_ops.ops.pointwise.comparison import *
 from triton_ops.ops.pointwise.copy import *
-from triton_ops.ops.pointwise.custom.api import pointwise
 from triton_ops.ops.pointwise.division import *
 from triton_ops.ops.pointwise.powers import *
 from triton_ops.ops.pointwise.prelu import *

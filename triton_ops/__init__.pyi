@@ -68,7 +68,7 @@ from triton_ops.ops.pointwise.copy import clone as clone
 from triton_ops.ops.pointwise.copy import copy_ as copy_
 from triton_ops.ops.pointwise.copy import fill_ as fill_
 from triton_ops.ops.pointwise.copy import to as to
-from triton_ops.ops.pointwise.custom.api import pointwise as pointwise
+from triton_ops.ops.custom.pointwise import pointwise as pointwise
 from triton_ops.ops.pointwise.division import div as div
 from triton_ops.ops.pointwise.division import div_ as div_
 from triton_ops.ops.pointwise.powers import pow as pow

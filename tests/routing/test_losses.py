@@ -12,6 +12,7 @@ import triton_ops
 from triton_ops.ops.loss import cross_entropy
 from triton_ops.routing import api as routing
 from triton_ops.runtime.variant import BuildError
+from triton_ops.testing.recorded.replay import load
 
 bf16, f32 = torch.bfloat16, torch.float32
 
@@ -83,16 +84,67 @@ def test_what_only_aten_differentiates_stays_with_it():
     assert not ours()
 
 
-def test_second_derivatives_and_checkpoints():
+def test_second_derivatives():
     x, target = rand(3, 4).requires_grad_(), tensor([0, 1, 2])
 
     def penalty():
-        loss = torch.utils.checkpoint.checkpoint(functional.cross_entropy, x, target, use_reentrant=False)
-        return torch.autograd.grad(torch.autograd.grad(loss, x, create_graph=True)[0].square().sum(), x)
+        (gradient,) = torch.autograd.grad(functional.cross_entropy(x, target), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), x)
 
     with triton_ops.enabled(include="cross_entropy"):
         found = penalty()
     assert_close(found, penalty())
+
+
+def test_a_checkpoint_may_recompute_unrouted_and_a_teacher_may_run_in_inference_mode():
+    x, target = rand(3, 4).requires_grad_(), tensor([0, 1, 2])
+    with torch.inference_mode():
+        shares = rand(3, 4).softmax(1)
+
+    def loss():
+        first = torch.utils.checkpoint.checkpoint(functional.cross_entropy, x, target, use_reentrant=False)
+        return first + functional.cross_entropy(x, shares, label_smoothing=0.1)
+
+    with triton_ops.enabled(include="cross_entropy"):
+        routed = loss()
+    assert_same(*(torch.autograd.grad(each, x) for each in (routed, loss())))
+
+
+def test_overwritten_logits_get_an_error_that_names_the_cure():
+    logits = rand(3, 4).requires_grad_() * 1
+    with triton_ops.enabled(include="cross_entropy"):
+        loss = functional.cross_entropy(logits, tensor([0, 1, 2]))
+    logits.div_(2)
+    with pytest.raises(RuntimeError, match='exclude="cross_entropy"'):
+        loss.backward()
+
+
+def test_an_error_in_python_reaches_the_caller_with_its_type(monkeypatch):
+    def fails(*args, **kwargs):
+        raise torch.OutOfMemoryError("full")
+
+    monkeypatch.setattr(cross_entropy, "forward", fails)
+    with triton_ops.enabled(include="cross_entropy"), pytest.raises(torch.OutOfMemoryError, match="full"):
+        functional.cross_entropy(rand(3, 4).requires_grad_(), tensor([0, 1, 2]))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_autograd():
+    x, target = rand(3, 4).requires_grad_(), tensor([0, 1, 2])
+    with triton_ops.enabled(include="cross_entropy"), torch._dynamo.config.patch(compiled_autograd=True):
+        for scale in (1, 2):
+            loss, x.grad = functional.cross_entropy(x * scale, target, label_smoothing=scale / 10), None
+            torch.compile(lambda loss: loss.backward(), backend="aot_eager")(loss)
+    assert_close(
+        x.grad, torch.autograd.grad(functional.cross_entropy(x * 2, target, label_smoothing=0.2), x)[0]
+    )
+
+
+def test_a_recording_has_the_whole_loss(tmp_path):
+    with triton_ops.testing.record(path := tmp_path / "calls.jsonl"):
+        functional.cross_entropy(rand(4, 3).t(), tensor([0, 1, 2]))
+    (replay,) = (each for each in load(path) if "cross_entropy" in each.call.op)
+    assert replay.named["self"].view.strides == (1, 3) and replay.check(replay.named, 0, thorough=True)
 
 
 def test_the_backward_pass_runs_even_if_its_kernel_cannot_be_built(monkeypatch):

@@ -15,12 +15,19 @@ increment_version: Callable[[Sequence[Tensor]], None] = _C._increment_version
 shares_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 
-SingleLevelFunction: Any = _torch.autograd.function._SingleLevelFunction
-"""An autograd.Function that acts on one torch.func level, as the derivative of an aten op does."""
+
+class SingleLevelFunction(_torch.autograd.function._SingleLevelFunction):
+    """An autograd.Function that acts on one torch.func level, as the derivative of an aten op does."""
+
+    _compiled_autograd_key = staticmethod(_torch.autograd.Function._compiled_autograd_key)
 
 
 def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
+
+
+def has_saved_tensors_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def keeps_graph() -> bool:

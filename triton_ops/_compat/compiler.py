@@ -52,6 +52,11 @@ def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[
     return dict(_torch._TorchCompileInductorWrapper(mode, options, None).config)
 
 
+def forget_compiled_code() -> None:
+    if "torch._dynamo" in sys.modules:
+        _torch.compiler.reset()
+
+
 def reset_cuda_graphs() -> None:
     if "torch._inductor.cudagraph_trees" in sys.modules:
         sys.modules["torch._inductor.cudagraph_trees"].reset_cudagraph_trees()

@@ -132,6 +132,11 @@ class AtenOverrides:
         self._library.reset()
 
 
+def destroy(library: Any) -> None:
+    """Undoes all its registrations."""
+    library._destroy()
+
+
 def kernel_of(op: Any, key: str) -> Callable[..., Any]:
     """The one that is registered now. It stays callable while another is in its place."""
     return functools.partial(

@@ -229,7 +229,12 @@ def _saved(ctx: Any, tensors: tuple[Tensor, ...]) -> dict[str, Any]:
 def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     if all(gradient is None for gradient in gradients):
         return (None,) * len(ctx.needs_input_grad)
-    saved = _saved(ctx, ctx.saved_tensors)
+    try:
+        saved = _saved(ctx, ctx.saved_tensors)
+    except RuntimeError as error:
+        if "inplace operation" in str(error):
+            error.args = (f"{error} {ctx.call[0].overload.derivatives.if_overwritten}".rstrip(),)
+        raise
     if sharding := ctx.call[1]:
         return *sharding.backward(functools.partial(_differentiate, ctx), gradients, saved), None
     return *_differentiate(ctx, gradients, saved), None

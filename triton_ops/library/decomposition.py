@@ -2,9 +2,10 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
@@ -35,3 +36,19 @@ def on_our_ops(formula: Callable[..., Any]) -> Callable[..., Any]:
             return formula(*args, **kwargs)
 
     return decomposition
+
+
+def by_formula(op: Any, saved: Mapping[str, Any], g: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+    """From that of a composite op's first output: the gradients that no kernel gives, or none that has derivatives."""
+    if not any(wanted):
+        return [None] * len(wanted)
+    is_recorded = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, since one operand may have been made from another.
+        operands = [x.view_as(x) if flag else x for x, flag in zip(saved["operands"], wanted)]
+        result = op.decompose((*operands, *(saved[param.name] for param in op.params)))
+        chosen = [x for x, flag in zip(operands, wanted) if flag]
+        found = iter(
+            torch.autograd.grad(result[0] if op.outputs[1:] else result, chosen, g, create_graph=is_recorded)
+        )
+    return [next(found) if flag else None for flag in wanted]

@@ -40,6 +40,9 @@ def _is_one(size: Any) -> bool:
 
 
 class Derivatives(ABC):
+    if_overwritten = ""
+    """Advice for a program that has written into a saved tensor, where eager would not have saved it."""
+
     @abstractmethod
     def needs(self, operand: int, forward: bool) -> Sequence[str]:
         """For the gradient of one operand, and with `forward` also for its tangent."""

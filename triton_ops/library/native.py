@@ -90,6 +90,17 @@ def _attach(registered: Overload) -> None:
     registered.routes_of_its_form.append(route.address)
 
 
+def detach(registered: Overload) -> None:
+    """For good: the op is about to be removed."""
+    with _attaching:
+        registered.registered = None
+        for route in launcher.routes:
+            if route.address == registered.route:
+                route.set_mode(launcher.Mode.OFF)
+                route.remove()
+        launcher.routes[:] = [route for route in launcher.routes if route.address != registered.route]
+
+
 def _is_on(device_type: str | None, values: Sequence[Any]) -> bool:
     return any(isinstance(x, Tensor) and x.device.type == device_type for x in values)
 

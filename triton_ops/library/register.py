@@ -1,16 +1,16 @@
 """Registers an op's overloads with the dispatcher."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from triton_ops._compat.compiler import hide_from_dynamo
-from triton_ops._compat.dispatcher import FunctionalTensorMode, autocast_devices
+from triton_ops._compat.dispatcher import FunctionalTensorMode, autocast_devices, destroy
 from triton_ops._compat.distributed import register_dtensor_rule
-from triton_ops.library import tracing
+from triton_ops.library import native, tracing
 from triton_ops.library.autograd import autograd_kernel
 from triton_ops.library.execute import execute, fall_back
 from triton_ops.library.function import OpFunction
@@ -20,6 +20,7 @@ from triton_ops.runtime.native import launcher
 
 NAMESPACE = "triton_ops"
 TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+READS_AUTOCAST, DRAWS = ("AutocastCUDA", "AutocastCPU"), ("FuncTorchVmapMode",)
 
 REGISTERED: dict[str, OpFunction] = {}
 """Our own ops, by name. A second op of one name, such as `max.dim`, goes by its overload's."""
@@ -36,8 +37,8 @@ def _library(namespace: str) -> torch.library.Library:
     return torch.library.Library(namespace, "FRAGMENT")
 
 
-def register(op: Op, namespace: str = NAMESPACE) -> OpFunction:
-    library, overloads = _library(namespace), list(overloads_of(op))
+def register(op: Op, namespace: str = NAMESPACE, library: torch.library.Library | None = None) -> OpFunction:
+    library, overloads = library or _library(namespace), list(overloads_of(op))
     for overload in overloads:
         library.define(overload.schema, tags=TAGS)
     for overload in overloads:
@@ -52,20 +53,44 @@ def register(op: Op, namespace: str = NAMESPACE) -> OpFunction:
     return op_function
 
 
+class Replaceable:
+    """An op that can be removed, so that another may take its name."""
+
+    def __init__(self, op: Op, namespace: str) -> None:
+        self._library = torch.library.Library(namespace, "FRAGMENT")
+        self.function = register(op, namespace, self._library)
+        for overload in self.function.overloads:
+            _keep_entry(namespace, overload.full_name)
+
+    def remove(self) -> None:
+        for overload in self.function.overloads:
+            native.detach(overload)
+            del OVERLOADS[str(overload.handle)]
+        destroy(self._library)
+
+
+@functools.cache
+def _keep_entry(namespace: str, name: str) -> None:
+    """The dispatcher frees an op that has nothing registered, though graphs may still hold its handle."""
+    _library(namespace).impl(name, torch.library.fallthrough_kernel, "PrivateUse3")
+
+
 def register_composite(
     schema: str,
     function: Callable[..., Any],
     *,
     autocast: Callable[[Values, str], Values] | None,
     eager: Callable[..., Any] | None = None,
+    also_at: Sequence[str] = (),
 ) -> Callable[..., Any]:
     """An op that only calls others of ours, in the place of aten's composite of that name, or of `eager`.
 
     It gives the quickest way to call the op: a function of a tuple of its tensors, and of all its arguments.
+    `also_at` has the dispatch keys of any state that the function must see, as in `READS_AUTOCAST` and `DRAWS`.
     """
     library, name = _library(NAMESPACE), schema.partition("(")[0]
     library.define(schema)
-    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", *also_at):
         library.impl(name, function, key)
 
     def cast_first(device: str, *args: Any, **kwargs: Any) -> Any:

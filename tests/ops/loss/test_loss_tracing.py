@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import QUICKLY, assert_same, rand, tensor
+from helpers import DEVICE, QUICKLY, assert_same, rand, tensor
 from torch.nn import functional
 from torch.testing import assert_close
 from transforms import TRANSFORMS
@@ -120,3 +120,25 @@ def test_the_gate():
     triton_ops.testing.assert_matches_eager(
         triton_ops.linear_cross_entropy, x.bfloat16(), weight.bfloat16(), target
     )
+
+
+def test_export_keeps_autocast_and_has_no_guard_on_the_batch():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(rand(70, 5, dtype=torch.bfloat16))
+
+        def forward(self, x, target):
+            with torch.autocast(DEVICE, torch.bfloat16):
+                return triton_ops.cross_entropy(x, target), triton_ops.linear_cross_entropy(
+                    x, self.weight, target
+                )
+
+    (few, many), model = ((rand(n, 5, dtype=torch.bfloat16), tensor([1] * n)) for n in (3, 20)), Model()
+    program = torch.export.export(model, few, dynamic_shapes=({0: torch.export.Dim("batch")},) * 2)
+    assert_same(program.run_decompositions().module()(*many), model(*many))
+
+
+def test_as_in_eager_class_indices_give_the_weights_no_gradient():
+    with pytest.raises(RuntimeError, match="not differentiable"):
+        triton_ops.cross_entropy(rand(2, 3), tensor([0, 1]), rand(3).requires_grad_())

@@ -138,6 +138,7 @@ def test_vmap_follows_its_randomness():
     assert len(torch.vmap(sample, randomness="different")(x).unique()) > 1
     with pytest.raises(RuntimeError, match="randomness"):
         torch.vmap(sample)(x)
+    assert len(torch.vmap(lambda _: sample(x[0]), randomness="different")(x).unique()) > 1
 
 
 def twice(x, top_p):

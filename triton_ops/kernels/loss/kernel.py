@@ -14,7 +14,7 @@ from triton_ops.kernels.common import states
 from triton_ops.kernels.common.axis import offsets
 from triton_ops.kernels.common.conversion import convert
 from triton_ops.kernels.loss import tiles
-from triton_ops.kernels.loss.state import absorb, shares, shift_of
+from triton_ops.kernels.loss.state import absorb, shares
 from triton_ops.kernels.loss.tiles import Args
 from triton_ops.kernels.math import in_range, intrinsics
 from triton_ops.kernels.reduce.kernel import by_lane
@@ -93,7 +93,7 @@ def _half_loss(stats: tl.tuple, args: Args) -> tl.tensor:
     if not args.config.soft:
         loss += stats[3].to(tl.float64) * (half - stats[2].to(tl.float64) * 0.5 + half_log)
     if args.config.dense:
-        behind = half - shift_of(stats[0]).to(tl.float64) * 0.5 + half_log
+        behind = half - in_range.shift_of(stats[0]).to(tl.float64) * 0.5 + half_log
         loss += stats[5].to(tl.float64) + stats[4].to(tl.float64) * behind
     return loss
 

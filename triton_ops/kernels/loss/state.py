@@ -16,14 +16,9 @@ import triton.language as tl
 
 from triton_ops._compat.language import jit
 from triton_ops.kernels.math import intrinsics
+from triton_ops.kernels.math.in_range import shift_of
 
 PLAIN_PARTS, WEIGHTED_PARTS, DENSE_PARTS, ALL_PARTS = 3, 4, 5, 6
-
-
-@jit
-def shift_of(peak: tl.tensor) -> tl.tensor:
-    """Some of a lane may be all -inf."""
-    return tl.where(peak == float("-inf"), 0, peak)
 
 
 @jit

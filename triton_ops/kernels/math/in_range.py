@@ -92,6 +92,12 @@ def split_exp(x: tl.tensor, half_result: tl.constexpr) -> tl.tuple:
         return e, tl.where(far, e, 1)
 
 
+@jit
+def shift_of(peak: tl.tensor) -> tl.tensor:
+    """What to subtract before `exp`. A part of a row may be all -inf although the row is not."""
+    return tl.where(peak == float("-inf"), 0, peak)
+
+
 # A sum whose partial sums may overflow is kept twice: as it is, and `shrunk`, which always fits.
 
 

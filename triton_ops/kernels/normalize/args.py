@@ -11,13 +11,13 @@ from triton_ops.kernels.common.axis import Axis
 class Roles(NamedTuple):
     """How many operands there are of each kind, in their order. All of it is known at compile time."""
 
-    result: Any  # 0 or 1, with an element for each of the tile's
+    result: Any  # outputs with an element for each of the tile's
     stats: Any  # outputs with an element for each lane
-    weight_sum: Any  # 0 or 1: a sum over the elements that share a weight
+    weight_sum: Any  # sums over the elements that share a weight
     bias_sum: Any
     streamed: Any  # inputs with an element for each of the tile's
     given: Any  # inputs with an element for each lane
-    weight: Any  # 0 or 1, with any strides
+    weight: Any  # with any strides
     bias: Any
 
 

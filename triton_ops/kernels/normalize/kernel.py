@@ -30,7 +30,7 @@ def _emit_tile(
     start: tl.tensor,
     args: Args,
 ) -> tl.tuple:
-    """Stores the result and the stats. Gives the inputs, and which lanes stayed in range."""
+    """Stores the results and the stats. Gives the inputs, which lanes stayed in range, and terms for any sums."""
     inputs, count = load_inputs(operands, block, first_lane, start, args), args.line.size.to(args.config.wide)
     result, stats = rules.emit(inputs, state, count, number_of(args), args.roles, args.config)
     lane = first_lane + tl.arange(0, args.tile.width)
@@ -39,16 +39,28 @@ def _emit_tile(
         fits = rules.fits(inputs, state, number_of(args), args.roles) | (lane[:, None] >= args.lanes.size)
     if rules.second_tile is not None:  # an ordinary lane keeps its bits, whatever its neighbours are
         wanted = tl.reshape(~fits, lane.shape)
-    if args.roles.result:
-        pointers, mask = access(operands[0], 0, first_lane, start, args)
+    if hasattr(result, "__len__"):  # a tuple, compiled or interpreted
+        results = result
+    else:
+        results = (result,)
+    for k in tl.static_range(args.roles.result):
+        pointers, mask = access(operands[k], k, first_lane, start, args)
         if rules.second_tile is not None:
-            mask &= from_rows(tl.broadcast_to(~fits, result.shape), args.tile.column_major[0], args.tile)
-        rows = convert(result, operands[0].dtype.element_ty)
-        tl.store(pointers, from_rows(rows, args.tile.column_major[0], args.tile), mask)
+            mask &= from_rows(tl.broadcast_to(~fits, results[k].shape), args.tile.column_major[k], args.tile)
+        rows = convert(results[k], operands[k].dtype.element_ty)
+        tl.store(pointers, from_rows(rows, args.tile.column_major[k], args.tile), mask)
     for k in tl.static_range(args.roles.stats):
         target = operands[args.roles.result + k] + offsets(lane, args.lanes)[args.roles.result + k]
         tl.store(target, convert(stats[k], target.dtype.element_ty), wanted & (start == 0))
-    return inputs, fits
+    terms: tl.tuple = ()
+    if rules.weigh is not None:
+        terms = rules.weigh(inputs[0], inputs, args.roles, args.config)
+    else:
+        for k in tl.static_range(args.roles.stats, args.roles.stats + args.roles.weight_sum):
+            terms += (
+                stats[k] if args.tile.width == 1 else tl.where(lane[:, None] < args.lanes.size, stats[k], 0),
+            )
+    return inputs, fits, terms
 
 
 @jit
@@ -64,6 +76,7 @@ def _sum_places(
 def _add_to_sums(
     operands: tl.tuple,
     inputs: tl.tuple,
+    terms: tl.tuple,
     rules: Rules,
     chain: tl.tensor,
     first_lane: tl.tensor,
@@ -71,8 +84,8 @@ def _add_to_sums(
     args: Args,
 ) -> None:
     """To what the chain stored before."""
-    terms = rules.weigh(inputs[0], inputs, args.roles, args.config)
-    small_terms = rules.weigh(in_range.shrunk(inputs[0]), inputs, args.roles, args.config)
+    if args.config.may_overflow:
+        small_terms = rules.weigh(in_range.shrunk(inputs[0]), inputs, args.roles, args.config)
     for k in tl.static_range(len(terms)):
         places, exists = _sum_places(operands, k, chain, start, args)
         total = tl.load(places, exists & (first_lane > chain * args.tile.width), other=0)
@@ -87,14 +100,19 @@ def _add_to_sums(
 
 @jit
 def _store_plane_sums(
-    operands: tl.tuple, inputs: tl.tuple, rules: Rules, first_lane: tl.tensor, start: tl.tensor, args: Args
+    operands: tl.tuple,
+    inputs: tl.tuple,
+    terms: tl.tuple,
+    rules: Rules,
+    first_lane: tl.tensor,
+    start: tl.tensor,
+    args: Args,
 ) -> tl.tensor:
     """A row for each lane, with a sum for each plane. Gives whether they stayed in range."""
     plane: tl.constexpr = min(args.tile.plane, args.tile.length)
     shape: tl.constexpr = (args.tile.width, args.tile.length // plane, plane)
     lane, position = first_lane + tl.arange(0, shape[0]), start + tl.arange(0, shape[1]) * plane
     exists = (lane < args.lanes.size)[:, None] & (position < args.line.size)[None, :]
-    terms = rules.weigh(inputs[0], inputs, args.roles, args.config)
     if rules.second_tile is not None:  # the padding is normalized too, and may have overflowed
         inside = (start + tl.arange(0, args.tile.length) < args.line.size)[None, :]
         small_terms = rules.weigh(in_range.shrunk(inputs[0]), inputs, args.roles, args.config)
@@ -138,11 +156,11 @@ def _walk(operands: tl.tuple, rules: Rules, chain: tl.tensor, chunk: tl.tensor, 
         at = start
         while at < tl.minimum(start + args.chunk_length, args.line.size):
             block = load_block(operands, first_lane, at, args)
-            inputs, tile_fits = _emit_tile(operands, block, state, rules, first_lane, at, args)
+            inputs, tile_fits, terms = _emit_tile(operands, block, state, rules, first_lane, at, args)
             if args.roles.weight_sum + args.roles.bias_sum and args.tile.plane:
-                fits &= _store_plane_sums(operands, inputs, rules, first_lane, at, args)
+                fits &= _store_plane_sums(operands, inputs, terms, rules, first_lane, at, args)
             elif args.roles.weight_sum + args.roles.bias_sum:
-                _add_to_sums(operands, inputs, rules, chain, first_lane, at, args)
+                _add_to_sums(operands, inputs, terms, rules, chain, first_lane, at, args)
             fits &= tile_fits
             at += args.tile.length
         tl.debug_barrier()
@@ -168,9 +186,9 @@ def _hold(operands: tl.tuple, rules: Rules, chain: tl.tensor, chunk: tl.tensor, 
     state = tile_state(operands, block, rules, first_lane, start, args)
     publish(operands, state, first_lane, chunk, args)
     state, block = line_state(operands, state, block, rules, first_lane, start, args)
-    inputs, fits = _emit_tile(operands, block, state, rules, first_lane, start, args)
+    inputs, fits, terms = _emit_tile(operands, block, state, rules, first_lane, start, args)
     if sums:
-        fits &= _store_plane_sums(operands, inputs, rules, first_lane, start, args)
+        fits &= _store_plane_sums(operands, inputs, terms, rules, first_lane, start, args)
     return _all(fits)
 
 
@@ -201,8 +219,7 @@ def _hold_and_sum(
             state, block = line_state(operands, ahead, block, rules, first_lane, start, args)
         else:
             state = tile_state(operands, block, rules, first_lane, start, args)
-        inputs, tile_fits = _emit_tile(operands, block, state, rules, first_lane, start, args)
-        terms = rules.weigh(inputs[0], inputs, args.roles, args.config)
+        _, tile_fits, terms = _emit_tile(operands, block, state, rules, first_lane, start, args)
         added: tl.tuple = ()
         for k in tl.static_range(len(sums)):
             added += (sums[k] + terms[k],)

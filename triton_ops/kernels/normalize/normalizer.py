@@ -3,8 +3,9 @@
 - ``prepare(inputs, number, roles, config)`` gives the inputs that all the others see.
 - ``summarize(inputs, exists, count, number, roles, config)`` gives each lane's state for one tile.
 - ``merge(states, counts, count)`` joins each row of states, which stand for so many elements, perhaps none.
-- ``emit(inputs, state, count, number, roles, config)`` gives the result and the stats.
+- ``emit(inputs, state, count, number, roles, config)`` gives the result, or a tuple of them, and the stats.
 - ``weigh(first, inputs, roles, config)`` gives the terms of the weights' gradients, in proportion to `first`.
+  Without it, they follow the stats of `emit`.
 - ``fits(inputs, state, number, roles)`` says, in a column, which lanes the first try gets right.
   The `second_try` has a stricter one, and redoes the others.
 
@@ -69,6 +70,7 @@ class Normalizer(NamedTuple):
     second_try: "Normalizer | None" = None
     prepare: Any = None
     staging: Staging | None = None
+    held: int = 0  # how many tiles stay in registers, if not one for each streamed input
 
 
 @jit

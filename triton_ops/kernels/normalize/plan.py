@@ -18,7 +18,17 @@ from triton_ops.kernels.normalize.normalizer import Normalizer
 from triton_ops.kernels.normalize.problem import LEAST_SEGMENTS, OVERHANG, Problem, crosses_lanes
 from triton_ops.kernels.normalize.staged import plan as staged_plan
 from triton_ops.kernels.reduce import plan as reduce_plan, reducers
-from triton_ops.runtime.launch import VECTOR_BYTES, WARP, Launch, OperandSpec, Path, Stages, integer, pointer
+from triton_ops.runtime.launch import (
+    VECTOR_BYTES,
+    WARP,
+    KernelArg,
+    Launch,
+    OperandSpec,
+    Path,
+    Stages,
+    integer,
+    pointer,
+)
 from triton_ops.sizes import cdiv, double_bits, next_power_of_2
 
 
@@ -121,7 +131,7 @@ class _Held(Problem):
         """The program, and the tile's width and length."""
         line, kind, column_major = (
             self.axes[0],
-            0 if self.chained else self.roles.streamed,
+            0 if self.chained else min(self.normalizer.held or self.roles.streamed, 2),
             any(self.column_major),
         )
         length, width = next_power_of_2(max(count(line), 2)), self.least_width
@@ -270,9 +280,12 @@ def _launch(problem: _Held) -> Launch:
     bits, roles, normalizer = index_bits((*line, *lanes), OVERHANG), problem.roles, problem.normalizer
     config = problem.config
     types = [problem.wide if i in problem.sums else spec.dtype for i, spec in enumerate(problem.specs)]
+    operands = tuple(
+        KernelArg("i64") if x.is_number else pointer(dtype) for x, dtype in zip(problem.specs, types)
+    )
     line_bytes = count(line) * sum(problem.specs[i].dtype.itemsize for i in problem.streamed)
     args = (
-        tuple(map(pointer, [*types, torch.int64] if chunks > 1 else types)),
+        (*operands, pointer(torch.int64)) if chunks > 1 else operands,
         *_tries(normalizer, tile, config.may_overflow),
         Args(
             # No hints on strides: the kernel marks whole vectors itself.
@@ -324,9 +337,21 @@ def _held(problem: _Held) -> Stages:
         dims = [dim for dim, stride in enumerate(strides) if not stride]
         temporaries.append((math.prod(shape), problem.wide))
         if 0 not in kept:
-            work = reduce_plan.plan(reducers.packed_total(problem.wide), dims, specs, problem.num_sms)
+            is_packed = problem.normalizer.weigh is not None
+            total = (
+                reducers.packed_total(problem.wide)
+                if is_packed
+                else reducers.total(problem.wide, problem.wide)
+            )
+            work = reduce_plan.plan(total, dims, specs, problem.num_sms)
             reductions.append((work, (i, places[i])))
     return Stages(((first, tuple(places)), *reductions), tuple(temporaries), first.path)
+
+
+def holds_whole_lines(problem: Problem) -> bool:
+    """Whether a tile has all of a line, so that `summarize` may reduce it again and again."""
+    tile = _Held(**vars(problem)).tile
+    return not (tile.walked or tile.slots)
 
 
 def plan(problem: Problem) -> Stages:

@@ -57,7 +57,8 @@ class Problem:
             self.normalizer.options,
             self.normalizer.prepare,
             self.normalizer.padding,
-            any(dtypes.fills_range(self.specs[i].computed_as, self.wide) for i in factors),
+            bool(self.normalizer.second_try or self.normalizer.staging)
+            and any(dtypes.fills_range(self.specs[i].computed_as, self.wide) for i in factors),
         )
 
     def vector_of(self, operand: int, fast: Dims, slow: Dims, wanted: int) -> int:

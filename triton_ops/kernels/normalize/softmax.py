@@ -16,12 +16,6 @@ class Options(NamedTuple):
 
 
 @jit
-def _shift(peak: tl.tensor) -> tl.tensor:
-    """A chunk may be all -inf in a row that is not."""
-    return tl.where(peak == float("-inf"), 0, peak)[:, None]
-
-
-@jit
 def _term(x: tl.tensor, half_result: tl.constexpr) -> tl.tensor:
     """exp(x). With `half_result` it is 256 times that, so that a flush to 0 loses no bfloat16."""
     return intrinsics.quick_exp2(x * 1.4426950408889634 + 8) if half_result else intrinsics.exp(x)
@@ -32,7 +26,7 @@ def _peak_and_total(
     inputs: tl.tuple, exists: tl.tensor, count: tl.tensor, number: tl.tensor, roles: Roles, config: Config
 ) -> tl.tuple:
     peak = tl.max(inputs[0], 1)  # a NaN reaches the total all the same
-    total = tl.sum(_term(inputs[0] - _shift(peak), config.half_result), 1)
+    total = tl.sum(_term(inputs[0] - in_range.shift_of(peak)[:, None], config.half_result), 1)
     return peak, total * (1 / 256) if config.half_result else total
 
 
@@ -40,14 +34,16 @@ def _peak_and_total(
 def _merge_totals(parts: tl.tuple, counts: tl.tensor, count: tl.tensor) -> tl.tuple:
     peaks = tl.where(counts > 0, parts[0], float("-inf"))
     peak = tl.max(peaks, 1)
-    return peak, tl.sum(intrinsics.product(parts[1], intrinsics.exp(peaks - _shift(peak))), 1)
+    return peak, tl.sum(
+        intrinsics.product(parts[1], intrinsics.exp(peaks - in_range.shift_of(peak)[:, None])), 1
+    )
 
 
 @jit
 def _softmax(
     inputs: tl.tuple, state: tl.tuple, count: tl.tensor, number: tl.tensor, roles: Roles, config: Config
 ) -> tl.tuple:
-    shifted = inputs[0] - _shift(state[0])
+    shifted = inputs[0] - in_range.shift_of(state[0])[:, None]
     stats = state[0], intrinsics.reciprocal(state[1], config.half_result)
     if config.options.log:
         return shifted - intrinsics.unary(state[1], "log")[:, None], stats

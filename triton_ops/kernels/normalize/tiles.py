@@ -74,9 +74,12 @@ def load_tile(
 
 @jit
 def load_lanes(operands: tl.tuple, i: tl.constexpr, first_lane: tl.tensor, args: Args) -> tl.tensor:
-    """An operand with one element for each lane."""
+    """An operand with one element for each lane, or a number."""
     lane = first_lane + tl.arange(0, args.tile.width)
-    return tl.load(operands[i] + offsets(lane, args.lanes)[i], lane < args.lanes.size, other=0)
+    if operands[i].dtype.is_ptr():
+        return tl.load(operands[i] + offsets(lane, args.lanes)[i], lane < args.lanes.size, other=0)
+    else:
+        return tl.broadcast_to(from_bits(operands[i], tl.float64), lane.shape)
 
 
 @jit

@@ -57,7 +57,7 @@ def _checked(results: tl.tuple, types: tl.tuple) -> tl.tuple:
 
 
 @jit
-def _apply(step: Step, values: tl.tuple, shape: tl.constexpr) -> tl.tuple:
+def apply_step(step: Step, values: tl.tuple, shape: tl.constexpr) -> tl.tuple:
     arguments: tl.tuple = ()
     for i in tl.static_range(len(step.picks)):
         argument = convert(convert(values[step.picks[i]], step.rounded[i]), step.types[i])
@@ -83,7 +83,7 @@ def run(expression: Expression, inputs: tl.tuple, shape: tl.constexpr) -> tl.tup
         values = inputs[0], tl.where(divisor == 0, 1, divisor).to(divisor.dtype)
     count: tl.constexpr = expression.steps.__len__()  # Triton's `len` fails on a nested str or None
     for s in tl.static_range(count):
-        values += _apply(expression.steps[s], values, shape)
+        values += apply_step(expression.steps[s], values, shape)
     results: tl.tuple = ()
     for k in tl.static_range(len(expression.results)):
         results += (tl.broadcast_to(convert(values[expression.results[k]], expression.types[k]), shape),)

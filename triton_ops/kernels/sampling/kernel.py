@@ -13,6 +13,7 @@ import triton.language as tl
 from triton_ops._compat.language import jit
 from triton_ops.kernels.common.axis import Axis, in_vectors, offsets
 from triton_ops.kernels.common.conversion import convert, from_bits
+from triton_ops.kernels.math import in_range
 from triton_ops.kernels.sampling import row as rows
 from triton_ops.kernels.sampling.row import Cut, Row, Tile
 from triton_ops.kernels.sampling.selection import Scale, find_cut
@@ -119,7 +120,7 @@ def filter_row(operands: tl.tuple, at: tl.tuple, row: Row, args: Args) -> None:
 def _survey(state: tl.tuple, x: tl.tensor, start: tl.tensor, given: tl.tuple) -> tl.tuple:
     """Each slot's peak, its mass relative to that, and the tile in which it first has it."""
     peak = tl.maximum(state[0], tl.max(x, 1))
-    shift = tl.where(peak == float("-inf"), 0, peak)
+    shift = in_range.shift_of(peak)
     added = tl.sum(rows.mass_of(x, shift[:, None], given[0]), 1)
     mass = state[1] * rows.mass_of(state[0], shift, given[0]) + added
     return peak, mass, tl.where(peak > state[0], start, state[2])

@@ -17,7 +17,6 @@ from triton_ops.kernels.loss import plan as loss_plan
 from triton_ops.library import Gate, Op, Output, Outs, Values
 from triton_ops.library.autocast import is_eligible
 from triton_ops.library.checks import one_device
-from triton_ops.library.derivatives import Tensors
 from triton_ops.library.dtensor.rule import Labels, ShardGroup, ShardingRule
 from triton_ops.library.function import OpFunction
 from triton_ops.library.gate import NOISY, POSITIVE_AWAY_FROM_ZERO, Domain, Sampler
@@ -224,26 +223,22 @@ class LossOp(Op):
 
 
 def loss_from(op: OpFunction, *operands: Any, reduction: str, dtype: torch.dtype, **params: Any) -> Tensor:
-    """Of an op whose first outputs are the loss and the total weight."""
+    """Of an op whose first outputs are the loss and the total weight. The weights come last."""
+    target, weight = (operands[op.op.operands.index("target")], operands[-1])
+    if (
+        weight is not None
+        and weight.requires_grad
+        and torch.is_grad_enabled()
+        and not target.is_floating_point()
+    ):
+        raise RuntimeError(
+            f"triton_ops.{op.op.public_name} of class indices is not differentiable with respect to the classes' weights"
+        )
     if reduction == "none" or not is_dtensor_type(type(operands[0])):
         return op(*operands, reduction=reduction, dtype=dtype, **params)[0]
     # The ranks' parts meet in fp64, so that the result is rounded once.
     parts, total, *_ = op(*operands, reduction="sum", dtype=torch.float64, **params)
     return to(div(parts, total.detach() if reduction == "mean" else 1), dtype)
-
-
-def by_formula(op: Op, saved: Mapping[str, Any], g: Tensor, wanted: Sequence[bool]) -> Tensors:
-    """The gradients that no kernel gives, and those that must have derivatives of their own."""
-    if not any(wanted):
-        return [None] * len(wanted)
-    is_recorded = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Aliases, since one operand may have been made from another.
-        operands = [x.view_as(x) if flag else x for x, flag in zip(saved["operands"], wanted)]
-        loss = op.decompose((*operands, *(saved[param.name] for param in op.params)))[0]
-        chosen = [x for x, flag in zip(operands, wanted) if flag]
-        found = iter(torch.autograd.grad(loss, chosen, g, create_graph=is_recorded))
-    return [next(found) if flag else None for flag in wanted]
 
 
 def only_the_loss(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:

@@ -9,15 +9,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from triton_ops import iterator, reporting
+from triton_ops._compat.autograd import has_saved_tensors_hooks
 from triton_ops.iterator import Layout
 from triton_ops.kernels.loss.state import ALL_PARTS
 from triton_ops.library import Aten, Output, Outs, Values, register
 from triton_ops.library.aten import MIXED_TYPES, Named
 from triton_ops.library.checks import check_dtype
+from triton_ops.library.decomposition import by_formula
 from triton_ops.library.derivatives import Derivatives, Gradients, Saved, Tensors
 from triton_ops.library.dtensor.rule import ShardGroup
 from triton_ops.library.op import contiguous_layout, layout_of
-from triton_ops.library.register import register_composite
+from triton_ops.library.register import READS_AUTOCAST, register_composite
 from triton_ops.ops.loss import formulas
 from triton_ops.ops.loss.base import (
     OF_A_PART,
@@ -26,7 +28,6 @@ from triton_ops.ops.loss.base import (
     REDUCTIONS,
     LossOp,
     as_in_eager,
-    by_formula,
     gate_of,
     is_autocast,
     loss_from,
@@ -95,6 +96,11 @@ class _Backward(LossOp):
 
 
 class _Derivatives(Derivatives):
+    if_overwritten = (
+        "triton_ops's cross_entropy saves the logits and the target. Clone what you overwrite, or, "
+        'if the call was routed, pass exclude="cross_entropy" to enable().'
+    )
+
     def needs(self, operand: int, forward: bool) -> Sequence[str]:
         return "operands", "total", "stats", *SHARED_PARAMS, "dtype", "saves", "classes", "first"
 
@@ -130,7 +136,9 @@ def _from_aten(named: Named) -> Named | str:
 
 
 def _recorded(self: Tensor, target: Tensor, weight: Tensor | None, **params: Any) -> Tensor | None:
-    if target.requires_grad or (weight is not None and weight.requires_grad):
+    """Under a checkpoint's hooks, a recomputation must save the same tensors even if it is not routed."""
+    labels = (target,) if weight is None else (target, weight)
+    if any(x.requires_grad or x.is_inference() for x in labels) or has_saved_tensors_hooks():
         return None
     return forward(self, target, weight, **params | {"saves": True})[0]
 
@@ -218,6 +226,7 @@ _cross_entropy = register_composite(
     " -> Tensor",
     _apply,
     autocast=None,
+    also_at=READS_AUTOCAST,
     eager=_functional,
 )
 

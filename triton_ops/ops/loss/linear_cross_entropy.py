@@ -11,17 +11,18 @@ from torch.nn import functional
 
 from triton_ops import dtypes, iterator
 from triton_ops._compat.autograd import is_ordinary, keeps_graph
+from triton_ops._compat.compiler import size_hint
 from triton_ops.library import Op, Output, Outs, Values, register
 from triton_ops.library.checks import one_device
+from triton_ops.library.decomposition import by_formula
 from triton_ops.library.derivatives import Derivatives, Gradients, Saved, Tensors
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.gate import POSITIVE_AWAY_FROM_ZERO, Domain, Named, Tolerance
 from triton_ops.library.op import NOTHING, contiguous_layout
-from triton_ops.library.register import register_composite
+from triton_ops.library.register import READS_AUTOCAST, register_composite
 from triton_ops.ops.loss import chunks, formulas
 from triton_ops.ops.loss.base import (
     OPTIONS,
-    by_formula,
     check_labels,
     check_options,
     gate_of,
@@ -172,8 +173,8 @@ class _Derivatives(Derivatives):
             return [None] * len(wanted)
         if not is_last_derivative(g, *(x for x in operands if x is not None)):
             return by_formula(_forward.op, saved, g, wanted)
-        found = list(
-            by_formula(_forward.op, saved, g, [flag and at not in _FACTORS for at, flag in enumerate(wanted)])
+        found = by_formula(
+            _forward.op, saved, g, [flag and at not in _FACTORS for at, flag in enumerate(wanted)]
         )
         is_ahead = saved["wanted"][3:]
         missing = [wanted[at] and not flag for at, flag in zip(_FACTORS, is_ahead)]
@@ -264,8 +265,10 @@ def _apply(
     # Gradients of fp16 would underflow without the loss scale, which only the backward pass brings.
     is_early = torch.is_grad_enabled() and reduction != "none" and product != torch.float16
     ahead = [is_early and x is not None and x.requires_grad for x in (hidden, weight, bias)]
-    if ahead[1] and weight.dtype in dtypes.HALVES and weight.ndim:
-        ahead[1] = bool(weight.shape[0] <= SUMMED_CLASSES_PER_ROW * math.prod(hidden.shape[:-1]))
+    if ahead[1] and weight.dtype in dtypes.HALVES and weight.ndim:  # either is right, so there is no guard
+        ahead[1] = (size_hint(weight.shape[0]) or 0) <= SUMMED_CLASSES_PER_ROW * (
+            size_hint(math.prod(hidden.shape[:-1])) or 0
+        )
     return loss_from(
         _forward,
         *(hidden, weight, target, bias, class_weight),
@@ -304,6 +307,7 @@ _linear_cross_entropy = register_composite(
     f"Tensor? class_weight=None, {OPTIONS}, float label_smoothing=0., float? softcap=None) -> Tensor",
     _apply,
     autocast=None,
+    also_at=READS_AUTOCAST,
     eager=_in_eager,
 )
 

@@ -11,10 +11,11 @@ from torch.nn import functional
 from triton_ops import iterator
 from triton_ops.library import Aten, Output, Outs, Values, register
 from triton_ops.library.aten import MIXED_TYPES, Named
+from triton_ops.library.decomposition import by_formula
 from triton_ops.library.derivatives import Derivatives, Gradients, Saved, Tensors
 from triton_ops.library.dtensor.rule import ShardGroup
 from triton_ops.library.op import contiguous_layout
-from triton_ops.library.register import register_composite
+from triton_ops.library.register import READS_AUTOCAST, register_composite
 from triton_ops.ops.loss import formulas
 from triton_ops.ops.loss.base import (
     OF_A_PART,
@@ -23,7 +24,6 @@ from triton_ops.ops.loss.base import (
     REDUCTIONS,
     LossOp,
     as_in_eager,
-    by_formula,
     gate_of,
     loss_from,
     loss_type,
@@ -142,7 +142,11 @@ def _apply(
 
 
 _nll_loss = register_composite(
-    f"nll_loss({OPERANDS}=None, {OPTIONS}) -> Tensor", _apply, autocast=None, eager=_functional
+    f"nll_loss({OPERANDS}=None, {OPTIONS}) -> Tensor",
+    _apply,
+    autocast=None,
+    also_at=READS_AUTOCAST,
+    eager=_functional,
 )
 
 

@@ -13,7 +13,7 @@ from triton_ops.library import Gate, Output, Outs, Values, register
 from triton_ops.library.checks import check_dtype
 from triton_ops.library.gate import EXACT, Domain
 from triton_ops.library.op import Checks, contiguous_layout
-from triton_ops.library.register import register_composite
+from triton_ops.library.register import DRAWS, register_composite
 from triton_ops.ops.indexing.base import can_read
 from triton_ops.ops.sampling.base import (
     DOMAINS,
@@ -117,6 +117,7 @@ _sample = register_composite(
     _apply,
     autocast=None,
     eager=_in_eager,
+    also_at=DRAWS,
 )
 
 

@@ -20,7 +20,7 @@ using c10::DispatchKeySet;
 enum Level { kDevice, kAutograd };
 
 struct Installed {
-  Route* route;
+  std::atomic<Route*> route;
   const void* op;
   bool on_cpu;
   std::atomic<const c10::SafeKernelFunction*> previous[2];  // never freed: a call may be inside one
@@ -171,6 +171,7 @@ void install(Route& route, bool on_cpu) {
   if (!installed.handles.empty()) {
     return;
   }
+  installed.route = &route;  // a user may have defined the op again
   const std::string before = std::exchange(installed.registrations, op.dumpState());
   Silence silence;
   const c10::WarningUtils::WarningHandlerGuard guard(&silence);

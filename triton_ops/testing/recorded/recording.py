@@ -3,18 +3,24 @@
 import contextlib
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from triton_ops._compat.autograd import in_backward
 from triton_ops._compat.dispatcher import TorchDispatchMode, call_composite, is_composite, is_op
+from triton_ops.library.op import layout_of
 from triton_ops.testing import destinations
 from triton_ops.testing.recorded import files, op_names
 from triton_ops.testing.recorded.calls import Call, describe, devices_in, map_specs, opaque_in, specs_in
+
+aten = torch.ops.aten
+_NLL_LOSSES = aten.nll_loss_forward.default, aten.nll_loss2d_forward.default
 
 
 def _on_the_cpu(call: Call) -> Call:
@@ -33,6 +39,9 @@ class Recorder(TorchDispatchMode):
         self._first: dict[tuple[str, bool], Call] = {}  # also by whether it ran on the CPU
         self._counts: dict[tuple[str, bool], int] = {}
         self.saw_meta = False
+        self._log_probabilities: tuple[Any, Tensor] | None = (
+            None  # the latest, and the layout of their logits
+        )
         self._counting = threading.Lock()  # autograd has a thread for each device
 
     @property
@@ -55,13 +64,25 @@ class Recorder(TorchDispatchMode):
         if "meta" in (devices := devices_in((args, kwargs))):
             self.saw_meta = True
             return result
-        key = repr(call), devices <= {"cpu"}  # equality would take 1 for 1.0, and no NaN for another
+        self._count(call, on_cpu := devices <= {"cpu"})
+        if func is aten._log_softmax.default and args[1] in (1, 1 - args[0].ndim):
+            self._log_probabilities = (
+                weakref.ref(result),
+                torch.empty_strided(*layout_of(args[0]), dtype=args[0].dtype, device="meta"),
+            )
+        elif func in _NLL_LOSSES and self._log_probabilities and self._log_probabilities[0]() is args[0]:
+            # A mode sees only the steps of the composite, which routing takes whole.
+            whole = describe(aten.cross_entropy_loss.default, (self._log_probabilities[1], *args[1:]), {})
+            self._count(whole, on_cpu)
+        return result
+
+    def _count(self, call: Call, on_cpu: bool) -> None:
+        key = repr(call), on_cpu  # equality would take 1 for 1.0, and no NaN for another
         with self._counting:
             if key not in self._first:
                 phase = "bwd" if in_backward() else "fwd"
                 self._first[key] = replace(call, source=f"{self._source}/{phase}")
             self._counts[key] = self._counts.get(key, 0) + 1
-        return result
 
 
 def _reads_data(call: Call) -> bool:

@@ -19,7 +19,7 @@ from triton_ops.iterator import Layout
 from triton_ops.library.op import TRANSFER, Op, Output, Values, layout_of
 from triton_ops.library.overloads import Bound
 from triton_ops.library.register import OVERLOADS
-from triton_ops.ops.pointwise.custom.op import CustomOp
+from triton_ops.ops.custom.pointwise_op import CustomOp
 from triton_ops.reporting import FallbackError
 from triton_ops.routing.aten import aten_mappings
 from triton_ops.testing.gate import SETTINGS, Trial

@@ -57,6 +57,15 @@ def _compute_type(result: torch.dtype, arguments: Sequence[Any]) -> torch.dtype:
     return torch.float64 if any(map(dtypes.needs_float64, arguments)) else dtypes.compute_type(result)
 
 
+def run_step(
+    op_function: OpFunction, operands: Sequence[Any], wide: torch.dtype, device: torch.device
+) -> Tensor:
+    """On tensors and numbers."""
+    if not op_function.pick("new", operands) or not any(isinstance(x, Tensor) for x in operands):
+        operands = [as_tensor(x, wide, device) for x in operands]
+    return op_function(*operands)
+
+
 def _op_by_op(tensors: Sequence[Tensor], numbers: Sequence[Any], text: str) -> Tensor:
     result, device = dtypes.result_type(tensors), common_device(tuple(tensors), ())
     values = [*tensors, *numbers]
@@ -69,9 +78,7 @@ def _op_by_op(tensors: Sequence[Tensor], numbers: Sequence[Any], text: str) -> T
 
     for op_function, op, picks in _steps(text, len(tensors), len(numbers)):
         operands = [values[pick] if op.types is predicate else widened(pick) for pick in picks]
-        if not op_function.pick("new", operands) or not any(isinstance(x, Tensor) for x in operands):
-            operands = [as_tensor(x, wide, device) for x in operands]
-        values.append(op_function(*operands))
+        values.append(run_step(op_function, operands, wide, device))
     return convert(values[-1], result)
 
 
@@ -97,7 +104,7 @@ class FusedOp(Op):
         real, truth = (torch.empty(1, dtype=dtype, device="meta") for dtype in (wide, torch.bool))
         parsed = list(_steps(text, len(tensors), len(numbers)))
         # The program's inputs are the defaults of the steps' "Scalar" params, the tensors, and the numbers.
-        defaults = sorted({default for _, op, _ in parsed for default in _scalar_defaults(op)})
+        defaults = sorted({default for _, op, _ in parsed for default in scalar_defaults(op)})
         samples = [*defaults, *tensors, *map(float, numbers)]
         found = [slot_for(None, 0, wide, target.device, default) for default in defaults]
         found += [slot_for(x, at, wide, target.device) for at, x in enumerate(tensors)]
@@ -113,7 +120,7 @@ class FusedOp(Op):
                 operands = [truth if dtypes.dtype_of(x) == torch.bool else real for x in operands]
             params = {param.name: param.default for param in op.params}
             types = op.types(*operands, **params)
-            places += map(defaults.index, _scalar_defaults(op))
+            places += map(defaults.index, scalar_defaults(op))
             steps.append(op.step(places, types, params, half_result))
             samples.append(truth if types.result == torch.bool else real)
         expression = Expression(tuple(steps), (len(samples) - 1,), (TRITON_TYPES[target.dtype],))
@@ -121,7 +128,7 @@ class FusedOp(Op):
         return Schedule(pointwise_plan.plan(expression, [spec_of(target), *specs]), slots)
 
 
-def _scalar_defaults(op: Op) -> list[Any]:
+def scalar_defaults(op: Op) -> list[Any]:
     return [param.default for param in op.params if param.type == "Scalar"]
 
 

@@ -70,6 +70,11 @@ class Term:
     __neg__, __invert__ = _operator("neg"), _operator("logical_not")
 
 
+def parts_of(term: Term) -> tuple[str | int, tuple[Any, ...]]:
+    """What it was made from."""
+    return term._source, term._operands
+
+
 def where(condition: Term, a: Any, b: Any) -> Term:
     return Term("where", condition, a, b)
 

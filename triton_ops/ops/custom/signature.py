@@ -1,12 +1,14 @@
-"""Reads the signature of a user's scalar function, and says what is wrong with it."""
+"""Reads the signature of a user's function, and says what is wrong with it."""
 
 import ast
+import contextlib
 import hashlib
 import inspect
 import linecache
 import math
 import re
 import textwrap
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from triton_ops._compat import language
@@ -15,6 +17,7 @@ _RESERVED = re.compile(r"out\d*|grad_out\d*|wanted|numbers|operands|shapes?|inpu
 _NOT_SCALAR = re.compile(
     r"(arg)?(max|min)|sum|cumsum|cumprod|sort|flip|reduce|dot|load|store|arange|program_id"
 )
+_UNNAMED = "triton_ops: "
 _CONSTANT_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
 
 
@@ -24,17 +27,15 @@ class Definition(NamedTuple):
     constants: tuple[str, ...]
     """The `tl.constexpr` parameters."""
     defaults: dict[str, Any]
-    returns: int | None
-    """How many values, where the source tells."""
 
     @property
     def name(self) -> str:
         return repr(self.function.fn.__name__)
 
-    def as_params(self) -> tuple[str, ...]:
+    def as_params(self, reserved: Collection[str] = ()) -> tuple[str, ...]:
         """For the op itself, whose schema takes the names and the types of the defaults."""
         for name in (*self.inputs, *self.constants):
-            if _RESERVED.fullmatch(name) or not name.isascii():
+            if _RESERVED.fullmatch(name) or name in reserved or not name.isascii():
                 raise mistake(f"{self.name} cannot have a parameter named {name!r}: rename it")
         for name in self.constants:
             default = self.defaults.get(name)
@@ -52,7 +53,18 @@ class Definition(NamedTuple):
 
 
 def mistake(message: str, kind: type[Exception] = TypeError) -> Exception:
-    return kind(f"triton_ops.pointwise: {message}")
+    return kind(f"{_UNNAMED}{message}")
+
+
+@contextlib.contextmanager
+def speaking_for(decorator: str) -> Iterator[None]:
+    """Puts its name in the message of a `mistake`."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if str(error).startswith(_UNNAMED):
+            error.args = (f"triton_ops.{decorator}: {str(error).removeprefix(_UNNAMED)}",)
+        raise
 
 
 def read(function: Any) -> Definition:
@@ -74,11 +86,12 @@ def read(function: Any) -> Definition:
     if not inputs:
         raise mistake(f"{name} has no inputs")
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-    return Definition(function, tuple(inputs), tuple(constants), defaults, _check_body(function.fn))
+    return Definition(function, tuple(inputs), tuple(constants), defaults)
 
 
-def _check_body(function: Any) -> int | None:
+def check_scalar_body(definition: Definition) -> int | None:
     """Gives the number of values that it returns, if that shows."""
+    function = definition.function.fn
     tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     values = [node.value for node in ast.walk(tree) if isinstance(node, ast.Return)]
     if not values or None in values:
@@ -90,7 +103,8 @@ def _check_body(function: Any) -> int | None:
             and _NOT_SCALAR.fullmatch(node.attr)
         ):
             raise mistake(
-                f"{function.__name__!r} calls tl.{node.attr}, but must treat each element on its own"
+                f"{function.__name__!r} calls tl.{node.attr}, but must treat each element on its own. "
+                "For a reduction, use triton_ops.rowwise"
             )
     parts = [part for value in values for part in (value.elts if isinstance(value, ast.Tuple) else [value])]
     if any(isinstance(part, ast.Constant) and part.value is None for part in parts):

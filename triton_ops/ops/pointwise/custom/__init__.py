@@ -1,1 +1,0 @@
-"""Users' own pointwise ops."""
