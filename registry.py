@@ -15,10 +15,11 @@ from torch.nn import functional
 import triton_ops
 from triton_ops import dtypes
 from triton_ops.library.register import COMPOSITES, REGISTERED
+from triton_ops.ops.fused.gated import GatedOp
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 
 Family = Literal[
-    "pointwise", "layout", "scan", "reduce", "normalize", "indexing", "window", "loss", "sampling"
+    "pointwise", "layout", "scan", "reduce", "normalize", "indexing", "window", "fused", "loss", "sampling"
 ]
 FAMILIES = get_args(Family)
 NOT_BOOL = (*dtypes.INTEGERS, *dtypes.FLOATS)
@@ -147,7 +148,10 @@ _WITH_ROWS = (
 _WITHOUT_ROWS = tuple(
     _pointwise(name)
     for name, each in REGISTERED.items()
-    if isinstance(each.op, PointwiseOp) and name[0] != "_" and all(row.name != name for row in _WITH_ROWS)
+    if isinstance(each.op, PointwiseOp)
+    and not isinstance(each.op, GatedOp)
+    and name[0] != "_"
+    and all(row.name != name for row in _WITH_ROWS)
 )
 
 POINTWISE = (
@@ -354,20 +358,27 @@ WINDOWS = (
 """tests/ops/window/ finds their samples, and those of each mode of `interpolate` and `pad`."""
 
 
-def _of_logits(name: str, family: Family, eager: Callable[..., Any] | None = None) -> Entry:
+def _of_floats(name: str, family: Family, eager: Callable[..., Any] | None = None) -> Entry:
     opinfo = None if eager else (f"nn.functional.{name}", "")
     fields: dict[str, Any] = {"has_in_place": False, "has_out": False}
     return Entry(name, eager or getattr(functional, name), 0, opinfo, dtypes.FLOATS, family=family, **fields)
 
 
+FUSED = (
+    *(
+        _of_floats(name, "fused", COMPOSITES[f"triton_ops.{name}.default"])
+        for name in ("add_rms_norm", "add_layer_norm")
+    ),
+    *(_of_floats(name, "fused", REGISTERED[name].op.reference) for name in ("swiglu", "geglu", "rope")),
+)
 LOSSES = (
-    _of_logits("cross_entropy", "loss"),
-    _of_logits("nll_loss", "loss"),
-    _of_logits("linear_cross_entropy", "loss", COMPOSITES["triton_ops.linear_cross_entropy.default"]),
+    _of_floats("cross_entropy", "loss"),
+    _of_floats("nll_loss", "loss"),
+    _of_floats("linear_cross_entropy", "loss", COMPOSITES["triton_ops.linear_cross_entropy.default"]),
 )
 SAMPLING = (
-    _of_logits("filter_logits", "sampling", REGISTERED["filter_logits"].op.formula),
-    _of_logits("sample", "sampling", COMPOSITES["triton_ops.sample.default"]),
+    _of_floats("filter_logits", "sampling", REGISTERED["filter_logits"].op.formula),
+    _of_floats("sample", "sampling", COMPOSITES["triton_ops.sample.default"]),
 )
 
 CATALOG = (
@@ -381,6 +392,7 @@ CATALOG = (
     *CHANNEL_NORMS,
     *SELECTIONS,
     *WINDOWS,
+    *FUSED,
     *LOSSES,
     *SAMPLING,
 )

@@ -9,6 +9,9 @@ from types import ModuleType as _ModuleType
 from triton_ops import flags
 from triton_ops.ops.custom.pointwise import pointwise
 from triton_ops.ops.custom.rowwise import rowwise
+from triton_ops.ops.fused.add_norm import *
+from triton_ops.ops.fused.gated import *
+from triton_ops.ops.fused.rope import *
 from triton_ops.ops.indexing.bincount import *
 from triton_ops.ops.indexing.embedding import *
 from triton_ops.ops.indexing.gather_scatter import *

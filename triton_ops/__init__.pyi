@@ -4,6 +4,13 @@ from torch import Tensor
 
 from triton_ops import flags as flags, testing as testing
 from triton_ops.dtypes import Operand
+from triton_ops.ops.custom.pointwise import pointwise as pointwise
+from triton_ops.ops.custom.rowwise import rowwise as rowwise
+from triton_ops.ops.fused.add_norm import add_layer_norm as add_layer_norm
+from triton_ops.ops.fused.add_norm import add_rms_norm as add_rms_norm
+from triton_ops.ops.fused.gated import geglu as geglu
+from triton_ops.ops.fused.gated import swiglu as swiglu
+from triton_ops.ops.fused.rope import rope as rope
 from triton_ops.ops.indexing.bincount import bincount as bincount
 from triton_ops.ops.indexing.embedding import embedding as embedding
 from triton_ops.ops.indexing.gather_scatter import gather as gather
@@ -68,7 +75,6 @@ from triton_ops.ops.pointwise.copy import clone as clone
 from triton_ops.ops.pointwise.copy import copy_ as copy_
 from triton_ops.ops.pointwise.copy import fill_ as fill_
 from triton_ops.ops.pointwise.copy import to as to
-from triton_ops.ops.custom.pointwise import pointwise as pointwise
 from triton_ops.ops.pointwise.division import div as div
 from triton_ops.ops.pointwise.division import div_ as div_
 from triton_ops.ops.pointwise.powers import pow as pow
@@ -135,34 +141,34 @@ __version__: str
 __all__ = [
     "FallbackError", "abs", "abs_", "acos", "acos_", "acosh", "acosh_", "adaptive_avg_pool1d",
     "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
-    "adaptive_max_pool3d", "add", "add_", "addcdiv", "addcdiv_", "addcmul", "addcmul_", "all", "amax",
-    "amin", "any", "argmax", "argmin", "asin", "asin_", "asinh", "asinh_", "atan", "atan2", "atan2_",
-    "atan_", "atanh", "atanh_", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "bincount",
-    "bitwise_and", "bitwise_and_", "bitwise_left_shift", "bitwise_left_shift_", "bitwise_not",
-    "bitwise_not_", "bitwise_or", "bitwise_or_", "bitwise_right_shift", "bitwise_right_shift_",
-    "bitwise_xor", "bitwise_xor_", "cat", "ceil", "ceil_", "clamp", "clamp_", "clone", "copy_",
-    "copysign", "copysign_", "cos", "cos_", "cosh", "cosh_", "cross_entropy", "cummax", "cummin",
-    "cumprod", "cumprod_", "cumsum", "cumsum_", "disable", "div", "div_", "elu", "elu_", "embedding",
-    "enable", "enabled", "eq", "eq_", "erf", "erf_", "exp", "exp2", "exp2_", "exp_", "expm1", "expm1_",
-    "fill_", "filter_logits", "flags", "flip", "floor", "floor_", "floor_divide", "floor_divide_",
-    "fmax", "fmin", "fmod", "fmod_", "fold", "gather", "ge", "ge_", "gelu", "gelu_", "group_norm", "gt",
-    "gt_", "hardsigmoid", "hardsigmoid_", "hardswish", "hardswish_", "hardtanh", "hardtanh_",
-    "heaviside", "heaviside_", "hypot", "hypot_", "index", "index_add", "index_add_", "index_put",
-    "index_put_", "index_select", "instance_norm", "interpolate", "isfinite", "isinf", "isnan",
-    "layer_norm", "le", "le_", "leaky_relu", "leaky_relu_", "lerp", "lerp_", "linear_cross_entropy",
-    "linear_recurrence", "log", "log10", "log10_", "log1p", "log1p_", "log2", "log2_", "log_",
-    "log_softmax", "logaddexp", "logcumsumexp", "logical_and", "logical_and_", "logical_not",
-    "logical_not_", "logical_or", "logical_or_", "logical_xor", "logical_xor_", "logsumexp", "lt",
-    "lt_", "masked_fill", "masked_fill_", "masked_select", "max", "max_pool1d", "max_pool2d",
-    "max_pool3d", "maximum", "mean", "min", "minimum", "mish", "mish_", "mul", "mul_", "nan_to_num",
-    "nan_to_num_", "ne", "ne_", "neg", "neg_", "nll_loss", "nonzero", "pad", "pointwise", "pow", "pow_",
-    "prelu", "prod", "reciprocal", "reciprocal_", "relu", "relu_", "remainder", "remainder_", "report",
-    "rms_norm", "roll", "round", "round_", "rsqrt", "rsqrt_", "sample", "scatter", "scatter_",
-    "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_", "segment_reduce", "sigmoid",
-    "sigmoid_", "sign", "sign_", "silu", "silu_", "sin", "sin_", "sinh", "sinh_", "softmax", "softplus",
-    "sqrt", "sqrt_", "square", "square_", "stack", "std", "std_mean", "sub", "sub_", "sum", "tan",
-    "tan_", "tanh", "tanh_", "testing", "to", "topk", "total_norm", "trunc", "trunc_", "unfold", "var",
-    "var_mean", "vector_norm", "where",
+    "adaptive_max_pool3d", "add", "add_", "add_layer_norm", "add_rms_norm", "addcdiv", "addcdiv_",
+    "addcmul", "addcmul_", "all", "amax", "amin", "any", "argmax", "argmin", "asin", "asin_", "asinh",
+    "asinh_", "atan", "atan2", "atan2_", "atan_", "atanh", "atanh_", "avg_pool1d", "avg_pool2d",
+    "avg_pool3d", "batch_norm", "bincount", "bitwise_and", "bitwise_and_", "bitwise_left_shift",
+    "bitwise_left_shift_", "bitwise_not", "bitwise_not_", "bitwise_or", "bitwise_or_",
+    "bitwise_right_shift", "bitwise_right_shift_", "bitwise_xor", "bitwise_xor_", "cat", "ceil",
+    "ceil_", "clamp", "clamp_", "clone", "copy_", "copysign", "copysign_", "cos", "cos_", "cosh",
+    "cosh_", "cross_entropy", "cummax", "cummin", "cumprod", "cumprod_", "cumsum", "cumsum_", "disable",
+    "div", "div_", "elu", "elu_", "embedding", "enable", "enabled", "eq", "eq_", "erf", "erf_", "exp",
+    "exp2", "exp2_", "exp_", "expm1", "expm1_", "fill_", "filter_logits", "flags", "flip", "floor",
+    "floor_", "floor_divide", "floor_divide_", "fmax", "fmin", "fmod", "fmod_", "fold", "gather", "ge",
+    "ge_", "geglu", "gelu", "gelu_", "group_norm", "gt", "gt_", "hardsigmoid", "hardsigmoid_",
+    "hardswish", "hardswish_", "hardtanh", "hardtanh_", "heaviside", "heaviside_", "hypot", "hypot_",
+    "index", "index_add", "index_add_", "index_put", "index_put_", "index_select", "instance_norm",
+    "interpolate", "isfinite", "isinf", "isnan", "layer_norm", "le", "le_", "leaky_relu", "leaky_relu_",
+    "lerp", "lerp_", "linear_cross_entropy", "linear_recurrence", "log", "log10", "log10_", "log1p",
+    "log1p_", "log2", "log2_", "log_", "log_softmax", "logaddexp", "logcumsumexp", "logical_and",
+    "logical_and_", "logical_not", "logical_not_", "logical_or", "logical_or_", "logical_xor",
+    "logical_xor_", "logsumexp", "lt", "lt_", "masked_fill", "masked_fill_", "masked_select", "max",
+    "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean", "min", "minimum", "mish", "mish_",
+    "mul", "mul_", "nan_to_num", "nan_to_num_", "ne", "ne_", "neg", "neg_", "nll_loss", "nonzero",
+    "pad", "pointwise", "pow", "pow_", "prelu", "prod", "reciprocal", "reciprocal_", "relu", "relu_",
+    "remainder", "remainder_", "report", "rms_norm", "roll", "rope", "round", "round_", "rowwise",
+    "rsqrt", "rsqrt_", "sample", "scatter", "scatter_", "scatter_add", "scatter_add_", "scatter_reduce",
+    "scatter_reduce_", "segment_reduce", "sigmoid", "sigmoid_", "sign", "sign_", "silu", "silu_", "sin",
+    "sin_", "sinh", "sinh_", "softmax", "softplus", "sqrt", "sqrt_", "square", "square_", "stack",
+    "std", "std_mean", "sub", "sub_", "sum", "swiglu", "tan", "tan_", "tanh", "tanh_", "testing", "to",
+    "topk", "total_norm", "trunc", "trunc_", "unfold", "var", "var_mean", "vector_norm", "where",
 ]
 
 def abs(input: Tensor, *, out: Tensor | None = None) -> Tensor:

@@ -32,7 +32,11 @@ OWN_ARGUMENTS |= {
 OWN_ARGUMENTS |= {
     name for name, caller in REGISTERED.items() if isinstance(caller.op, (NormalizingOp, ChannelOp, Windows))
 }
-OWN_ARGUMENTS |= {name for name in REGISTERED if re.search("cross_entropy|nll_loss|sample|logits", name)}
+OWN_ARGUMENTS |= {
+    name
+    for name in REGISTERED
+    if re.search("cross_entropy|nll_loss|sample|logits|rope|_from$|_packed_adjoint", name)
+}
 # These register just as the sample of their family does. test_pointwise_tracing.py traces each.
 ALIKE = {entry.name for entry in registry.POINTWISE} - {entry.name for entry in registry.ENGINE_SAMPLE}
 ALIKE -= {"clamp", "masked_fill"}
@@ -40,7 +44,7 @@ ALIKE |= {"_product", "_quotient", "_inverse_unit"}
 OWN_ARGUMENTS |= {"_logsumexp", "_vector_norm"}  # opcheck would give their statistics a gradient
 NO_GRADIENT = {"_scaled_adjoint_recurrence", "_adjoint_recurrence", "_log_weights"}
 NO_GRADIENT |= {"_logsumexp_gradient", "_norm_gradient"}
-NO_GRADIENT |= {"_without_factor", "_nonzero_product"}
+NO_GRADIENT |= {"_gated_gradients", "_without_factor", "_nonzero_product"}
 NO_GRADIENT |= {name for name, caller in REGISTERED.items() if isinstance(caller.op, TwoPassOp)}
 
 

@@ -68,3 +68,40 @@ def scale_derivative(grad, x, factor, mask):
 @triton.jit
 def scale_unmasked(x, factor, mask=False):
     return tl.where(~mask, x * factor, 0)
+
+
+@triton_ops.rowwise("tests::gated_rms_norm")
+@triton.jit
+def gated_rms_norm(x, gate, weight, eps=1e-6):
+    return x * tl.rsqrt(triton_ops.mean(x * x) + eps) * weight * (gate * tl.sigmoid(gate))
+
+
+def gated_rms_norm_in_torch(x, gate, weight, eps=1e-6, dim=-1):
+    return x * (x.square().mean(dim, True) + eps).rsqrt() * weight * torch.nn.functional.silu(gate)
+
+
+@triton_ops.rowwise("tests::capped_softmax")
+@triton.jit
+def capped_softmax(x, mask, cap=30.0):
+    x = tl.where(mask, cap * triton_ops.tanh(x / cap), float("-inf"))
+    peak = tl.max(x)
+    e = tl.exp(x - peak)
+    return e / tl.sum(e), peak + tl.log(tl.sum(e))
+
+
+def capped_softmax_in_torch(x, mask, cap=30.0, dim=-1):
+    x = torch.where(mask, cap * (x / cap).tanh(), float("-inf"))
+    return x.softmax(dim), x.logsumexp(dim, True)
+
+
+@triton_ops.rowwise("tests::unit_range")
+@triton.jit
+def unit_range(x, centered: tl.constexpr = False):
+    if centered:
+        x -= triton_ops.mean(x)
+    return x / (tl.max(x, 0) - tl.min(x, 0))
+
+
+def unit_range_in_torch(x, centered=False, dim=-1):
+    x = x - x.mean(dim, True) if centered else x
+    return x / (x.amax(dim, True) - x.amin(dim, True))

@@ -14,6 +14,11 @@ def is_eligible(x: Any, device: str) -> bool:
     return isinstance(x, Tensor) and x.device.type == device and x.is_floating_point() and x.itemsize < 8
 
 
+def is_autocast(x: Tensor) -> bool:
+    device = x.device.type
+    return device in ("cuda", "cpu") and torch.is_autocast_enabled(device) and is_eligible(x, device)
+
+
 def converted(values: Values, device: str, dtype: torch.dtype) -> Values:
     return tuple(
         REGISTERED["_to_copy"](x, dtype=dtype) if is_eligible(x, device) and x.dtype != dtype else x

@@ -39,7 +39,7 @@ def on_our_ops(formula: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def by_formula(op: Any, saved: Mapping[str, Any], g: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-    """From that of a composite op's first output: the gradients that no kernel gives, or none that has derivatives."""
+    """The gradients through a composite op's first output, where no kernel gives them with derivatives."""
     if not any(wanted):
         return [None] * len(wanted)
     is_recorded = torch.is_grad_enabled()

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from triton_ops._compat.autograd import any_requires_grad, forward_ad_possible, has_tangent, transforms_active
+
 Saved = Mapping[str, Any]
 Tensors = Sequence[Tensor | None]
 Formula = Callable[..., Tensor]
@@ -27,6 +29,13 @@ class Packed(NamedTuple):
 
 
 Gradients = Sequence[Tensor | Packed | None]
+
+
+def is_last_derivative(*operands: Tensor) -> bool:
+    """Whether nothing can differentiate what is made of these, so that ops without derivatives will do."""
+    if transforms_active() or (torch.is_grad_enabled() and any_requires_grad(*operands)):
+        return False
+    return not (forward_ad_possible() and any(map(has_tangent, operands)))
 
 
 def broadcast_dims(shape: Sequence[int], gradient: Tensor) -> list[int]:

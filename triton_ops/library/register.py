@@ -86,7 +86,7 @@ def register_composite(
     """An op that only calls others of ours, in the place of aten's composite of that name, or of `eager`.
 
     It gives the quickest way to call the op: a function of a tuple of its tensors, and of all its arguments.
-    `also_at` has the dispatch keys of any state that the function must see, as in `READS_AUTOCAST` and `DRAWS`.
+    `also_at` has the dispatch keys of any state that the function must see: `READS_AUTOCAST` or `DRAWS`.
     """
     library, name = _library(NAMESPACE), schema.partition("(")[0]
     library.define(schema)

@@ -5,6 +5,7 @@ Each family yields names and plans. The launches of a plan with several are name
 
 import dataclasses
 import gc
+import importlib
 import json
 import re
 import sys
@@ -20,7 +21,7 @@ from triton_ops.kernels.indexing import compaction
 from triton_ops.kernels.pointwise import plan as pointwise_plan
 from triton_ops.kernels.pointwise.expression import Expression, triton_types
 from triton_ops.library.op import spec_of
-from triton_ops.library.register import REGISTERED
+from triton_ops.library.register import OVERLOADS, REGISTERED
 from triton_ops.ops.pointwise.base.arguments import slot_for
 
 TARGETS = {
@@ -247,6 +248,33 @@ def sampling():
     yield "top_k", launch_of("filter_logits", meta(9, 99, dtype=bf16), seeds, None, None)
 
 
+def fused():
+    """And users' rowwise ops."""
+    x, stats, heads = (
+        meta(999, 4096, dtype=bf16),
+        meta(999, 1),
+        meta(9, 99, 8, 128, dtype=bf16).transpose(1, 2),
+    )
+    yield "add_rms", launch_of("_add_rms_norm", x, x, x[0], rank=1, eps=1e-5)
+    plan = launch_of("_add_layer_norm_backward", x, x, stats, stats, x[0], x, rank=1, wanted=[True] * 3)
+    yield "add_layer_backward", launches_of(plan)[0]
+    yield "swiglu", launch_of("swiglu", *x.float().chunk(2, 1))
+    yield "geglu_gradients", launch_of("_gated_gradients", x, x, x, approximate="none")
+    table = meta(99, 128, dtype=bf16)
+    yield "rope", launch_of("rope", heads, table, table)
+    yield "rope_interleaved", launch_of("_transposed_rope", heads, table, table, interleaved=True)
+    yield "initial", launch_of("_linear_recurrence_from", x[0], x[0], meta(), dim=0, reverse=True)
+    yield "rowwise", users_plan("capped_softmax", x, x.bool(), torch.tensor(9.0), -1, [2])
+    gradient = x, x, x[0], torch.tensor(0.1), x, -1, [3], [True] * 3 + [False], [False, False, True, False]
+    yield "rowwise_gradient", launches_of(users_plan("gated_rms_norm_backward", *gradient))[0]
+
+
+def users_plan(name, *values):
+    importlib.import_module("custom_ops")
+    op = OVERLOADS[f"tests.{name}.default"].op
+    return op.plan(values, op.meta(values, ())).work
+
+
 FAMILIES = {
     each.__name__: each
     for each in (
@@ -259,6 +287,7 @@ FAMILIES = {
         indexing,
         scatter,
         window,
+        fused,
         loss,
         sampling,
     )

@@ -125,7 +125,7 @@ def halve(state: tl.tuple, combine: tl.constexpr) -> tl.tuple:
 def fold(state: tl.tuple, combine: tl.constexpr, local: tl.constexpr) -> tl.tuple:
     """One state for each row. `combine` must be commutative. With `local`, one thread holds a row."""
     if local or language.INTERPRETING:  # Triton would go element by element: less accurate, or slow
-        for _ in tl.static_range(10):
+        for _ in tl.static_range(16):
             if state[0].shape[1] > 1:
                 state = halve(state, combine)
         return [tl.reshape(part, (part.shape[0],)) for part in state]

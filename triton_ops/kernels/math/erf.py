@@ -74,11 +74,11 @@ def _scaled_tail(a: tl.tensor, half_result: tl.constexpr) -> tl.tensor:
 
 @jit
 def scaled_tail(a: tl.tensor, half_result: tl.constexpr) -> tl.tensor:
-    """The tail beyond a >= 0 over exp(-a * a / 2). In fp32 it holds up to 20, where no product has room."""
+    """The tail beyond a >= 0 over exp(-a * a / 2). In fp32 it holds up to 24, where no product has room."""
     if a.dtype == tl.float64:
         return 0.5 * intrinsics.unary(a * 0.7071067811865476, "erfcx")
     else:
-        return _scaled_tail(intrinsics.smaller(a, 20.0), half_result)
+        return _scaled_tail(intrinsics.smaller(a, 24.0), half_result)
 
 
 @jit

@@ -30,7 +30,7 @@ def _emit_tile(
     start: tl.tensor,
     args: Args,
 ) -> tl.tuple:
-    """Stores the results and the stats. Gives the inputs, which lanes stayed in range, and terms for any sums."""
+    """Stores the results and stats. Gives the inputs, which lanes stayed in range, and any sums' terms."""
     inputs, count = load_inputs(operands, block, first_lane, start, args), args.line.size.to(args.config.wide)
     result, stats = rules.emit(inputs, state, count, number_of(args), args.roles, args.config)
     lane = first_lane + tl.arange(0, args.tile.width)

@@ -18,6 +18,7 @@ class Options(NamedTuple):
     centered: Any  # whether the mean is subtracted, as in all but rms_norm
     activation: Any = None  # a name that `activation.py` knows
     given_variance: Any = False  # in the place of the inverse deviation, with eps as the number
+    sum_type: Any = None  # to which `residual.py` rounds
 
 
 @jit
@@ -156,7 +157,7 @@ def _projections(
 
 
 @jit
-def _input_gradient(
+def input_gradient(
     inputs: tl.tuple, state: tl.tuple, count: tl.tensor, number: tl.tensor, roles: Roles, config: Config
 ) -> tl.tuple:
     inner = without_projections(
@@ -193,5 +194,5 @@ def _projections_fit(inputs: tl.tuple, state: tl.tuple, number: tl.tensor, roles
 def gradient(options: Options) -> Normalizer:
     parts = 2 if options.centered else 1
     return Normalizer(
-        _projections, merge_sums, _input_gradient, parts, options, weigh=_weigh, fits=_projections_fit
+        _projections, merge_sums, input_gradient, parts, options, weigh=_weigh, fits=_projections_fit
     )

@@ -95,8 +95,8 @@ def _picked(values: tl.tuple, picks: tl.tuple, by_lane: tl.constexpr, config: Co
     found: tl.tuple = ()
     for k in tl.static_range(len(picks)):
         value = convert(values[picks[k]], config.wide)
-        if by_lane:
-            found += (tl.reshape(tl.broadcast_to(value, (width, 1)), (width,)),)
+        if by_lane:  # after a reshape, Triton would give each thread a copy of the whole tile
+            found += (tl.sum(tl.broadcast_to(value, (width, 1)), 1),)
         else:
             found += (tl.broadcast_to(value, values[0].shape),)
     return found
@@ -137,6 +137,6 @@ def _emit(
 
 
 def normalizer(program: Program, takes_maxima: bool) -> Normalizer:
-    """Its number must be the line's length. If a line may be split, the state must be one kind of reduction."""
+    """Its number is the line's length. If a line may be split, the state must be one kind of reduction."""
     merge = _merge_maxima if takes_maxima else _merge_sums
     return Normalizer(_summarize, merge, _emit, max(1, len(program.state)), program)

@@ -45,11 +45,21 @@ NARROW_CHANNELS = 4
 NARROW_VECTOR_BYTES = 8
 
 
+def _problem(expression: Expression, specs: Sequence[OperandSpec]) -> "_Problem":
+    return _Problem(
+        expression, specs, iterator.iterate(specs[0].layout.shape, tuple(x.layout for x in specs))
+    )
+
+
+def flat(expression: Expression, specs: Sequence[OperandSpec]) -> Launch:
+    """As `plan`, for a step that needs each block to be a run of the first output's elements."""
+    return _problem(expression, specs).flat()
+
+
 def plan(expression: Expression, specs: Sequence[OperandSpec]) -> Launch:
     """The launch that computes the leading streams, which have one shape and elements, from the others."""
-    dims = iterator.iterate(specs[0].layout.shape, tuple(spec.layout for spec in specs))
-    problem = _Problem(expression, specs, dims)
-    tiling = choose_tiling(dims, problem.itemsizes)
+    problem = _problem(expression, specs)
+    tiling = choose_tiling(problem.dims, problem.itemsizes)
     if tiling is None:
         return problem.flat()
     if tiling.transposed and (narrow := problem.narrow(tiling)):

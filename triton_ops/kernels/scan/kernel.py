@@ -4,7 +4,7 @@ A *lane* is one independent sequence, and the *line* is the axis along it. A til
 cut into `segments` of `steps` elements. A segment is scanned in one thread's registers, so that
 only the segments' totals cross threads.
 
-`operands` holds the outputs' pointers, then the inputs', and last the workspace if the line is split.
+`operands` holds the outputs' pointers, the inputs', any initial value's, and the workspace of a split line.
 """
 
 from typing import Any, NamedTuple
@@ -61,6 +61,7 @@ class Rules(NamedTuple):
     options: Any
     quick_total: Any
     quick_results: Any
+    start: Any
 
 
 class Window(NamedTuple):
@@ -213,7 +214,11 @@ def _across_segments(
             states.filled(slot.shape[0], config.identity, config.state),
         )
         if tile.fan:
-            carry = look_back(*link, total, carry, rules.combine, rules.to_words, rules.from_words, tile.fan)
+            nothing = states.filled(tile.width, config.identity, config.state)
+            prefix = look_back(
+                *link, total, nothing, rules.combine, rules.to_words, rules.from_words, tile.fan
+            )
+            carry = prefix if rules.start is None else rules.combine(*carry, *prefix)
         before = rules.combine(*states.take(carry, _place(slot, tile, config)[0]), *earlier)
         return before, rules.combine(*carry, *total)
 
@@ -309,7 +314,7 @@ def _scan_tile(
     tile: Tile,
     config: Config,
 ) -> tl.tuple:
-    """Returns the state after this tile. The one before it is `carry`, or comes through `link`."""
+    """Returns the state after this tile. The one before it is `carry`, and what comes through any `link`."""
     whole = _extent(window, tile) == tile.segments * tile.steps
     if tile.whole_apart and whole:
         loaded = _load(operands, window, True, tile, config)
@@ -358,6 +363,18 @@ def _start(
 
 
 @jit
+def _initial_state(
+    operands: tl.tuple, first: tl.tensor, lanes: Axis, rules: Rules, tile: Tile, config: Config
+) -> tl.tuple:
+    if rules.start is None:
+        return states.filled(tile.width, config.identity, config.state)
+    else:
+        lane = first + tl.arange(0, tile.width)
+        at = operands[len(config.casts)] + offsets(lane, lanes)[len(config.casts)]
+        return rules.start(convert(tl.load(at, lane < lanes.size, 0), config.state[0]))
+
+
+@jit
 def scan_kernel(
     operands: tl.tuple,
     rules: Rules,
@@ -371,7 +388,6 @@ def scan_kernel(
     workspace_words: tl.tensor,
 ) -> None:
     """Each of the `chains` groups of lanes is a chain of `tiles` along the line."""
-    carry = states.filled(tile.width, config.identity, config.state)
     # The windows stay unnamed: an assignment would turn their constants into tensors.
     if tile.fan:
         # Chains take turns, which gives a tile's predecessors the longest head start.
@@ -379,9 +395,11 @@ def scan_kernel(
         chain, turn = ticket % chains, ticket // chains
         link = (operands[len(operands) - 1] + 1 + chain.to(tl.int64) * workspace_words, turn, tiles)
         first, start = chain.to(index_type) * tile.width, _start(turn, tiles, index_type, tile, config)
+        carry = _initial_state(operands, first, lanes, rules, tile, config)
         _scan_tile(operands, Window(lanes, line, (first, start)), carry, link, rules, tile, config)
     else:
         first, turn = program_id().to(index_type) * tile.width, tiles * 0
+        carry = _initial_state(operands, first, lanes, rules, tile, config)
         while turn < tiles:
             start = _start(turn, tiles, index_type, tile, config)
             carry = _scan_tile(

@@ -251,7 +251,15 @@ def _quick_factors(
         )
 
 
-def recurrence(dtype: torch.dtype, options: Recurrence, *, quick: bool = True) -> Monoid:
+@jit
+def _start(initial: tl.tensor) -> tl.tuple:
+    h = extended.normalized(*extended.split(initial))
+    return h[0], h[1], tl.full(initial.shape, 1, initial.dtype), tl.zeros_like(h[1])
+
+
+def recurrence(
+    dtype: torch.dtype, options: Recurrence, *, quick: bool = True, initial: bool = False
+) -> Monoid:
     """Only an adjoint with a factor, or a recurrence without one, can be `quick`."""
     results = _quick_factors if options.adjoint or options.stored else _quick_states
     tries = (_quick_total, results) if quick else ()
@@ -265,4 +273,6 @@ def recurrence(dtype: torch.dtype, options: Recurrence, *, quick: bool = True) -
         segmentwise=Segmentwise(_total, _results, options, *tries),
         long_segments=quick,
         crowded=quick and not (options.adjoint or options.stored),
+        padding=(1,) if initial else (),
+        start=_start if initial else None,
     )

@@ -58,6 +58,7 @@ class Monoid(NamedTuple):
     long_segments: bool = False  # a step costs much less than `combine`
     crowded: bool = False  # along rows it takes a few more registers than four programs can have
     segmentwise: Segmentwise = Segmentwise()
+    start: Any = None  # from each lane's initial value, which is a last operand, to its state
     workspace: Workspace = Workspace()
 
 

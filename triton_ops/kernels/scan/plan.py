@@ -64,9 +64,10 @@ class Scan(NamedTuple):
 
 
 def plan(scan: Scan, specs: Sequence[OperandSpec], num_sms: int) -> Launch:
-    """`specs` are the outputs, which are not empty, and then the inputs."""
+    """`specs` are the outputs, which are not empty, then the inputs, and then any initial value."""
     layouts = tuple(spec.layout for spec in specs)
-    lead, other = 0, len(layouts) - 1
+    specs, initial = (specs[:-1], specs[-1:]) if scan.monoid.start else (specs, ())
+    lead, other = 0, len(specs) - 1
     line, lanes = iterator.split(layouts[0].shape, layouts, scan.dims, lead)
     if not _is_column_major(line, lanes, 0) and count(line) * specs[0].dtype.itemsize >= SECTOR_BYTES:
         lead, other = other, lead  # the order of the lanes then matters less to the output
@@ -74,7 +75,7 @@ def plan(scan: Scan, specs: Sequence[OperandSpec], num_sms: int) -> Launch:
     if not _is_long_run(line, other, specs[other]):
         lanes = move_inward(lanes, other)
     overhang = WARPS * WARP * THREAD_BYTES  # no tile is larger
-    return _Problem(scan, specs, line, lanes, index_bits(line + lanes, overhang), num_sms).launch()
+    return _Problem(scan, specs, initial, line, lanes, index_bits(line + lanes, overhang), num_sms).launch()
 
 
 def _is_near(line: Dims, operand: int, spec: OperandSpec) -> bool:
@@ -94,6 +95,7 @@ def _is_long_run(line: Dims, operand: int, spec: OperandSpec) -> bool:
 class _Problem:
     scan: Scan
     specs: Sequence[OperandSpec]
+    initial: Sequence[OperandSpec]  # too small to have a say in the tile
     line: Dims
     lanes: Dims
     bits: int
@@ -118,7 +120,7 @@ class _Problem:
 
     @property
     def near(self) -> int:
-        lead = 0 if _is_column_major(self.line, self.lanes, 0) else -1
+        lead = 0 if _is_column_major(self.line, self.lanes, 0) else len(self.specs) - 1
         return neighbours(self.lanes, lead, self.line[0].strides[lead] if self.line else 0)
 
     @functools.cached_property
@@ -331,8 +333,8 @@ class _Problem:
             ],
         )
         monoid = self.scan.monoid
-        pointers = tuple(pointer(spec.dtype) for spec in self.specs)
-        no_hints = [1] * len(self.specs)  # the kernel marks whole vectors itself
+        pointers = tuple(pointer(spec.dtype) for spec in (*self.specs, *self.initial))
+        no_hints = [1] * len(pointers)  # the kernel marks whole vectors itself
         args = (
             (*pointers, pointer(torch.int64)) if split else pointers,
             Rules(
@@ -342,6 +344,7 @@ class _Problem:
                 monoid.finish,
                 *monoid.workspace[1:],
                 *monoid.segmentwise,
+                monoid.start,
             ),
             config,
             index_type(self.bits),

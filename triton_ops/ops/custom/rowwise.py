@@ -20,7 +20,7 @@ def rowwise(
 ) -> Callable[[Any], Callable[..., Any]]:
     """Register the decorated `@triton.jit` function of rows as an op, and give a function that calls it.
 
-    It may reduce its values by `tl.sum`, `tl.max`, `tl.min` and `triton_ops.mean`. Its gradients follow from it.
+    It may reduce by `tl.sum`, `tl.max`, `tl.min` and `triton_ops.mean`. Its gradients follow from it.
 
     name: "namespace::name", or just a name under `torch.ops.triton_ops_custom`.
     dim: along which the rows run, unless a call gives another.

@@ -85,7 +85,7 @@ class _Planner:
     num_sms: int
 
     def _roles_of(self, known: Places) -> list[Places]:
-        """The streamed ones, the given ones and the weights. The kernel needs a streamed one for its shape."""
+        """The streamed, the given and the weights. The kernel needs a streamed one for its shape."""
         varying = {k: at for k, at in known.items() if self.graph.nodes[k].varies}
         lanes = [k for k in range(len(self.shape)) if k != self.dim]
 
@@ -101,7 +101,7 @@ class _Planner:
     def problem(
         self, known: Places, stages: Sequence[Sequence[int]], outputs: Sequence[Sequence[tuple[int, int]]]
     ) -> tuple[Problem, tuple[int, ...]]:
-        """`outputs` are the results, the stats and the sums, each a node and its operand. Also gives all those."""
+        """With its operands. `outputs` are the results, stats and sums, each a node and its operand."""
         reduced = [k for stage in stages for k in stage]
         wanted = [k for kind in outputs for k, _ in kind]
         used = {arg for k in self.graph.needed_for(wanted, known) for arg in self.graph.nodes[k].args}
@@ -124,7 +124,7 @@ class _Planner:
         specs[lead] = specs[lead]._replace(
             layout=Layout(self.shape, specs[lead].layout.broadcast_to(self.shape))
         )
-        roles = Roles(*map(len, outputs), 0, *map(len, inputs), 0)
+        roles = Roles._make(map(len, (*outputs, (), *inputs, ())))
         normalizer = program.normalizer(code, takes_maxima)
         return Problem(
             normalizer, roles, tuple(specs), (self.dim,), self.wide, self.shape[self.dim], self.num_sms
@@ -142,7 +142,7 @@ def plan(
 ) -> Schedule:
     """The `operands` are the graph's inputs, by their positions in the call.
 
-    For each of its results, `outputs` has the position of its target, and whether that is a sum over the rows.
+    For each of its results, `outputs` has its target's position, and whether that sums over the rows.
     """
     device = targets[0].device
     found, slots = zip(*(slot_for(x, at, wide, device) for at, x in operands.items()))

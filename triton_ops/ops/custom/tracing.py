@@ -1,6 +1,6 @@
 """Runs a user's Triton function on values that only record what is done with them.
 
-Each name of Triton's, of libdevice's or of ours stands for our op of that name, so the record has derivatives.
+A function of Triton's, libdevice's or ours stands for our op of that name, so the record has derivatives.
 """
 
 import functools

@@ -15,7 +15,7 @@ from triton_ops._compat.distributed import is_dtensor_type
 from triton_ops.iterator import Layout
 from triton_ops.kernels.loss import plan as loss_plan
 from triton_ops.library import Gate, Op, Output, Outs, Values
-from triton_ops.library.autocast import is_eligible
+from triton_ops.library.autocast import is_autocast
 from triton_ops.library.checks import one_device
 from triton_ops.library.dtensor.rule import Labels, ShardGroup, ShardingRule
 from triton_ops.library.function import OpFunction
@@ -43,11 +43,6 @@ def reduction_of(size_average: bool | None, reduce: bool | None, reduction: str)
     if size_average is None and reduce is None:
         return reduction
     return "none" if reduce is False else "sum" if size_average is False else "mean"
-
-
-def is_autocast(x: Tensor) -> bool:
-    device = x.device.type
-    return device in ("cuda", "cpu") and torch.is_autocast_enabled(device) and is_eligible(x, device)
 
 
 def loss_type(x: Tensor, target: Tensor, weight: Tensor | None) -> torch.dtype:
@@ -232,7 +227,8 @@ def loss_from(op: OpFunction, *operands: Any, reduction: str, dtype: torch.dtype
         and not target.is_floating_point()
     ):
         raise RuntimeError(
-            f"triton_ops.{op.op.public_name} of class indices is not differentiable with respect to the classes' weights"
+            f"triton_ops.{op.op.public_name} of class indices is not differentiable "
+            "with respect to the classes' weights"
         )
     if reduction == "none" or not is_dtensor_type(type(operands[0])):
         return op(*operands, reduction=reduction, dtype=dtype, **params)[0]

@@ -14,9 +14,10 @@ from triton_ops.iterator import Layout
 from triton_ops.kernels.loss.state import ALL_PARTS
 from triton_ops.library import Aten, Output, Outs, Values, register
 from triton_ops.library.aten import MIXED_TYPES, Named
+from triton_ops.library.autocast import is_autocast
 from triton_ops.library.checks import check_dtype
 from triton_ops.library.decomposition import by_formula
-from triton_ops.library.derivatives import Derivatives, Gradients, Saved, Tensors
+from triton_ops.library.derivatives import Derivatives, Gradients, Saved, Tensors, is_last_derivative
 from triton_ops.library.dtensor.rule import ShardGroup
 from triton_ops.library.op import contiguous_layout, layout_of
 from triton_ops.library.register import READS_AUTOCAST, register_composite
@@ -29,7 +30,6 @@ from triton_ops.ops.loss.base import (
     LossOp,
     as_in_eager,
     gate_of,
-    is_autocast,
     loss_from,
     loss_type,
     only_the_loss,
@@ -37,7 +37,6 @@ from triton_ops.ops.loss.base import (
 )
 from triton_ops.ops.loss.formulas import parts_of, result_type, sample_shape
 from triton_ops.ops.normalize.base import check_floats, check_shape, widest
-from triton_ops.ops.scan.derivatives import is_last_derivative
 from triton_ops.runtime.variant import BuildError
 
 __all__ = ["cross_entropy"]

@@ -13,9 +13,10 @@ from triton_ops import dtypes, iterator
 from triton_ops._compat.autograd import is_ordinary, keeps_graph
 from triton_ops._compat.compiler import size_hint
 from triton_ops.library import Op, Output, Outs, Values, register
+from triton_ops.library.autocast import is_autocast
 from triton_ops.library.checks import one_device
 from triton_ops.library.decomposition import by_formula
-from triton_ops.library.derivatives import Derivatives, Gradients, Saved, Tensors
+from triton_ops.library.derivatives import Derivatives, Gradients, Saved, Tensors, is_last_derivative
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.gate import POSITIVE_AWAY_FROM_ZERO, Domain, Named, Tolerance
 from triton_ops.library.op import NOTHING, contiguous_layout
@@ -26,7 +27,6 @@ from triton_ops.ops.loss.base import (
     check_labels,
     check_options,
     gate_of,
-    is_autocast,
     loss_from,
     only_the_loss,
     targets_among,
@@ -34,7 +34,6 @@ from triton_ops.ops.loss.base import (
 from triton_ops.ops.loss.cross_entropy import SHARED_PARAMS, SMOOTHING_AND_CAP
 from triton_ops.ops.normalize.base import check_floats, check_shape, widest
 from triton_ops.ops.pointwise.arithmetic import mul, mul_
-from triton_ops.ops.scan.derivatives import is_last_derivative
 
 __all__ = ["linear_cross_entropy"]
 

@@ -50,6 +50,9 @@ class NormalizingOp(Op):
     @abstractmethod
     def work(self, *operands: Any, **params: Any) -> Work: ...
 
+    def normalizer_for(self, values: Values) -> Normalizer:
+        return self.normalizer
+
     def sharding_rule(self, values: Values) -> ShardingRule:
         operands, params = self.split(values)
         return ShardingRule(operands[0].shape, self.work(*operands, **params).dims)
@@ -69,7 +72,9 @@ class NormalizingOp(Op):
             specs[len(outputs)] = specs[len(outputs)]._replace(computed_as=work.reads_as)
         wide = torch.float64 if any(x.computed_as == torch.float64 for x in specs) else torch.float32
         num_sms = sm_count(targets[0].device)
-        stages = plan(Problem(self.normalizer, roles, tuple(specs), work.dims, wide, work.number, num_sms))
+        stages = plan(
+            Problem(self.normalizer_for(values), roles, tuple(specs), work.dims, wide, work.number, num_sms)
+        )
         places = *outputs, *range(len(targets), len(targets) + len(inputs))
         return Schedule(Stages(((stages, places),), (), stages.path), list(map(Input, inputs)))
 

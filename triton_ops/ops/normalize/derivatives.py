@@ -37,14 +37,17 @@ class LayerDerivatives(Derivatives):
         """A weight or a statistic, so that it broadcasts to the input."""
         return x
 
+    def needs_new_stats(self, saved: Saved) -> bool:
+        """With no eps, the inverse deviation of a subnormal row overflows."""
+        info = torch.finfo(saved["rstd"].dtype)
+        has_no_eps = abs(saved["eps"]) < info.tiny * info.eps and not self.is_frozen(saved)
+        return has_no_eps and dtypes.fills_range(saved["input"].dtype, saved["rstd"].dtype)
+
     def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
         if gradients[0] is None:
             return [None] * len(wanted)
         x, rstd, lift = saved["input"], saved["rstd"], None
-        info = torch.finfo(rstd.dtype)
-        has_no_eps = abs(saved["eps"]) < info.tiny * info.eps and not self.is_frozen(saved)
-        if has_no_eps and dtypes.fills_range(x.dtype, rstd.dtype):
-            # With no eps, the inverse deviation of a subnormal row overflows.
+        if self.needs_new_stats(saved):
             if x.dtype == torch.float64:
                 lift = _lift(rstd.detach())
                 x = mul(x, self.lined_up(lift, saved, is_weight=False))

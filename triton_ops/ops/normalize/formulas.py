@@ -7,9 +7,9 @@ from torch import Tensor
 
 from triton_ops._compat.compiler import known_true
 from triton_ops.iterator import Ints
+from triton_ops.library.derivatives import is_last_derivative
 from triton_ops.ops.formula_steps import inverse_unit, quotient
 from triton_ops.ops.pointwise.base.formulas import without_overflow
-from triton_ops.ops.scan.derivatives import is_last_derivative
 
 Gradients = Sequence[Callable[[], Tensor]]
 """Of the input, the weight and the bias. Each is computed if it is called."""

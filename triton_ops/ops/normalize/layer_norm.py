@@ -5,7 +5,7 @@ Their `rank` says how many of the last dims are normalized.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,20 +43,20 @@ from triton_ops.ops.normalize.derivatives import LayerDerivatives
 __all__ = ["layer_norm", "rms_norm"]
 
 
-def _dims(x: Tensor, rank: int) -> Ints:
+def last_dims(x: Tensor, rank: int) -> Ints:
     if not 1 <= rank <= x.ndim:
         raise RuntimeError(f"cannot normalize {rank} of {x.ndim} dimension(s)")
     return tuple(range(x.ndim - rank, x.ndim))
 
 
-def _stats_shape(x: Tensor, rank: int) -> Ints:
-    return (*x.shape[: _dims(x, rank)[0]], *[1] * rank)
+def stats_shape(x: Tensor, rank: int) -> Ints:
+    return (*x.shape[: last_dims(x, rank)[0]], *[1] * rank)
 
 
-class _Layer(NormalizingOp):
+class Layer(NormalizingOp):
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         (x, *affine), params = self.split(values)
-        device, stats = device_of([x, *affine]), contiguous_layout(_stats_shape(x, params["rank"]))
+        device, stats = device_of([x, *affine]), contiguous_layout(stats_shape(x, params["rank"]))
         for name, each in zip(self.operands[1:], affine):
             check_shape(name, each, x.shape[-params["rank"] :])
         statistic = Output(stats, params["stats_dtype"] or widest(x, *affine), device)
@@ -65,42 +65,54 @@ class _Layer(NormalizingOp):
     def work(self, x: Tensor, *_: Any, rank: int, eps: float, **__: Any) -> Work:  # type: ignore[override]
         outputs = {"result": [0], "stats": range(1, len(self.outputs))}
         inputs = {"streamed": [0], "weight": [1], "bias": range(2, len(self.operands))}
-        return Work(_dims(x, rank), outputs, inputs, number=eps)
+        return Work(last_dims(x, rank), outputs, inputs, number=eps)
 
 
-class _Gradients(NormalizingOp):
+def describe_gradients(
+    count: int,
+    g: Tensor,
+    x: Tensor,
+    *others: Any,
+    rank: int,
+    wanted: Sequence[bool],
+    bias_dtype: torch.dtype | None = None,
+) -> tuple[Output, ...]:
+    (*stats, weight), device = others, device_of([g, x, *others])
+    for each in stats:
+        check_shape("the statistics", each, stats_shape(x, rank))
+    check_shape("the gradient", g, x.shape)
+    check_shape("weight", weight, x.shape[-rank:])
+    if len(wanted) != count:
+        raise RuntimeError(f"expected {count} flags for the gradients, not {len(wanted)}")
+    shapes = x.shape, x.shape[-rank:], x.shape[-rank:]
+    return tuple(
+        Output(contiguous_layout(shape) if flag else NOTHING, dtype, device)
+        for shape, dtype, flag in zip(shapes, gradient_types(x, weight, bias_dtype), wanted)
+    )
+
+
+class Gradients(NormalizingOp):
     """The operands are the gradient, the input, any mean, the inverse deviation, and the weight."""
 
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
-        (g, x, *stats, weight), params = self.split(values)
-        device, rank, wanted = device_of([g, x, *stats, weight]), params["rank"], params["wanted"]
-        for each in stats:
-            check_shape("the statistics", each, _stats_shape(x, rank))
-        check_shape("the gradient", g, x.shape)
-        check_shape("weight", weight, x.shape[-rank:])
-        if len(wanted) != len(self.outputs):
-            raise RuntimeError(f"expected {len(self.outputs)} flags for the gradients, not {len(wanted)}")
-        shapes = x.shape, x.shape[-rank:], x.shape[-rank:]
-        return tuple(
-            Output(contiguous_layout(shape) if flag else NOTHING, dtype, device)
-            for shape, dtype, flag in zip(shapes, gradient_types(x, weight, params.get("bias_dtype")), wanted)
-        )
+        operands, params = self.split(values)
+        return describe_gradients(len(self.outputs), *operands, **params)
 
     def sharding_rule(self, values: Values) -> ShardingRule:
         rule, (_, params) = super().sharding_rule(values), self.split(values)
         labels: list[Labels] = [range(len(rule.shape)), *[[None] * params["rank"]] * 2]
         return rule._replace(outputs=labels)
 
-    def work(self, g: Tensor, *_: Any, rank: int, wanted: Sequence[bool], **__: Any) -> Work:  # type: ignore[override]
+    def work(self, g: Tensor, *others: Any, rank: int, wanted: Sequence[bool], **__: Any) -> Work:  # type: ignore[override]
         roles = zip(("result", "weight_sum", "bias_sum"), wanted)
         outputs = {role: [k] for k, (role, flag) in enumerate(roles) if flag}
-        weight = len(self.operands) - 1
+        weight = len(others)
         return Work(
-            _dims(g, rank), outputs, {"streamed": [0, 1], "given": range(2, weight), "weight": [weight]}
+            last_dims(g, rank), outputs, {"streamed": [0, 1], "given": range(2, weight), "weight": [weight]}
         )
 
 
-def _layer(
+def layer(
     centered: bool,
     x: Tensor,
     weight: Tensor | None = None,
@@ -111,7 +123,7 @@ def _layer(
     stats_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
     wide = torch.promote_types(widest(x, weight, bias), stats_dtype or torch.float32)
-    normal, stats, _ = formulas.standardized(x.to(wide), _dims(x, rank), eps, centered=centered)
+    normal, stats, _ = formulas.standardized(x.to(wide), last_dims(x, rank), eps, centered=centered)
     y = formulas.affine(normal, weight, bias).to(x.dtype)
     return y.contiguous(), *(each.to(stats_dtype or wide).contiguous() for each in stats)
 
@@ -125,7 +137,7 @@ def _layer_norm_in_aten(
     return y.to(x.dtype), *(each.to(stats_dtype or wide) for each in stats)
 
 
-def _gradients(
+def gradients(
     g: Tensor,
     x: Tensor,
     *others: Any,
@@ -136,7 +148,7 @@ def _gradients(
 ) -> tuple[Tensor, ...]:
     """`x` may be the input times a `lift`."""
     *stats, weight = others
-    types, wide, dims = gradient_types(x, weight, bias_dtype), widest(g, x, *others), _dims(x, rank)
+    types, wide, dims = gradient_types(x, weight, bias_dtype), widest(g, x, *others), last_dims(x, rank)
     normal, rstd = formulas.normal_of(x.to(wide), stats, dims)
     found = formulas.gradients(
         g.to(wide),
@@ -155,7 +167,7 @@ def _gradients(
 
 
 @dataclass
-class _InOneKernel(LayerDerivatives):
+class InOneKernel(LayerDerivatives):
     backward_op: OpFunction
     stats: tuple[str, ...]
 
@@ -164,15 +176,20 @@ class _InOneKernel(LayerDerivatives):
         return "input", *affine, "rank", "eps", *self.stats
 
     def standardized(self, x: Tensor, saved: Saved) -> Sequence[Tensor]:
-        layer = _layer_norm if "mean" in self.stats else _rms_norm
+        op = _layer_norm if "mean" in self.stats else _rms_norm
         nothing = [None] * len(self.stats)
-        return layer(x, *nothing, rank=saved["rank"], eps=saved["eps"], stats_dtype=torch.float64)
+        return op(x, *nothing, rank=saved["rank"], eps=saved["eps"], stats_dtype=torch.float64)
 
     def gradients(self, g: Tensor, saved: Saved, wanted: Sequence[bool], lift: Tensor | None) -> Tensors:
-        run = self.backward_op if lift is None else on_our_ops(functools.partial(_gradients, lift=lift))
+        run = self.backward_op if lift is None else on_our_ops(functools.partial(gradients, lift=lift))
+        return self.call(run, g, saved, wanted)
+
+    def call(
+        self, run: Callable[..., Any], g: Tensor, saved: Saved, wanted: Sequence[bool], *more: Tensor
+    ) -> Any:
         bias = {"bias_dtype": saved["bias"].dtype} if "bias" in saved else {}
         operands = (saved[name] for name in ("input", *self.stats, "weight"))
-        return run(g, *operands, rank=saved["rank"], wanted=list(wanted), **bias)
+        return run(g, *operands, *more, rank=saved["rank"], wanted=list(wanted), **bias)
 
 
 def _from_aten(named: Named) -> Named | str:
@@ -189,30 +206,31 @@ def _from_aten(named: Named) -> Named | str:
     wanted = list(named.get("output_mask", ()))
     if any(flag and named.get(name) is None for name, flag in zip(("weight", "bias"), wanted[1:])):
         return "the gradient of nothing"
-    eps = default_eps(x) if named.get("eps") is None else named["eps"]
+    eps = default_eps(x.dtype) if named.get("eps") is None else named["eps"]
     stats_dtype = x.dtype if x.is_cpu and "bias" in named else None
     return named | {"rank": len(shape), "eps": eps, "stats_dtype": stats_dtype, "wanted": wanted}
 
 
-_FORWARD_PARAMS = "*, int rank, float eps, ScalarType? stats_dtype=None"
-_GATE = replace(NAN_OR_INFINITE, tolerance=CONDITIONED, sizes=("normalized_shape",))
-_LAYER_GATE = replace(_GATE, gives_statistics=True)
+FORWARD_PARAMS = "*, int rank, float eps, ScalarType? stats_dtype=None"
+GATE = replace(NAN_OR_INFINITE, tolerance=CONDITIONED, sizes=("normalized_shape",))
+_LAYER_GATE = replace(GATE, gives_statistics=True)
 
 _layer_norm_backward = register(
-    _Gradients(
+    Gradients(
         schema="_layer_norm_backward(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, "
         "Tensor? weight=None, *, int rank, bool[] wanted, ScalarType? bias_dtype=None)"
         " -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)",
         aten=[Aten("native_layer_norm_backward", _from_aten)],
         autocast=None,
-        gate=_GATE,
+        gate=GATE,
         normalizer=normalizers.gradient(Options(centered=True)),
-        formula=_gradients,
+        formula=gradients,
     )
 )
+LAYER_DERIVATIVES = InOneKernel(_layer_norm_backward, ("mean", "rstd"))
 _layer_norm = register(
-    _Layer(
-        schema=f"_layer_norm(Tensor input, Tensor? weight=None, Tensor? bias=None, {_FORWARD_PARAMS})"
+    Layer(
+        schema=f"_layer_norm(Tensor input, Tensor? weight=None, Tensor? bias=None, {FORWARD_PARAMS})"
         " -> (Tensor out, Tensor mean, Tensor rstd)",
         public_name="layer_norm",
         aten=[Aten("native_layer_norm", _from_aten)],
@@ -221,33 +239,33 @@ _layer_norm = register(
         differences=ANY_TYPES,
         normalizer=normalizers.forward(Options(centered=True)),
         reference=_layer_norm_in_aten,
-        formula=functools.partial(_layer, True),
-        derivatives=_InOneKernel(_layer_norm_backward, ("mean", "rstd")),
+        formula=functools.partial(layer, True),
+        derivatives=LAYER_DERIVATIVES,
     )
 )
 _rms_norm_backward = register(
-    _Gradients(
+    Gradients(
         schema="_rms_norm_backward(Tensor grad_out, Tensor input, Tensor rstd, Tensor? weight=None, "
         "*, int rank, bool[] wanted) -> (Tensor grad_input, Tensor grad_weight)",
         aten=[Aten("_fused_rms_norm_backward", _from_aten)],
         autocast=None,
-        gate=_GATE,
+        gate=GATE,
         normalizer=normalizers.gradient(Options(centered=False)),
-        formula=_gradients,
+        formula=gradients,
     )
 )
+RMS_DERIVATIVES = InOneKernel(_rms_norm_backward, ("rstd",))
 _rms_norm = register(
-    _Layer(
-        schema=f"_rms_norm(Tensor input, Tensor? weight=None, {_FORWARD_PARAMS})"
-        " -> (Tensor out, Tensor rstd)",
+    Layer(
+        schema=f"_rms_norm(Tensor input, Tensor? weight=None, {FORWARD_PARAMS}) -> (Tensor out, Tensor rstd)",
         public_name="rms_norm",
         aten=[Aten("_fused_rms_norm", _from_aten)],
         autocast=None,
         gate=replace(_LAYER_GATE, non_finite=(-math.inf, math.inf, math.nan)),
         differences=ANY_TYPES,
         normalizer=normalizers.forward(Options(centered=False)),
-        formula=functools.partial(_layer, False),
-        derivatives=_InOneKernel(_rms_norm_backward, ("rstd",)),
+        formula=functools.partial(layer, False),
+        derivatives=RMS_DERIVATIVES,
     )
 )
 
@@ -265,15 +283,20 @@ def rank_of(name: str, x: Tensor, normalized_shape: Sequence[int]) -> int:
     return rank
 
 
-def default_eps(x: Tensor) -> float:
+def default_eps(dtype: torch.dtype) -> float:
     """Integers get one too, so that the op itself refuses them."""
-    return torch.finfo(dtypes.compute_type(dtypes.floating(x.dtype))).eps
+    return torch.finfo(dtypes.compute_type(dtypes.floating(dtype))).eps
+
+
+def stats_type(x: Tensor, rank: int, stats: int) -> torch.dtype | None:
+    """In a row with no more elements than statistics, the gradient's terms cancel but for what eps leaves."""
+    return (
+        torch.float64 if known_true(math.prod(x.shape[-rank:]) <= stats) and x.is_floating_point() else None
+    )
 
 
 def _apply(op: OpFunction, x: Tensor, *affine: Tensor | None, rank: int, eps: float) -> Tensor:
-    """In a row with no more elements than statistics, the gradient's terms cancel but for what eps leaves."""
-    cancels = known_true(math.prod(x.shape[-rank:]) <= len(affine)) and x.is_floating_point()
-    return op(x, *affine, rank=rank, eps=eps, stats_dtype=torch.float64 if cancels else None)[0]
+    return op(x, *affine, rank=rank, eps=eps, stats_dtype=stats_type(x, rank, len(affine)))[0]
 
 
 def _public_layer_norm(
@@ -289,7 +312,7 @@ def _public_layer_norm(
 def _public_rms_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Any:
-    eps = default_eps(x) if eps is None else eps
+    eps = default_eps(x.dtype) if eps is None else eps
     return _apply(_rms_norm, x, weight, rank=rank_of("rms_norm", x, shape), eps=eps)
 
 

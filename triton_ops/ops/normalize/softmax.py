@@ -15,7 +15,7 @@ from triton_ops.kernels.normalize import softmax as normalizers
 from triton_ops.library import Aten, Gate, Output, Outs, Values, autocast, register
 from triton_ops.library.aten import MIXED_TYPES, Named
 from triton_ops.library.checks import one_device, wrap_dim
-from triton_ops.library.derivatives import PerOperand
+from triton_ops.library.derivatives import PerOperand, is_last_derivative
 from triton_ops.library.gate import EXPONENTS, NOISY
 from triton_ops.library.op import contiguous_layout
 from triton_ops.ops.formula_steps import exp
@@ -30,7 +30,6 @@ from triton_ops.ops.normalize.base import (
 from triton_ops.ops.pointwise.base.formulas import without_overflow
 from triton_ops.ops.pointwise.copy import to
 from triton_ops.ops.reduce.logsumexp import logsumexp_tangent
-from triton_ops.ops.scan.derivatives import is_last_derivative
 
 __all__ = ["log_softmax", "softmax"]
 

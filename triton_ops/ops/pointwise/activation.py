@@ -239,7 +239,7 @@ _DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 
 entry(
     "_normal_cdf(Tensor self) -> Tensor",
-    reference=torch.special.ndtr,
+    reference=formulas.normal_cdf,
     types=floats_only,
     derivatives=partials(lambda g, self: g * (self * self * -0.5).exp() * _DENSITY_AT_ZERO),
     gate=STEP,

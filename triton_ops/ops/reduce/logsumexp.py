@@ -11,6 +11,7 @@ from triton_ops._compat.language import jit
 from triton_ops.kernels.math import in_range
 from triton_ops.kernels.reduce import reducers
 from triton_ops.library import Gate
+from triton_ops.library.derivatives import is_last_derivative
 from triton_ops.library.gate import EXPONENTS, REDUCTION
 from triton_ops.library.writes import written
 from triton_ops.ops.pointwise.arithmetic import mul, neg, sub
@@ -31,7 +32,6 @@ from triton_ops.ops.reduce.base import (
 )
 from triton_ops.ops.reduce.minmax import amax
 from triton_ops.ops.reduce.sum import IN_FLOAT32, mean_type, sum_shares
-from triton_ops.ops.scan.derivatives import is_last_derivative
 
 __all__ = ["logsumexp"]
 

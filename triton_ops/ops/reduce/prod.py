@@ -11,6 +11,7 @@ from triton_ops._compat.language import jit
 from triton_ops.kernels.math import exponents, intrinsics
 from triton_ops.kernels.reduce import reducers
 from triton_ops.library import Gate
+from triton_ops.library.derivatives import is_last_derivative
 from triton_ops.library.gate import FACTORS, NOISY_REDUCTION
 from triton_ops.library.writes import written
 from triton_ops.ops.pointwise.arithmetic import mul
@@ -29,8 +30,8 @@ from triton_ops.ops.reduce.base import (
 from triton_ops.ops.reduce.sum import IN_FLOAT32, sum_shares, widened
 from triton_ops.ops.scan import formulas
 from triton_ops.ops.scan.cumprod import cumprod, cumprod_jvp
-from triton_ops.ops.scan.derivatives import is_last_derivative, with_derivatives_of
-from triton_ops.ops.scan.linear_recurrence import mul_absorbing, times_absorbing
+from triton_ops.ops.scan.derivatives import with_derivatives_of
+from triton_ops.ops.scan.recurrence import mul_absorbing, times_absorbing
 
 __all__ = ["prod"]
 

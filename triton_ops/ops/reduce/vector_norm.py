@@ -12,6 +12,7 @@ from triton_ops._compat.dispatcher import REDUCTION_DTYPE_ERROR
 from triton_ops.kernels.reduce import vector_norm as norm_reducers
 from triton_ops.library import Gate
 from triton_ops.library.autocast import in_float32
+from triton_ops.library.derivatives import is_last_derivative
 from triton_ops.library.dtensor.rule import ShardGroup
 from triton_ops.library.function import as_number
 from triton_ops.library.gate import AWAY_FROM_ZERO, NOISY_REDUCTION
@@ -39,7 +40,6 @@ from triton_ops.ops.reduce.vector_norm_gradient import (
     times_sign,
     weighted_power,
 )
-from triton_ops.ops.scan.derivatives import is_last_derivative
 
 __all__ = ["vector_norm"]
 

@@ -15,7 +15,7 @@ from triton_ops.ops.scan import formulas
 from triton_ops.ops.scan.base import flattened, scan
 from triton_ops.ops.scan.cumsum import accumulating_fields
 from triton_ops.ops.scan.derivatives import DERIVATIVE_PARAMS, differentiable, two_passes
-from triton_ops.ops.scan.linear_recurrence import adjoint, mul_absorbing, recur
+from triton_ops.ops.scan.recurrence import adjoint, mul_absorbing, recur
 
 __all__ = ["cumprod", "cumprod_"]
 

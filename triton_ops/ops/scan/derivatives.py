@@ -13,11 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops._compat.autograd import any_requires_grad, forward_ad_possible, has_tangent, transforms_active
 from triton_ops._compat.language import jit
 from triton_ops.kernels.scan import plan as scan_plan
 from triton_ops.kernels.scan.monoids import Monoid
 from triton_ops.library import Output, Values, register
+from triton_ops.library.derivatives import is_last_derivative
 from triton_ops.library.function import OpFunction
 from triton_ops.library.op import Schedule, common_shape, contiguous_layout, inputs
 from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP, diagonal, entry
@@ -25,13 +25,6 @@ from triton_ops.ops.scan.base import OPTIONS, SCAN_STEP, ScanOp, float_result
 from triton_ops.runtime.launch import OperandSpec, Stages, sm_count
 
 DERIVATIVE_PARAMS = f"int? dim=None, *, {OPTIONS}, ScalarType? out_dtype=None"
-
-
-def is_last_derivative(*operands: Tensor) -> bool:
-    """Whether nothing can differentiate what is made of these, so that ops without derivatives will do."""
-    if transforms_active() or (torch.is_grad_enabled() and any_requires_grad(*operands)):
-        return False
-    return not (forward_ad_possible() and any(map(has_tangent, operands)))
 
 
 @entry(

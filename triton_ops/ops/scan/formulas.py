@@ -155,12 +155,21 @@ def scaled_adjoint(a: Tensor, factor: Tensor, g: Tensor, reverse: bool = False) 
     return join(times(_adjoint(a, g, reverse), split(factor), True))
 
 
+def _packed(x: Parts, wide: torch.dtype) -> Tensor:
+    return pack(join(x).to(wide), join((x[0], x[1] - 64)).to(wide))
+
+
+def packed_adjoint(*operands: Tensor, **params: Any) -> Tensor:
+    @_along_a_dim
+    def terms(a: Tensor, factor: Tensor, g: Tensor, reverse: bool = False) -> Tensor:
+        return _packed(times(_adjoint(a, g, reverse), split(factor), True), params["scaled_dtype"])
+
+    return terms(*operands, **params)
+
+
 def recurrence_gradients(*operands: Tensor, packs: Sequence[bool], **params: Any) -> tuple[Tensor, ...]:
     def finished(x: Parts, name: str, is_packed: bool) -> Tensor:
-        if not is_packed:
-            return join(x)
-        wide = params[f"{name}_dtype"]
-        return pack(join(x).to(wide), join((x[0], x[1] - 64)).to(wide))
+        return _packed(x, params[f"{name}_dtype"]) if is_packed else join(x)
 
     @_along_a_dim
     def gradients(a: Tensor, b: Tensor, g: Tensor, reverse: bool = False) -> dict[str, Tensor]:

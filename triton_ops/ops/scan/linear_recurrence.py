@@ -1,194 +1,214 @@
-"""linear_recurrence, and the form with options from which other scans' derivatives are built."""
+"""linear_recurrence, and its form with an initial state.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+The kernel starts from that state. Everything else takes it as the term of one more step, before the first.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops._compat.language import jit
 from triton_ops.dtypes import Operand
 from triton_ops.kernels.scan.linear_recurrence import Recurrence, recurrence
-from triton_ops.library import register
-from triton_ops.library.derivatives import Derivatives, Gradients, Packed, Saved, Tensors, broadcast_dims
-from triton_ops.library.function import OpFunction, as_number
-from triton_ops.ops.pointwise.arithmetic import add, mul
-from triton_ops.ops.pointwise.base.declare import STEP, diagonal, entry
-from triton_ops.ops.pointwise.copy import to
-from triton_ops.ops.scan import formulas, reference as references
-from triton_ops.ops.scan.base import OPTIONS, RECURRENCE_GATE, SCAN_STEP, ScanOp, float_result
-from triton_ops.ops.scan.derivatives import (
-    differentiable,
+from triton_ops.library import Output, Outs, Values, register
+from triton_ops.library.checks import wrap_dim
+from triton_ops.library.decomposition import on_our_ops
+from triton_ops.library.derivatives import (
+    Derivatives,
+    Gradients,
+    Packed,
+    Saved,
+    Tensors,
+    broadcast_dims,
     is_last_derivative,
-    two_passes,
-    with_derivatives_of,
+)
+from triton_ops.library.function import as_number
+from triton_ops.library.op import common_shape
+from triton_ops.library.register import register_composite
+from triton_ops.ops.scan import formulas, reference as references
+from triton_ops.ops.scan.base import RECURRENCE_GATE, ScanOp, float_result
+from triton_ops.ops.scan.derivatives import two_passes
+from triton_ops.ops.scan.recurrence import (
+    RecurrenceDerivatives,
+    either_way,
+    forwards,
+    scaled_adjoint,
 )
 
 __all__ = ["linear_recurrence"]
 
 
-@jit
-def times_absorbing(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """0 where either factor is 0, even if the other has overflowed."""
-    return tl.where((a == 0) | (b == 0), 0, a * b)
+def _wide(*operands: Tensor) -> torch.dtype:
+    if any(map(dtypes.needs_float64, operands)):
+        return torch.float64
+    return reduce(torch.promote_types, (x.dtype for x in operands), torch.float32)
 
 
-mul_absorbing = entry(
-    "_mul_absorbing(Tensor self, Tensor other) -> Tensor",
-    reference=references.times_absorbing,
-    derivatives=diagonal(lambda g, other: mul(g, other), lambda g, self: mul(g, self)),
-    gate=STEP,
-)(times_absorbing)
+def _with_a_step_before(
+    a: Tensor, b: Tensor, initial: Tensor, *g: Tensor, dim: int, reverse: bool
+) -> list[Tensor]:
+    shape, wide = list(common_shape((a, b, initial))), _wide(a, b, initial, *g)
+    step = [1 if k == dim % len(shape) else size for k, size in enumerate(shape)]
+    zero = torch.zeros_like(initial)
+    pairs = [
+        [first.to(wide).expand(step), x.to(wide).expand(shape)]
+        for first, x in zip((zero, initial, zero), (a, b, *g))
+    ]
+    return [torch.cat(pair[::-1] if reverse else pair, dim) for pair in pairs]
 
 
-def recur(a: Tensor, b: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
-    return _recurrence(a, b, dim=dim, reverse=reverse, exclusive=exclusive)
+def _without_that_step(x: Tensor, dim: int, reverse: bool) -> Tensor:
+    return x.narrow(dim, int(not reverse), x.shape[dim] - 1)
 
 
-def adjoint(g: Tensor, a: Tensor, dim: int | None, reverse: bool, exclusive: bool) -> Tensor:
-    """The gradient of b. Each element of g reaches back through the factors from its own position on."""
-    g = to(g, dtypes.compute_type(g.dtype))  # a half would lose precision and range between the steps
-    if exclusive:
-        return recur(a, g, dim, not reverse, True)
-    return add(g, recur(a, mul_absorbing(a, g), dim, not reverse, True))
+def _first_step(x: Tensor, dim: int, reverse: bool) -> Tensor:
+    return x.narrow(dim, -1 if reverse else 0, 1)
 
 
-_RECURRENCE_STEP: dict[str, Any] = SCAN_STEP | {"gate": RECURRENCE_GATE}
+def _from_zero(scan: Callable[..., Tensor], a: Tensor, b: Tensor, initial: Tensor, **options: Any) -> Tensor:
+    states = _without_that_step(scan(*_with_a_step_before(a, b, initial, **options), **options), **options)
+    return states.to(dtypes.result_type((a, b, initial)), memory_format=torch.contiguous_format, copy=True)
 
 
-def adjoint_op(schema: str, *, both: bool) -> OpFunction:
-    """`adjoint` of an inclusive scan, in one pass. `reverse` is the direction of that pass."""
-    op = ScanOp(
-        schema=schema,
-        monoid=partial(recurrence, options=Recurrence(adjoint=True, both=both)),
-        reference=partial(references.adjoint, both=both),
-        formula=None if both else formulas.scaled_adjoint,
-        exclusive=True,
-        result_type=float_result,
-        **_RECURRENCE_STEP,
-    )
-    return register(op)
+def _gradients_from_zero(*operands: Tensor, dim: int, reverse: bool, **params: Any) -> tuple[Tensor, ...]:
+    longer = _with_a_step_before(*operands, dim=dim, reverse=reverse)
+    found = formulas.recurrence_gradients(*longer, dim=dim, reverse=reverse, **params)
+    return tuple(_without_that_step(x, dim, reverse).contiguous() for x in found)
 
-
-_scaled_adjoint = adjoint_op(
-    "_scaled_adjoint_recurrence(Tensor a, Tensor factor, Tensor g, int? dim=None, *, bool reverse=False, "
-    "ScalarType? scaled_dtype=None) -> Tensor",
-    both=False,
-)
 
 _gradients = two_passes(
-    "_recurrence_gradients(Tensor a, Tensor b, Tensor g, int? dim=None, *, bool reverse=False, "
-    "bool[2] packs=[False, False], ScalarType? of_a_dtype=None, ScalarType? of_b_dtype=None)"
-    " -> (Tensor of_a, Tensor of_b)",
-    formulas.recurrence_gradients,
-    gate=replace(RECURRENCE_GATE, replayable=lambda named: not any(named.get("packs", ()))),
-    primals=2,
-    first_monoid=partial(recurrence, options=Recurrence(stored=True)),
+    "_recurrence_gradients_from(Tensor a, Tensor b, Tensor initial, Tensor g, int dim, *, bool reverse, "
+    "bool[2] packs, ScalarType of_a_dtype, ScalarType of_b_dtype) -> (Tensor of_a, Tensor of_b)",
+    _gradients_from_zero,
+    gate=replace(RECURRENCE_GATE, replayable=lambda named: not any(named["packs"])),
+    primals=3,
+    first_monoid=partial(recurrence, options=Recurrence(stored=True), initial=True),
     monoid=lambda dtype, packs: recurrence(dtype, Recurrence(adjoint=True, both=True, packs=packs)),
     transposed=True,
     exclusive=True,
 )
 
-_tangent = two_passes(
-    "_recurrence_tangent(Tensor a, Tensor b, Tensor of_a, Tensor of_b, int? dim=None, *, bool reverse=False, "
-    "ScalarType? out_dtype=None) -> Tensor",
-    formulas.recurrence_tangent,
-    gate=RECURRENCE_GATE,
-    primals=2,
-    first_monoid=partial(recurrence, options=Recurrence(stored=True)),
-    monoid=partial(recurrence, options=Recurrence(tangent=True), quick=False),
-)
-
-
-@dataclass
-class _Derivatives(Derivatives):
-    """Both gradients share the adjoint."""
-
-    options: tuple[str, ...]
-
-    def needs(self, operand: int, forward: bool) -> Sequence[str]:
-        return *(("a", "b") if operand == 0 else ("a",)), "shapes", "dim", *self.options
-
-    def _settings(self, saved: Saved) -> tuple[int | None, bool, bool]:
-        return saved["dim"], saved.get("reverse", False), saved.get("exclusive", False)
-
-    def _states_before(self, saved: Saved) -> Tensor:
-        return recur(saved["a"], saved["b"], *self._settings(saved)[:2], True)
-
-    def _composed(self, g: Tensor, saved: Saved, wanted: Sequence[bool]) -> Tensors:
-        of_b = adjoint(g, saved["a"], *self._settings(saved))
-        return mul(of_b, self._states_before(saved)) if wanted[0] else None, of_b
-
-    def _fused(self, g: Tensor, saved: Saved, wanted: Sequence[bool], packs: Sequence[bool]) -> Tensors:
-        g, a, (dim, reverse, _) = g.detach(), saved["a"].detach(), self._settings(saved)
-        if not (wanted[0] or packs[1]):
-            return None, _scaled_adjoint(
-                a, g.new_ones(()), g, dim=dim, reverse=not reverse, scaled_dtype=g.dtype
-            )
-        b = saved["b"].detach() if wanted[0] else g.new_zeros(())
-        wide = dtypes.compute_type(reduce(torch.promote_types, (a.dtype, b.dtype, g.dtype)))
-        a_type, b_type = (wide if is_summed else g.dtype for is_summed in packs)
-        of_a, of_b = _gradients(
-            a, b, g, dim=dim, reverse=reverse, packs=packs, of_a_dtype=a_type, of_b_dtype=b_type
-        )
-        return of_a if wanted[0] else None, of_b
-
-    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Gradients:
-        (g,) = gradients
-        assert g is not None
-        if saved.get("exclusive"):  # only within higher derivatives
-            return self._composed(g, saved, wanted)
-        packs = [flag and bool(broadcast_dims(shape, g)) for shape, flag in zip(saved["shapes"], wanted)]
-        found = self._fused(g, saved, wanted, packs)
-        if not is_last_derivative(g, *(saved[name] for name in ("a", "b") if name in saved)):
-            pairs = zip(found, self._composed(g, saved, wanted))
-            found = [None if exact is None else with_derivatives_of(exact, other) for exact, other in pairs]
-        return [Packed(x) if x is not None and is_summed else x for x, is_summed in zip(found, packs)]
-
-    def jvp(self, tangents: Tensors, saved: Saved) -> Tensors:
-        (of_a, of_b), a, (dim, reverse, exclusive) = tangents, saved["a"], self._settings(saved)
-        if of_a is None:
-            return [None if of_b is None else recur(a, of_b, dim, reverse, exclusive)]
-
-        def composed() -> Tensor:
-            share = recur(a, mul(of_a, self._states_before(saved)), dim, reverse, exclusive)
-            return share if of_b is None else add(share, recur(a, of_b, dim, reverse, exclusive))
-
-        if exclusive:
-            return [composed()]
-        operands = a, saved["b"], of_a, of_a.new_zeros(()) if of_b is None else of_b
-        return [differentiable(_tangent, composed, *operands, dim=dim, reverse=reverse)]
-
-
-_recurrence = register(
+_packed_adjoint = register(
     ScanOp(
-        schema=f"_recurrence(Tensor a, Tensor b, int? dim=None, *, {OPTIONS}) -> Tensor",
-        **_RECURRENCE_STEP,
-        monoid=partial(recurrence, options=Recurrence()),
-        formula=formulas.recurrence,
-        reference=partial(references.recurrence, zero_absorbs=True),
+        schema="_packed_adjoint_recurrence(Tensor a, Tensor factor, Tensor g, int dim, *, bool reverse, "
+        "ScalarType scaled_dtype) -> Tensor",
+        aten=(),
+        autocast=None,
+        gate=replace(RECURRENCE_GATE, replayable=False),
+        monoid=partial(recurrence, options=Recurrence(adjoint=True, packs=(True, False))),
+        formula=formulas.packed_adjoint,
+        exclusive=True,
         result_type=float_result,
-        derivatives=_Derivatives(("reverse", "exclusive")),
     )
 )
 
-_linear_recurrence = register(
-    ScanOp(
-        schema="linear_recurrence(Tensor a, Tensor b, int dim) -> Tensor",
+_FROM_ZERO = RecurrenceDerivatives(("reverse",))
+
+
+class _Derivatives(Derivatives):
+    def needs(self, operand: int, forward: bool) -> Sequence[str]:
+        return *(("a", "b", "initial") if operand == 0 else ("a",)), "shapes", "dtypes", "dim", "reverse"
+
+    def _differentiable(self, g: Tensor, saved: Saved, wanted: Sequence[bool]) -> Tensors:
+        options, zero = {name: saved[name] for name in ("dim", "reverse")}, g.new_zeros(())
+        b, initial = saved.get("b", zero.expand(g.shape)), saved.get("initial", zero)
+        a, b, g = on_our_ops(_with_a_step_before)(saved["a"], b, initial, g, **options)
+        longer = {"a": a, "b": b, "shapes": [g.shape] * 2, **options}
+        found: Any = _FROM_ZERO.backward([g], longer, [wanted[0], True])
+        return *(x if x is None else _without_that_step(x, **options) for x in found), _first_step(
+            found[1], **options
+        )
+
+    def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Gradients:
+        (g,), a, dim, reverse = gradients, saved["a"], saved["dim"], saved["reverse"]
+        assert g is not None
+        primals = [saved[name] for name in ("a", "b", "initial") if name in saved]
+        if not (g.shape[dim] and is_last_derivative(g, *primals)):
+            return self._differentiable(g, saved, wanted)
+        found: list[Any] = [None] * 3
+        wide = _wide(g, *primals)
+        if wanted[0]:
+            packs = [
+                flag and bool(broadcast_dims(shape, g)) for shape, flag in zip(saved["shapes"], wanted[:2])
+            ]
+            types = {f"of_{name}_dtype": wide if flag else g.dtype for name, flag in zip("ab", packs)}
+            pair = _gradients(*primals, g, dim=dim, reverse=reverse, packs=packs, **types)
+            found[:2] = (Packed(x) if flag else x for x, flag in zip(pair, packs))
+        elif wanted[1]:
+            found[:2] = _FROM_ZERO.backward([g], saved, [False, True])
+        if wanted[2]:
+            is_summed = bool(broadcast_dims(saved["shapes"][2], _first_step(g, dim, reverse)))
+            op, dtype = (_packed_adjoint, wide) if is_summed else (scaled_adjoint, saved["dtypes"][2])
+            first = _first_step(op(a, a, g, dim=dim, reverse=not reverse, scaled_dtype=dtype), dim, reverse)
+            found[2] = Packed(first) if is_summed else first.clone()  # which lets the other steps go
+        return found
+
+
+class _FromInitial(ScanOp):
+    def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
+        a, b, initial, dim, _ = values
+        if not (rank := max(a.ndim, b.ndim)):
+            raise RuntimeError("with an initial state, a or b must have a dim")
+        if initial.ndim and (initial.ndim != rank or initial.shape[wrap_dim(dim, rank)] != 1):
+            raise RuntimeError(f"initial must broadcast to one step, but has shape {list(initial.shape)}")
+        return super().meta(values, outs)
+
+    def decompose(self, values: Values) -> Tensor:
+        self.meta(values, ())
+        operands, params = self.split(values)
+        return on_our_ops(_from_zero)(either_way, *operands, **params)
+
+
+_from_initial = register(
+    _FromInitial(
+        schema="_linear_recurrence_from(Tensor a, Tensor b, Tensor initial, int dim, *, bool reverse=False)"
+        " -> Tensor",
+        public_name="linear_recurrence",
         aten=(),
         autocast=None,
         gate=RECURRENCE_GATE,
-        differences="Not in torch.",
-        monoid=partial(recurrence, options=Recurrence(absorbs=False)),
-        formula=formulas.linear_recurrence,
-        reference=references.recurrence,
+        monoid=partial(recurrence, options=Recurrence(absorbs=False), initial=True),
+        formula=partial(_from_zero, formulas.linear_recurrence),
+        reference=partial(_from_zero, references.recurrence),
         result_type=float_result,
-        derivatives=_Derivatives(()),
+        composite=True,
+        derivatives=_Derivatives(),
     )
+)
+
+
+def _as_a_step(initial: Tensor, a: Tensor, b: Tensor, dim: int) -> Tensor:
+    if 0 < initial.ndim < (rank := max(a.ndim, b.ndim)):
+        return initial[(None,) * (rank - 1 - initial.ndim)].unsqueeze(dim)
+    return initial
+
+
+def _any_form(
+    a: Tensor, b: Tensor, dim: int, *, reverse: bool = False, initial: Tensor | None = None
+) -> Tensor:
+    if initial is None:
+        return either_way(a, b, dim=dim, reverse=True) if reverse else forwards(a, b, dim=dim)
+    return _from_initial(a, b, _as_a_step(initial, a, b, dim), dim=dim, reverse=reverse)
+
+
+def _in_torch(
+    a: Tensor, b: Tensor, dim: int, *, reverse: bool = False, initial: Tensor | None = None
+) -> Tensor:
+    if initial is None:
+        return references.recurrence(a, b, dim, reverse)
+    return _from_zero(references.recurrence, a, b, _as_a_step(initial, a, b, dim), dim=dim, reverse=reverse)
+
+
+register_composite(
+    "linear_recurrence.options(Tensor a, Tensor b, int dim, *, bool reverse=False, Tensor? initial=None)"
+    " -> Tensor",
+    _any_form,
+    autocast=None,
+    eager=_in_torch,
 )
 
 
@@ -203,10 +223,18 @@ def _beside(name: str, operand: Operand, other: Tensor) -> Tensor:
     return other.new_full((), number, dtype=dtype)
 
 
-def linear_recurrence(a: Operand, b: Operand, dim: int) -> Tensor:
-    """``h[t] = a[t] * h[t - 1] + b[t]`` along `dim`, from h = 0. Operands may broadcast or be numbers."""
+def linear_recurrence(
+    a: Operand, b: Operand, dim: int, *, reverse: bool = False, initial: Operand | None = None
+) -> Tensor:
+    """``h[t] = a[t] * h[t - 1] + b[t]`` along `dim`. Operands may broadcast or be numbers.
+
+    reverse: runs from the last step to the first, with ``h[t + 1]``.
+    initial: the state before the first step, or else 0. It broadcasts to one step, with or without `dim`.
+    """
     if isinstance(b, Tensor):
         a = _beside("a", a, b)
-    if isinstance(a, Tensor):
-        b = _beside("b", b, a)
-    return _linear_recurrence(a, b, dim=dim)
+    if not isinstance(a, Tensor):
+        raise TypeError("triton_ops.linear_recurrence: expected a Tensor for a or b")
+    b = _beside("b", b, a)
+    state = None if initial is None else _beside("initial", initial, b if b.ndim else a)
+    return _any_form(a, b, dim, reverse=reverse, initial=state)

@@ -12,7 +12,7 @@ from triton_ops.library import register
 from triton_ops.ops.pointwise.base.declare import FED_BY_AN_OP, diagonal, entry
 from triton_ops.ops.scan import reference as references
 from triton_ops.ops.scan.base import OPTIONS, SCAN_STEP, ScanOp, float_result
-from triton_ops.ops.scan.linear_recurrence import adjoint_op
+from triton_ops.ops.scan.recurrence import adjoint_op
 
 adjoint_op(
     "_adjoint_recurrence(Tensor a, Tensor factor, Tensor g, int? dim=None, *, bool reverse=False, "

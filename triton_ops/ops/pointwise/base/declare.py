@@ -34,7 +34,7 @@ def diagonal(*grads: Formula | None) -> PerOperand:
     return PerOperand(grads, grads)
 
 
-class _Partials(PerOperand):
+class Partials(PerOperand):
     def needs(self, operand: int, forward: bool) -> Sequence[str]:
         return *super().needs(operand, forward), "shapes"
 
@@ -48,7 +48,7 @@ class _Partials(PerOperand):
 def partials(*formulas: Callable[..., Any] | None) -> PerOperand:
     """From formulas, as `gradient/trace.py` describes them. Each runs as one kernel."""
     grads = [Fused(formula) if formula else None for formula in formulas]
-    return _Partials(grads, grads) if grads[1:] else diagonal(*grads)
+    return Partials(grads, grads) if grads[1:] else diagonal(*grads)
 
 
 def always(*_: Any, **__: Any) -> bool:

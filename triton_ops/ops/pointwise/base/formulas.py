@@ -133,6 +133,11 @@ def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return torch.where(x > 0, x * scale, expm1(x * input_scale) * (alpha * scale))
 
 
+def normal_cdf(x: Tensor) -> Tensor:
+    """torch's `ndtr` cancels for negative inputs."""
+    return 0.5 * torch.erfc(x * -math.sqrt(0.5))
+
+
 def scaled_normal_tail(x: Tensor) -> Tensor:
     return 0.5 * torch.special.erfcx(x * math.sqrt(0.5))
 

@@ -197,13 +197,14 @@ with pytest.raises(NotImplementedError, match="no `reference`"):
 
 from launches import bf16, meta, variant_of
 from triton.backends.compiler import GPUTarget
-op, values = inspect.getclosurevars(rotate).nonlocals["op"].op, (*[meta(64, 64, dtype=bf16)] * 4, True, [])
+from triton_ops.library.register import OVERLOADS
+op, values = OVERLOADS["triton_ops_custom.rotate.default"].op, (*[meta(64, 64, dtype=bf16)] * 4, True, [])
 variant_of(op.plan(values, op.meta(values, ())).work.steps[0][0]).compile(GPUTarget("cuda", 90, 32))
 """
 
 
 def test_on_the_cpu_without_the_interpreter_and_built_ahead_of_time():
-    done = run_python("-c", "import inspect" + WITHOUT_KERNELS, TRITON_INTERPRET=None)
+    done = run_python("-c", WITHOUT_KERNELS, TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr
 
 
@@ -274,7 +275,7 @@ MISTAKES = {
     "needs a name": lambda: pointwise(halve),
     "neither an identifier": lambda: pointwise("my op"),
     "namespace 'aten' is taken": lambda: pointwise("aten::halve"),
-    "exists already": lambda: pointwise("tests::cube")(halve),
+    "exists already": lambda: pointwise("quantized::add")(halve),
     "Put @triton.jit": lambda: pointwise("wrong")(lambda x: x),
     "must return its results": lambda: pointwise("wrong")(stores),
     "has no inputs": lambda: pointwise("wrong")(no_inputs),
