@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import triton_ops
-from perf.cases import random_calls
+from perf.cases import fused, random_calls
 from triton_ops import kernels
 from triton_ops._compat.dispatcher import tree_map_only
 from triton_ops.iterator import Layout
@@ -83,6 +83,17 @@ def _rare_paths() -> Iterator[Callable[[], object]]:
     for shape in ((7, 99), (5, 3001), (3, 50257)):
         for choose in (ops.sample, ops.filter_logits):
             yield partial(choose, r(*shape, dtype=torch.bfloat16), top_k=shape[1] // 2, top_p=0.7)
+    for shape in ((37, 70), (9, 4104), (3, 40008)):
+        x, weight = r(*shape, dtype=torch.bfloat16), r(shape[1])
+        yield partial(_both_passes, lambda *xs: sum(ops.add_layer_norm(*xs)), x, x, weight, weight)
+        yield partial(_both_passes, lambda *xs: sum(ops.add_rms_norm(*xs)), x, x, weight)
+        yield partial(_both_passes, fused.users_rms_norm, x, weight, 1e-6)
+        yield partial(_both_passes, ops.geglu, x, x)
+        yield partial(
+            _both_passes, partial(ops.linear_recurrence, dim=1, reverse=True, initial=r(shape[0])), x, x
+        )
+        for interleaved in (False, True):
+            yield partial(_both_passes, partial(ops.rope, interleaved=interleaved), x, weight, weight)
     yield lambda: ops.topk(r(43, 70001), 3, 0)
     for shape, dim in (((7, 60001), 0), ((270001, 3), 1), ((1100001, 2), 1), ((271, 9001, 2), 1)):
         for many in (ops.logcumsumexp, ops.prod, ops.log_softmax):

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from custom_ops import gated_rms_norm
 from helpers import (
     DEVICE,
     assert_same,
@@ -351,3 +352,30 @@ def test_losses_and_sampling_past_two_to_the_31():
         if classes > 16:
             assert triton_ops.sample(logits, top_p=0.5)[-1] == classes - 1
             assert triton_ops.filter_logits(logits, top_k=2)[-1, [0, 1, -1]].tolist() == [0, -math.inf, 40]
+
+
+@pytest.mark.big
+def test_fused_ops_past_two_to_the_31():
+    x = torch.zeros(2**21 + 8, 1024, dtype=f16, device=DEVICE)
+    x[-1], row = rand(1024), rand(1024, dtype=f16).requires_grad_()
+    for call in (
+        lambda x: triton_ops.add_rms_norm(x, x, row, 1e-3),
+        lambda x: triton_ops.add_layer_norm(x, x, row, row),
+        lambda x: (triton_ops.swiglu(x, x), triton_ops.geglu(x, x)),
+        lambda x: [
+            triton_ops.rope(x, row.detach(), row.detach(), interleaved=each) for each in (False, True)
+        ],
+        lambda x: [gated_rms_norm(x, x, row)],
+        lambda x: [triton_ops.linear_recurrence(0.5, x, 1, reverse=True, initial=x[:, 0])],
+    ):
+        ends = []
+        for part in (x.detach().requires_grad_(), x[-64:].detach().requires_grad_()):
+            results = call(part)
+            ends.append(
+                [
+                    y[-2:].clone()
+                    for y in (*results, *torch.autograd.grad(results, part, [part] * len(results)))
+                ]
+            )
+            del results
+        torch.testing.assert_close(*ends)

@@ -140,6 +140,7 @@ def test_the_catalog_has_every_public_op():
         "FallbackError",
         "flags",
         "pointwise",
+        "rowwise",
         "report",
         "testing",
         "enable",

@@ -46,7 +46,8 @@ class Eager:
     vector_norm, linear_recurrence = map(staticmethod, (torch.linalg.vector_norm, registry.SCANS[-1].eager))
 
     def __getattr__(self, name):
-        return getattr(functional if hasattr(functional, name) else torch, name)
+        fused = {entry.name: entry.eager for entry in registry.FUSED}
+        return fused.get(name) or getattr(functional if hasattr(functional, name) else torch, name)
 
 
 def rand(*shape, dtype=torch.float64):
@@ -260,6 +261,33 @@ def check_your_own_ops():
     for up in (rand(), rand() > 0):
         inputs = [rand(), up]
         assert compare(call, inputs, [spread(x, Shard(0)) for x in inputs]) == ([], [])
+
+
+@on_ranks(1, 3)
+def check_fused_ops():
+    def either(fused, plain):
+        return lambda ns, *operands: (fused if ns is ours else plain)(*operands)
+
+    def recurrence(ns, a, b, initial):
+        if ns is ours:
+            return ns.linear_recurrence(a, b, 2, reverse=True, initial=initial)
+        return ns.linear_recurrence(*(torch.cat([initial[..., None], x.flip(2)], 2) for x in (a, b)), 2)[
+            ..., 1:
+        ].flip(2)
+
+    x, even = rand, (4, 5, 2)
+    for call, inputs in (
+        (lambda ns, *operands: ns.add_rms_norm(*operands), [x(), x(), x(3)]),
+        (lambda ns, *operands: ns.add_layer_norm(*operands), [x(), x(), x(3), x(3)]),
+        (lambda ns, a, b: (ns.swiglu(a, b), ns.geglu(a, b)), [x(), x()]),
+        (lambda ns, *operands: ns.rope(*operands), [x(*even), x(5, 2), x(5, 2)]),
+        (either(custom_ops.gated_rms_norm, custom_ops.gated_rms_norm_in_torch), [x(), x(), x(3)]),
+        (recurrence, [x(), x(), x(4, 5)]),
+    ):
+        for dim in (0, 2):
+            sharded = [spread(each, Shard(dim) if len(each) == 4 else Replicate()) for each in inputs]
+            forward, _ = compare(call, inputs, sharded)
+            assert dim or not forward, forward
 
 
 @on_ranks(2, 3)
