@@ -37,7 +37,7 @@ def assert_agrees(ours, eager, *operands, **options):
         inputs = [cast(x).requires_grad_() if x.is_floating_point() else x for x in operands]
         outputs = as_tensors(function(*inputs, **options))
         found.append([*outputs])
-        incoming = [y.detach().cos().to(bf16).to(x.dtype) for x, y in zip(outputs, found[0])]
+        incoming = [(y.detach() + 1).cos().to(bf16).to(x.dtype) for x, y in zip(outputs, found[0])]
         found[-1] += torch.autograd.grad(outputs, [x for x in inputs if x.requires_grad], incoming)
     for x, exact in zip(*found, strict=True):
         noise = (
