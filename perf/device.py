@@ -71,7 +71,8 @@ def _function(workload: Workload, implementation: str) -> Callable[..., Any]:
     if implementation != "compile":
         return functools.partial(workload.call, triton_ops if implementation == "ours" else torch)
     torch.compiler.reset()
-    return torch.compile(lambda *args: workload.call(torch, *args), fullgraph=True, dynamic=False)
+    has_backward = workload.family == "loss"  # which Dynamo leaves to the engine, and Inductor compiles apart
+    return torch.compile(lambda *args: workload.call(torch, *args), fullgraph=not has_backward, dynamic=False)
 
 
 def _named_workloads() -> Sequence[Workload]:

@@ -53,6 +53,7 @@ def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[
 
 
 def forget_compiled_code() -> None:
+    _torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE.clear()  # by name, for Inductor
     if "torch._dynamo" in sys.modules:
         _torch.compiler.reset()
 

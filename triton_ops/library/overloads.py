@@ -132,7 +132,7 @@ class Overload:
                 check_size(*output.layout)
             return outputs
         except (RuntimeError, IndexError, ValueError) as error:
-            error.args = (f"triton_ops.{self.op.name.strip('_')}: {error}",)
+            error.args = (f"triton_ops.{self.op.public_name or self.op.name.strip('_')}: {error}",)
             raise
 
     def call(self, values: Values, outs: Outs = ()) -> Any:

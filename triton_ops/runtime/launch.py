@@ -101,6 +101,7 @@ class Launch:
     registers: int | None = None  # the most for a thread, on NVIDIA
     pdl: bool = False  # the kernel itself waits for the launch before it, where the GPU can
     asserts: bool = False  # keep its device-side assertions
+    contracts: bool = True  # the compiler may fuse a product into a sum
     rows: int = 1  # of the grid, each of `programs`
 
     def in_rows(self) -> "Launch":

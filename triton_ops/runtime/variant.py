@@ -11,8 +11,8 @@ from triton_ops._compat.launching import compile_kernel
 from triton_ops.runtime.launch import WARP, KernelArg, Launch
 from triton_ops.sizes import Size, leaves, map_leaves
 
-# As in eager: libdevice keeps subnormals, a * b + c rounds once, and integers wrap around.
-_OPTIONS = {"enable_reflect_ftz": False, "enable_fp_fusion": True, "sanitize_overflow": False}
+# As in eager: libdevice keeps subnormals, and integers wrap around.
+_OPTIONS: dict[str, Any] = {"enable_reflect_ftz": False, "sanitize_overflow": False}
 
 
 class BuildError(RuntimeError):
@@ -38,6 +38,7 @@ class Variant:
     registers: int | None
     pdl: bool
     asserts: bool
+    contracts: bool
 
     @staticmethod
     def of(launch: Launch, op: str) -> "Variant":
@@ -45,7 +46,9 @@ class Variant:
         parts = "triton_ops", op.rpartition(".")[2].strip("_"), launch.kernel.__name__.removesuffix("_kernel")
         name = "_".join(parts).encode("ascii", "backslashreplace").decode().replace("\\", "_")
         args, warps, registers = map_leaves(_without_values, (launch.args, launch.warps, launch.registers))
-        return Variant(name, launch.kernel, args, warps, registers, launch.pdl, launch.asserts)
+        return Variant(
+            name, launch.kernel, args, warps, registers, launch.pdl, launch.asserts, launch.contracts
+        )
 
     @property
     def parameters(self) -> list[KernelArg]:
@@ -74,6 +77,7 @@ class Variant:
         # Plans count on their number of threads, also where a warp has 64.
         warps = max(1, self.warps * WARP // target.warp_size)
         options = {**_OPTIONS, "num_warps": warps, "maxnreg": self.registers, "debug": self.asserts}
+        options["enable_fp_fusion"] = self.contracts
         if self.pdl and language.overlaps_launches(target):
             options["launch_pdl"] = True
         return compile_kernel(self.kernel, self.name, signature, constants, multiples, target, options)

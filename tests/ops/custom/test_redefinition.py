@@ -7,6 +7,7 @@ import triton.language as tl
 from helpers import DEVICE, tensor
 
 import triton_ops
+from triton_ops.ops.custom.signature import fingerprint
 
 
 def define_pointwise(name, factor):
@@ -84,3 +85,19 @@ def test_the_signature_may_change_and_a_mistake_leaves_the_old_op():
     triton_ops.pointwise("tests::changing")(both)
     assert [x.item() for x in torch.ops.tests.changing(tensor(5), tensor(1))] == [6, 4]
     assert not hasattr(torch.ops.tests, "changing_backward")
+
+
+def test_constants_and_helpers_are_part_of_the_key_of_cached_graphs():
+    def define(factor):
+        @triton.jit
+        def helper(x):
+            return x * factor
+
+        @triton.jit
+        def scaled(x):
+            return helper(x)
+
+        return scaled
+
+    first, same, other = (fingerprint(define(tl.constexpr(factor))) for factor in (2, 2, 3))
+    assert first == same != other

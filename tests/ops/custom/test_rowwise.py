@@ -78,6 +78,38 @@ def test_ties_share_the_gradient_and_nan_wins():
     assert_agrees(unit_range, unit_range_in_torch, tensor([[2.0, 2, 0, 0, 0, 1]]))
     assert unit_range(tensor([[1, float("nan")], [1, 3]])).isnan().tolist() == [[True, True], [False, False]]
 
+    @rowwise("tests::peak")
+    @triton.jit
+    def peak(x):
+        return tl.max(x)
+
+    assert run("kernel", peak, [tensor([1, float("nan")])], tensor([1.0]))[1].isnan().all()
+
+
+def test_a_value_equals_the_maximum_that_it_set():
+    @rowwise("tests::scaled_softmax")
+    @triton.jit
+    def scaled_softmax(x, scale):
+        e = tl.exp(x * scale - tl.max(x * scale))
+        return e / tl.sum(e)
+
+    assert scaled_softmax(tensor([torch.finfo(f32).min] * 4), 128**-0.5).tolist() == [0.25] * 4
+
+
+def test_masks_combine_but_integers_have_no_bits():
+    @rowwise("tests::count")
+    @triton.jit
+    def count(x, mask):
+        return tl.sum((True & mask & ~(tl.clamp(x, min=0, max=1) == tl.zeros_like(x))).to(tl.int32))
+
+    assert count(tensor([-1.0, 2, 3]), tensor([True, True, False])) == 1
+    with pytest.raises(RuntimeError, match="no bits"):
+        count(tensor([1.0]), tensor([2]))
+
+
+def test_rows_of_one_beside_a_number():
+    assert_agrees(gated_rms_norm, gated_rms_norm_in_torch, rand(2, 1), rand(1), rand(2, 1), eps=0.1)
+
 
 def test_types_and_empty_inputs():
     halves = rand(3, 4, dtype=bf16)
@@ -164,16 +196,28 @@ def reduces_another_dim(x):
     return x - tl.max(x, 1)
 
 
+@triton.jit
+def reads_a_bit(x):
+    return tl.sum(x & 2)
+
+
+@triton.jit
+def asks_for_indices(x):
+    return tl.max(x, 0, True)
+
+
 @pytest.mark.parametrize(
     ("function", "line", "reason"),
     [
+        (reads_a_bit, "x & 2", "no bits"),
+        (asks_for_indices, "tl.max(x, 0, True)", "no indices"),
         (scans, "tl.cumsum(x) / total", "cumsum is no pointwise op"),
         (branches, "if tl.sum(x) > 0:", "use tl.where"),
         (counts, "tl.arange(0, 8)", "neither memory nor positions"),
         (narrows, "x.to(tl.float16)", "no cast"),
         (reduces_another_dim, "tl.max(x, 1)", "The op's `dim`"),
     ],
-    ids=["scan", "branch", "position", "cast", "axis"],
+    ids=["bit", "indices", "scan", "branch", "position", "cast", "axis"],
 )
 def test_refused_with_the_line_and_the_reason(function, line, reason):
     with pytest.raises(TypeError, match=rf"(?s)rowwise.*test_rowwise.py, line \d+:.*{reason}") as error:

@@ -58,6 +58,13 @@ def test_gates_in_range(dtype, way, approximate):
             assert_within_bound(label, ours, Exact(value, size * (t / 4 + (label == "of gate"))), gate, up, g)
 
 
+@pytest.mark.parametrize("way", ["kernel", "fallback"])
+def test_infinite_gates_give_what_eager_does_on_the_gpu(way):
+    for function in (swiglu, geglu, partial(geglu, approximate="tanh")):
+        (found,) = run(way, function, [tensor([-np.inf, np.inf]), tensor([1.0, 1.0])])
+        assert found[0].isnan() and found[1] == np.inf
+
+
 @settings(max_examples=12)
 @given(data=st.data(), shape=shapes(most=1500).filter(len), interleaved=st.booleans())
 def test_rope_in_any_layout(path_flags, data, shape, interleaved):

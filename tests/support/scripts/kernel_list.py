@@ -266,6 +266,10 @@ def fused():
     yield "initial", launch_of("_linear_recurrence_from", x[0], x[0], meta(), dim=0, reverse=True)
     yield "rowwise", users_plan("capped_softmax", x, x.bool(), torch.tensor(9.0), -1, [2])
     gradient = x, x, x[0], torch.tensor(0.1), x, -1, [3], [True] * 3 + [False], [False, False, True, False]
+    yield (
+        "rowwise_of_one",
+        users_plan("gated_rms_norm", x[:, :1], x[0, :1], x[:, :1], torch.tensor(0.1), -1, [3]),
+    )
     yield "rowwise_gradient", launches_of(users_plan("gated_rms_norm_backward", *gradient))[0]
 
 

@@ -56,6 +56,7 @@ class Tile(NamedTuple):
     plane: Any  # aligned runs of this many positions share a weight. 0 where all lanes share theirs instead
     walked: Any
     slots: Any  # for chunks on the workspace, so that each thread has one. 0 for a line that is not split
+    late: Any  # so many of the last streamed inputs are read only once the state is known
     spin_limit: Any  # how often to look at the workspace before helping out
 
 

@@ -9,7 +9,6 @@ rules and in small tiles, which leaves the registers to the first.
 
 import triton.language as tl
 
-from triton_ops._compat import language
 from triton_ops._compat.language import jit
 from triton_ops.kernels.common.axis import offsets
 from triton_ops.kernels.common.conversion import convert
@@ -179,10 +178,8 @@ def _hold(operands: tl.tuple, rules: Rules, chain: tl.tensor, chunk: tl.tensor, 
     sums: tl.constexpr = args.roles.weight_sum + args.roles.bias_sum
     first_lane, start = chain * args.tile.width, chunk * args.chunk_length
     block = load_block(operands, first_lane, start, args)
-    if not language.INTERPRETING and args.tile.slots and args.tile.width == 1 and language.compiling_ptx():
-        first: tl.constexpr = args.roles.result + args.roles.stats + sums
-        for i in tl.static_range(first, first + args.roles.streamed):
-            prefetch(operands[i], i, first_lane, start, args)
+    if args.tile.slots and args.tile.width == 1:
+        prefetch(operands, 0, first_lane, args.ahead, start, args)
     state = tile_state(operands, block, rules, first_lane, start, args)
     publish(operands, state, first_lane, chunk, args)
     state, block = line_state(operands, state, block, rules, first_lane, start, args)
@@ -213,6 +210,7 @@ def _hold_and_sum(
         sums += (tl.zeros((args.tile.width, args.tile.length), args.config.wide),)
     while first_lane < args.lanes.size:
         following = load_block(operands, first_lane + step, start, args)
+        prefetch(operands, args.roles.streamed - args.tile.late, first_lane, step, start, args)
         if args.tile.slots:  # a round ahead, so that nobody has to wait for it
             ahead = tile_state(operands, following, rules, first_lane + step, start, args)
             publish(operands, ahead, first_lane + step, chunk, args)

@@ -70,6 +70,9 @@ class Normalizer(NamedTuple):
     second_try: "Normalizer | None" = None
     prepare: Any = None
     staging: Staging | None = None
+    costly: bool = False  # its steps take many registers
+    contracts: bool = True  # as in `Launch`
+    late: int = 0  # so many of the last streamed inputs, which only `emit` needs, are read just before it
     held: int = 0  # how many tiles stay in registers, if not one for each streamed input
 
 

@@ -44,7 +44,7 @@ class BlockConfig(NamedTuple):
 WHOLE = {1: BlockConfig(32, 4), 2: BlockConfig(16, 4), 0: BlockConfig(16, 4, 128)}
 SUMMING_COLUMNS = BlockConfig(16, 4, 168)
 # A split line waits for its slowest chunk, so more of it must be in flight.
-SPLIT = {1: BlockConfig(64, 4, 128), 2: BlockConfig(32, 8), 0: BlockConfig(16, 8, 128)}
+SPLIT = {1: BlockConfig(64, 4, 128), 2: BlockConfig(32, 8), 0: BlockConfig(16, 4, 128)}
 PREFETCHED_BYTES = 4 << 20  # what the memory delivers in the time of a load or two
 MOST_WARPS = 16
 REGISTERS_PER_SM = 1 << 16
@@ -74,6 +74,12 @@ class _Held(Problem):
     def chained(self) -> bool:
         """Whether a program takes several groups of lanes, and sums over them."""
         return bool(self.sums) and not self.by_planes
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether a chain's two tiles would spill beside its sums."""
+        streamed = sum(self.specs[i].dtype.itemsize for i in self.streamed)
+        return self.chained and (self.normalizer.costly or streamed > 2 * self.wide.itemsize)
 
     @property
     def tiled(self) -> list[int]:
@@ -138,7 +144,8 @@ class _Held(Problem):
 
         def sized(block_config: BlockConfig, warps: int) -> BlockConfig:
             most = block_config.registers and min(block_config.registers, REGISTERS_PER_SM // (warps * WARP))
-            return BlockConfig(block_config.thread_elements * 4 // self.wide.itemsize, warps, most)
+            elements = block_config.thread_elements * 4 // self.wide.itemsize
+            return BlockConfig(elements // 2 if self.is_heavy else elements, warps, most)
 
         block_config = SUMMING_COLUMNS if column_major and self.chained else WHOLE[kind]
         if not (self.has_vectors or self.chained) and width * length <= LARGEST_HALVED:
@@ -233,6 +240,7 @@ class _Held(Problem):
             self._plane(length) if self.by_planes else 0,
             chunk_length > length,
             slots,
+            self.normalizer.late if self.chained and not self.is_heavy else 0,
             SPIN_LIMIT,
         )
 
@@ -311,7 +319,16 @@ def _launch(problem: _Held) -> Launch:
     strategy = f"walked {strategy}" if tile.walked else strategy
     path = Path(f"split {strategy}" if chunks > 1 else strategy, bits)
     _, warps, registers = problem.shape[0]
-    return Launch(normalize_kernel, problem.chains * chunks, warps, args, path, words, registers)
+    return Launch(
+        normalize_kernel,
+        problem.chains * chunks,
+        warps,
+        args,
+        path,
+        words,
+        registers,
+        contracts=normalizer.contracts,
+    )
 
 
 def _partial_sums(problem: _Held, i: int) -> tuple[Ints, Ints]:

@@ -16,7 +16,7 @@ from triton_ops.kernels.normalize.normalizer import Normalizer
 @jit
 def _added(inputs: tl.tuple, number: tl.tensor, roles: Roles, config: Config) -> tl.tuple:
     """The sum is rounded as it is stored, so that the gradient finds the same statistics."""
-    added = (convert(convert(inputs[0] + inputs[1], config.options.sum_type), config.wide),)
+    added: tl.tuple = (convert(convert(inputs[0] + inputs[1], config.options.sum_type), config.wide),)
     for k in tl.static_range(2, len(inputs)):
         added += (inputs[k],)
     return added
@@ -75,5 +75,8 @@ def _rescaled_plus_last(
 
 
 def gradient(options: layer_norm.Options) -> Normalizer:
-    normalizer = layer_norm_rescaled.gradient(options)._replace(prepare=_third_last)
+    # Beside the sums for a weight and a bias, a third tile would spill.
+    normalizer = layer_norm_rescaled.gradient(options)._replace(
+        prepare=_third_last, late=int(options.centered)
+    )
     return _emitting(normalizer, _plus_last, _rescaled_plus_last)

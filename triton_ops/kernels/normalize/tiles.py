@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from triton_ops._compat import language
 from triton_ops._compat.language import jit
 from triton_ops.kernels.common.axis import in_vectors, offsets
 from triton_ops.kernels.common.conversion import convert, from_bits
@@ -120,7 +121,10 @@ def load_block(operands: tl.tuple, first_lane: tl.tensor, start: tl.tensor, args
     first: tl.constexpr = args.roles.result + args.roles.stats + args.roles.weight_sum + args.roles.bias_sum
     block: tl.tuple = ()
     for i in tl.static_range(first, first + args.roles.streamed):
-        block += (load_tile(operands, i, first_lane, start, args),)
+        if i < first + args.roles.streamed - args.tile.late:
+            block += (load_tile(operands, i, first_lane, start, args),)
+        else:
+            block += (tl.zeros((1, 1), operands[i].dtype.element_ty),)
     for i in tl.static_range(first + args.roles.streamed, first + args.roles.streamed + args.roles.given):
         block += (load_lanes(operands, i, first_lane, args),)
     return widened(block, args.config) if args.roles.streamed == 1 else block
@@ -135,13 +139,36 @@ def widened(block: tl.tuple, config: Config) -> tl.tuple:
 
 
 @jit
-def prefetch(base: tl.tensor, i: tl.constexpr, first_lane: tl.tensor, start: tl.tensor, args: Args) -> None:
-    """Into the L2 cache. It keeps the memory busy while programs wait, and shortens what they wait for."""
-    burst: tl.constexpr = 512 // max(8, base.dtype.element_ty.primitive_bitwidth)
-    position = tl.minimum(start + tl.arange(0, args.tile.length // burst) * burst, args.line.size - 1)
-    lane = tl.minimum(args.ahead, args.lanes.size - 1 - first_lane) + first_lane
+def prefetch(
+    operands: tl.tuple,
+    skipped: tl.constexpr,
+    first_lane: tl.tensor,
+    ahead: tl.tensor,
+    start: tl.tensor,
+    args: Args,
+) -> None:
+    """The streamed inputs after the `skipped` ones, so many lanes `ahead`, into the L2 cache.
+
+    It keeps the memory busy while programs wait, and shortens what they wait for.
+    """
+    first: tl.constexpr = args.roles.result + args.roles.stats + args.roles.weight_sum + args.roles.bias_sum
+    if not language.INTERPRETING and language.compiling_ptx():
+        for i in tl.static_range(first + skipped, first + args.roles.streamed):
+            if not args.tile.column_major[i]:
+                _prefetch_rows(operands[i], i, first_lane, ahead, start, args)
+
+
+@jit
+def _prefetch_rows(
+    base: tl.tensor, i: tl.constexpr, first_lane: tl.tensor, ahead: tl.tensor, start: tl.tensor, args: Args
+) -> None:
+    burst: tl.constexpr = min(args.tile.length, 512 // max(8, base.dtype.element_ty.primitive_bitwidth))
+    bursts: tl.constexpr = args.tile.length // burst
+    index = tl.arange(0, args.tile.width * bursts)
+    position = tl.minimum(start + index % bursts * burst, args.line.size - 1)
+    lane = tl.minimum(ahead + index // bursts, args.lanes.size - 1 - first_lane) + first_lane
     at = offsets(position, args.line, in_runs=False)[i]
-    address = (base + offsets(lane, args.lanes)[i] + at).to(tl.int64)
+    address = (base + offsets(lane, args.lanes, in_runs=False)[i] + at).to(tl.int64)
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)
 
 
@@ -152,8 +179,14 @@ def load_inputs(
     """All of them, widened. The compiler drops the loads of those that go unused."""
     inputs: tl.tuple = ()
     wide = block if args.roles.streamed == 1 else widened(block, args.config)
+    first: tl.constexpr = args.roles.result + args.roles.stats + args.roles.weight_sum + args.roles.bias_sum
     for k in tl.static_range(len(wide)):
-        inputs += (wide[k] if k < args.roles.streamed else wide[k][:, None],)
+        if k >= args.roles.streamed:
+            inputs += (wide[k][:, None],)
+        elif k >= args.roles.streamed - args.tile.late:
+            inputs += (convert(load_tile(operands, first + k, first_lane, start, args), args.config.wide),)
+        else:
+            inputs += (wide[k],)
     stop: tl.constexpr = len(args.tile.vectors)
     for i in tl.static_range(stop - args.roles.weight - args.roles.bias, stop):
         inputs += (convert(_load_weight(operands, i, first_lane, start, args), args.config.wide),)

@@ -15,6 +15,7 @@ from triton_ops.ops.pointwise.base.promotion import predicate
 from triton_ops.ops.pointwise.gradient.trace import Term, parts_of, where
 
 REDUCTIONS = ("sum", "amax")
+ONLY_MASKS = "&, |, ^ and ~ take comparisons and bool inputs: other values are floats, which have no bits"
 LENGTH, INVERSE_LENGTH = Term("length"), Term("inverse_length")
 
 
@@ -54,9 +55,9 @@ def pointwise_op(name: str) -> PointwiseOp | None:
     return op if isinstance(op, PointwiseOp) else None
 
 
-def gives_truth(node: Node) -> bool:
-    op = pointwise_op(node.op)
-    return op is not None and (op.types is predicate or node.op.startswith(("logical_", "is")))
+def gives_truth(name: str) -> bool:
+    op = pointwise_op(name)
+    return op is not None and (op.types is predicate or name.startswith(("logical_", "is")))
 
 
 class _Builder:
@@ -87,7 +88,7 @@ class _Builder:
         args = list(map(self.add, operands))
         if source in REDUCTIONS and not self.nodes[args[0]].varies:
             return self.node("mul", args[0], self.add(LENGTH)) if source == "sum" else args[0]
-        if source == "where" and not gives_truth(self.nodes[args[0]]):
+        if source == "where" and not gives_truth(self.nodes[args[0]].op):
             args[0] = self.node("ne", args[0], self.add(0))
         return self.node(source, *args)
 
@@ -108,8 +109,8 @@ def _share(node: Node, at: int, operand: int, g: Term, nodes: Sequence[Node]) ->
     if node.op == "sum":
         return g
     if node.op == "amax":  # ties share it evenly
-        is_top = Term(node.args[0]) == Term(at)
-        return where(is_top, g / Term("sum", where(is_top, 1, 0)), 0)
+        is_top = where(Term(node.args[0]) == Term(at), 1, 0)
+        return is_top * (g / Term("sum", is_top))
     op: Any = pointwise_op(node.op)
     if not (formula := op.derivatives and op.derivatives.grads[operand]):
         return 0

@@ -44,6 +44,8 @@ def rowwise(
 
         @speaking_for("rowwise")
         def terms(**constants: Any) -> Sequence[Any]:
+            if all(definition.defaults[name] == x for name, x in constants.items()):
+                return by_default  # a global may have changed since
             if len(found := tracing.trace(definition, constants)) != count:
                 raise mistake(f"{definition.name} must return {count} value(s) whatever its constants are")
             return found
@@ -53,7 +55,7 @@ def rowwise(
             "terms": functools.cache(terms),
             "inputs": len(operands),
             "constants": definition.constants,
-            "fingerprint": lambda: fingerprint(function, types, graph),
+            "fingerprint": lambda: fingerprint(function, types),
         }
         derivatives = Automatic(defined, ("dim", *definition.constants, "numbers"))
         forward = schema(defined.name, operands, params, count)

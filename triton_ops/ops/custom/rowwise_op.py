@@ -19,7 +19,7 @@ from triton_ops.library.overloads import as_result, as_tensors
 from triton_ops.library.register import REGISTERED
 from triton_ops.ops.custom import rowwise_plan
 from triton_ops.ops.custom.define import Defined
-from triton_ops.ops.custom.graph import REDUCTIONS, Graph, gradient_graph, graph_of
+from triton_ops.ops.custom.graph import ONLY_MASKS, REDUCTIONS, Graph, gradient_graph, graph_of
 from triton_ops.ops.custom.pointwise_op import rule
 from triton_ops.ops.pointwise.gradient.fused import convert, run_step
 
@@ -99,7 +99,7 @@ class RowwiseOp(Op):
 
     def graph(self, values: Values) -> Graph:
         (shape, dim, _), params = self.frame(values), self.split(values)[1]
-        varying = tuple(bool(_length_of(x, dim) == shape[dim]) for x in values[: self.inputs])
+        varying = tuple(bool(x.ndim and _length_of(x, dim) == shape[dim]) for x in values[: self.inputs])
         return self._graph(tuple(params[name] for name in self.constants), varying, *self._key(values))
 
     def written_outputs(self, values: Values) -> Sequence[int]:
@@ -114,6 +114,9 @@ class RowwiseOp(Op):
         (shape, dim, result), graph = self.frame(values), self.graph(values)
         if shape[dim] == 0 and any(node.op == "amax" for node in graph.nodes):
             raise IndexError("an empty row has no maximum or minimum")
+        masks = {k for node in graph.nodes if node.op.startswith("logical_") for k in node.args}
+        if any(values[k].dtype != torch.bool for k in masks if k < self.inputs):
+            raise RuntimeError(ONLY_MASKS)
         device = common_device(values[: self.inputs], ())
         return tuple(
             Output(

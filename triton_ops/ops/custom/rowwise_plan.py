@@ -125,7 +125,11 @@ class _Planner:
             layout=Layout(self.shape, specs[lead].layout.broadcast_to(self.shape))
         )
         roles = Roles._make(map(len, (*outputs, (), *inputs, ())))
-        normalizer = program.normalizer(code, takes_maxima)
+        # A value must equal the maximum that it set, which it would not if its product went into `x - peak`.
+        contracts = all(node.op != "amax" for node in self.graph.nodes)
+        normalizer = program.normalizer(code, takes_maxima)._replace(
+            contracts=contracts, costly=roles.streamed > 2
+        )
         return Problem(
             normalizer, roles, tuple(specs), (self.dim,), self.wide, self.shape[self.dim], self.num_sms
         ), places

@@ -11,6 +11,8 @@ import textwrap
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
 from triton_ops._compat import language
 
 _RESERVED = re.compile(r"out\d*|grad_out\d*|wanted|numbers|operands|shapes?|input_dtype")
@@ -119,16 +121,34 @@ def check_scalar_body(definition: Definition) -> int | None:
     return counts.pop() if counts else None
 
 
+def is_a_library(module: str | None) -> bool:
+    return str(module).partition(".")[0] in ("torch", "triton", "triton_ops")
+
+
 def fingerprint(*parts: Any) -> str:
-    """A function stands for its code, its whole file, and the numbers and strings that it refers to."""
+    """A function stands for its code, its whole file, and the constants and helpers that it names."""
+    seen = set[Any]()
 
     def text(part: Any) -> str:
         function = inspect.unwrap(getattr(part, "fn", part))
         if not inspect.isfunction(function):
             return repr(part)
+        if function in seen or (seen and is_a_library(function.__module__)):
+            return function.__qualname__
+        seen.add(function)
         code, scope = function.__code__, inspect.getclosurevars(function)
-        values = [*code.co_consts, *scope.nonlocals.values(), *scope.globals.values()]
-        plain = [value for value in values if type(value) in _CONSTANT_TYPES]
-        return repr((code.co_name, code.co_code, plain, linecache.getlines(code.co_filename)))
+        values = [
+            *code.co_consts,
+            *(function.__defaults__ or ()),
+            *scope.nonlocals.values(),
+            *scope.globals.values(),
+        ]
+        values = [each.value if isinstance(each, tl.constexpr) else each for each in values]
+        named = [
+            text(x)
+            for x in values
+            if type(x) in _CONSTANT_TYPES or inspect.isfunction(x) or language.is_jit(x)
+        ]
+        return repr((code.co_name, code.co_code, named, linecache.getlines(code.co_filename)))
 
     return hashlib.sha256("\n".join(map(text, parts)).encode()).hexdigest()

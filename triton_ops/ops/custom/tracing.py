@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 import triton.language as tl
 
 from triton_ops._compat import language
-from triton_ops.ops.custom.graph import INVERSE_LENGTH, pointwise_op
-from triton_ops.ops.custom.signature import Definition, mistake
-from triton_ops.ops.pointwise.gradient.trace import Term, as_term
+from triton_ops.ops.custom.graph import INVERSE_LENGTH, ONLY_MASKS, gives_truth, pointwise_op
+from triton_ops.ops.custom.signature import Definition, is_a_library, mistake
+from triton_ops.ops.pointwise.gradient.trace import Term, as_term, parts_of
 
 _SYNONYMS = {"sqrt_rn": "sqrt", "div_rn": "div", "fdiv": "div", "rint": "round", "nearbyint": "round"}
 _NOT_OF_FLOATS = ("bitwise_", "clone", "masked_fill", "nan_to_num", "swiglu", "geglu")
@@ -41,16 +41,26 @@ def _term(x: Any) -> Any:
     return x.term if isinstance(x, Value) else x
 
 
-def _reduce(name: str, x: Any, axis: Any = None, keep_dims: bool = False, **others: Any) -> "Value":
-    if others.pop("dim", axis) not in (None, 0, -1) or others.keys() - {"keepdim"}:
-        _refuse(f"{name} reduces the whole row and takes no options. The op's `dim` says which dim that is")
+def _reduce(name: str, x: Any, axis: Any = None, *flags: Any, **options: Any) -> "Value":
+    if options.pop("dim", axis) not in (None, 0, -1):
+        _refuse(f"{name} reduces the whole row. The op's `dim` says which dim that is")
+    _cast(x, options.pop("dtype", None) or _OWN_TYPE)
+    if options.keys() - {"keepdim", "keep_dims"} or (name in ("max", "min") and any(flags)):
+        _refuse(f"{name} gives no indices, and takes no options")
     return Value(_REDUCTIONS[name](as_term(_term(x))))
 
 
+def _is_truth(x: Any) -> bool:
+    source = parts_of(x)[0] if isinstance(x, Term) else None
+    return type(x) is bool or (isinstance(source, str) and gives_truth(source))
+
+
 def _cast(x: Any, dtype: Any) -> Any:
-    if dtype is not _OWN_TYPE and dtype not in (tl.float32, tl.float64):
+    if dtype is _OWN_TYPE or dtype == tl.float32 or _is_truth(_term(x)):
+        return x
+    if dtype != tl.int1:
         _refuse(f"all values have the compute type, so there is no cast to {dtype}. See `outputs`")
-    return x
+    return x != 0
 
 
 def _apply(name: str, /, *args: Any, **options: Any) -> Any:
@@ -61,14 +71,24 @@ def _apply(name: str, /, *args: Any, **options: Any) -> Any:
         return _cast(*args, **options)
     if name == "fma":
         return _apply("add", _apply("mul", *args[:2]), *args[2:])
+    if name == "zeros_like":
+        return Value(as_term(0.0))
     options.pop("propagate_nan", None)  # ours always do
     op = pointwise_op(name)
     if not op or name.startswith(("_", *_NOT_OF_FLOATS)):
         is_about_places = name in ("load", "store", "arange", "program_id", "num_programs", "shape", "numel")
         _refuse(_NO_POSITIONS if is_about_places else f"{name} is no pointwise op, nor sum, mean, max or min")
-    if options or len(args) != len(op.operands):
-        _refuse(f"{name} takes {len(op.operands)} value(s) here, by position, and no options")
-    return Value(Term(name, *map(_term, args)))
+    terms = [
+        *map(_term, (*args, *(options.pop(each) for each in op.operands[len(args) :] if each in options)))
+    ]
+    if options or len(terms) != len(op.operands):
+        _refuse(f"{name} takes {len(op.operands)} value(s) here, and no options")
+    inputs = [
+        x for x in terms if isinstance(x, Term) and isinstance(parts_of(x)[0], int)
+    ]  # each call checks them
+    if name.startswith("logical_") and len(inputs) + sum(map(_is_truth, terms)) < len(terms):
+        _refuse(ONLY_MASKS)
+    return Value(Term(name, *terms))
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -101,11 +121,8 @@ class Value:
     __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_operator, ("lt", "le", "gt", "ge", "eq", "ne"))
     __and__, __or__, __xor__ = map(_operator, ("logical_and", "logical_or", "logical_xor"))
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
     __neg__, __invert__, __abs__ = map(_operator, ("neg", "logical_not", "abs"))
-
-
-def _is_a_library(name: str) -> bool:
-    return name.partition(".")[0] in ("triton", "triton_ops")
 
 
 class _Library:
@@ -113,6 +130,8 @@ class _Library:
         self._module = module
 
     def __getattr__(self, name: str) -> Any:
+        if self._module.__name__.partition(".")[0] == "torch":
+            _refuse("torch's functions take tensors: use those of triton.language or triton_ops")
         found = getattr(self._module, name, None)
         is_data = isinstance(found, (types.ModuleType, tl.dtype, tl.constexpr)) or name == "PropagateNan"
         return _stand_in(found) if is_data else _function_named(name)
@@ -132,9 +151,9 @@ def _stand_in(x: Any) -> Any:
     if isinstance(x, tl.constexpr):
         return _stand_in(x.value)
     if isinstance(x, types.ModuleType):
-        return _Library(x) if _is_a_library(x.__name__) else _Module(x)
+        return _Library(x) if is_a_library(x.__name__) else _Module(x)
     function = x.fn if language.is_jit(x) else x
-    if inspect.isfunction(function) and _is_a_library(function.__module__):
+    if inspect.isfunction(function) and is_a_library(function.__module__):
         return _function_named(function.__name__)
     return functools.partial(_call, function) if language.is_jit(x) else x
 

@@ -33,11 +33,11 @@ def _sum_type(x: Tensor, residual: Tensor) -> torch.dtype:
 class _Added(layers.Layer):
     def meta(self, values: Values, outs: Outs) -> tuple[Output, ...]:
         (x, residual, *affine), params = self.split(values)
+        stats = contiguous_layout(layers.stats_shape(x, params["rank"]))
         check_shape("residual", residual, x.shape)
         for name, each in zip(self.operands[2:], affine):
             check_shape(name, each, x.shape[-params["rank"] :])
         added = Output(contiguous_layout(x.shape), _sum_type(x, residual), device_of([x, residual, *affine]))
-        stats = contiguous_layout(layers.stats_shape(x, params["rank"]))
         statistic = Output(stats, params["stats_dtype"] or widest(x, residual, *affine), added.device)
         return added._replace(dtype=params["out_dtype"] or added.dtype), added, *(statistic for _ in affine)
 

@@ -35,7 +35,7 @@ def _formula(gate: Tensor, up: Tensor, approximate: str | None = None) -> Tensor
     else:
         logarithm = x * (_LINEAR + _CUBIC * (x * x)) if approximate else gate
         share = formulas.sigmoid(logarithm)
-    return formulas.product(gate, up, share, logarithm)
+    return formulas.product(gate, up, share, logarithm.masked_fill(gate == -math.inf, -math.inf))
 
 
 def _share_and_slope(gate: Term, approximate: str | None) -> tuple[tuple[Term, Term], tuple[Term, Term]]:

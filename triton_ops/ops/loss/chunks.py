@@ -49,12 +49,11 @@ def _product(a: Tensor, b: Tensor, out: Tensor, adds: bool = False) -> None:
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is not None:  # into a part of a tensor, cuBLAS may round the product before it adds the bias
+        return torch.addmm(bias, hidden, weight.t())
     logits = hidden.new_empty(len(hidden), cdiv(len(weight), MULTIPLE) * MULTIPLE)[:, : len(weight)]
     for piece in _pieces(len(weight)):
-        if bias is None:
-            torch.mm(hidden, weight[piece].t(), out=logits[:, piece])
-        else:
-            torch.addmm(bias[piece], hidden, weight[piece].t(), out=logits[:, piece])
+        torch.mm(hidden, weight[piece].t(), out=logits[:, piece])
     return logits
 
 

@@ -151,7 +151,7 @@ class _Staged(Problem):
         span = length
         if width > 1 and not any(self.column_major):  # a thread keeps to one row, whose constants are costly
             span = min(length, max(LEAST_SEGMENTS, warps * WARP // width) * run)
-        return Tile(width, length, span, run, self.column_major, vectors, 1, False, 0, 0)
+        return Tile(width, length, span, run, self.column_major, vectors, 1, False, 0, 0, 0)
 
     @functools.cached_property
     def slab(self) -> Tile:
