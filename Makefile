@@ -28,6 +28,7 @@ perf: $(VENV)/.installed-perf
 	$(BIN)/python -m perf.normalise
 	$(BIN)/python -m perf.layers
 	$(BIN)/python -m perf.language
+	$(BIN)/python -m perf.fused
 	$(BIN)/python -m perf.steps
 	$(BIN)/python -m perf.compiled
 	$(BIN)/python -m perf.sweep

@@ -137,6 +137,19 @@ def destroy(library: Any) -> None:
     library._destroy()
 
 
+_first_handles: dict[tuple[str, str, str], Any] = {}
+
+
+def handle_of(namespace: str, name: str, overload: str) -> Any:
+    """The same object after each definition, since the dispatcher keeps giving that one to modes."""
+    packet = getattr(getattr(torch.ops, namespace), name)
+    latest = getattr(packet, overload)
+    if (first := _first_handles.setdefault((namespace, name, overload), latest)) is not latest:
+        first.__dict__ = latest.__dict__
+        setattr(packet, overload, first)
+    return first
+
+
 def kernel_of(op: Any, key: str) -> Callable[..., Any]:
     """The one that is registered now. It stays callable while another is in its place."""
     return functools.partial(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from triton_ops._compat.compiler import hide_from_dynamo
-from triton_ops._compat.dispatcher import FunctionalTensorMode, autocast_devices, destroy
+from triton_ops._compat.dispatcher import FunctionalTensorMode, autocast_devices, destroy, handle_of
 from triton_ops._compat.distributed import register_dtensor_rule
 from triton_ops.library import native, tracing
 from triton_ops.library.autograd import autograd_kernel
@@ -42,9 +42,7 @@ def register(op: Op, namespace: str = NAMESPACE, library: torch.library.Library 
     for overload in overloads:
         library.define(overload.schema, tags=TAGS)
     for overload in overloads:
-        overload.handle = getattr(
-            getattr(getattr(torch.ops, namespace), overload.name), overload.overload_name
-        )
+        overload.handle = handle_of(namespace, overload.name, overload.overload_name)
         _implement(overload, library)
         OVERLOADS[str(overload.handle)] = overload
     op_function = OpFunction(op, overloads)
@@ -101,7 +99,7 @@ def register_composite(
     for device in autocast_devices(name) if autocast else ():
         library.impl(name, partial(cast_first, device), f"Autocast{device.upper()}")
     packet, _, overload_name = name.partition(".")
-    handle = getattr(getattr(getattr(torch.ops, NAMESPACE), packet), overload_name or "default")
+    handle = handle_of(NAMESPACE, packet, overload_name or "default")
     COMPOSITES[str(handle)] = eager or getattr(getattr(torch.ops.aten, packet), overload_name or "default")
 
     def call(tensors: Values, *args: Any, **kwargs: Any) -> Any:

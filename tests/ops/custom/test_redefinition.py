@@ -4,7 +4,8 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from helpers import DEVICE, tensor
+from helpers import tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import triton_ops
 from triton_ops.ops.custom.signature import fingerprint
@@ -54,11 +55,10 @@ def value_and_slope(function):
 @each_decorator
 def test_every_caller_gets_the_new_op(define, fresh_compiler):
     first = define("tests::again", 2)
-    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
     callers = [
         first,
         lambda x: torch.ops.tests.again(x),
-        torch.compile(first, backend=backend, fullgraph=True),
+        torch.compile(first, fullgraph=True),
     ]
     assert [value_and_slope(each) for each in callers * 3] == [(2, 2)] * 9
     callers.append(define("tests::again", 3))
@@ -73,18 +73,25 @@ def test_an_older_graph_is_refused(define):
         y.backward()
 
 
+def traced(function):
+    graph = make_fx(lambda x: function(x))(tensor([1.0])).graph
+    return next(node.target for node in graph.nodes if node.op == "call_function")
+
+
 def test_the_signature_may_change_and_a_mistake_leaves_the_old_op():
     @triton.jit
     def both(x, y):
         return x + y, x - y
 
     old = define_rowwise("tests::changing", 2)
+    assert traced(old) is torch.ops.tests.changing.default
     with pytest.raises(TypeError, match="reduces nothing"):
         triton_ops.rowwise("tests::changing")(both)
     assert value_and_slope(old) == (2, 2)
     triton_ops.pointwise("tests::changing")(both)
     assert [x.item() for x in torch.ops.tests.changing(tensor(5), tensor(1))] == [6, 4]
     assert not hasattr(torch.ops.tests, "changing_backward")
+    assert traced(lambda x: old(x, x)) is torch.ops.tests.changing.default
 
 
 def test_constants_and_helpers_are_part_of_the_key_of_cached_graphs():

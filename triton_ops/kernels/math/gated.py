@@ -13,22 +13,25 @@ from triton_ops.kernels.math import erf, in_range, intrinsics
 @jit
 def _decay(t: tl.tensor, negative: tl.tensor, half_result: tl.constexpr) -> tl.tuple:
     """exp(-t): as a factor and a root if the gate is `negative`, and as a term to add to 1."""
-    far = negative & (t > 60)
-    exponent = t * tl.where(far, -0.25, -1.0).to(t.dtype)
-    e = intrinsics.quick_exp2(exponent * 1.4426950408889634) if half_result else intrinsics.exp(exponent)
-    return tl.where(far, 1, e), tl.where(far, e, 1), tl.where(far, 0, e)
+    if half_result:  # it has the digits to take the root anywhere
+        root = intrinsics.quick_exp2(t * -0.36067376022224085)
+        return tl.full(t.shape, 1, t.dtype), tl.where(negative, root, 1), (root * root) * (root * root)
+    else:
+        far = negative & (t > 60)
+        e = intrinsics.exp(tl.where(far, t * -0.25, -t))
+        return tl.where(far, 1, e), tl.where(far, e, 1), tl.where(far, 0, e)
 
 
 @jit
 def _parts(x: tl.tensor, activation: tl.constexpr, half_result: tl.constexpr) -> tl.tuple:
-    """The factors of the share and of the slope, and their root."""
+    """The factors of the share and of the slope, and their root. The slopes at x and -x add up to 1."""
     a, negative = tl.abs(x), x < 0
-    if activation != "silu":
-        a = intrinsics.smaller(a, tl.zeros_like(a) + 70)  # where no product has room
+    near = intrinsics.smaller(a, tl.zeros_like(a) + 70)  # beyond it no product has room for a gelu's slope
     if activation == "gelu":
-        e, root, _ = _decay(a * a * 0.5, negative, half_result)
-        scaled = erf.scaled_tail(a, half_result)
-        tail, slope = e * scaled, e * (scaled - a * tl.full((), 0.3989422804014327, a.dtype))
+        factor, root, term = _decay(a * a * 0.5, negative, half_result)
+        tail = erf.scaled_tail(a, half_result)
+        share = tl.where(negative, factor * tail, 1 - term * tail)
+        slope = tail - near * tl.full((), 0.3989422804014327, a.dtype)
     else:
         t, change = a, a
         if activation == "gelu_tanh":
@@ -36,12 +39,11 @@ def _parts(x: tl.tensor, activation: tl.constexpr, half_result: tl.constexpr) ->
                 tl.full((), 1.5957691216057308, a.dtype),
                 tl.full((), 0.07135481627260025, a.dtype),
             )
-            t, change = a * (linear + cubic * (a * a)), a * (linear + 3 * cubic * (a * a))
-        e, root, term = _decay(t, negative, half_result)
+            t, change = a * (linear + cubic * (a * a)), near * (linear + 3 * cubic * (near * near))
+        factor, root, term = _decay(t, negative, half_result)
         inverse = intrinsics.quick_reciprocal(1 + term) if half_result else intrinsics.reciprocal(1 + term)
-        tail = e * inverse
-        slope = tail * (1 - change * inverse)
-    return tl.where(negative, tail, 1 - tail), tl.where(negative, slope, 1 - slope), root
+        share, slope = tl.where(negative, factor, 1) * inverse, inverse * (1 - change * inverse)
+    return share, tl.where(negative, factor * slope, 1 - term * slope), root
 
 
 @jit
