@@ -17,11 +17,12 @@ import torch
 
 import triton_ops
 from perf import device, render
-from perf.cases import models
+from perf.cases import models, other_models
 from perf.measure import calls
 from triton_ops.runtime import cache
 from triton_ops.testing.timing import run_microseconds
 
+MODELS = models.MODELS | other_models.MODELS
 _ROUNDS, _ROUND_SECONDS = 5, 0.15
 _UNTIMED, _TIMED = 15, 15  # steps of a model whose shapes keep changing
 _GIGABYTES_FOR_A_MODEL = 32
@@ -45,7 +46,7 @@ if sys.argv[1] == "enable":
 
 def _fixed(name: str) -> tuple[float, float, list[int]]:
     """The median wall time of a step, in eager and routed, and their peak memory. The two take turns."""
-    step = models.MODELS[name]()
+    step = MODELS[name]()
 
     def run(setting: Any, repeats: int) -> float:
         with setting():
@@ -69,11 +70,11 @@ def _fixed(name: str) -> tuple[float, float, list[int]]:
 
 def _changing(name: str) -> tuple[float, float]:
     """The mean, so that planning counts. Each step meets its shapes for the first time."""
-    first = models.MODELS[name]()
+    first = MODELS[name]()
     for _ in range(_UNTIMED + _TIMED):  # eager's attention is slow on a shape that it has not seen
         first()
     del first
-    eager, ours, times = models.MODELS[name](), models.MODELS[name](), []
+    eager, ours, times = MODELS[name](), MODELS[name](), []
     for _ in range(_UNTIMED + _TIMED):
         times.append([run_microseconds(eager, 1) / 1000])
         with triton_ops.enabled():
@@ -84,10 +85,10 @@ def _changing(name: str) -> tuple[float, float]:
 
 def _measure(name: str, room: Any, quiet: Any, warmed: Any) -> dict[str, Any]:
     """Processes compile side by side, as many as there is `room` for, and then time in turn."""
-    is_changing = models.MODELS[name] in models.CHANGING
+    is_changing = MODELS[name] in models.CHANGING
     try:
         with room:
-            step = models.MODELS[name]()
+            step = MODELS[name]()
             with triton_ops.enabled():
                 for _ in range(_UNTIMED + _TIMED if is_changing else 1):
                     step()
@@ -129,30 +130,30 @@ def _first_steps() -> dict[str, float]:
         }
 
 
+def _step_table(steps: list[dict[str, Any]]) -> str:
+    rows = [
+        [
+            x["name"],
+            f"{x['eager']:.1f}",
+            f"{x['enable']:.1f}",
+            f"{x['eager'] / x['enable']:.2f}x",
+            " / ".join(f"{peak / 1e9:.1f}" for peak in x["peak_bytes"]),
+        ]
+        for x in steps
+    ]
+    if fixed := [x["eager"] / x["enable"] for x in steps if not x["changing"]]:
+        rows.insert(len(fixed), ["geometric mean", "", "", f"{statistics.geometric_mean(fixed):.2f}x", ""])
+    return render.table(["step", "eager", "`enable()`", "speed-up", "peak GB, eager / `enable()`"], rows)
+
+
 def markdown(results: render.Results) -> str:
     def beside(base: float, ours: float) -> str:
         return f"{ours:.1f} ({ours / base:.2f}x)"
 
     parts = [render.heading(results, "Model steps", "perf.steps", "model-steps")]
-    if steps := results.get("steps"):
-        rows = [
-            [
-                x["name"],
-                f"{x['eager']:.1f}",
-                f"{x['enable']:.1f}",
-                f"{x['eager'] / x['enable']:.2f}x",
-                " / ".join(f"{peak / 1e9:.1f}" for peak in x["peak_bytes"]),
-            ]
-            for x in steps
-        ]
-        if fixed := [x["eager"] / x["enable"] for x in steps if not x["changing"]]:
-            rows.insert(
-                len(fixed), ["geometric mean", "", "", f"{statistics.geometric_mean(fixed):.2f}x", ""]
-            )
-        parts += [
-            "## Wall time of a step in ms",
-            render.table(["step", "eager", "`enable()`", "speed-up", "peak GB, eager / `enable()`"], rows),
-        ]
+    for title, group in (("Wall time of a step in ms", models), ("The same for other models", other_models)):
+        if steps := [x for x in results.get("steps", ()) if x["name"] in group.MODELS]:
+            parts += [f"## {title}", _step_table(steps)]
     if first := results.get("first"):
         heads = ["eager", "`enable()`, empty cache", "`enable()`, filled cache"]
         cells = [f"{first[name]:.1f}" for name in ("eager", "cold", "warm")]
@@ -178,12 +179,12 @@ def main() -> int:
     parser.add_argument("--only", metavar="REGEX", default="", help='just these models, "first" or "calls"')
     parser.add_argument("--out", type=Path, default=Path("perf/out"), help="for steps.json and steps.md")
     options = parser.parse_args()
-    if not (names := [name for name in (*models.MODELS, "first", "calls") if re.search(options.only, name)]):
+    if not (names := [name for name in (*MODELS, "first", "calls") if re.search(options.only, name)]):
         parser.error(f"nothing matches {options.only!r}")
     device.get_ready(options.out)
     results: render.Results = device.setting(device.copy_bandwidth())
     torch.cuda.empty_cache()
-    if steps := [name for name in names if name in models.MODELS]:
+    if steps := [name for name in names if name in MODELS]:
         results["steps"] = _steps(steps)
     if "first" in names:
         results["first"] = _first_steps()
