@@ -78,3 +78,17 @@ def test_reduce_overhead():
         exact = torch.compile(model, backend=inductor.backend)(x, 1)[0]
         torch.testing.assert_close((values, gradient), (exact, torch.autograd.grad(exact.sum(), x)[0]))
     assert replayed
+
+
+def test_a_scan_that_inductor_would_split(monkeypatch):
+    """As in Mamba 2."""
+    monkeypatch.setattr(heuristics, "_LEAST_SCANNED", 1 << 20)
+
+    def decays(steps, rates):
+        return (steps * rates).permute(2, 0, 1).cumsum(-1).exp()
+
+    operands = rand(8, 256, 32), rand(32) / 16
+    torch.testing.assert_close(
+        torch.compile(decays, backend=inductor.backend)(*operands), decays(*operands), rtol=1e-4, atol=0
+    )
+    assert kernels_run() == {"cumsum": 1}

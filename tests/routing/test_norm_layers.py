@@ -206,3 +206,18 @@ def test_a_mode_still_sees_the_steps_of_a_composite():
     with enabled(), torch.no_grad(), Seen():
         torch.group_norm(x, 2)
     assert "aten.native_group_norm.default" in seen and "native_group_norm" in routed()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attentions_softmax_gives_zeros_for_a_masked_row(dtype):
+    x = rand(4, 24, dtype=dtype)
+    x[:3, 1:], x[:2, 0] = -torch.inf, torch.tensor([-torch.inf, torch.nan])
+
+    def results():
+        y = torch.ops.aten._safe_softmax(x.requires_grad_(), -1)
+        return y, torch.autograd.grad(y, x, torch.eye(4, 24).to(y))
+
+    expected = results()
+    with triton_ops.enabled(include="softmax"):
+        torch.testing.assert_close(results(), expected, equal_nan=True)
+    assert "aten._safe_softmax" in {row.op for row in triton_ops.report().rows if row.where != "aten"}

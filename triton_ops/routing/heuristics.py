@@ -8,6 +8,7 @@ from triton_ops.library.checks import wrap_dim
 from triton_ops.library.op import Op
 from triton_ops.library.overloads import Bound
 from triton_ops.ops.scan.base import ScanOp
+from triton_ops.runtime.launch import sm_count
 
 # Below these, a call out of the compiled code costs more than it saves.
 _LEAST_SCANNED = 1 << 20
@@ -32,4 +33,12 @@ def beats_inductor(bound: Bound) -> bool:
         return math.prod(shape) >= _LEAST_FOR_TOPK
     dim = wrap_dim(params["dim"], x.ndim)
     least = _LEAST_COMPILED_ROW if strides[dim] <= 1 else _LEAST_COMPILED_COLUMN
-    return math.prod(shape) >= _LEAST_SCANNED and shape[dim] >= least
+    if math.prod(shape) >= _LEAST_SCANNED and shape[dim] >= least:
+        return True
+    return _inductor_may_split(math.prod(shape), shape[dim], strides[dim] <= 1, sm_count(x.device))
+
+
+def _inductor_may_split(elements: int, length: int, is_row: bool, sms: int) -> bool:
+    """In torch 2.11 it fails to compile a split scan if a broadcast operand is fused into that."""
+    shortest, lanes_per_sm = (8193, 2) if is_row else (33, 64)
+    return length >= shortest and elements < length * lanes_per_sm * sms

@@ -13,6 +13,7 @@ from triton_ops.kernels.normalize.normalizer import Normalizer, Registers, merge
 
 class Options(NamedTuple):
     log: Any
+    safe: Any = False  # a row of nothing but -inf gives zeros
 
 
 @jit
@@ -45,6 +46,8 @@ def _softmax(
 ) -> tl.tuple:
     shifted = inputs[0] - in_range.shift_of(state[0])[:, None]
     stats = state[0], intrinsics.reciprocal(state[1], config.half_result)
+    if config.options.safe:
+        stats = state[0], tl.where(state[1] == 0, 0, stats[1])
     if config.options.log:
         return shifted - intrinsics.unary(state[1], "log")[:, None], stats
     else:
@@ -53,9 +56,9 @@ def _softmax(
         )[:, None], stats
 
 
-def softmax(*, log: bool) -> Normalizer:
+def softmax(*, log: bool, safe: bool = False) -> Normalizer:
     """Its stats are the peak, and its probability."""
-    return Normalizer(_peak_and_total, _merge_totals, _softmax, 2, Options(log), padding=-math.inf)
+    return Normalizer(_peak_and_total, _merge_totals, _softmax, 2, Options(log, safe), padding=-math.inf)
 
 
 @jit

@@ -240,6 +240,32 @@ def _register(name: str, log: bool) -> Callable[..., Tensor]:
 _softmax, _log_softmax = _register("softmax", log=False), _register("log_softmax", log=True)
 
 
+class _Safe(_Softmax):
+    def loses_to_eager(self, values: Values) -> bool:
+        """aten takes three passes."""
+        return False
+
+
+def _zeros_where_masked(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    x = x.to(dtype or x.dtype)
+    is_masked = x.isneginf().all(dim, True)
+    return _with_stats(False, x.masked_fill(is_masked, 0), dim)[0].masked_fill(is_masked, 0)
+
+
+register(  # attention's, where no fused kernel takes the call
+    _Safe(
+        schema="_safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor",
+        public_name="softmax",
+        aten=[Aten("_safe_softmax", aliases=("softmax",))],
+        autocast=None,
+        gate=Gate(NOISY, EXPONENTS, accumulates=True, aten_has_gaps=True),
+        normalizer=normalizers.softmax(log=False, safe=True),
+        reference=torch.ops.aten._safe_softmax,
+        formula=_zeros_where_masked,
+    )
+)
+
+
 def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """The exponentials of `input` over their sum along `dim`, as `torch.softmax`."""
     return _softmax(input, dim, dtype)
