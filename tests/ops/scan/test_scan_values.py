@@ -302,13 +302,17 @@ def test_backward_is_one_reverse_scan():
 @pytest.mark.parametrize(("shape", "dim"), [((3, 7), 1), ((5, 2), 0), ((), 0), ((0, 2), 0), ((2, 3), None)])
 def test_the_fallback_agrees_with_the_kernel(name, shape, dim):
     overload = REGISTERED[name].overloads[0]
-    if name.endswith("_runs") or name == "linear_recurrence":  # these never meet an unflattened tensor
+    types = {param.name: param.type for param in overload.op.params}
+    if name.endswith("_runs") or types["dim"] == "int":  # these never meet an unflattened tensor
         dim = dim or 0
-    operands = [rand(*shape, dtype=f64) for _ in overload.op.operands]
+    shape = shape or ((1,) if "initial" in overload.op.operands else ())
+    step = [1 if k == dim else size for k, size in enumerate(shape)]
+    operands = [rand(*(step if each == "initial" else shape), dtype=f64) for each in overload.op.operands]
     if name.endswith("_runs"):
         operands[1] = operands[1].cummax(dim).indices
     for on in (False, True):
-        params = {"dim": dim, "reverse": on, "exclusive": on}
+        params = {"dim": dim, "reverse": on, "exclusive": on, "packs": [False, False]}
+        params |= {each: f64 for each, kind in types.items() if kind == "ScalarType"}
         values = (*operands, *(params.get(param.name, param.default) for param in overload.op.params))
         assert_close(overload.call_aten(values, ()), overload.call(values))
 

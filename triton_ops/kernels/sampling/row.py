@@ -22,6 +22,9 @@ class Tile(NamedTuple):
     steps: Any
     run: Any
     wide: Any  # the type of the arithmetic
+    held: Any = 4  # of its best tokens, by each slot
+    pivots: Any = 12  # in one pass
+    even_rounds: Any = 4  # of pivots that are even in value. Those even in key always close the bracket
 
 
 class Row(NamedTuple):

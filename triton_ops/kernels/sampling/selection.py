@@ -21,10 +21,6 @@ from triton_ops.kernels.math import intrinsics
 from triton_ops.kernels.sampling import row as rows
 from triton_ops.kernels.sampling.row import Cut, Row
 
-HELD = tl.constexpr(4)
-PIVOTS = tl.constexpr(12)
-EVEN_ROUNDS = tl.constexpr(4)  # of pivots that are even in value. Those even in key always close the bracket
-
 
 class Scale(NamedTuple):
     """What masses are relative to."""
@@ -78,7 +74,7 @@ def _hold(state: tl.tuple, x: tl.tensor, start: tl.tensor, given: tl.tuple) -> t
 def _collect(row: Row, cut: Cut, high: tl.tensor, scale: Scale) -> tl.tuple:
     """Of the tokens up to `high`: those that are held, the measure of the rest, and the best of the rest."""
     nothing = tl.full((row.tile.slots,), float("-inf"), row.tile.wide)
-    state = _repeated(nothing, HELD), tl.zeros((row.tile.slots,), tl.float64), nothing
+    state = _repeated(nothing, row.tile.held), tl.zeros((row.tile.slots,), tl.float64), nothing
     held, rest, level = rows.walk(row, cut, _hold, state, (high, scale, tl.constexpr(0)))
     return held, tl.sum(rest), tl.max(level)
 
@@ -118,10 +114,13 @@ def _pivots(row: Row, low: tl.tensor, high: tl.tensor, scale: Scale, rounds: tl.
     least = rows.value_of(low, row)
     if scale.by_mass:  # a row's mass is seldom spread further
         least = tl.maximum(least, most - 48 / scale.rate)
-    step, is_even = (most - least) * (1 / PIVOTS), (least > float("-inf")) & (rounds < EVEN_ROUNDS)
-    key_step = tl.maximum(((high >> 1) - (low >> 1)) // (PIVOTS // 2), 1)
+    step, is_even = (
+        (most - least) * (1 / row.tile.pivots),
+        (least > float("-inf")) & (rounds < row.tile.even_rounds),
+    )
+    key_step = tl.maximum(((high >> 1) - (low >> 1)) // (row.tile.pivots // 2), 1)
     keys: tl.tuple = ()
-    for p in tl.static_range(1, PIVOTS):
+    for p in tl.static_range(1, row.tile.pivots):
         key = tl.where(is_even, rows.key_of(least + step * p, row), low + key_step * p)
         keys += (tl.minimum(tl.maximum(key, low + 1), high - 1),)
     return keys + (high - 1,)  # noqa: RUF005, Triton has no starred items
@@ -135,7 +134,9 @@ def _narrow(
     keys = _pivots(row, low, high, scale, rounds)
     zeros = tl.zeros((row.tile.slots,), row.tile.wide if row.index_type == tl.int32 else tl.float64)
     pivots = [rows.value_of(key, row) for key in keys]
-    tails = rows.walk(row, cut, _add_to_tails, _repeated(zeros, PIVOTS), (pivots, scale, tl.constexpr(0)))
+    tails = rows.walk(
+        row, cut, _add_to_tails, _repeated(zeros, row.tile.pivots), (pivots, scale, tl.constexpr(0))
+    )
     for p in tl.static_range(len(keys)):
         tail = tl.sum(tails[p].to(tl.float64))
         raises, lowers = (tail <= allowance) & (keys[p] < high), (tail > allowance) & (keys[p] < high)
@@ -170,7 +171,7 @@ def find_cut(row: Row, cut: Cut, kept: tl.tensor, scale: Scale) -> Cut:
     """Of the tokens within `cut`, the best `kept`, or by mass, the fewest that have that share of it."""
     low, high = rows.key_of(rows.lowest(row), row), rows.key_of(rows.finite(-rows.lowest(row)), row) + 1
     below, upto, allowance = tl.zeros((), tl.float64), tl.zeros((), tl.float64), tl.zeros((), tl.float64)
-    held, rest = _repeated(tl.full((row.tile.slots,), float("-inf"), row.tile.wide), HELD), below
+    held, rest = _repeated(tl.full((row.tile.slots,), float("-inf"), row.tile.wide), row.tile.held), below
     rounds, collects, is_held = tl.zeros((), tl.int32), tl.full((), 1, tl.int1), tl.full((), 0, tl.int1)
     while ~is_held & (low + 1 < high):
         if collects:

@@ -14,7 +14,6 @@ from triton_ops.ops.custom.rowwise_op import Automatic, GradientOp, RowwiseOp
 from triton_ops.ops.custom.signature import fingerprint, mistake, read, speaking_for
 
 
-@speaking_for("rowwise")
 def rowwise(
     name: str, *, dim: int = -1, outputs: Sequence[torch.dtype | None] | None = None
 ) -> Callable[[Any], Callable[..., Any]]:
@@ -26,9 +25,10 @@ def rowwise(
     dim: along which the rows run, unless a call gives another.
     outputs: a dtype for each. None is the promoted type.
     """
-    named = Defined.named(name, "rowwise")
-    if type(dim) is not int:
-        raise mistake(f"dim must be an int, not {dim!r}")
+    with speaking_for("rowwise"):
+        named = Defined.named(name, "rowwise")
+        if type(dim) is not int:
+            raise mistake(f"dim must be an int, not {dim!r}")
 
     @speaking_for("rowwise")
     def decorate(function: Any) -> Callable[..., Any]:
