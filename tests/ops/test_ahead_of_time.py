@@ -63,8 +63,12 @@ def test_every_kernel_builds_without_needless_64_bit_arithmetic(family, built):
     for name, kernel in built.items():
         assert not built.count(name, r"^(div|rem)\.[su]64"), name
         assert not kernel["packs_a_sign"], name
-        # Places in a workspace or in a counted output always have 64 bits, as has a random number's hash.
-        if "_64" not in name and family != "scan" and name not in ("nonzero", "masked_select", "top_p"):
+        # Places in a workspace or in a counted output always have 64 bits, as do sampling's keys and hash.
+        if (
+            "_64" not in name
+            and family not in ("scan", "sampling")
+            and name not in ("nonzero", "masked_select")
+        ):
             assert not [op for op, kind in kernel["ir"] if kind == "i64" and re.search("div|rem|mul", op)], (
                 name
             )
