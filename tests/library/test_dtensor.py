@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from dtensor_checks import CHECKS
+from dtensor_checks import harness
 from helpers import run_python
 
 
@@ -26,7 +26,7 @@ def outcomes(ranks):
             device,
             str(ranks),
             folder,
-            *CHECKS[ranks],
+            *harness.CHECKS[ranks],
             **environment,
         )
         assert done.returncode == 0, done.stderr
@@ -34,7 +34,7 @@ def outcomes(ranks):
 
 
 def cases():
-    for ranks, checks in CHECKS.items():
+    for ranks, checks in harness.CHECKS.items():
         marks = [pytest.mark.xdist_group(f"{ranks} ranks"), pytest.mark.long]
         if ranks == 1:
             marks.append(pytest.mark.gpu)

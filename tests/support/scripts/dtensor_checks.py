@@ -1,104 +1,22 @@
-"""The checks behind test_dtensor.py. As a script: DEVICE RANKS FOLDER CHECK.... Ranks meet over loopback."""
+"""The checks behind test_dtensor.py. As a script: DEVICE RANKS FOLDER CHECK...."""
 
-import contextlib
-import datetime
 import functools
-import importlib
 import itertools
-import json
 import math
-import sys
-import traceback
-from pathlib import Path
 
 import custom_ops
-import interpreter
+import dtensor_harness as harness
 import pytest
 import torch
 import torch.distributed as dist
+from dtensor_harness import SHAPE, compare, indices, on_ranks, rand, spread
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-import registry
 import triton_ops as ours
-
-SHAPE = (4, 5, 3)  # on 3 ranks: an empty shard, a short one, and even ones
-
-CHECKS = {1: {}, 2: {}, 3: {}, 4: {}}
-"""By the number of ranks, then by name."""
-
-
-def on_ranks(*counts):
-    def register(check):
-        for count in counts:
-            CHECKS[count][check.__name__.removeprefix("check_")] = check
-        return check
-
-    return register
-
-
-class Eager:
-    vector_norm, linear_recurrence = map(staticmethod, (torch.linalg.vector_norm, registry.SCANS[-1].eager))
-
-    def __getattr__(self, name):
-        fused = {entry.name: entry.eager for entry in registry.FUSED}
-        return fused.get(name) or getattr(functional if hasattr(functional, name) else torch, name)
-
-
-def rand(*shape, dtype=torch.float64):
-    return torch.randn(shape or SHAPE).to(DEVICE, dtype)
-
-
-def indices(size, *shape):
-    return torch.randint(size, shape).to(DEVICE)
-
-
-def spread(x, *placements, mesh=None):
-    """A dim that x lacks is replicated."""
-    placements = [Replicate() if getattr(each, "dim", -1) >= x.ndim else each for each in placements]
-    return distribute_tensor(x.detach().clone(), mesh or MESH, placements, src_data_rank=None)
-
-
-class Traffic(TorchDispatchMode):
-    """The collectives, each with the number of elements that this rank puts in."""
-
-    def __init__(self):
-        super().__init__()
-        self.sent = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented
-        if "c10d" in function.namespace and any(x in function.__name__ for x in ("all_", "scatter", "cast")):
-            self.sent.append((function.__name__.split(".")[0].removesuffix("_into_tensor"), args[0].numel()))
-        return function(*args, **(kwargs or {}))
-
-
-def compare(call, inputs, sharded, wrap=lambda f: f, reference=Eager(), **tolerances):  # noqa: B008
-    """Values and gradients against eager on whole tensors. Gives the traffic forward and backward."""
-
-    def run(function, tensors, like):
-        leaves = [x.requires_grad_() for x in tensors if x.is_floating_point()]
-        with Traffic() if watched else contextlib.nullcontext() as forward:
-            results = tree_leaves(function(*tensors))
-        floats = [y for y in results if y.requires_grad]
-        torch.manual_seed(1)
-        seeds = [like(rand(y.numel(), dtype=y.dtype).view(y.shape), y) for y in floats]
-        with Traffic() if watched else contextlib.nullcontext() as backward:
-            gradients = torch.autograd.grad(floats, leaves, seeds) if floats else ()
-        return [*results, *gradients], watched and (forward.sent, backward.sent)
-
-    function = wrap(plain := functools.partial(call, ours))
-    watched = function is plain
-    expected, _ = run(functools.partial(call, reference), inputs, lambda seed, _: seed)
-    found, traffic = run(function, sharded, lambda seed, y: spread(seed, *y.placements, mesh=y.device_mesh))
-    torch.testing.assert_close([x.full_tensor() for x in found], expected, **tolerances)
-    return traffic
 
 
 def indexed(ns, a, at, b):
@@ -156,7 +74,7 @@ def calls():
 
 @on_ranks(1, 3)
 def check_families():
-    for dim in range(MESH.size()):
+    for dim in range(harness.MESH.size()):
         for number, (along, call, *inputs) in enumerate(calls()):
             try:
                 traffic = compare(call, inputs, [spread(x, Shard(dim)) for x in inputs])
@@ -169,7 +87,7 @@ def check_families():
 def check_losses():
     target, weight = indices(5, 4, 3), rand(5).abs()
     target[0, 0] = -100
-    for dim in range(min(MESH.size(), 2)):
+    for dim in range(min(harness.MESH.size(), 2)):
         for call, labels in (
             (lambda ns, x, t: ns.cross_entropy(x, t), target),
             (
@@ -203,7 +121,7 @@ def placed(whole, like):
 
 @on_ranks(4)
 def check_a_loss_sharded_by_samples_and_by_classes():
-    mesh, x, target = init_device_mesh(DEVICE, (2, 2)), rand(3, 51), indices(51, 3)
+    mesh, x, target = init_device_mesh(harness.DEVICE, (2, 2)), rand(3, 51), indices(51, 3)
     for placements in ((Shard(0), Shard(1)), (Shard(1), Shard(1))):
         sharded = [spread(each, *placements, mesh=mesh) for each in (x, target)]
         traffic = compare(lambda ns, x, t: ns.cross_entropy(x, t), [x, target], sharded)
@@ -246,7 +164,7 @@ def check_running_statistics():
 @on_ranks(3)
 def check_mixed_placements():
     def in_parts(x):
-        return DTensor.from_local(x / MESH.size(), MESH, [Partial()])
+        return DTensor.from_local(x / harness.MESH.size(), harness.MESH, [Partial()])
 
     a, b = rand(), rand()
     for sharded in ([spread(a, Shard(0)), spread(b, Shard(1))], [in_parts(a), spread(b, Shard(2))]):
@@ -296,9 +214,9 @@ def check_sums_exchange_partial_results():
     for name in ("sum", "mean"):
         traffic = compare(lambda ns, x, name=name: getattr(ns, name)(x, 1), [x], [spread(x, Shard(1))])
         assert traffic == ([("all_reduce", 4)], [])
-    halves = torch.tensor([60000.0, 60000, -60000, -60000, 1, 2], dtype=torch.half, device=DEVICE)
+    halves = torch.tensor([60000.0, 60000, -60000, -60000, 1, 2], dtype=torch.half, device=harness.DEVICE)
     assert ours.sum(spread(halves, Shard(0))).full_tensor() == 3
-    counts = torch.full((4, 2), 100, dtype=torch.int8, device=DEVICE)
+    counts = torch.full((4, 2), 100, dtype=torch.int8, device=harness.DEVICE)
     for dtype in (None, torch.int8, torch.bool):
         compare(lambda ns, x, dtype=dtype: ns.sum(x, 0, dtype=dtype), [counts], [spread(counts, Shard(0))])
 
@@ -320,7 +238,7 @@ def check_moments_exchange_partial_results():
     for name in ("var", "std_mean"):
         forward, _ = compare(lambda ns, x, name=name: getattr(ns, name)(x, 0), [x], [spread(x, Shard(0))])
         assert forward == [("all_gather", 4 * 6)]
-    huge = torch.tensor([1e300, 2e300, 3e300], dtype=torch.float64, device=DEVICE)
+    huge = torch.tensor([1e300, 2e300, 3e300], dtype=torch.float64, device=harness.DEVICE)
     assert ours.std(spread(huge, Shard(0))).full_tensor().item() == pytest.approx(1e300)
 
 
@@ -328,7 +246,9 @@ def check_moments_exchange_partial_results():
 def check_gradients_of_norms_that_overflow():
     for dtype in (torch.float16, torch.float32, torch.float64):
         for p in (2, 3):
-            x = spread(torch.full((2**p,), torch.finfo(dtype).max, dtype=dtype, device=DEVICE), Shard(0))
+            x = spread(
+                torch.full((2**p,), torch.finfo(dtype).max, dtype=dtype, device=harness.DEVICE), Shard(0)
+            )
             (found,) = torch.autograd.grad(ours.vector_norm(x.requires_grad_(), p), x)
             torch.testing.assert_close(found.full_tensor().tolist(), [2.0 ** (1 - p)] * 2**p)
 
@@ -374,7 +294,7 @@ def check_cumsum_exchanges_totals():
 
         x = rand(3, size)
         assert compare(call, [x], [spread(x, Shard(1))]) == ([("all_gather", 3)],) * 2
-    for x in (rand(600) > 0, torch.ones(600, dtype=torch.bfloat16, device=DEVICE)):
+    for x in (rand(600) > 0, torch.ones(600, dtype=torch.bfloat16, device=harness.DEVICE)):
         found = ours.cumsum(spread(x, Shard(0)))
         assert found.placements == (Shard(0),) and torch.equal(
             found.full_tensor(), x.double().cumsum(0).to(found.dtype)
@@ -384,7 +304,7 @@ def check_cumsum_exchanges_totals():
 @on_ranks(1, 3)
 def check_writes():
     a, b = rand(), rand()
-    parts = DTensor.from_local(a / MESH.size(), MESH, [Partial()])
+    parts = DTensor.from_local(a / harness.MESH.size(), harness.MESH, [Partial()])
     for target in (spread(a, Shard(0)), spread(a, Shard(1)), spread(a, Replicate()), parts):
         placements = target.placements
         assert ours.cumsum_(ours.mul_(target, spread(b, Shard(0))), 1) is target
@@ -416,7 +336,7 @@ def check_errors_on_all_ranks():
 
 @on_ranks(3)
 def check_inference_mode_and_a_smaller_mesh():
-    x, mesh = rand(), DeviceMesh(DEVICE, [0])
+    x, mesh = rand(), DeviceMesh(harness.DEVICE, [0])
     with torch.inference_mode():
         found = ours.layer_norm(ours.cumsum(spread(x, Shard(0)), 0), 3)
         torch.testing.assert_close(found.full_tensor(), functional.layer_norm(x.cumsum(0), [3]))
@@ -467,7 +387,7 @@ def check_second_order():
 
 @on_ranks(4)
 def check_two_mesh_dims():
-    mesh, x = init_device_mesh(DEVICE, (2, dist.get_world_size() // 2)), rand(8, 5)
+    mesh, x = init_device_mesh(harness.DEVICE, (2, dist.get_world_size() // 2)), rand(8, 5)
     for placements in (
         [Shard(0), Shard(1)],
         [Shard(1)] * 2,
@@ -513,32 +433,5 @@ def check_inductor():
         _compiled("inductor", lambda ns, x: ns.cumsum(x, 0), [rand(6, 3)])
 
 
-def _rank(rank, device, ranks, folder, checks):
-    global DEVICE, MESH
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group(
-        "nccl" if device == "cuda" else "gloo", f"file://{folder}/store", timeout, ranks, rank
-    )
-    DEVICE, MESH = device, init_device_mesh(device, (ranks,))
-    ours.flags.allow_fallback = False
-    outcomes = {}
-    for name in checks:
-        torch.manual_seed(0)
-        try:
-            CHECKS[ranks][name]()
-            outcomes[name] = ours.report(reset=True).kernel_calls
-        except BaseException:
-            outcomes[name] = traceback.format_exc()
-            ours.report(reset=True)
-        Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    device, ranks, folder, *checks = sys.argv[1:]
-    arguments = device, int(ranks), folder, checks
-    if device == "cpu":
-        interpreter.speed_up()
-        importlib.import_module("torch._inductor.compile_fx")  # once, and not in each rank
-    torch.multiprocessing.start_processes(_rank, arguments, int(ranks), start_method="fork")
+    harness.main()
