@@ -48,6 +48,12 @@ def operand_strides(dims: Dims, operand: int) -> tuple[int, ...]:
     return own[0].strides if own else (0,)
 
 
+def has_whole_vectors(fast: Dims, slow: Dims, operand: int, vector: int) -> bool:
+    """Whether an aligned operand is nothing but aligned vectors along `fast`."""
+    starts = (iterator.count(fast), *(dim.strides[operand] for dim in slow))
+    return all(n % vector == 0 for n in starts) and moves_in_vectors(fast, operand, vector)
+
+
 def moves_in_vectors(dims: Dims, operand: int, width: int) -> bool:
     """Whether each aligned group of `width` indices is an aligned run of neighbouring elements."""
     first, *others = _own_dims(dims, operand) or (iterator.Dim(1, (0,)),)

@@ -9,7 +9,7 @@ import torch
 
 from triton_ops import dtypes, iterator
 from triton_ops.iterator import Dim, Dims, Ints, count
-from triton_ops.kernels.common.axis import index_bits, index_type, make_axis, moves_in_vectors
+from triton_ops.kernels.common.axis import has_whole_vectors, index_bits, index_type, make_axis
 from triton_ops.kernels.common.tiling import first_stride, is_column_major, neighbours
 from triton_ops.kernels.loss.gradient import gradient_kernel
 from triton_ops.kernels.loss.kernel import SUM_PARTS, loss_kernel, total_kernel
@@ -108,10 +108,7 @@ class Problem:
         return is_column_major(between, along, also_if_broadcast=True)
 
     def _has_vectors(self, name: str, fast: Dims, slow: Dims, vector: int) -> bool:
-        i = self.position(name)
-        starts = (count(fast), *(dim.strides[i] for dim in slow))
-        is_whole = self.specs[name].aligned and all(n % vector == 0 for n in starts)
-        return is_whole and moves_in_vectors(fast, i, vector)
+        return self.specs[name].aligned and has_whole_vectors(fast, slow, self.position(name), vector)
 
     def _is_in_step(self, name: str, vector: int) -> bool:
         """Whether its rows start at the same place in a vector as those of the lead."""

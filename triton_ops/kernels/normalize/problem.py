@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from triton_ops import dtypes
-from triton_ops.iterator import Dims, Ints, count
-from triton_ops.kernels.common.axis import moves_in_vectors
+from triton_ops.iterator import Dims, Ints
+from triton_ops.kernels.common.axis import has_whole_vectors
 from triton_ops.kernels.common.tiling import first_stride, is_column_major
 from triton_ops.kernels.normalize.args import Config, Roles
 from triton_ops.kernels.normalize.normalizer import Normalizer
@@ -63,9 +63,7 @@ class Problem:
 
     def vector_of(self, operand: int, fast: Dims, slow: Dims, wanted: int) -> int:
         """`wanted`, if it has aligned vectors of that size along `fast`. Otherwise 1."""
-        starts = (count(fast), *(dim.strides[operand] for dim in slow))
-        whole = self.specs[operand].aligned and all(n % wanted == 0 for n in starts)
-        return wanted if whole and moves_in_vectors(fast, operand, wanted) else 1
+        return wanted if self.specs[operand].aligned and has_whole_vectors(fast, slow, operand, wanted) else 1
 
 
 def crosses_lanes(line: Dims, lanes: Dims, operand: int) -> bool:

@@ -21,6 +21,7 @@ from triton_ops.library.function import OpFunction
 from triton_ops.library.gate import NOISY, WITHIN_ONE
 from triton_ops.library.op import Schedule, common_shape, inputs, spec_of
 from triton_ops.ops.normalize.base import device_of, widest
+from triton_ops.ops.pointwise.base.formulas import without_overflow
 from triton_ops.ops.pointwise.base.op import follow_operands
 from triton_ops.runtime.launch import OperandSpec, Stages
 
@@ -43,10 +44,10 @@ def _in_eager(transposed: bool, x: Tensor, cos: Tensor, sin: Tensor, *, interlea
 
 def _formula(transposed: bool, *operands: Tensor, interleaved: bool = False) -> Tensor:
     x, cos, sin = (each.to(widest(*operands)) for each in operands)
-    plain, small = (
-        _in_eager(transposed, each, cos, sin, interleaved=interleaved) for each in (x, x * 2.0**-64)
+    rotated = without_overflow(
+        lambda scale: _in_eager(transposed, x * scale, cos, sin, interleaved=interleaved), 2.0**-64
     )
-    return torch.where(plain.isfinite(), plain, small * 2.0**64).to(dtypes.result_type(operands))
+    return rotated.to(dtypes.result_type(operands))
 
 
 def _part(spec: OperandSpec, which: int, interleaved: bool) -> OperandSpec:

@@ -11,7 +11,6 @@ from torch.nn import functional
 from triton_ops import iterator, reporting
 from triton_ops._compat.autograd import has_saved_tensors_hooks
 from triton_ops.iterator import Layout
-from triton_ops.kernels.loss.state import ALL_PARTS
 from triton_ops.library import Aten, Output, Outs, Values, register
 from triton_ops.library.aten import MIXED_TYPES, Named
 from triton_ops.library.autocast import is_autocast
@@ -53,10 +52,7 @@ class _Forward(LossOp):
         check_floats(
             torch.empty(0, dtype=(dtype := params["dtype"] or result_type(x, target, weight)), device="meta")
         )
-        parts = (
-            parts_of(target, weight, params["label_smoothing"]) if params["classes"] is None else ALL_PARTS
-        )
-        stats = contiguous_layout((parts if params["saves"] else 0, *sample_shape(x)))
+        stats = contiguous_layout((formulas.saved_parts(target, weight, params), *sample_shape(x)))
         return (
             Output(
                 contiguous_layout(sample_shape(x) if params["reduction"] == "none" else ()), dtype, device

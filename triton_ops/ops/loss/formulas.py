@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,13 @@ def parts_of(target: Tensor, weight: Tensor | None, smoothing: float) -> int:
     if target.is_floating_point() or smoothing > 0:
         return DENSE_PARTS
     return PLAIN_PARTS if weight is None else WEIGHTED_PARTS
+
+
+def saved_parts(target: Tensor, weight: Tensor | None, params: Mapping[str, Any]) -> int:
+    """A part of the classes keeps all, which the ranks then join."""
+    if not params["saves"]:
+        return 0
+    return parts_of(target, weight, params["label_smoothing"]) if params.get("classes") is None else ALL_PARTS
 
 
 class Labels(NamedTuple):
@@ -153,10 +161,9 @@ def cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, **params: An
     out, total = reduced(
         halves.reshape(shape), labels.counts if is_soft else labels.weight, params["reduction"]
     )
-    parts = (
-        parts_of(target, weight, params["label_smoothing"]) if params.get("classes") is None else ALL_PARTS
-    )
-    stats = torch.stack([part.detach().reshape(shape) for part in state])[: parts if params["saves"] else 0]
+    stats = torch.stack([part.detach().reshape(shape) for part in state])[
+        : saved_parts(target, weight, params)
+    ]
     return out.to(params.get("dtype") or result_type(x, target, weight)), total.detach(), stats
 
 

@@ -44,10 +44,7 @@ ROUNDING = 2.0**-20
 
 
 def schema_of(names: Sequence[str]) -> str:
-    """Each option is there twice:
-
-    as a tensor with a value for each row, under its plural, and as a number.
-    """
+    """Each option is there twice: as a tensor of a value for each row, under its plural, and as a number."""
     tensors, numbers = (f"Tensor? {name}s=None" for name in names), (f"Scalar? {name}=None" for name in names)
     return ", ".join([*tensors, "*", *numbers])
 

@@ -5,7 +5,7 @@ The kernel starts from that state. Everything else takes it as the term of one m
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,29 +29,26 @@ from triton_ops.library.derivatives import (
 from triton_ops.library.function import as_number
 from triton_ops.library.op import common_shape
 from triton_ops.library.register import register_composite
+from triton_ops.ops.normalize.base import widest
 from triton_ops.ops.scan import formulas, reference as references
 from triton_ops.ops.scan.base import RECURRENCE_GATE, ScanOp, float_result
 from triton_ops.ops.scan.derivatives import two_passes
 from triton_ops.ops.scan.recurrence import (
     RecurrenceDerivatives,
+    both_gradients,
     either_way,
     forwards,
     scaled_adjoint,
+    to_be_summed,
 )
 
 __all__ = ["linear_recurrence"]
 
 
-def _wide(*operands: Tensor) -> torch.dtype:
-    if any(map(dtypes.needs_float64, operands)):
-        return torch.float64
-    return reduce(torch.promote_types, (x.dtype for x in operands), torch.float32)
-
-
 def _with_a_step_before(
     a: Tensor, b: Tensor, initial: Tensor, *g: Tensor, dim: int, reverse: bool
 ) -> list[Tensor]:
-    shape, wide = list(common_shape((a, b, initial))), _wide(a, b, initial, *g)
+    shape, wide = list(common_shape((a, b, initial))), widest(a, b, initial, *g)
     step = [1 if k == dim % len(shape) else size for k, size in enumerate(shape)]
     zero = torch.zeros_like(initial)
     pairs = [
@@ -130,19 +127,17 @@ class _Derivatives(Derivatives):
         if not (g.shape[dim] and is_last_derivative(g, *primals)):
             return self._differentiable(g, saved, wanted)
         found: list[Any] = [None] * 3
-        wide = _wide(g, *primals)
         if wanted[0]:
-            packs = [
-                flag and bool(broadcast_dims(shape, g)) for shape, flag in zip(saved["shapes"], wanted[:2])
-            ]
-            types = {f"of_{name}_dtype": wide if flag else g.dtype for name, flag in zip("ab", packs)}
-            pair = _gradients(*primals, g, dim=dim, reverse=reverse, packs=packs, **types)
+            packs = to_be_summed(g, saved["shapes"], wanted[:2])
+            pair = both_gradients(_gradients, *primals, g, dim=dim, reverse=reverse, packs=packs)
             found[:2] = (Packed(x) if flag else x for x, flag in zip(pair, packs))
         elif wanted[1]:
             found[:2] = _FROM_ZERO.backward([g], saved, [False, True])
         if wanted[2]:
             is_summed = bool(broadcast_dims(saved["shapes"][2], _first_step(g, dim, reverse)))
-            op, dtype = (_packed_adjoint, wide) if is_summed else (scaled_adjoint, saved["dtypes"][2])
+            op, dtype = (
+                (_packed_adjoint, widest(g, *primals)) if is_summed else (scaled_adjoint, saved["dtypes"][2])
+            )
             first = _first_step(op(a, a, g, dim=dim, reverse=not reverse, scaled_dtype=dtype), dim, reverse)
             found[2] = Packed(first) if is_summed else first.clone()  # which lets the other steps go
         return found

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -23,6 +22,7 @@ from triton_ops.library.derivatives import (
     is_last_derivative,
 )
 from triton_ops.library.function import OpFunction
+from triton_ops.ops.normalize.base import widest
 from triton_ops.ops.pointwise.arithmetic import add, mul
 from triton_ops.ops.pointwise.base.declare import STEP, diagonal, entry
 from triton_ops.ops.pointwise.copy import to
@@ -108,6 +108,18 @@ _tangent = two_passes(
 )
 
 
+def to_be_summed(g: Tensor, shapes: Sequence[Sequence[int]], wanted: Sequence[bool]) -> list[bool]:
+    return [flag and bool(broadcast_dims(shape, g)) for shape, flag in zip(shapes, wanted)]
+
+
+def both_gradients(
+    op: OpFunction, *operands: Tensor, packs: Sequence[bool], **params: Any
+) -> tuple[Tensor, Tensor]:
+    """Of a and b. The last operand is the incoming one, whose type they have unless they are packed."""
+    of_a, of_b = (widest(*operands) if is_summed else operands[-1].dtype for is_summed in packs)
+    return op(*operands, packs=packs, of_a_dtype=of_a, of_b_dtype=of_b, **params)
+
+
 @dataclass
 class RecurrenceDerivatives(Derivatives):
     """Both gradients share the adjoint."""
@@ -134,11 +146,7 @@ class RecurrenceDerivatives(Derivatives):
                 a, g.new_ones(()), g, dim=dim, reverse=not reverse, scaled_dtype=g.dtype
             )
         b = saved["b"].detach() if wanted[0] else g.new_zeros(())
-        wide = dtypes.compute_type(reduce(torch.promote_types, (a.dtype, b.dtype, g.dtype)))
-        a_type, b_type = (wide if is_summed else g.dtype for is_summed in packs)
-        of_a, of_b = _gradients(
-            a, b, g, dim=dim, reverse=reverse, packs=packs, of_a_dtype=a_type, of_b_dtype=b_type
-        )
+        of_a, of_b = both_gradients(_gradients, a, b, g, dim=dim, reverse=reverse, packs=packs)
         return of_a if wanted[0] else None, of_b
 
     def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Gradients:
@@ -146,7 +154,7 @@ class RecurrenceDerivatives(Derivatives):
         assert g is not None
         if saved.get("exclusive"):  # only within higher derivatives
             return self._composed(g, saved, wanted)
-        packs = [flag and bool(broadcast_dims(shape, g)) for shape, flag in zip(saved["shapes"], wanted)]
+        packs = to_be_summed(g, saved["shapes"], wanted)
         found = self._fused(g, saved, wanted, packs)
         if not is_last_derivative(g, *(saved[name] for name in ("a", "b") if name in saved)):
             pairs = zip(found, self._composed(g, saved, wanted))
