@@ -24,6 +24,7 @@ from triton_ops.ops.layout.cat import *
 from triton_ops.ops.layout.flip import *
 from triton_ops.ops.layout.pad import *
 from triton_ops.ops.layout.roll import *
+from triton_ops.ops.layout.slice_backward import *
 from triton_ops.ops.loss.cross_entropy import *
 from triton_ops.ops.loss.linear_cross_entropy import *
 from triton_ops.ops.loss.nll_loss import *

@@ -24,6 +24,7 @@ OWN_ARGUMENTS = {entry.name for entry in (*registry.SELECTIONS, *registry.LAYOUT
 OWN_ARGUMENTS |= {"_scatter", "_scaled_scatter_add", "_unpack", "_derivative"}
 OWN_ARGUMENTS |= {
     "_embedding_backward",
+    "_slice_backward",
     "_histogram",
     "_last_bin",
     "_segment_owners",

@@ -179,7 +179,17 @@ def _of_logits(name, rng):
     return None if Replay(call := Call(name, args, named)).not_covered else call
 
 
+def _of_a_slice(name, rng):
+    shape, dim, step = (4, 6, 18), rng.choice([0, 1, -1]), rng.choice([1, 2])
+    where = (rng.choice([0, 1, -3]), rng.choice([3, 2**63 - 1]), step)[: 1 if "select" in name else 3]
+    part = (torch.select if "select" in name else torch.ops.aten.slice)(torch.empty(shape), dim, *where)
+    g = TensorSpec(random_view(rng, tuple(part.shape), False), rng.choice(dtypes.FLOATS))
+    return Call(name, (g, shape, dim, *where), {})
+
+
 def _attempt(name, rng):
+    if re.search("(slice|select)_backward", name):
+        return _of_a_slice(name, rng)
     if re.search("_loss|logits", name):
         return _of_logits(name, rng)
     if re.search(r"\.index\.|index_put|embedding|segment|bincount", name):

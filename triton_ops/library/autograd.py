@@ -248,7 +248,8 @@ def _differentiate(ctx: Any, gradients: Tensors, saved: Saved) -> Tensors:
     wanted = ctx.needs_input_grad[: len(shapes)]
     for position, full in enumerate(derivatives.backward(gradients, saved, wanted)):
         if full is not None and wanted[position]:
-            if isinstance(full, Packed) or shapes[1:]:
+            fits = type(full) is Tensor and full.shape == shapes[position]  # traced sizes would get a guard
+            if not fits and (isinstance(full, Packed) or shapes[1:]):
                 full = _sum_to(full, shapes[position], dtypes[position])
             results[position] = full
     return results

@@ -118,7 +118,7 @@ def _install() -> None:
 
 @functools.cache
 def _has_own_kernel(mapping: AtenMapping, key: str) -> bool:
-    keys = key, "CompositeExplicitAutograd"
+    keys = key, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
     return mapping.declared.from_above or any(has_kernel(mapping.aten.name(), each) for each in keys)
 
 

@@ -46,6 +46,23 @@ def offset(corner: Sequence[int], strides: Ints) -> int:
     return sum(index * stride for index, stride in zip(corner, strides))
 
 
+def spliced(values: Sequence[int], dim: int, *new: int) -> Ints:
+    """With `new` in the place of one of them."""
+    return (*values[:dim], *new, *values[dim + 1 :])
+
+
+def with_borders(inner: Region, target: Layout, filler: int) -> list[Region]:
+    """All of the target: boxes of the number `filler`, and then `inner`."""
+    (box, onto), zeros, borders = target, (0,) * len(target.shape), []
+    corner = zeros
+    for dim in sorted(range(len(box)), key=lambda dim: -onto[dim]):  # the slowest have the longest runs
+        first, size = inner.corner[dim], inner.shape[dim]
+        for start, length in ((0, first), (first + size, box[dim] - first - size)):
+            borders.append(Region(spliced(corner, dim, start), spliced(box, dim, length), filler, zeros))
+        corner, box = spliced(corner, dim, first), spliced(box, dim, size)
+    return [*borders, inner]
+
+
 def plan(target: OperandSpec, sources: Sequence[OperandSpec], regions: Sequence[Region]) -> Stages:
     """The operands are the target and the sources."""
     regions = [region for region in regions if 0 not in region.shape]

@@ -113,17 +113,15 @@ def _caller(op: OpFunction, definition: Definition, keywords: Sequence[str]) -> 
             if each not in kwargs and each not in defaults:
                 raise TypeError(f"{name}: the input {each!r} is missing")
             args += (kwargs.pop(each, defaults.get(each)),)
-        if len(args) > len(inputs) or not all(each in keywords for each in kwargs):
+        if len(args) > len(inputs) or (kwargs and not all(each in keywords for each in kwargs)):
             raise TypeError(f"{name} takes the inputs {inputs}, and by keyword {keywords}")
-        numbers = [position for position, x in enumerate(args) if not isinstance(x, Tensor)]
+        operands, numbers = list(args), []
+        for position, x in enumerate(args):
+            if not isinstance(x, Tensor):
+                operands[position] = as_operand(as_number(name, inputs[position], x))
+                numbers.append(position)
         if len(numbers) == len(args):
             raise TypeError(f"{name}: at least one input must be a Tensor")
-        if numbers:
-            kwargs["numbers"] = numbers
-            args = tuple(
-                x if isinstance(x, Tensor) else as_operand(as_number(name, each, x))
-                for each, x in zip(inputs, args)
-            )
-        return op(*args, **kwargs)
+        return op(*operands, numbers=numbers, **kwargs)
 
     return published(call, name, "")

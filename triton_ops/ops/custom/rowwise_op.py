@@ -1,6 +1,7 @@
 """The ops behind `triton_ops.rowwise`: a user's function, and its gradients. Both run a graph."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,9 +27,9 @@ from triton_ops.ops.pointwise.gradient.fused import convert, run_step
 _types = rule(to_floats=True)
 
 
-def _length_of(x: Tensor, dim: int) -> int:
+def _length_of(shape: Sequence[int], dim: int) -> int:
     """`dim` counts from the end."""
-    return x.shape[dim] if x.ndim >= -dim else 1
+    return shape[dim] if len(shape) >= -dim else 1
 
 
 def _with_length(shape: Sequence[int], dim: int, length: int) -> list[int]:
@@ -99,7 +100,9 @@ class RowwiseOp(Op):
 
     def graph(self, values: Values) -> Graph:
         (shape, dim, _), params = self.frame(values), self.split(values)[1]
-        varying = tuple(bool(x.ndim and _length_of(x, dim) == shape[dim]) for x in values[: self.inputs])
+        varying = tuple(
+            bool(x.ndim and _length_of(x.shape, dim) == shape[dim]) for x in values[: self.inputs]
+        )
         return self._graph(tuple(params[name] for name in self.constants), varying, *self._key(values))
 
     def written_outputs(self, values: Values) -> Sequence[int]:
@@ -182,13 +185,23 @@ class GradientOp(RowwiseOp):
                 raise RuntimeError(f"a gradient of shape {list(g.shape)} does not fit its output")
 
         def output(x: Tensor, is_wanted: bool, is_sum: bool) -> Output:
-            own = x.shape if is_sum else _with_length(shape, dim, _length_of(x, dim))
+            own = x.shape if is_sum else _with_length(shape, dim, _length_of(x.shape, dim))
             is_final = tuple(own) == tuple(x.shape) and x.is_floating_point()  # others are yet to be summed
             return Output(
                 contiguous_layout(own) if is_wanted else NOTHING, x.dtype if is_final else wide, device
             )
 
         return tuple(map(output, operands[: self.inputs], params["wanted"], params["summed"]))
+
+
+def _summed(dim: int, *shapes: torch.Size) -> list[bool]:
+    """The kernel sums the gradient of a weight, which is one row that all share."""
+    rank = max(map(len, shapes))
+    is_one_row = [bool(math.prod(each) == _length_of(each, dim % rank - rank)) for each in shapes]
+    return [flag and not all(is_one_row) and bool(math.prod(x) != 1) for x, flag in zip(shapes, is_one_row)]
+
+
+_summed_for_sizes = functools.lru_cache(maxsize=1024)(_summed)
 
 
 @dataclass
@@ -201,13 +214,10 @@ class Automatic(Derivatives):
 
     def backward(self, gradients: Tensors, saved: Saved, wanted: Sequence[bool]) -> Tensors:
         self.defined.check_is_latest()
-        inputs, rank = saved["operands"], max(x.ndim for x in saved["operands"])
-        dim, params = saved["dim"] % rank - rank, {name: saved[name] for name in self.params}
-        is_one_row = [bool(x.numel() == _length_of(x, dim)) for x in inputs]
-        # The kernel sums the gradient of a weight, which is one row that all share.
-        summed = [
-            flag and not all(is_one_row) and bool(x.numel() != 1) for x, flag in zip(inputs, is_one_row)
-        ]
+        inputs, params = saved["operands"], {name: saved[name] for name in self.params}
+        # Traced sizes cannot be hashed.
+        rule = _summed_for_sizes if type(gradients[0]) is Tensor else _summed
+        summed = rule(saved["dim"], *[x.shape for x in inputs])
         return as_tensors(
             self.defined.backward(*inputs, *gradients, **params, wanted=list(wanted), summed=summed)
         )

@@ -34,10 +34,6 @@ def _margins(pad: Sequence[int], rank: int) -> list[tuple[int, int]]:
     return [(0, 0)] * (rank - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
 
 
-def _replaced(values: Ints, dim: int, value: int) -> Ints:
-    return (*values[:dim], value, *values[dim + 1 :])
-
-
 def _refuse_value(value: Number) -> None:
     if value != 0:
         raise RuntimeError('triton_ops.pad: only the mode "constant" takes a value')
@@ -81,18 +77,11 @@ class _Pad(Op):
             return base.schedule(
                 Borders(pad, mode).map(x.shape[-(len(pad) // 2) :], x.dtype, False), [x], targets
             )
-        margins, (box, onto) = _margins(pad, x.ndim), target.layout
-        parts, corner = [], (0,) * x.ndim
-        # The slowest dims first, whose borders then are long runs.
-        for dim in sorted(range(x.ndim), key=lambda dim: -onto[dim]):
-            before, after = (max(width, 0) for width in margins[dim])
-            for first, size in ((0, before), (box[dim] - after, after)):
-                parts.append(
-                    Region(_replaced(corner, dim, first), _replaced(box, dim, size), 1, (0,) * x.ndim)
-                )
-            corner, box = _replaced(corner, dim, before), _replaced(box, dim, box[dim] - before - after)
-        cut = [max(-before, 0) for before, _ in margins]
-        parts.append(Region(corner, box, 0, x.stride(), offset(cut, x.stride())))
+        margins = _margins(pad, x.ndim)
+        kept = tuple(size + min(before, 0) + min(after, 0) for size, (before, after) in zip(x.shape, margins))
+        corner, cut = (tuple(max(sign * before, 0) for before, _ in margins) for sign in (1, -1))
+        box = Region(corner, kept, 0, x.stride(), offset(cut, x.stride()))
+        parts = layout_plan.with_borders(box, target.layout, 1)
         filler, slot = slot_for(value, 3, x.dtype, x.device, default=0)
         launches = layout_plan.plan(spec_of(target), [spec_of(x), filler], parts)
         return Schedule(launches, [Input(0), slot])
