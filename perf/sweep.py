@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import triton_ops
 from perf import device, render
 from perf.cases import random_calls
 from perf.cases.random_calls import Case, layout_bytes, name_of
@@ -36,7 +37,7 @@ Row = dict[str, Any]
 _LARGEST_SCALED = 200 << 20
 _SLOW_MICROSECONDS = 10_000  # one such call is measure enough
 _REPEATS = 7
-_LISTED = 12
+_LISTED = 8
 _ROUNDING = 4 << 20  # the allocator's, of the outputs and the scratch
 
 
@@ -47,7 +48,7 @@ def _bytes(tensors: Any) -> int:
 
 
 def _blank(spec: TensorSpec) -> Tensor:
-    return spec.view.within(torch.empty(spec.view.end + 2 * GUARD, dtype=spec.dtype, device=DEVICE))
+    return spec.view.within(torch.zeros(spec.view.end + 2 * GUARD, dtype=spec.dtype, device=DEVICE))
 
 
 def _pass(function: Callable[..., Any], args: Sequence[Any], backward: bool) -> tuple[Callable[[], Any], int]:
@@ -66,9 +67,11 @@ def _pass(function: Callable[..., Any], args: Sequence[Any], backward: bool) -> 
     return functools.partial(torch.autograd.grad, result, leaves, g, retain_graph=True), _bytes([g, saved])
 
 
-def _blank_pass(call: Call, backward: bool) -> Callable[[], Any]:
+def _run_blank(call: Call, backward: bool, is_routed: bool) -> None:
     replay = Replay(call)
-    return _pass(replay.functions[0], map_specs(_blank, _arguments(replay)), backward)[0]
+    with triton_ops.enabled() if is_routed else contextlib.nullcontext():
+        _pass(replay.functions[is_routed], map_specs(_blank, _arguments(replay)), backward)[0]()
+    triton_ops.testing.finish_compiling()
 
 
 def _arguments(replay: Replay) -> list[Any]:
@@ -80,7 +83,7 @@ def _is_scaled(case: Case) -> bool:
 
 
 def _fill_caches(case: Case) -> None:
-    """In a process of its own, which builds kernels but launches none: the tensors hold no valid indices."""
+    """In a process of its own, which builds kernels but launches none, so as to leave the GPU free."""
     whole = encode.replaying
 
     def without_launches(call: Any, plan: Plan, *rest: Any) -> bytes:
@@ -88,11 +91,16 @@ def _fill_caches(case: Case) -> None:
         return whole(call, dataclasses.replace(plan, steps=steps), *rest)
 
     encode.replaying = without_launches  # type: ignore[assignment]
-    for call in (case.call, case.larger) if _is_scaled(case) else (case.call,):
+    ways = [
+        (case.call, False),
+        *[(case.larger, False)] * _is_scaled(case),
+        *[(case.call, True)] * case.backward,
+    ]
+    for call, is_routed in ways:
         with contextlib.suppress(
             Exception
         ):  # it will show again, or the processes ran out of memory together
-            _blank_pass(call, case.backward)()
+            _run_blank(call, case.backward, is_routed)
     torch.cuda.empty_cache()
 
 
@@ -123,6 +131,16 @@ def _problem(replay: Replay, backward: bool) -> str | None:
     return None
 
 
+def _routed(function: Callable[..., Any], args: Sequence[Any], backward: bool) -> Row | None:
+    """torch's own call under `enable()`. None if all of that is left to aten."""
+    with triton_ops.enabled():
+        (run := _pass(function, args, backward)[0])()
+        triton_ops.testing.finish_compiling()
+        triton_ops.report(reset=True)
+        microseconds = _microseconds(run)
+    return {"us": microseconds} if triton_ops.report().kernel_calls else None
+
+
 def _times(case: Case, call: Call, bandwidth: float, with_eager: bool) -> Row:
     replay = Replay(call)
     args = replay.made(replay.named, 0, "plain")[0]
@@ -135,6 +153,8 @@ def _times(case: Case, call: Call, bandwidth: float, with_eager: bool) -> Row:
     row["excess_bytes"] = max(0, scratch - _ROUNDING - _documented_scratch(call, read, written))
     if with_eager:
         row["eager"] = {"us": _microseconds(_pass(eager, args, case.backward)[0])}
+        if replay.mapping:
+            row["routed"] = _routed(eager, args, case.backward)
     return row
 
 
@@ -152,8 +172,8 @@ def _measure(case: Case, bandwidth: float) -> Row:
     return row
 
 
-def _ratio(row: Row) -> float:
-    return float(row["eager"]["us"] / row["ours"]["us"])
+def _ratio(row: Row, way: str = "ours") -> float:
+    return float(row["eager"]["us"] / row[way]["us"])
 
 
 def _share(row: Row) -> float:
@@ -166,8 +186,12 @@ def _summary(rows: Sequence[Row]) -> list[object]:
         statistics.geometric_mean(row["floor_us"] / row[way]["us"] for row in rows)
         for way in ("ours", "eager")
     )
-    keeping_up = sum(ratio >= 1 / 1.05 for ratio in ratios) / len(rows)
-    return [len(rows), *(f"{mean:.0%}" for mean in means), f"{keeping_up:.1%}", f"{min(ratios):.2f}x"]
+    routed = [_ratio(row, "routed") for row in rows if row.get("routed")]
+    losses = (
+        f"{sum(x < 1 / 1.05 for x in each)} of {len(each)}, {min(each):.2f}x" if each else ""
+        for each in (ratios, routed)
+    )
+    return [len(rows), *(f"{mean:.0%}" for mean in means), *losses]
 
 
 def markdown(results: render.Results) -> str:
@@ -185,8 +209,8 @@ def markdown(results: render.Results) -> str:
         "count",
         "our share of copy bandwidth",
         "eager's",
-        "within 5% of eager, or faster",
-        "worst",
+        "over 5% slower than eager, and the worst",
+        "the same under `enable()`",
     ]
     parts = [
         render.heading(results, "Random calls", "perf.sweep", "random-calls") + f" Seed {results['seed']}.",
@@ -197,12 +221,27 @@ def markdown(results: render.Results) -> str:
             header, ([name, *_summary(its)] for name, its in (groups | {"all": rows}).items() if its)
         ),
     ]
-    for title, key in (("share of copy bandwidth", _share), ("speed-up over eager", _ratio)):
+    lists: dict[str, list[Row]] = {
+        "share of copy bandwidth": sorted(rows, key=_share),
+        "speed-up over eager": sorted(rows, key=_ratio),
+        "speed-up under `enable()`": sorted(
+            (x for x in rows if x.get("routed")), key=lambda x: _ratio(x, "routed")
+        ),
+        "time at ten times the size": sorted(rows, key=lambda x: -x.get("tenfold", 0)),
+    }
+    for title, ranked in lists.items():
         worst = (
-            [x["line"], f"`{x['name']}`", f"{_share(x):.0%}", f"{_ratio(x):.2f}x"]
-            for x in sorted(rows, key=key)[:_LISTED]
+            [
+                x["line"],
+                f"`{x['name']}`",
+                f"{_share(x):.0%}",
+                *(f"{_ratio(x, way):.2f}x" if x.get(way) else "" for way in ("ours", "routed")),
+                f"{x['tenfold']:.1f}" if "tenfold" in x else "",
+            ]
+            for x in ranked[:_LISTED]
         )
-        parts += [f"## The worst by {title}", render.table(["line", "call", "share", "speed-up"], worst)]
+        heads = ["line", "call", "share", "speed-up", "under `enable()`", "tenfold"]
+        parts += [f"## The worst by {title}", render.table(heads, worst)]
     return "\n\n".join(parts) + "\n"
 
 

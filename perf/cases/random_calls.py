@@ -4,22 +4,18 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from triton_ops import dtypes, iterator
+from perf.cases import random_layers
+from perf.cases.drawing import ANY, USUAL, Draw, Made, dense
+from triton_ops import dtypes
 from triton_ops.iterator import Ints, Layout
-from triton_ops.testing import View
 from triton_ops.testing.layouts import distinct_shape
-from triton_ops.testing.recorded.calls import Call, TensorSpec, specs_in
+from triton_ops.testing.recorded.calls import Call, specs_in
 from triton_ops.testing.recorded.replay import Replay
 
-Made = tuple[Any, ...]
-"""The op, and its positional arguments."""
-
-_USUAL = (torch.float32, torch.bfloat16) * 3 + (torch.float16,) * 2 + (torch.float64,)
-_ANY = _USUAL * 2 + (*dtypes.INTEGERS, torch.bool)
 # Eager takes seconds for a scan that is longer than this, down columns or with indices.
 _LONGEST_SLOW_SCAN = 1 << 17
 _WIDEST_ROW = 1 << 18
@@ -37,76 +33,17 @@ class Case(NamedTuple):
     """The same, with one dim ten times as long."""
 
 
-def _prime_from(least: int) -> int:
-    return next(n for n in itertools.count(least) if all(n % k for k in range(2, math.isqrt(n) + 1)))
-
-
-class _Draw:
-    """The random choices of one call. `scale` stretches one dim, and changes no other choice."""
-
-    def __init__(self, seed: int, size: float, scale: int) -> None:
-        self.rng, self._bytes, self._scale = random.Random(seed), size, scale
-        self.pick = self.rng.choice
-
-    def happens(self, chance: float) -> bool:
-        return self.rng.random() < chance
-
-    def _near(self, size: float) -> int:
-        """Aligned, prime, or as it comes."""
-        kind, whole = self.pick(("aligned", "aligned", "prime", "any")), max(2, round(size))
-        unit = 64 if whole > 256 else 8 if whole > 8 else 2
-        return {"aligned": -(-whole // unit) * unit, "prime": _prime_from(whole), "any": whole}[kind]
-
-    def shape(
-        self, dtype: torch.dtype, tensors: float, ranks: Sequence[int] = (1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6)
-    ) -> Ints:
-        """So that this many `tensors` of it make the call's bytes."""
-        count, weights = (
-            self._bytes / tensors / dtype.itemsize,
-            [self.rng.random() for _ in range(self.pick(ranks))],
-        )
-        sizes = [self._near(count ** (weight / sum(weights))) for weight in sorted(weights)[:-1]]
-        sizes.append(self._scale * self._near(count / math.prod(sizes)))
-        return tuple(self.rng.sample(sizes, len(sizes)))
-
-    def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> TensorSpec:
-        """Contiguous in four cases of ten. Otherwise permuted, sliced, stepped or unaligned, or several."""
-        order, dims = iterator.row_major(len(shape)), range(len(shape))
-        order = tuple(self.rng.sample(order, len(order))) if self.happens(0.35) else order
-        sliced, stepped = (
-            self.pick(dims) if dims and self.happens(chance) else None for chance in (0.2, 0.1)
-        )
-        strides, step, margin = [0] * len(shape), 1, self.pick((1, 8, 64))
-        for dim in order:
-            strides[dim] = step * (2 if dim == stepped else 1)
-            step = strides[dim] * (shape[dim] + (min(margin, shape[dim]) if dim == sliced else 0))
-        offset = self.pick((1, 3))
-        return TensorSpec(View(tuple(shape), tuple(strides), offset if self.happens(0.12) else 0), dtype)
-
-    def beside(self, shape: Ints, dtype: torch.dtype) -> TensorSpec:
-        """A further operand, which is broadcast in half of the cases."""
-        broadcast = self.happens(0.5)
-        return self.tensor([1 if broadcast and self.happens(0.5) else size for size in shape], dtype)
-
-    def dim(self, shape: Sequence[int]) -> int:
-        return len(shape) - 1 if self.happens(0.4) else self.rng.randrange(len(shape))
-
-    def dims(self, shape: Sequence[int]) -> Ints:
-        several = sorted(self.rng.sample(range(len(shape)), self.rng.randint(1, len(shape))))
-        return tuple(several) if self.happens(0.4) else (self.dim(shape),)
-
-
 def _resized(shape: Sequence[int], dim: int, size: int) -> Ints:
     return (*shape[:dim], size, *shape[dim + 1 :])
 
 
-def _pointwise(draw: _Draw) -> Made:
+def _pointwise(draw: Draw) -> Made:
     kind = draw.pick(("unary", "unary", "binary", "binary", "binary", "in place", "ternary", "copy"))
-    dtype = draw.pick(_USUAL if kind == "unary" else _ANY)
+    dtype = draw.pick(USUAL if kind == "unary" else ANY)
     shape = draw.shape(dtype, 2.5)
     x, other = (
         draw.tensor(shape, dtype),
-        draw.beside(shape, draw.pick(_USUAL) if draw.happens(0.1) else dtype),
+        draw.beside(shape, draw.pick(USUAL) if draw.happens(0.1) else dtype),
     )
     if kind == "unary":
         return f"aten.{draw.pick('exp silu gelu relu tanh sigmoid rsqrt log abs sin'.split())}.default", x
@@ -116,7 +53,7 @@ def _pointwise(draw: _Draw) -> Made:
     if kind == "in place":
         return f"aten.{draw.pick(('add_.Tensor', 'mul_.Tensor'))}", x, other
     if kind == "copy":
-        return "aten.copy_.default", draw.tensor(shape, draw.pick(_USUAL) if draw.happens(0.3) else dtype), x
+        return "aten.copy_.default", draw.tensor(shape, draw.pick(USUAL) if draw.happens(0.3) else dtype), x
     mask = draw.beside(shape, torch.bool)
     return draw.pick(
         [
@@ -127,8 +64,8 @@ def _pointwise(draw: _Draw) -> Made:
     )
 
 
-def _layout(draw: _Draw) -> Made:
-    shape = draw.shape(dtype := draw.pick(_ANY), 3)
+def _layout(draw: Draw) -> Made:
+    shape = draw.shape(dtype := draw.pick(ANY), 3)
     x, dim, dims = draw.tensor(shape, dtype), draw.dim(shape), draw.dims(shape)[:2]
     part = draw.tensor(_resized(shape, dim, math.ceil(shape[dim] * draw.rng.random())), dtype)
     return draw.pick(
@@ -142,19 +79,19 @@ def _layout(draw: _Draw) -> Made:
     )
 
 
-def _scan(draw: _Draw) -> Made:
+def _scan(draw: Draw) -> Made:
     name = draw.pick(("cumsum", "cumsum", "cumsum", "cumprod", "logcumsumexp", "cummax", "linear_recurrence"))
-    shape = draw.shape(dtype := draw.pick(_ANY if name in ("cumsum", "cummax") else _USUAL), 2.5)
+    shape = draw.shape(dtype := draw.pick(ANY if name in ("cumsum", "cummax") else USUAL), 2.5)
     x, dim = draw.tensor(shape, dtype), draw.dim(shape)
     if name == "linear_recurrence":
         return "triton_ops.linear_recurrence.default", draw.beside(shape, dtype), x, dim
     return f"aten.{name}.default", x, dim
 
 
-def _reduction(draw: _Draw) -> Made:
+def _reduction(draw: Draw) -> Made:
     name = draw.pick("sum sum sum mean amax argmax max any prod logsumexp norm norm norm".split())
     shape = draw.shape(
-        dtype := draw.pick(_ANY if name in ("sum", "amax", "argmax", "max", "any") else _USUAL), 1
+        dtype := draw.pick(ANY if name in ("sum", "amax", "argmax", "max", "any") else USUAL), 1
     )
     x, dims = draw.tensor(shape, dtype), draw.dims(shape)
     if name == "norm":
@@ -167,9 +104,9 @@ def _reduction(draw: _Draw) -> Made:
     )
 
 
-def _normalization(draw: _Draw) -> Made:
-    shape = draw.shape(dtype := draw.pick(_USUAL), 2, ranks=(2, 2, 3, 3, 4, 5))
-    x, weight, dim = draw.tensor(shape, dtype), TensorSpec(View(shape[-1:], (1,)), dtype), draw.dim(shape)
+def _normalization(draw: Draw) -> Made:
+    shape = draw.shape(dtype := draw.pick(USUAL), 2, ranks=(2, 2, 3, 3, 4, 5))
+    x, weight, dim = draw.tensor(shape, dtype), dense(dtype, shape[-1]), draw.dim(shape)
     return draw.pick(
         [
             ("aten._softmax.default", x, dim, False),
@@ -180,7 +117,7 @@ def _normalization(draw: _Draw) -> Made:
     )
 
 
-def _windows(draw: _Draw, dtype: torch.dtype) -> Made:
+def _windows(draw: Draw, dtype: torch.dtype) -> Made:
     taps, dilation, step = draw.pick((2, 3, 3, 5)), draw.pick((1, 1, 1, 2)), draw.pick((1, 1, 2))
     batch, side = draw.rng.randint(1, 32), draw.rng.randint(14, 230)
     (count,) = draw.shape(dtype, batch * side**2 * (1 + (taps / step) ** 2), ranks=[1])
@@ -197,11 +134,11 @@ def _windows(draw: _Draw, dtype: torch.dtype) -> Made:
     )
 
 
-def _selection(draw: _Draw) -> Made:
+def _selection(draw: Draw) -> Made:
     name = draw.pick(
         "topk topk masked_select nonzero gather index_select scatter_add index_add windows".split()
     )
-    dtype = draw.pick(_USUAL if name == "windows" else _ANY)
+    dtype = draw.pick(USUAL if name == "windows" else ANY)
     if name == "windows":
         return _windows(draw, dtype)
     shape = draw.shape(dtype, 1 if name == "topk" else 4)
@@ -216,13 +153,17 @@ def _selection(draw: _Draw) -> Made:
     return f"aten.{name}.default", x, *arguments.get(name, (dim, index, source))
 
 
-FAMILIES: dict[str, tuple[int, Callable[[_Draw], Made]]] = {
+FAMILIES: dict[str, tuple[int, Callable[[Draw], Made]]] = {
     "pointwise": (6, _pointwise),
     "layout": (2, _layout),
     "scan": (3, _scan),
     "reduction": (4, _reduction),
     "normalization": (2, _normalization),
     "selection": (3, _selection),
+    "channel norm": (1, random_layers.channel_norm),
+    "window": (2, random_layers.window),
+    "scatter": (1, random_layers.scatter),
+    "loss": (1, random_layers.loss),
 }
 """With their weights."""
 
@@ -269,7 +210,7 @@ def cases(seed: int, least: int = 32 << 20, most: int = 2 << 30) -> Iterator[Cas
     for number, family in enumerate(itertools.cycle(families), 1):
         while True:
             own, size = rng.getrandbits(64), least * (most / least) ** rng.random()
-            made = (FAMILIES[family][1](_Draw(own, size, scale)) for scale in (1, 10))
+            made = (FAMILIES[family][1](Draw(own, size, scale)) for scale in (1, 10))
             call, larger = (
                 Call(op, tuple(args), source=f"{family}/{seed}", line=number) for op, *args in made
             )

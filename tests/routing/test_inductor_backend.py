@@ -5,8 +5,9 @@ import importlib.metadata
 
 import pytest
 import torch
-from helpers import rand
+from helpers import DEVICE, rand
 from torch._inductor import config
+from torch.nn import functional
 
 import triton_ops
 from triton_ops.routing import heuristics, inductor
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 @pytest.fixture(autouse=True)
 def small_thresholds(monkeypatch):
-    for name in ("_LEAST_SCANNED", "_LEAST_FOR_TOPK", "_LEAST_COMPILED_ROW", "_LEAST_COMPILED_COLUMN"):
+    for name in [name for name in vars(heuristics) if name.startswith("_LEAST_")]:
         monkeypatch.setattr(heuristics, name, 32)
     with config.patch(fx_graph_cache=False):  # its keys lack these
         yield
@@ -82,7 +83,7 @@ def test_reduce_overhead():
 
 def test_a_scan_that_inductor_would_split(monkeypatch):
     """As in Mamba 2."""
-    monkeypatch.setattr(heuristics, "_LEAST_SCANNED", 1 << 20)
+    monkeypatch.setattr(heuristics, "_LEAST_ELEMENTS", 1 << 20)
 
     def decays(steps, rates):
         return (steps * rates).permute(2, 0, 1).cumsum(-1).exp()
@@ -92,3 +93,94 @@ def test_a_scan_that_inductor_would_split(monkeypatch):
         torch.compile(decays, backend=inductor.backend)(*operands), decays(*operands), rtol=1e-4, atol=0
     )
     assert kernels_run() == {"cumsum": 1}
+
+
+def compiled_step(function, *operands, dynamic=False):
+    """The kernels of ours that it runs, once its values and gradients have proved to be those of fp64."""
+
+    def step(f, *xs):
+        leaves = [x.requires_grad_() for x in xs if x.is_floating_point()]
+        y = f(*xs)
+        return y, *torch.autograd.grad(y, leaves, torch.arange(y.numel()).view(y.shape).remainder(3).to(y))
+
+    found = step(
+        torch.compile(function, backend=inductor.backend, dynamic=dynamic, fullgraph=True), *operands
+    )
+    exact = step(function, *(x.detach().double() if x.is_floating_point() else x for x in operands))
+    tolerance = 2**-7 if operands[0].itemsize == 2 else 1e-4
+    torch.testing.assert_close(found, exact, rtol=tolerance, atol=tolerance, check_dtype=False)
+    return set(kernels_run())
+
+
+WINDOWS = {
+    "bilinear": (lambda x: functional.interpolate(x, scale_factor=2, mode="bilinear"), "interpolate"),
+    "nearest": (lambda x: torch.nn.Upsample(size=(x.shape[2] + 3, 9))(x), "interpolate"),
+    "like": (lambda x: functional.interpolate(x[:, :, 2:], x.shape[2:], mode="bicubic"), "interpolate"),
+    "max_pool": (lambda x: functional.max_pool2d(x, 3, 2, 1), "max_pool"),
+    "avg_pool": (lambda x: functional.avg_pool2d(x, 2), "avg_pool"),
+    "adaptive": (lambda x: functional.adaptive_avg_pool2d(x, 4), "adaptive_avg_pool"),
+    "reflect": (lambda x: functional.pad(x, (2, 1, 1, 2), "reflect"), "pad"),
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_the_gradients_of_windows_are_ours(name):
+    (window, op), dynamic = WINDOWS[name], name != "bilinear"
+    ran = compiled_step(lambda x: window(x * 2).flatten(1).sin(), rand(2, 3, 6, 10), dynamic=dynamic)
+    assert any(op in each and "backward" in each for each in ran)
+
+
+def test_images_stay_in_the_layout_that_inductor_chose():
+    """It makes them channels last for the convolutions."""
+
+    def block(x, weight):
+        x = functional.interpolate(functional.conv2d(x, weight, padding=1), scale_factor=2, mode="bilinear")
+        return functional.conv2d(functional.avg_pool2d(x, 2), weight).view(2, -1)
+
+    with torch.backends.cudnn.flags(allow_tf32=False), config.patch(force_layout_optimization=True):
+        assert len(compiled_step(block, rand(2, 4, 5, 6), rand(4, 4, 3, 3) / 4)) == 3
+
+
+def test_resizing_without_a_gradient_is_fused():
+    resize, x = WINDOWS["bilinear"][0], rand(2, 3, 6, 10)
+    torch.testing.assert_close(torch.compile(resize, backend=inductor.backend)(x), resize(x))
+    assert not kernels_run()
+
+
+SCATTERS = {
+    "scatter_add": lambda x, i: x.new_zeros(5, 8).scatter_add(0, i[:, None].expand(-1, 8), x),
+    "index_add": lambda x, i: x[:5].index_add(0, i, x),
+    "index_put": lambda x, i: x.new_zeros(5, 8).index_put((i,), x, accumulate=True),
+}
+
+
+@pytest.mark.parametrize("name", SCATTERS)
+def test_a_scatter_is_ours_unless_inductor_can_fuse_wide_terms(name):
+    scatter, index = SCATTERS[name], torch.arange(1500, device=DEVICE) % 5
+    assert compiled_step(scatter, rand(1500, 8), index) == {name}
+    assert compiled_step(lambda x, i: scatter(x * 2, i), rand(1500, 8), index) == set()
+    ones = torch.ones(1500, 8, dtype=torch.bfloat16, device=DEVICE)  # whose sums in bf16 stop at 256
+    assert compiled_step(lambda x, i: scatter(x * 2, i), ones, index) == {name}
+
+
+def test_a_small_update_of_a_large_table_stays_in_place():
+    table, index, terms = rand(100, 8), torch.arange(9, device=DEVICE), rand(9, 8)
+    expected = table.index_add(0, index, terms)
+    torch.compile(lambda *xs: xs[0].index_add_(0, *xs[1:]), backend=inductor.backend)(table, index, terms)
+    torch.testing.assert_close(table, expected)
+    assert not kernels_run()
+
+
+def test_the_gradient_of_an_embedding_of_halves():
+    index = torch.arange(900, device=DEVICE) % 3
+    ran = compiled_step(lambda w, i: functional.embedding(i, w, 1), rand(7, 8, dtype=torch.bfloat16), index)
+    assert ran == {"_embedding_backward"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_group_norm(dynamic):
+    def norm(x, *affine):
+        return functional.silu(functional.group_norm(x, 2, *affine))
+
+    x = rand(3, 6, 4, 5) + 20 * rand(6, 1, 1)
+    compiled_step(norm, x, rand(6), rand(6), dynamic=dynamic)

@@ -1,4 +1,4 @@
-"""Dynamo, Inductor and symbolic sizes."""
+"""Dynamo, the graph caches and symbolic sizes."""
 
 import sys
 from collections.abc import Callable
@@ -26,41 +26,10 @@ def size_hint(size: Any) -> int | None:
     return size.node.hint if isinstance(size, _torch.SymInt) else size
 
 
-def compile_with_inductor(graph: Any, inputs: Any, settings: dict[str, Any], rewrite: Any, key: str) -> Any:
-    """`rewrite` gets each graph of aten's ops, forward and backward. `key` stands for it in the caches."""
-    from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx
-    from torch._inductor.custom_graph_pass import CustomGraphPass
-
-    earlier = settings.get("post_grad_custom_post_pass", config.post_grad_custom_post_pass)
-
-    def run(_: Any, graph: Any) -> None:
-        for each in earlier if isinstance(earlier, (list, tuple)) else filter(None, [earlier]):
-            each(graph)
-        rewrite(graph)
-
-    def uuid(_: Any) -> Any:
-        theirs = getattr(earlier, "uuid", lambda: None)() if earlier else ""
-        return None if theirs is None else (key, theirs)  # None turns the caches off
-
-    both = type("TritonOpsPass", (CustomGraphPass,), {"__call__": run, "uuid": uuid})()
-    return compile_fx(graph, inputs, config_patches=settings | {"post_grad_custom_post_pass": both})
-
-
-def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
-    """As torch.compile reads them for its own backend."""
-    return dict(_torch._TorchCompileInductorWrapper(mode, options, None).config)
-
-
 def forget_compiled_code() -> None:
     _torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE.clear()  # by name, for Inductor
     if "torch._dynamo" in sys.modules:
         _torch.compiler.reset()
-
-
-def reset_cuda_graphs() -> None:
-    if "torch._inductor.cudagraph_trees" in sys.modules:
-        sys.modules["torch._inductor.cudagraph_trees"].reset_cudagraph_trees()
 
 
 def has_data_dependent_size(tensor: Tensor) -> bool:

@@ -1,59 +1,110 @@
-"""``torch.compile(model, backend="triton_ops")``: Inductor, with our kernels where they win."""
+"""``torch.compile(model, backend="triton_ops")``: Inductor, with our kernels where they win.
 
+They enter as decompositions of aten's ops, so the partitioner knows that it cannot fuse them.
+"""
+
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional
 
 from triton_ops import flags, reporting
-from triton_ops._compat import language
-from triton_ops._compat.compiler import compile_with_inductor, inductor_settings, reset_cuda_graphs, size_hint
-from triton_ops.routing import heuristics
-from triton_ops.routing.aten import aten_mappings
+from triton_ops._compat import inductor, language
+from triton_ops._compat.compiler import size_hint
+from triton_ops.library.op import Values
+from triton_ops.library.overloads import Bound
+from triton_ops.library.register import OVERLOADS
+from triton_ops.ops.indexing.base import IndexedOp, zeros_of
+from triton_ops.ops.window import base as windows, interpolate
+from triton_ops.routing import group_norm, heuristics
+from triton_ops.routing.aten import AtenMapping, aten_mappings
 from triton_ops.routing.policy import label
 from triton_ops.runtime.store import source_digest
 
-
-def _traced_value(node: fx.Node) -> Any:
-    return node.meta.get("val")
+_INTERPOLATE = inspect.signature(functional.interpolate)
 
 
-def _replace(graph: fx.Graph, node: fx.Node) -> None:
-    mapping = aten_mappings().get(str(node.target)) if node.op == "call_function" else None
-    if not mapping or mapping.form != "new" or not heuristics.may_beat_inductor(mapping.op):
-        return
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), _traced_value)
-    bound = mapping.translate(args, kwargs)
-    if isinstance(bound, str) or not isinstance(x := args[0], Tensor):
-        return
+def _runs_here(x: Any) -> bool:
+    return isinstance(x, Tensor) and (x.is_cpu if language.INTERPRETING else x.is_cuda)
+
+
+def _count(name: str) -> None:
+    reporting.counter(name, "compiler", "replaced by our kernel").calls += 1
+
+
+def _is_ours(bound: Bound) -> bool:
     overload, values, _ = bound
-    runs_here = x.is_cpu if language.INTERPRETING else x.is_cuda
+    op = overload.op
     hinted = tuple(size_hint(each) if isinstance(each, torch.SymInt) else each for each in values)
-    if not runs_here or overload.op.unsupported(values, ()) or not heuristics.beats_inductor(bound):
+    if any(old is not new and new is None for old, new in zip(values, hinted)):
+        return False
+    if not _runs_here(values[0]) or op.unsupported(values, ()) or not heuristics.beats_inductor(bound):
+        return False
+    return not (op.prefers_aten(hinted) or op.in_steps(values))
+
+
+def _without_waste(bound: Bound) -> Values:
+    """A table of zeros is never written out, and an image's layout is left to follow that of the input."""
+    op, (x, *others) = bound[0].op, bound[1]
+    if isinstance(op, IndexedOp) and op.operands[0] == "self" and x.is_contiguous() and inductor.is_zeros(x):
+        x = zeros_of(x, x.shape)
+    follows = isinstance(op, windows.Windows) and windows.format_of(x, op.geometry(bound[1]).dims)
+    return x, *(
+        None if isinstance(each, torch.memory_format) and each == follows else each for each in others
+    )
+
+
+def _decompose(mapping: AtenMapping, inductors: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if isinstance(bound := mapping.translate(args, kwargs), str) or not _is_ours(bound):
+        return inductors(*args, **kwargs)
+    _count(label(mapping))
+    if mapping.op.name == "_group_norm":
+        return group_norm.by_channels(*args, **kwargs)
+    return mapping.as_atens(bound, bound[0].call(_without_waste(bound)))
+
+
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    table = inductor.decompositions()
+    for mapping in aten_mappings().values():
+        if mapping.form == "new" and not mapping.declared.from_above and heuristics.has_a_rule(mapping.op):
+            inductors = table.get(mapping.aten, lambda *_, **__: NotImplemented)
+            table[mapping.aten] = functools.partial(_decompose, mapping, inductors)
+    return table
+
+
+def _example(argument: Any) -> Any:
+    return argument.meta.get("example_value") if isinstance(argument, fx.Node) else argument
+
+
+def _replace_resizing(node: fx.Node) -> None:
+    """torch turns it into indexing before autograd sees it, and the gradient into atomics."""
+    named = _INTERPOLATE.bind(*node.args, **node.kwargs).arguments
+    traced = fx.node.map_aggregate(named, _example)
+    x, size, factors = traced["input"], traced.get("size"), traced.get("scale_factor")
+    if not (_runs_here(x) and x.is_floating_point() and _example(node).requires_grad):
         return
-    if any(old is not new and new is None for old, new in zip(values, hinted)) or overload.op.prefers_aten(
-        hinted
-    ):
-        return
-
-    nodes = {id(_traced_value(each)): each for each in node.all_input_nodes}
-    operands, params = overload.unbind(tuple(nodes.get(id(each), each) for each in values), ())
-    with graph.inserting_before(node):
-        ours = graph.call_function(overload.handle, operands, params)
-    with x.fake_mode:  # type: ignore[attr-defined]
-        ours.meta = node.meta | {
-            "val": overload.call(values),
-            "eager_input_vals": overload.unbind(values, ()),
-        }
-    node.replace_all_uses_with(ours)
-    graph.erase_node(node)
-    reporting.counter(label(mapping), "compiler", "replaced by our kernel").calls += 1
+    has_sizes = all(isinstance(n, (int, torch.SymInt)) for n in interpolate.for_each_dim(x, size) or ())
+    has_factors = all(type(n) in (int, float) for n in interpolate.for_each_dim(x, factors) or ())
+    if has_sizes and has_factors and named.get("mode") != "area" and heuristics.is_large(x, _example(node)):
+        named["scale_factor"] = interpolate.for_each_dim(x, factors)
+        if not isinstance(size, Sequence):  # one node may stand for all sizes
+            named["size"] = interpolate.for_each_dim(x, named.get("size"))
+        node.target, node.args, node.kwargs = torch.ops.triton_ops.interpolate.default, (), named
+        _count("interpolate")
 
 
-def _rewrite(graph: fx.Graph) -> None:
-    for node in list(graph.nodes) if flags.use_stride_compute_kernel else ():
-        _replace(graph, node)
+def _free_layouts(graph: fx.Graph) -> None:
+    """Inductor may keep the images between its convolutions channels last, which these ops then follow."""
+    for node in graph.nodes:
+        overload = OVERLOADS.get(str(node.target)) if node.op == "call_function" else None
+        if overload and (
+            isinstance(overload.op, windows.Windows) or overload.op.name in ("_moments", "_group_norm")
+        ):
+            inductor.accept_any_strides(node)
 
 
 def backend(
@@ -64,8 +115,14 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Takes Inductor's modes and options."""
-    key = f"{source_digest()} {flags.use_stride_compute_kernel} {language.INTERPRETING}"
-    return compile_with_inductor(graph, inputs, inductor_settings(mode, options), _rewrite, key)
+    is_on = flags.use_stride_compute_kernel
+    for module in (each for each in graph.modules() if is_on and isinstance(each, fx.GraphModule)):
+        for node in module.graph.find_nodes(op="call_function", target=functional.interpolate):
+            _replace_resizing(node)
+        module.recompile()
+    table = _decompositions() if is_on else inductor.decompositions()
+    key = f"{source_digest()} {is_on} {language.INTERPRETING}"
+    return inductor.compile(graph, inputs, inductor.settings_for(mode, options), table, _free_layouts, key)
 
 
-backend.reset = reset_cuda_graphs  # type: ignore[attr-defined]  # torch.compiler.reset calls it
+backend.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]  # torch.compiler.reset calls it

@@ -319,6 +319,12 @@ _whole = register_composite(
 )
 
 
+def for_each_dim(x: Tensor, given: Any) -> list[Any] | None:
+    if given is None:
+        return None
+    return list(given) if isinstance(given, (list, tuple)) else [given] * (x.ndim - 2)
+
+
 def interpolate(
     input: Tensor,
     size: int | Sequence[int] | None = None,
@@ -329,11 +335,6 @@ def interpolate(
     antialias: bool = False,
 ) -> Tensor:
     """`input` resized along all dims after the first two, as `torch.nn.functional.interpolate`."""
-
-    def for_each_dim(given: Any, convert: Callable[[Any], Any]) -> list[Any] | None:
-        if given is None:
-            return None
-        return list(map(convert, given if isinstance(given, (list, tuple)) else [given] * (input.ndim - 2)))
-
-    sizes, factors = for_each_dim(size, base.as_size), for_each_dim(scale_factor, float)
+    sizes, factors = for_each_dim(input, size), for_each_dim(input, scale_factor)
+    sizes, factors = sizes and list(map(base.as_size, sizes)), factors and list(map(float, factors))
     return _whole((input,), input, sizes, factors, mode, align_corners, recompute_scale_factor, antialias)
