@@ -10,7 +10,7 @@ from torch._inductor import config
 from torch.nn import functional
 
 import triton_ops
-from triton_ops.routing import heuristics, inductor
+from triton_ops.routing import group_norm, heuristics, inductor
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -178,9 +178,13 @@ def test_the_gradient_of_an_embedding_of_halves():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_group_norm(dynamic):
+def test_group_norm_goes_by_channels(dynamic, monkeypatch):
+    traced, by_channels = [], group_norm.by_channels
+    monkeypatch.setattr(group_norm, "by_channels", lambda *args: traced.append(args) or by_channels(*args))
+
     def norm(x, *affine):
         return functional.silu(functional.group_norm(x, 2, *affine))
 
     x = rand(3, 6, 4, 5) + 20 * rand(6, 1, 1)
-    compiled_step(norm, x, rand(6), rand(6), dynamic=dynamic)
+    assert not compiled_step(norm, x, rand(6), rand(6), dynamic=dynamic)
+    assert len(traced) == 1

@@ -7,6 +7,7 @@ from hypothesis import given, settings, strategies as st
 from torch.autograd import gradcheck
 
 import triton_ops
+from triton_ops.kernels.layout import plan as layout_plan
 from triton_ops.testing.recorded.calls import Call, TensorSpec
 from triton_ops.testing.recorded.replay import Replay
 
@@ -16,14 +17,19 @@ bounds = st.one_of(st.none(), st.integers(-14, 14))
 parts = st.one_of(st.integers(-6, 5), st.builds(slice, bounds, bounds, st.sampled_from([1, 2, 3, 6])))
 
 
+@pytest.fixture(params=[0, layout_plan.SMALL_BYTES])
+def small_or_not(request, fresh_plans, monkeypatch):
+    monkeypatch.setattr(layout_plan, "SMALL_BYTES", request.param)
+
+
 def places():
     return {(row.op, row.where == "aten") for row in triton_ops.report(reset=True).rows}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(dim=st.integers(0, 2), part=parts, transposed=st.booleans())
-def test_they_have_eagers_bits_and_strides(router, dtype, dim, part, transposed):
+def test_they_have_eagers_bits_and_strides(router, small_or_not, dtype, dim, part, transposed):
     x = rand(6, 12, 24, dtype=dtype).requires_grad_()
     y = x[(*[slice(None)] * dim, part)]
     g = rand(*y.mT.shape, dtype=dtype).mT if transposed else rand(*y.shape, dtype=dtype)

@@ -1,7 +1,5 @@
 """Group norm for Inductor, with statistics that read whole lines of memory in any layout."""
 
-import os
-
 import torch
 from torch import Tensor
 
@@ -20,13 +18,7 @@ def by_channels(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `aten.native_group_norm`. Each channel's moments come first, and are then joined by groups."""
     wide, pixels = x.to(dtypes.compute_type(x.dtype)), list(range(2, x.ndim))
-    if os.environ.get("GN") == "whole":
-        return torch.ops.triton_ops._group_norm(x, weight, bias, groups=groups, eps=eps, stats_dtype=x.dtype)
-    if os.environ.get("GN") == "moments":
-        deviation, mean, _ = torch.ops.triton_ops._moments(x, pixels, correction=0.0)
-        moments = deviation * deviation, mean
-    else:
-        moments = torch.var_mean(wide, pixels, correction=0)
+    moments = torch.var_mean(wide, pixels, correction=0)
     variances, means = (each.reshape(batch, groups, channels // groups) for each in moments)
     mean = means.mean(2, True)
     rstd = ((variances + (means - mean).square()).mean(2, True) + eps).rsqrt()

@@ -32,8 +32,8 @@ def _runs_here(x: Any) -> bool:
     return isinstance(x, Tensor) and (x.is_cpu if language.INTERPRETING else x.is_cuda)
 
 
-def _count(name: str) -> None:
-    reporting.counter(name, "compiler", "replaced by our kernel").calls += 1
+def _count(name: str, how: str = "replaced by our kernel") -> None:
+    reporting.counter(name, "compiler", how).calls += 1
 
 
 def _is_ours(bound: Bound) -> bool:
@@ -61,9 +61,10 @@ def _without_waste(bound: Bound) -> Values:
 def _decompose(mapping: AtenMapping, inductors: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if isinstance(bound := mapping.translate(args, kwargs), str) or not _is_ours(bound):
         return inductors(*args, **kwargs)
-    _count(label(mapping))
-    if mapping.op.name == "_group_norm":
+    if mapping.op.name == "_group_norm":  # our kernel would lose more by standing between fused steps
+        _count(label(mapping), "traced channel by channel")
         return group_norm.by_channels(*args, **kwargs)
+    _count(label(mapping))
     return mapping.as_atens(bound, bound[0].call(_without_waste(bound)))
 
 
@@ -101,9 +102,7 @@ def _free_layouts(graph: fx.Graph) -> None:
     """Inductor may keep the images between its convolutions channels last, which these ops then follow."""
     for node in graph.nodes:
         overload = OVERLOADS.get(str(node.target)) if node.op == "call_function" else None
-        if overload and (
-            isinstance(overload.op, windows.Windows) or overload.op.name in ("_moments", "_group_norm")
-        ):
+        if overload and isinstance(overload.op, windows.Windows):
             inductor.accept_any_strides(node)
 
 

@@ -125,3 +125,14 @@ def test_bincount_keeps_to_the_range_and_refuses_what_eager_does():
         for ns in (torch, triton_ops):
             with pytest.raises(RuntimeError):
                 ns.bincount(*args)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amax"])
+@pytest.mark.parametrize("cut", [5, 4], ids=["one run", "with gaps"])
+def test_rows_of_several_dims(reduce, cut, fresh_plans, monkeypatch):
+    sort_every_scatter(monkeypatch)
+    table, terms = rand(3, 4, 5).round()[..., :cut], (9 * rand(150, 4, 5)).round()[..., :cut]
+    index = skewed(3, 150)[:, None, None].expand_as(terms)
+    for start in (table, table[:, :1].expand_as(table)):
+        found = triton_ops.scatter_reduce(start, 0, index, terms, reduce)
+        assert_same(found + 0, start.scatter_reduce(0, index, terms, reduce) + 0)

@@ -11,11 +11,17 @@ from transforms import TRANSFORMS
 
 import triton_ops
 from triton_ops import dtypes
+from triton_ops.kernels.layout import plan as layout_plan
 
 ops = torch.ops.triton_ops
 f64, f32, bf16, u8 = torch.float64, torch.float32, torch.bfloat16, torch.uint8
 some_dtype = st.sampled_from([f32, bf16, u8, torch.int64, torch.bool])
 small_shapes = shapes(most=2000)
+
+
+@pytest.fixture(autouse=True)
+def _planned_as_if_large(fresh_plans, monkeypatch):
+    monkeypatch.setattr(layout_plan, "SMALL_BYTES", 0)
 
 
 def eager_roll(*args, **kwargs):
@@ -110,10 +116,21 @@ def test_short_unaligned_regions_are_written_in_one_walk(dtype):
     check("roll", x, (3, -1), (1, 2))
     check("cat", [x[..., :3], x.float(), x[..., 1:]], -1)
     check("stack", [x, x.flip(0)], -1)
+    check("pad", rand(3, 200, dtype=dtype).t(), (2, 2))
     assert paths_taken() == {"interleaved, 32-bit"}
     check("cat", [x, x[..., :32]], -1)
     check("pad", rand(3, 80, 80, dtype=dtype).mT, (1, 2))
     assert not any("interleaved" in path for path in paths_taken())
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, bf16, f64], ids=dtypes.short_name)
+def test_a_small_result_takes_one_launch(dtype, fresh_plans, monkeypatch):
+    monkeypatch.setattr(layout_plan, "SMALL_BYTES", 1 << 20)
+    x = rand(3, 64, 40, dtype=dtype)
+    check("cat", [x, x[:, :1], x[:, :0], x[:, :8].mT.contiguous().mT], 1)
+    check("cat", [x, x[:1].float()])
+    check("pad", x.mT, (0, 0, 8, 16), value=1)
+    assert paths_taken() == {"interleaved, 32-bit"}
 
 
 def test_like_regions_share_launches(fresh_plans):

@@ -155,6 +155,25 @@ def test_strategy(op, name, small_tiles, monkeypatch):
         assert {taken.split(",")[0] for taken in paths_taken()} == {path}
 
 
+FOLDED = {
+    "odd_columns": (View((256 * N, 13), (13, 1), 0), [0]),
+    "channels_last": (View((3, 12, 16 * N, 16), (3072 * N, 1, 192, 12), 0), [2, 3]),
+    "sliced_batch": (View((2, 256 * N, 6), (1600 * N, 6, 1), 1), [0, 1]),
+    "small_planes": (View((70 * N, 3, 5, 5), (75, 25, 5, 1), 0), [0, 2, 3]),
+}
+
+
+@each_reduction(lambda entry: entry.name in ("sum", "mean", "var_mean", "amin", "vector_norm", "logsumexp"))
+@pytest.mark.parametrize("name", FOLDED)
+def test_near_elements_of_the_line_count_as_lanes(entry, name, small_tiles, monkeypatch):
+    (view, dims), lanes, from_states = FOLDED[name], [], reduce_plan.from_states
+    monkeypatch.setattr(reduce_plan, "LEAST_FOLDED_LINE", 32)
+    monkeypatch.setattr(reduce_plan, "from_states", lambda x, n: lanes.extend(x.lanes) or from_states(x, n))
+    x, options = make_exact(entry.name, view.random(torch.bfloat16)), options_for(entry, dims)
+    assert_right(entry, entry.ours(x, **options), expected_of(entry, x, **options))
+    assert any(dim.strides[0] == 0 for dim in lanes)
+
+
 @each_reduction()
 @pytest.mark.parametrize("name", ["peeled_row", "long_columns"])
 def test_every_state_crosses_programs_whole(entry, name, small_tiles):

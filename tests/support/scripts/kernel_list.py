@@ -110,6 +110,7 @@ def reduce():
     yield "norm_double", launch_of("vector_norm", meta(9999, 4096, dtype=f64), ord=2.3, dim=[1])
     yield "norm_peeled", launch_of("vector_norm", meta(9999, 301), ord=-1.5, dim=[1])
     yield "sum_columns", launch_of("sum", meta(40000, 256, dtype=bf16), dim=[0])
+    yield "sum_small_planes", launch_of("sum", meta(256, 384, 14, 14, dtype=bf16), dim=[0, 2, 3])
     yield "mean_channels_64", launch_of("mean", meta(2**11, 2**10, 2**11), dim=[0, 2])
     yield "max_rows", launch_of("max.dim", meta(9999, 128, dtype=u8), dim=1)
     yield "packed_sum", launch_of("_packed_sum", meta(9999, 256, dtype=bf16), dim=[0])

@@ -1,7 +1,7 @@
 """The launches of a scatter by sorting: number the terms' slots, sort by those, and reduce each segment."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -107,6 +107,21 @@ class _Planner:
         )
         return found
 
+    def _with_lanes_joined(self, strides: Mapping[int, Ints]) -> dict[int, int]:
+        """The sizes of the dims, in order. Lanes that continue the ones before count as more of those."""
+        sizes: dict[int, int] = {}
+        for d in self.order:
+            last = next(reversed(sizes), None)
+            if (
+                last in self.lanes
+                and d in self.lanes
+                and strides[d] == tuple(n * sizes[last] for n in strides[last])
+            ):
+                sizes[last] *= self.shape[d]
+            else:
+                sizes[d] = self.shape[d]
+        return sizes
+
     def _bundled(self, start: Operand) -> tuple[Bundle, dict[int, Dim]]:
         """The table's dims in the bundle's units, as yet without the strides of the partial states.
 
@@ -117,21 +132,22 @@ class _Planner:
         strides = {
             d: (self.lanes.get(d, 0), 0, target.strides[d], starts[d], self.numbering[d]) for d in self.order
         }
-        along, bundle = next((d for d in self.order if d in self.lanes), None), Bundle.of_one(4)
+        sizes = self._with_lanes_joined(strides)
+        along, bundle = next((d for d in sizes if d in self.lanes), None), Bundle.of_one(4)
         if along is not None:
-            others: list[Ints] = [tuple(strides[d][k] for d in self.order if d != along) for k in range(4)]
+            others: list[Ints] = [tuple(strides[d][k] for d in sizes if d != along) for k in range(4)]
             others[_SOURCE] += self.term_strides
             is_nearest = along == self.order[0]
             most = min(WIDEST_BUNDLE, widest_vector(source)) if is_nearest else WIDEST_BUNDLE
-            lane = Dim(self.shape[along], strides[along])
+            lane = Dim(sizes[along], strides[along])
             found = bundle_of((source, target, target, start), lane, others, most, self.bits)
             bundle = found if not is_nearest or max(found.units) > 1 else bundle
 
         def in_units(d: int, width: int) -> Dim:
             scaled = (stride * width // unit for stride, unit in zip(strides[d], (*bundle.units, 1)))
-            return Dim(self.shape[d] // width, tuple(scaled))
+            return Dim(sizes[d] // width, tuple(scaled))
 
-        return bundle, {d: in_units(d, bundle.width if d == along else 1) for d in self.order}
+        return bundle, {d: in_units(d, bundle.width if d == along else 1) for d in sizes}
 
     def _with_partials(self, dims: dict[int, Dim], chunks: int) -> tuple[dict[int, Dim], int, int]:
         """Also the strides between chunks and between a bundle's elements. They follow the walk's order."""

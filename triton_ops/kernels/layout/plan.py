@@ -8,7 +8,7 @@ from triton_ops import iterator
 from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels.common.axis import has_vector_strides, index_bits, index_type, make_axis
 from triton_ops.kernels.common.blocks import share
-from triton_ops.kernels.common.tiling import choose_tiling
+from triton_ops.kernels.common.tiling import SHORT_SIDE, choose_tiling
 from triton_ops.kernels.layout.kernel import Box, interleaved_kernel
 from triton_ops.kernels.pointwise import plan as pointwise_plan
 from triton_ops.kernels.pointwise.expression import copying
@@ -29,6 +29,7 @@ from triton_ops.runtime.launch import (
 REGIONS_PER_LAUNCH = 8
 MOST_INTERLEAVED = 4
 SHORT_RUN_BYTES, LONG_RUN_BYTES = 512, 1 << 16
+SMALL_BYTES = 1 << 20  # for so few, a second launch costs more than reading single elements
 
 
 class Region(NamedTuple):
@@ -82,9 +83,7 @@ def _ends(
     )
 
 
-def _one_by_one(
-    target: OperandSpec, sources: Sequence[OperandSpec], regions: Sequence[Region]
-) -> list[tuple[Launch, Ints]]:
+def _groups(sources: Sequence[OperandSpec], regions: Sequence[Region]) -> list[list[Region]]:
     """Like regions share a launch."""
     groups: list[tuple[object, list[Region]]] = []  # no dict: a hash would tie the plan to these very sizes
     for region in regions:
@@ -92,8 +91,14 @@ def _one_by_one(
         if (alike := next((group for other, group in groups if other == kind), None)) is None:
             groups.append((kind, alike := []))
         alike.append(region)
+    return [group for _, group in groups]
+
+
+def _one_by_one(
+    target: OperandSpec, sources: Sequence[OperandSpec], regions: Sequence[Region]
+) -> list[tuple[Launch, Ints]]:
     steps = []
-    for _, group in groups:
+    for group in _groups(sources, regions):
         for first in range(0, len(group), REGIONS_PER_LAUNCH):
             batch = group[first : first + REGIONS_PER_LAUNCH]
             targets, inputs = zip(*(_ends(target, sources, region) for region in batch))
@@ -112,9 +117,22 @@ def _split_runs(place: OperandSpec) -> int:
 
 
 def _is_transposed(place: OperandSpec, source: OperandSpec) -> bool:
+    """In more rows than the L1 cache serves side by side."""
     dims = iterator.iterate(place.layout.shape, (place.layout, source.layout))
     tiling = choose_tiling(dims, (place.dtype.itemsize, source.dtype.itemsize))
-    return tiling is not None and bool(tiling.transposed)
+    return tiling is not None and bool(tiling.transposed) and iterator.count(tiling.columns) > SHORT_SIDE
+
+
+def _interleaving_pays(
+    target: OperandSpec, ends: Sequence[tuple[OperandSpec, OperandSpec]], launches: int
+) -> bool:
+    size = math.prod(target.layout.shape) * target.dtype.itemsize
+    if launches > 1 and size <= SMALL_BYTES:
+        return True
+    # With more regions than an element has bytes, the walk is bound by instructions.
+    longest = LONG_RUN_BYTES if len(ends) <= target.dtype.itemsize else SHORT_RUN_BYTES
+    runs = sum(_split_runs(place) for place, _ in ends)
+    return runs * longest >= size and not any(_is_transposed(*pair) for pair in ends)
 
 
 def _interleaved(
@@ -125,13 +143,7 @@ def _interleaved(
     if len(regions) < 2 or not 0 < len(copied) <= MOST_INTERLEAVED or any(region.shift for region in regions):
         return []
     ends = [_ends(target, sources, region) for region in copied]
-    # With more regions than an element has bytes, the walk is bound by instructions.
-    longest = LONG_RUN_BYTES if len(copied) <= target.dtype.itemsize else SHORT_RUN_BYTES
-    runs, size = (
-        sum(_split_runs(place) for place, _ in ends),
-        math.prod(target.layout.shape) * target.dtype.itemsize,
-    )
-    if runs * longest < size or any(_is_transposed(*pair) for pair in ends):
+    if not _interleaving_pays(target, ends, len(_groups(sources, regions))):
         return []
 
     shape = target.layout.shape

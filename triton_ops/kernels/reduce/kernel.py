@@ -183,7 +183,9 @@ def reduce_chunk(
         state = absorb(state, edges, rule, True, number)
     if tile.segments > 1:
         nothing = states.filled(tile.width, config.identity, config.state)
-        state = absorb(nothing, [by_lane(part, tile) for part in state], rule, False, number)
+        # Across warps, Triton would keep all of a wide tile's lanes in one bank of shared memory.
+        in_threads: tl.constexpr = tile.column_major and tile.width >= 32
+        state = absorb(nothing, [by_lane(part, tile) for part in state], rule, in_threads, number)
     if finish is not None:
         state = finish(*state, number)
 

@@ -20,8 +20,18 @@ from triton_ops.kernels.common.tiling import move_inward
 from triton_ops.kernels.reduce import tiling as reduce_tiling
 from triton_ops.kernels.reduce.kernel import Config, reduce_kernel
 from triton_ops.kernels.reduce.reducers import Reducer
-from triton_ops.kernels.reduce.tiling import Problem
-from triton_ops.runtime.launch import TRITON_TYPES, WARP, Launch, OperandSpec, Path, Stages, integer, pointer
+from triton_ops.kernels.reduce.tiling import LINE_BYTES, Problem
+from triton_ops.runtime.launch import (
+    TRITON_TYPES,
+    VECTOR_BYTES,
+    WARP,
+    Launch,
+    OperandSpec,
+    Path,
+    Stages,
+    integer,
+    pointer,
+)
 from triton_ops.sizes import double_bits
 
 UNSPLIT_TILES = 8  # up to this many take less time than a second launch
@@ -31,6 +41,7 @@ CHAINS_PER_SM = 4  # with this many, one program for each chain keeps the GPU fu
 # Short programs share the bandwidth best. Across the lanes they would leave too many states to read.
 ROW_PROGRAMS_PER_SM = 62
 COLUMN_PROGRAMS_PER_SM = 4
+LEAST_FOLDED_LINE = 128  # so that the states weigh little beside the input
 
 
 def plan(
@@ -49,6 +60,7 @@ def plan(
         )
     if is_whole:
         return launch(problem)
+    problem = _folded(problem)
     first = to_states(problem)
     programs = (COLUMN_PROGRAMS_PER_SM if problem.column_major else ROW_PROGRAMS_PER_SM) * num_sms
     if problem.reads_single_columns:  # each program then has fewer bytes in flight
@@ -87,7 +99,7 @@ def problem_of(reducer: Reducer, dims: Sequence[int], specs: Sequence[OperandSpe
 
     kept = targets[0].layout.shape
     layouts = (*(target.layout for target in targets), Layout(kept, source.layout.strides))
-    long_rows = line[0].strides[0] == 1 and line[0].size * itemsize >= reduce_tiling.LINE_BYTES
+    long_rows = line[0].strides[0] == 1 and line[0].size * itemsize >= LINE_BYTES
     writes_most = count(line) <= max(2, sum(target.dtype.itemsize for target in targets) // itemsize)
     lanes = iterator.split(kept, layouts, (), lead=0 if long_rows or writes_most else len(targets))[1]
     if not long_rows:
@@ -95,6 +107,29 @@ def problem_of(reducer: Reducer, dims: Sequence[int], specs: Sequence[OperandSpe
     whole = (*lanes, *(Dim(dim.size, (0,) * len(targets) + dim.strides[:1]) for dim in line))
     bits = index_bits(whole, overhang=math.prod(reduce_tiling.FIRST_OF_ROWS) * WARP)
     return Problem(reducer, tuple(specs), len(targets), lanes, line, bits)
+
+
+def _folded(problem: Problem) -> Problem:
+    """With the line's nearest elements among the lanes, where those then fill whole cache lines.
+
+    The outputs do not move along that dim, and the last launch joins it.
+    """
+    if not problem.lanes or problem.ignores_batch or POSITION in problem.reducer.state:
+        return problem
+    (size, (step,)), *rest = problem.line
+    (width, (*_, between)), bytes_each, fold = problem.lanes[0], problem.itemsize, 1
+    if (between, step) == (1, width):  # a few channels, pixel by pixel
+        most = count(problem.line) // LEAST_FOLDED_LINE
+        while width * fold * bytes_each % LINE_BYTES and size % (2 * fold) == 0 and 2 * fold <= most:
+            fold *= 2
+    elif (between, step) == (size, 1) and size * bytes_each % VECTOR_BYTES:  # small planes
+        fold = size if count(rest) >= LEAST_FOLDED_LINE // 2 and size <= reduce_tiling.LONG_TILE else 1
+    if fold == 1:
+        return problem
+    lanes = list(problem.lanes)
+    lanes.insert(int(between == 1), Dim(fold, (*[0] * problem.outputs, step)))
+    line = iterator.coalesce([Dim(size // fold, (step * fold,)), *rest])
+    return replace(problem, lanes=tuple(lanes), line=line)
 
 
 def chunk_count(problem: Problem, wanted: int) -> int:
@@ -118,26 +153,31 @@ def _lanes_with_states(problem: Problem) -> list[tuple[Dim, tuple[int, ...]]]:
 
 def to_states(problem: Problem) -> Problem:
     """The first launch of a split reduction."""
+    lanes = tuple(Dim(dim.size, (*own, dim.strides[-1])) for dim, own in _lanes_with_states(problem))
     return replace(
         problem,
         reducer=problem.reducer._replace(finish=None),
         specs=(*_state_streams(problem), problem.specs[-1]),
         outputs=len(problem.state),
-        lanes=tuple(Dim(dim.size, (*own, dim.strides[-1])) for dim, own in _lanes_with_states(problem)),
+        lanes=iterator.coalesce(lanes) if lanes[1:] else lanes,
     )
 
 
 def from_states(problem: Problem, chunks: int) -> Problem:
     """The last launch of a split reduction."""
-    lanes = [
-        Dim(dim.size, (*dim.strides[: problem.outputs], *own)) for dim, own in _lanes_with_states(problem)
-    ]
+    lanes, line = [], []
+    for dim, own in _lanes_with_states(problem):
+        if dim.strides[0]:
+            lanes.append(Dim(dim.size, (*dim.strides[: problem.outputs], *own)))
+        else:
+            line.append(Dim(dim.size, own))
+    line.append(Dim(chunks, (count(problem.lanes),) * len(problem.state)))
     return replace(
         problem,
         reducer=problem.reducer._replace(lift=None, reads_as=problem.state[0]),
         specs=(*problem.specs[: problem.outputs], *_state_streams(problem)),
         lanes=iterator.coalesce(lanes),
-        line=(Dim(chunks, (count(problem.lanes),) * len(problem.state)),),
+        line=iterator.coalesce(line) if line[1:] else tuple(line),
     )
 
 

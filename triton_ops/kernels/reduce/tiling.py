@@ -38,6 +38,8 @@ THREAD_BYTES = 128
 LINE_BYTES = 128  # a cache line
 LANE_BYTES = 256
 MANY_LANES = 1 << 20  # enough to fill a GPU with threads that have their lanes to themselves
+# So small a matrix, as of a norm layer's partial sums, takes narrow tiles: more programs, in fewer turns.
+FEW_LANES, FEW_ROWS = 8192, (129, 1024)
 # By the longest line that takes it. A short row is best read in one go, but each length is a variant.
 TILE_LENGTHS = {4: 4, 16: 16, 32: 32, 64: 64, 511: 128, 767: 512}
 SHORTEST_LENGTHS = (2, 4, 8, 16)  # for many lanes, which pay for more variants
@@ -173,6 +175,8 @@ class Problem:
         if self.column_major:
             widths = (4,) if self.reads_states else (2, 4, 16, LANE_BYTES // max(2, self.itemsize))
             near = neighbours(self.lanes, -1, self.line[0].strides[0])
+            if not self.writes_states and lanes <= FEW_LANES and FEW_ROWS[0] <= size <= FEW_ROWS[1]:
+                widths = widths[:3]
             longest //= next((width for width in widths if near <= width), widths[-1])
             # Joining threads costs more for a state of several parts.
             enough = MANY_LANES // (8 if len(self.state) > 1 else 1)
