@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from perf import device, render
+from perf import charts, device, render
 from perf.cases import topk
 from perf.measure import host, models, norms, scans
 from perf.workloads import WORKLOADS
@@ -16,7 +16,7 @@ def main() -> int:
     parser.add_argument("--only", metavar="REGEX", help="time just these workloads, and nothing on the host")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument(
-        "--out", type=Path, default=Path("perf/out"), help="for results.json, results.md and the charts"
+        "--out", type=Path, default=Path("perf/out"), help="for results.json, results.md and chart.png"
     )
     options = parser.parse_args()
     chosen = [workload for workload in WORKLOADS if re.search(options.only or "", workload.name)]
@@ -47,7 +47,7 @@ def main() -> int:
         results["variants"] = host.variants_for_500_lengths()
 
     render.publish(results, render.markdown, options.out, "results")
-    render.charts(results, options.out)
+    charts.workloads(results, options.out / "chart.png")
     rows = results["workloads"] + results.get("recorded", []) + results.get("ordered_topk", [])
     return device.complain(rows)
 

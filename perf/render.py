@@ -1,4 +1,4 @@
-"""Results as Markdown tables and as a chart."""
+"""Results as Markdown tables."""
 
 import json
 import statistics
@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any
 
 Results = dict[str, Any]
-Shares = dict[str, dict[str, float]]  # of copy bandwidth, by name and implementation
 
 _LABELS = {"ours": "triton_ops", "eager": "eager", "compile": "torch.compile"}
-_COLORS = {"ours": "#1f6fb2", "eager": "#9a9a9a", "compile": "#e09a3e"}
 _SHORTEST_FLOOR_US = 5  # below this a launch costs more than the bytes
 
 
@@ -207,48 +205,3 @@ def _side_tables(results: Results) -> list[str]:
         ),
         f"Variants compiled for 500 sequence lengths at one call site: {variants}.",
     ]
-
-
-def _bars(shares: Shares, height: float, method: str) -> Any:
-    """Axes with a group of bars for each name, and a bar for each implementation."""
-    from matplotlib.figure import Figure
-
-    names = list(next(iter(shares.values())))
-    figure, thickness = Figure(figsize=(8, height), layout="constrained"), 0.8 / len(names)
-    axes = figure.subplots()
-    for slot, name in enumerate(names):
-        places = [position - 0.4 + (slot + 0.5) * thickness for position in range(len(shares))]
-        lengths = [100 * x[name] for x in shares.values()]
-        getattr(axes, method)(places, lengths, thickness, label=_LABELS[name], color=_COLORS[name])
-    figure.legend(loc="outside upper center", ncols=len(names), frameon=False)
-    return axes
-
-
-def _workload_chart(shares: Shares, title: str, path: Path) -> None:
-    axes = _bars(shares, 1.2 + 0.24 * len(shares), "barh")
-    axes.axvline(100, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(shares)), list(shares), fontsize=8)
-    axes.set(ylim=(len(shares) - 0.5, -0.5), xlabel=title)
-    axes.figure.savefig(path, dpi=110)
-
-
-def _family_chart(shares: Shares, title: str, path: Path) -> None:
-    axes = _bars(shares, 2.8, "bar")
-    for bars in axes.containers:
-        axes.bar_label(bars, fmt="%.0f", fontsize=8)
-    axes.set_xticks(range(len(shares)), list(shares))
-    axes.set(ylim=(0, 110), title=title)
-    axes.figure.savefig(path, dpi=110)
-
-
-def charts(results: Results, folder: Path) -> None:
-    """chart.png has each workload, and headline.png each family."""
-    names, rows = results["implementations"], results["workloads"]
-    each = {row["name"]: {name: share(row, name) or 0 for name in names} for row in rows}
-    title = f"% of copy bandwidth, {results['device']}"
-    _workload_chart(each, title, folder / "chart.png")
-    means = {
-        family: {name: _mean_share(its, name) or 0 for name in names}
-        for family, its in _families(rows).items()
-    }
-    _family_chart(means, title, folder / "headline.png")

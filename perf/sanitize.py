@@ -94,6 +94,11 @@ def _rare_paths() -> Iterator[Callable[[], object]]:
         )
         for interleaved in (False, True):
             yield partial(_both_passes, partial(ops.rope, interleaved=interleaved), x, weight, weight)
+    for shape, dims in (((2048, 13), [0]), ((3, 4096, 24), [1]), ((1100, 7, 49), [0, 2]), ((9001, 256), [0])):
+        for reduction in (ops.mean, ops.var):
+            yield partial(reduction, r(*shape, dtype=torch.bfloat16), dims)
+    yield lambda: torch.ops.triton_ops._slice_backward(r(9, 7, 33), [9, 18, 33], 1, 3, 17, 2)
+    yield lambda: ops.index_put(r(7, 4, 5), [hubs % 7], r(3001, 4, 5), True)
     yield lambda: ops.topk(r(43, 70001), 3, 0)
     for shape, dim in (((7, 60001), 0), ((270001, 3), 1), ((1100001, 2), 1), ((271, 9001, 2), 1)):
         for many in (ops.logcumsumexp, ops.prod, ops.log_softmax):

@@ -1,4 +1,4 @@
-"""Make many mixed calls with changing shapes on several threads and streams, and watch the memory."""
+"""Make many routed and direct calls with changing shapes on several threads and streams, and watch the memory."""
 
 import argparse
 import faulthandler
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import triton_ops as ops
 from triton_ops.runtime import cache
@@ -22,31 +23,42 @@ _HANG_SECONDS = 300
 _HOST_GROWTH = 16 << 20  # the allocator's own unrest; a leak of 300 bytes for each call exceeds it
 
 
-def _gradient(x: Tensor) -> object:
-    x = x.detach().requires_grad_()
-    return torch.autograd.grad(ops.sum(ops.silu(ops.layer_norm(x, _WIDTH))), x)
+def _gradient(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], object]:
+    return lambda x: torch.autograd.grad(function(x := x.detach().requires_grad_()).sum(), x)
 
 
-_CALLS: list[Callable[[Tensor], object]] = [
-    lambda x: ops.add(x, x[0], alpha=random.random()),
-    lambda x: ops.mul_(ops.clone(x.t(), memory_format=torch.contiguous_format), x.t()),
-    lambda x: ops.cat([x, x[:, 64:]], 1),
-    lambda x: ops.cumsum(x, 0),
-    lambda x: ops.cummax(x.flatten(), 0),
-    lambda x: ops.vector_norm(x, 2.3, 0),
+def _image(x: Tensor) -> Tensor:
+    return x.view(1, -1, 12, 16).permute(0, 3, 1, 2)
+
+
+_ROUTED: list[Callable[[Tensor], object]] = [
+    lambda x: torch.add(x, x[0], alpha=random.random()),
+    lambda x: x.t().contiguous().mul_(x.t()),
+    lambda x: torch.cat([x, x[:, 64:]], 1),
+    lambda x: x.cumsum(0),
+    lambda x: x.flatten().cummax(0),
+    lambda x: torch.linalg.vector_norm(x, 2.3, 0),
+    lambda x: x.view(4, -1).softmax(1),
+    lambda x: x.topk(8),
+    lambda x: (x > 2).nonzero(),
+    lambda x: x.index_select(0, x.argmax(0)),
+    _gradient(lambda x: functional.silu(functional.layer_norm(x, [_WIDTH]))[1:, ::2]),
+    _gradient(lambda x: functional.batch_norm(_image(x), None, None, training=True)),
+    _gradient(lambda x: functional.max_pool2d(_image(x), 2)),
+    _gradient(lambda x: functional.cross_entropy(x, x.argmin(1))),
+    _gradient(lambda x: x[x.argmax(1)]),
+]
+_DIRECT: list[Callable[[Tensor], object]] = [
     lambda x: ops.total_norm([x, x[0]]),
-    lambda x: ops.softmax(x.view(4, -1), 1),
-    lambda x: ops.topk(x, 8),
-    lambda x: ops.nonzero(ops.gt(x, 2)),
-    lambda x: ops.index_select(x, 0, ops.argmax(x, 0)),
-    _gradient,
+    lambda x: ops.sample(x, top_p=0.9),
+    _gradient(lambda x: ops.swiglu(*ops.add_rms_norm(x, x, x[0]))),
 ]
 
 
 def _work(source: Tensor, stream: torch.cuda.Stream, rng: random.Random, calls: int) -> None:
     with torch.cuda.stream(stream):
         for _ in range(calls):
-            rng.choice(_CALLS)(source[: rng.randrange(2000, _MOST_ROWS)])
+            rng.choice(_ROUTED + _DIRECT)(source[: rng.randrange(2000, _MOST_ROWS)])
     stream.synchronize()
 
 
@@ -68,9 +80,10 @@ def _recovers_from_running_out_of_memory(source: Tensor) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m perf.soak", description=__doc__)
-    parser.add_argument("--calls", type=int, default=100_000)
+    parser.add_argument("--calls", type=int, default=120_000)
     each = parser.parse_args().calls // _ROUNDS // _THREADS
     ops.flags.allow_fallback = False
+    ops.enable()
     source, samples = torch.randn(_MOST_ROWS, _WIDTH, device="cuda"), []
     workers = [(torch.cuda.Stream(), random.Random(seed)) for seed in range(_THREADS)]
     torch.cuda.synchronize()
@@ -87,6 +100,9 @@ def main() -> int:
             )
     faulthandler.cancel_dump_traceback_later()
     host, device = (last - settled for last, settled in zip(samples[-1], samples[_ROUNDS // 3]))
+    rows = [row for row in ops.report().rows if row.op.startswith("aten.")]
+    routed, left = (sum(row.calls for row in rows if row.where == where) for where in ("triton", "aten"))
+    print(f"{routed} of aten's calls ran our kernels, and {left} were left to it.")
     recovers = _recovers_from_running_out_of_memory(source)
     print(f"Growth once the caches were full: host {host / 2**20:.1f} MB, device {device} bytes.")
     print("After running out of memory the next call", "worked." if recovers else "did not work.")

@@ -379,3 +379,21 @@ def test_fused_ops_past_two_to_the_31():
             )
             del results
         torch.testing.assert_close(*ends)
+
+
+@pytest.mark.big
+def test_routed_slices_masked_rows_and_few_channels_past_two_to_the_31():
+    x, aten = torch.zeros(2**27 + 8, 24, dtype=f16, device=DEVICE), torch.ops.aten
+    x[-1] = rand(24).round() + 9
+    with triton_ops.enabled(route="all"):
+        assert_same(x.sum(0), x[-1])
+        assert_same(x.view(-1, 4, 6).sum((0, 2)), x[-1].view(4, 6).sum(1))
+        spread = aten.slice_backward(x[:, :12], x.shape, 1, 1, 24, 2)
+        assert_same(spread[-1, 1::2], x[-1, :12])
+        assert not spread[:-1].any() and not spread[-1, ::2].any()
+        del spread
+        assert_same(aten.select_backward(x[-1], x.shape, 0, -1).amax(0), x[-1].clamp(min=0))
+        assert_same(aten._safe_softmax(x, 1)[-2:], aten._safe_softmax(x[-2:], 1))
+    assert {"aten.slice_backward", "aten.select_backward", "aten._safe_softmax"} <= {
+        row.op for row in triton_ops.report().rows if row.where == "triton"
+    }

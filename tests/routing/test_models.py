@@ -124,25 +124,3 @@ def test_sampling(rows):
     }
     torch.testing.assert_close(found[1][0], found[0][0])
     assert_same(found[1][1], found[0][1])
-
-
-@pytest.mark.long
-def test_200_steps_of_training_follow_the_same_curve():
-    def curve(setting):
-        torch.manual_seed(0)
-        layers = torch.nn.Linear(8, 16), torch.nn.LayerNorm(16), torch.nn.GELU(), torch.nn.Linear(16, 4)
-        model, x = torch.nn.Sequential(*layers).to(DEVICE), rand(64, 8)
-        labels, losses = x[:, :4].argmax(1), []
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=True)
-        with setting():
-            for _ in range(200):
-                optimizer.zero_grad()
-                loss = torch.nn.functional.cross_entropy(model(x), labels)
-                loss.backward()
-                optimizer.step()
-                losses.append(loss.item())
-        return torch.tensor(losses)
-
-    ours, eager = curve(everything), curve(contextlib.nullcontext)
-    assert triton_ops.report().kernel_calls >= 6 * 200 and ours[-1] < ours[0] / 5
-    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=0)

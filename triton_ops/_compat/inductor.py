@@ -69,7 +69,7 @@ def _producer(x: Tensor) -> fx.Node | None:
 
 def is_zeros(x: Tensor) -> bool:
     node = _producer(x)
-    return node is not None and node.target is aten.full.default and node.args[1] == 0
+    return node is not None and node.target is aten.full.default and bool(node.args[1] == 0)
 
 
 def is_in_memory(x: Tensor) -> bool:

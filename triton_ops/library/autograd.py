@@ -249,7 +249,7 @@ def _differentiate(ctx: Any, gradients: Tensors, saved: Saved) -> Tensors:
     for position, full in enumerate(derivatives.backward(gradients, saved, wanted)):
         if full is not None and wanted[position]:
             fits = type(full) is Tensor and full.shape == shapes[position]  # traced sizes would get a guard
-            if not fits and (isinstance(full, Packed) or shapes[1:]):
+            if isinstance(full, Packed) or (shapes[1:] and not fits):
                 full = _sum_to(full, shapes[position], dtypes[position])
             results[position] = full
     return results

@@ -111,7 +111,7 @@ class _Planner:
         """The sizes of the dims, in order. Lanes that continue the ones before count as more of those."""
         sizes: dict[int, int] = {}
         for d in self.order:
-            last = next(reversed(sizes), None)
+            last = next(reversed(sizes), -1)
             if (
                 last in self.lanes
                 and d in self.lanes

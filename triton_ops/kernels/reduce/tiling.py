@@ -173,7 +173,7 @@ class Problem:
             return area // FEW_STATES, FEW_STATES
         longest = area
         if self.column_major:
-            widths = (4,) if self.reads_states else (2, 4, 16, LANE_BYTES // max(2, self.itemsize))
+            widths = [4] if self.reads_states else [2, 4, 16, LANE_BYTES // max(2, self.itemsize)]
             near = neighbours(self.lanes, -1, self.line[0].strides[0])
             if not self.writes_states and lanes <= FEW_LANES and FEW_ROWS[0] <= size <= FEW_ROWS[1]:
                 widths = widths[:3]
