@@ -1,4 +1,4 @@
-"""Make many routed and direct calls with changing shapes on several threads and streams, and watch the memory."""
+"""Make routed and direct calls with changing shapes, on several threads and streams. Watch the memory."""
 
 import argparse
 import faulthandler

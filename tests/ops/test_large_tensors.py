@@ -393,7 +393,13 @@ def test_routed_slices_masked_rows_and_few_channels_past_two_to_the_31():
         assert not spread[:-1].any() and not spread[-1, ::2].any()
         del spread
         assert_same(aten.select_backward(x[-1], x.shape, 0, -1).amax(0), x[-1].clamp(min=0))
-        assert_same(aten._safe_softmax(x, 1)[-2:], aten._safe_softmax(x[-2:], 1))
+        for of_rows in (
+            aten._safe_softmax,
+            torch.log_softmax,
+            torch.var,
+            lambda x, _: torch.rms_norm(x, [24]),
+        ):
+            assert_same(of_rows(x, 1)[-2:], of_rows(x[-2:], 1))
     assert {"aten.slice_backward", "aten.select_backward", "aten._safe_softmax"} <= {
         row.op for row in triton_ops.report().rows if row.where == "triton"
     }
