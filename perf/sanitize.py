@@ -99,6 +99,12 @@ def _rare_paths() -> Iterator[Callable[[], object]]:
             yield partial(reduction, r(*shape, dtype=torch.bfloat16), dims)
     yield lambda: torch.ops.triton_ops._slice_backward(r(9, 7, 33), [9, 18, 33], 1, 3, 17, 2)
     yield lambda: ops.index_put(r(7, 4, 5), [hubs % 7], r(3001, 4, 5), True)
+    yield lambda: ops.bincount(hubs.repeat(999) % 7)
+    for x in (r(33, 37, 9, 24, dtype=torch.bfloat16).movedim(3, 1), r(33, 24, 7, 7), r(3, 24, 130, 70)):
+        running = partial(ops.batch_norm, running_mean=r(24), running_var=r(24).abs(), training=True)
+        yield partial(_both_passes, partial(running, weight=r(24).requires_grad_()), x)
+        yield partial(_both_passes, ops.group_norm, x, 4, r(24), r(24))
+    yield lambda: (ops.sum(r(3, 9001), 1), ops.vector_norm(r(2, 16384, dtype=torch.half), 2, 1))
     yield lambda: ops.topk(r(43, 70001), 3, 0)
     for shape, dim in (((7, 60001), 0), ((270001, 3), 1), ((1100001, 2), 1), ((271, 9001, 2), 1)):
         for many in (ops.logcumsumexp, ops.prod, ops.log_softmax):

@@ -45,7 +45,7 @@ def test_a_small_llama_follows_eagers_loss_and_repeats_its_bits(autocast, tolera
         torch.manual_seed(0)
         # The gradients of torch's fused attention do not repeat.
         config = transformers.LlamaConfig(
-            vocabulary, num_hidden_layers=2, attn_implementation="eager", **sizes
+            vocab_size=vocabulary, num_hidden_layers=2, attn_implementation="eager", **sizes
         )
         model, losses = transformers.LlamaForCausalLM(config).to(DEVICE), []
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)

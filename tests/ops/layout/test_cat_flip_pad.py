@@ -127,9 +127,9 @@ def test_short_unaligned_regions_are_written_in_one_walk(dtype):
 def test_a_small_result_takes_one_launch(dtype, fresh_plans, monkeypatch):
     monkeypatch.setattr(layout_plan, "SMALL_BYTES", 1 << 20)
     x = rand(3, 64, 40, dtype=dtype)
-    check("cat", [x, x[:, :1], x[:, :0], x[:, :8].mT.contiguous().mT], 1)
+    check("cat", [x, x[:, :1], x[:, :0], x[:, :8]], 1)
     check("cat", [x, x[:1].float()])
-    check("pad", x.mT, (0, 0, 8, 16), value=1)
+    check("pad", x, (0, 0, 8, 16), value=1)
     assert paths_taken() == {"interleaved, 32-bit"}
 
 

@@ -196,6 +196,18 @@ def test_peeled_rows_read_each_element_once_and_nothing_else(dtype):
         assert_same(triton_ops.argmax(x, 1), x.argmax(1))
 
 
+@pytest.mark.parametrize("op", ["sum", "var_mean", "vector_norm"])
+@pytest.mark.parametrize("length", [7168, 9001])
+def test_long_rows_have_the_same_bits_in_any_batch(op, length):
+    entry, x = ENTRIES[op], rand(5, length + 3)[:, :length]
+    options = options_for(entry, [1])
+    assert_same(
+        [each[:1] for each in tree_leaves(entry.ours(x, **options))],
+        tree_leaves(entry.ours(x[:1], **options)),
+    )
+    assert_right(entry, entry.ours(make_exact(op, x), **options), expected_of(entry, x, **options))
+
+
 @pytest.mark.gpu
 @pytest.mark.xdist_group("memory")
 def test_split_reductions_repeat_to_the_bit_under_stress():

@@ -52,7 +52,7 @@ def calls():
     yield (1,), lambda ns, a, at, b: ns.scatter_reduce(a, 1, at, b, "amax"), x(), indices(5, *SHAPE), x()
     yield everything, indexed, x(), indices(5, 4), x(4, 3)
     yield everything, lambda ns, at, w: ns.embedding(at, w, padding_idx=1), indices(5, 4, 2), x(5, 3)
-    yield everything, in_segments, x(), torch.tensor([[2, 3]] * 4)
+    yield everything, in_segments, x(), x().new_tensor([[2, 3]] * 4, dtype=torch.int64)
     yield everything, lambda ns, a, b: (ns.masked_select(a, b), ns.nonzero(b)), x(), x() > 0
     yield (1, 2), lambda ns, a: (ns.pad(a, [2, 1], "reflect"), ns.interpolate(a, 7, mode="linear")), x()
     yield (1, 2), lambda ns, a: (ns.max_pool2d(a, 2, 1), ns.adaptive_avg_pool2d(a, 2)), x(*SHAPE, 2)

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from triton_ops._compat import language
 from triton_ops._compat.language import jit
+from triton_ops.kernels.math import intrinsics
 
 POSITION: Any = "position"
 """In place of a dtype: as wide as the kernel's indices."""
@@ -131,3 +132,9 @@ def fold(state: tl.tuple, combine: tl.constexpr, local: tl.constexpr) -> tl.tupl
         return [tl.reshape(part, (part.shape[0],)) for part in state]
     else:
         return language.reduce(state, 1, combine)
+
+
+@jit
+def total(terms: tl.tensor, local: tl.constexpr) -> tl.tensor:
+    """Of each row of floats. A product fused into a shuffle would give each thread a total of its own."""
+    return fold((terms if local else intrinsics.product(terms, 1.0),), add, local)[0]

@@ -29,7 +29,7 @@ from triton_ops.runtime.launch import (
 REGIONS_PER_LAUNCH = 8
 MOST_INTERLEAVED = 4
 SHORT_RUN_BYTES, LONG_RUN_BYTES = 512, 1 << 16
-SMALL_BYTES = 1 << 20  # for so few, a second launch costs more than reading single elements
+SMALL_BYTES = 8 << 20  # for so few, a second launch costs more than reading single elements
 
 
 class Region(NamedTuple):
@@ -127,12 +127,11 @@ def _interleaving_pays(
     target: OperandSpec, ends: Sequence[tuple[OperandSpec, OperandSpec]], launches: int
 ) -> bool:
     size = math.prod(target.layout.shape) * target.dtype.itemsize
-    if launches > 1 and size <= SMALL_BYTES:
-        return True
     # With more regions than an element has bytes, the walk is bound by instructions.
     longest = LONG_RUN_BYTES if len(ends) <= target.dtype.itemsize else SHORT_RUN_BYTES
-    runs = sum(_split_runs(place) for place, _ in ends)
-    return runs * longest >= size and not any(_is_transposed(*pair) for pair in ends)
+    is_small = launches > 1 and size <= SMALL_BYTES
+    pays = is_small or sum(_split_runs(place) for place, _ in ends) * longest >= size
+    return pays and not any(_is_transposed(*pair) for pair in ends)
 
 
 def _interleaved(

@@ -15,6 +15,7 @@ keep as many leading ones as the gradient needs:
 import triton.language as tl
 
 from triton_ops._compat.language import jit
+from triton_ops.kernels.common import states
 from triton_ops.kernels.math import intrinsics
 from triton_ops.kernels.math.in_range import shift_of
 
@@ -27,16 +28,21 @@ def _term(x: tl.tensor) -> tl.tensor:
 
 
 @jit
-def absorb(state: tl.tuple, block: tl.tuple) -> tl.tuple:
+def _sum(terms: tl.tensor, local: tl.constexpr) -> tl.tensor:
+    return tl.sum(terms, 1) if local else states.total(terms, False)
+
+
+@jit
+def absorb(state: tl.tuple, block: tl.tuple, local: tl.constexpr = True) -> tl.tuple:
     """Each row of `block` into `state`. Both are the peak and the total, and perhaps the mass and the gap."""
     peak = tl.maximum(state[0], tl.max(block[0], 1))  # a NaN reaches the total all the same
     shift = shift_of(peak)
-    total = state[1] * _term(state[0] - shift) + tl.sum(block[1] * _term(block[0] - shift[:, None]), 1)
+    total = state[1] * _term(state[0] - shift) + _sum(block[1] * _term(block[0] - shift[:, None]), local)
     if len(state) == 2:
         return peak, total
     else:
         gaps = block[3] + block[2] * (shift[:, None] * 0.5 - shift_of(block[0]) * 0.5)
-        gap = state[3] + state[2] * (shift * 0.5 - shift_of(state[0]) * 0.5) + tl.sum(gaps, 1)
+        gap = state[3] + state[2] * (shift * 0.5 - shift_of(state[0]) * 0.5) + _sum(gaps, local)
         return peak, total, state[2] + tl.sum(block[2], 1), gap
 
 

@@ -291,7 +291,7 @@ def absorb_scaled(
     """For a sum of terms that grow with a key. A state is the largest key, and the sum over its term."""
     (peak,) = states.greater(state[0], *states.fold((block[0],), states.greater, local))
     terms = block[1] * _share(log2_ratio(block[0], peak[:, None], number))
-    (added,) = states.fold((terms,), states.add, local)
+    added = states.total(terms, local)
     return peak, state[1] * _share(log2_ratio(state[0], peak, number)) + added
 
 

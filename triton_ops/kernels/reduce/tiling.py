@@ -45,6 +45,7 @@ TILE_LENGTHS = {4: 4, 16: 16, 32: 32, 64: 64, 511: 128, 767: 512}
 SHORTEST_LENGTHS = (2, 4, 8, 16)  # for many lanes, which pay for more variants
 LONGEST_SHORT_ROW = 511
 LONG_TILE = 1024
+LEAST_LONG_ROW, LONG_ROW_WARPS = 7168, 8
 FEW_STATES = 64
 # Loads that leave the L2 cache as it is save writing it back, but stream a few percent slower.
 SPARE_CACHE_BELOW = 6 * (50 << 20)
@@ -131,6 +132,8 @@ class Problem:
         )
         if self.writes_states and not self.column_major and self.line[0].strides[0] != 1:
             warps = WHOLE.warps  # an address for each element leaves room for only one large program
+        if self.has_long_rows:
+            warps = LONG_ROW_WARPS
         if self.has_short_lines:
             elements = SHORT_ELEMENTS
         if self.reducer.costly or POSITION in self.reducer.state:
@@ -148,6 +151,12 @@ class Problem:
         size = count(self.line)
         is_short_row = not self.column_major and self.itemsize == 4 and size <= LONGEST_SHORT_ROW
         return not self.writes_states and (is_short_row or (size <= 4 and self.tiled_lanes >= MANY_LANES))
+
+    @property
+    def has_long_rows(self) -> bool:
+        """That one program takes whole. With few of them, its turns are all the time."""
+        is_whole = self.ignores_batch and not (self.writes_states or self.reads_states)
+        return is_whole and count(self.line) >= LEAST_LONG_ROW
 
     @property
     def reads_single_columns(self) -> bool:
@@ -188,7 +197,7 @@ class Problem:
             )  # a warp for each row: every thread of a lane works out its result
         mostly_used = -size % longest <= size // 8
         lengths = (length for most, length in TILE_LENGTHS.items() if size <= most)
-        length = next(lengths, longest if mostly_used else LONG_TILE)
+        length = next(lengths, longest if mostly_used else LONG_TILE * (2 if self.has_long_rows else 1))
         if lanes >= MANY_LANES and size <= SHORTEST_LENGTHS[-1]:
             length = next(n for n in SHORTEST_LENGTHS if size <= n)
         if length == 32 and lanes < MANY_LANES // 8 and self._line_vector(VECTOR_BYTES // self.itemsize) == 1:

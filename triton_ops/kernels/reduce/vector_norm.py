@@ -33,7 +33,7 @@ def _absorb_squares(
     exponent = tl.minimum(exponents.exponent_of(peak), dtype.exponent_bias - 1)
     inverse = exponents.power_of_two(-exponent, dtype)
     new, old = block[0] * inverse[:, None], state[0] * inverse
-    (added,) = states.fold((new * new * block[1],), states.add, local)
+    added = states.total(new * new * block[1], local)
     return exponents.power_of_two(exponent, dtype), old * old * state[1] + added
 
 

@@ -55,12 +55,6 @@ def _element(x: tl.tensor, position: tl.tensor, types: tl.tuple, number: tl.tens
 
 
 @jit
-def _sum(terms: tl.tensor, local: tl.constexpr) -> tl.tensor:
-    """Rounded first: a product fused into a shuffle would give each thread a total of its own."""
-    return states.fold((terms if local else intrinsics.product(terms, 1.0),), states.add, local)[0]
-
-
-@jit
 def _absorb(
     state: tl.tuple, block: tl.tuple, rule: tl.constexpr, local: tl.constexpr, _: tl.tensor
 ) -> tl.tuple:
@@ -72,16 +66,16 @@ def _absorb(
     ratio, ratios = unit * inverse, block[1] * inverse[:, None]
     means = ratios if len(block) == 2 else ratios * block[2]
 
-    total = count + _sum(block[0], local)
+    total = count + states.total(block[0], local)
     share = intrinsics.quick_reciprocal(tl.maximum(total, 1))
-    rough = intrinsics.product(count * (ratio * mean) + _sum(block[0] * means, local), share)
+    rough = intrinsics.product(count * (ratio * mean) + states.total(block[0] * means, local), share)
     deviation, deviations = ratio * mean - rough + ratio * rest, means - rough[:, None]
     within = ratio * ratio * spread
     if len(block) > 2:
         deviations += ratios * block[3]
-        within += _sum(ratios * ratios * block[4], local)
-    excess = count * deviation + _sum(block[0] * deviations, local)
-    squares = count * deviation * deviation + _sum(block[0] * deviations * deviations, local)
+        within += states.total(ratios * ratios * block[4], local)
+    excess = count * deviation + states.total(block[0] * deviations, local)
+    squares = count * deviation * deviation + states.total(block[0] * deviations * deviations, local)
 
     excess = tl.where(rough * rough * total < squares, 0, excess)  # near 0 it is only rounding
     noise: tl.constexpr = 2.0 ** (3 - unit.dtype.fp_mantissa_width)
