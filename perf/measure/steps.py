@@ -28,7 +28,6 @@ Way = tuple[models.Step, Callable[[], Any]]
 """A step, and the context that it runs in."""
 
 MODELS = models.MODELS | other_models.MODELS
-# Ours goes first, and so pays for Inductor's own start.
 BACKENDS: dict[str, Any] = {"backend": backend, "compile": "inductor"}
 _ROUNDS, _ROUND_SECONDS = 5, 0.15
 _UNTIMED, _TIMED = 15, 15  # steps of a model whose shapes keep changing
@@ -61,6 +60,8 @@ def _compiled(step: models.Step, way: str, row: Row) -> models.Step | None:
     torch._inductor.config.compile_threads = _COMPILE_THREADS
     torch._functorch.config.force_non_lazy_backward_lowering = True
     torch._dynamo.config.recompile_limit = 64  # the two backends share each function's count
+    # Or the first backend alone would pay for Inductor's own start.
+    torch.compile(lambda x: x.sin().sum())(torch.ones(9, device="cuda", requires_grad=True)).backward()
     compiled = torch.compile(step, backend=BACKENDS[way])
     try:
         with fresh_cache(dir=os.environ["TRITON_CACHE_DIR"], delete=False):
