@@ -7,6 +7,7 @@ gradient times the normalized input and of the gradient alone, and the exponent 
 import triton.language as tl
 
 from triton_ops._compat.language import jit
+from triton_ops.kernels.common.states import fold
 from triton_ops.kernels.math import exponents, in_range, intrinsics
 from triton_ops.kernels.normalize import activation, layer_norm, layer_norm_rescaled as rescaled
 from triton_ops.kernels.normalize.args import Config, Roles
@@ -27,9 +28,11 @@ def _absorb_moments(running: tl.tuple, inputs: tl.tuple, exists: tl.tensor, shar
 
 
 @jit
-def _close_moments(running: tl.tuple, counts: tl.tensor, inputs: tl.tuple, eps: tl.tensor) -> tl.tuple:
+def _close_moments(
+    running: tl.tuple, counts: tl.tensor, inputs: tl.tuple, eps: tl.tensor, local: tl.constexpr
+) -> tl.tuple:
     count = tl.sum(counts)
-    mean, spread = layer_norm.merge_spreads((running[0] + running[1], running[2]), counts, count)
+    mean, spread = layer_norm.merge_spreads((running[0] + running[1], running[2]), counts, count, local)
     limit: tl.constexpr = 2.0 ** (mean.dtype.exponent_bias // 3)  # which leaves room for any merge
     fits = tl.reshape(layer_norm.spread_fits(inputs, (spread,), eps, None), mean.shape)
     fits &= (tl.abs(mean) < limit) & (spread < limit * limit)
@@ -92,9 +95,16 @@ def _relative(total: tl.tensor, factor: tl.tensor) -> tl.tuple:
 
 
 @jit
-def _close_sums(running: tl.tuple, counts: tl.tensor, inputs: tl.tuple, number: tl.tensor) -> tl.tuple:
-    products, total = row_sums((running[0], running[1]))
-    largest = tl.max(running[2], 1)
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return (tl.maximum(a, b),)
+
+
+@jit
+def _close_sums(
+    running: tl.tuple, counts: tl.tensor, inputs: tl.tuple, number: tl.tensor, local: tl.constexpr
+) -> tl.tuple:
+    products, total = row_sums((running[0], running[1]), local)
+    largest = fold((running[2],), _larger, True)[0] if local else tl.max(running[2], 1)
     limit: tl.constexpr = 2.0 ** (total.dtype.exponent_bias - 40)
     fits = (largest == 0) | ((tl.abs(products) > 1 / limit) & (largest < limit))
     fits &= in_range.is_finite(products) & (tl.sum(counts) > 0)  # the statistics of nothing are NaN

@@ -35,14 +35,13 @@ def _weighted(x: tl.tensor, weights: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _moments(x: tl.tensor, weights: tl.tensor, count: tl.tensor) -> tl.tuple:
+def _moments(x: tl.tensor, weights: tl.tensor, count: tl.tensor, local: tl.constexpr = False) -> tl.tuple:
     """The mean, and the sum of squares around it. A second pass corrects the first one's rounding."""
     inverse = inverse_of(count)
-    rough = intrinsics.product(
-        tl.sum(_weighted(x, weights), 1), inverse
-    )  # the same rounded value in each use
+    (total,) = row_sums((_weighted(x, weights),), local)
+    rough = intrinsics.product(total, inverse)  # the same rounded value in each use
     weighted = _weighted(x - rough[:, None], weights)
-    excess, squares = row_sums((weighted, weighted * (x - rough[:, None])))
+    excess, squares = row_sums((weighted, weighted * (x - rough[:, None])), local)
     # Near 0 the subtractions round off more than the first pass did, and in halves all in one direction.
     excess = tl.where(rough * rough * count < squares, 0, excess)
     spread = squares - excess * (excess * inverse)
@@ -62,12 +61,14 @@ def mean_and_spread(
 
 
 @jit
-def merge_spreads(parts: tl.tuple, counts: tl.tensor, count: tl.tensor) -> tl.tuple:
+def merge_spreads(
+    parts: tl.tuple, counts: tl.tensor, count: tl.tensor, local: tl.constexpr = False
+) -> tl.tuple:
     if len(parts) == 1:
         return (tl.sum(parts[0], 1),)
     else:
-        mean, between = _moments(parts[0], counts, count)
-        return mean, between + tl.sum(parts[1], 1)
+        mean, between = _moments(parts[0], counts, count, local)
+        return mean, between + row_sums((parts[1],), local)[0]
 
 
 @jit

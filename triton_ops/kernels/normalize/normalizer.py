@@ -38,7 +38,7 @@ class Staging(NamedTuple):
 
     - ``start(inputs)`` gives running values, one of each for each element of a slab.
     - ``absorb(running, inputs, exists, share)`` adds a slab. `share` is 1 over the number of slabs so far.
-    - ``close(running, counts, inputs, number)`` gives each lane's state, and whether that is right.
+    - ``close(running, counts, inputs, number, local)`` gives each lane's state, and whether that is right.
     - ``summarize`` gives a slab's state by any means, for the lanes where it is not.
     - ``weighted(state, weight)`` is the state of inputs that are multiplied by a weight.
     - ``merge(states)`` joins each row of states. One of zeros stands for no elements.
@@ -98,9 +98,11 @@ def _add_threes(
 
 
 @jit
-def row_sums(parts: tl.tuple) -> tl.tuple:
-    """Of up to four tiles. Their shuffles and barriers are shared."""
-    if language.INTERPRETING or len(parts) == 1:
+def row_sums(parts: tl.tuple, local: tl.constexpr = False) -> tl.tuple:
+    """Of up to four tiles. Their shuffles and barriers are shared. With `local`, one thread takes a row."""
+    if local:
+        return [states.total(part, True) for part in parts]
+    elif language.INTERPRETING or len(parts) == 1:
         return [tl.sum(part, 1) for part in parts]
     elif len(parts) == 2:
         return language.reduce(parts, 1, states.add_pairs)

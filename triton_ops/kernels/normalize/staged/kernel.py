@@ -127,7 +127,9 @@ def summarize_kernel(operands: tl.tuple, rules: Staging, slabs: tl.constexpr, ar
         at, done = at + step, done + slabs
     left = tl.minimum(args.line.size - (at - step), slabs * length).to(tl.int32)
     counts = done - slabs + (left - position + (length - 1)) // length
-    state, fits = rules.close(running, counts.to(args.config.wide)[None, :], inputs, number_of(args))
+    # As in the reduction kernel, the lanes of a wide tile would meet in one bank of shared memory.
+    local: tl.constexpr = args.tile.column_major[args.roles.result + args.roles.stats] and length <= 32
+    state, fits = rules.close(running, counts.to(args.config.wide)[None, :], inputs, number_of(args), local)
 
     lane = first_lane + tl.arange(0, args.tile.width)
     places, wanted = operands[0] + offsets(lane, args.lanes)[0] + chunk * rules.parts, lane < args.lanes.size
