@@ -281,11 +281,3 @@ def test_a_transposed_source_with_an_index_that_the_batch_shares():
     index = indices(32, 3, 20).expand(8, -1, -1)
     with deterministic():
         assert_same(triton_ops.scatter_add(x, 2, index, source), x.scatter_add(2, index, source))
-
-
-@pytest.mark.parametrize("share", [0, 0.5, 1])
-def test_a_scatter_of_masks_changes_just_what_differs(share):
-    table, source = (torch.rand(3, 1500, device=DEVICE) < each for each in (0.5, share))
-    index = torch.rand(3, 1500, device=DEVICE).argsort(1)[:, :1200]
-    for terms in (source, bool(share)):
-        assert_same(triton_ops.scatter(table, 1, index, terms), table.scatter(1, index, terms))

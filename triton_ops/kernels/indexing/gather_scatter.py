@@ -89,9 +89,6 @@ def _block(operands: tl.tuple, place: tl.tensor, mask: tl.tensor, walk: Walk, co
             tl.store(in_vectors(plain, at[0], config.vectors[0]), x, mask)
     elif config.action == "store":
         x = load(plain, at[0], mask, walk.bundle, 0) if plain.dtype.is_ptr() else number_as(plain, element)
-        if element == tl.int1 and walk.bundle.width == 1:
-            # Half of a mask or more is right already, and scattered reads cost less than scattered writes.
-            inside &= (tl.load(table + slot, inside, 0) != 0) != (x != 0)
         store(table, slot, x, inside, walk.bundle, 1)
     else:
         x = convert(load(plain, at[0], mask, walk.bundle, 0), element)
