@@ -5,10 +5,17 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # Installs skip the bytecode, since few of torch's files are imported. The first import must then keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test generate perf
+# Three of the models in perf/cases, which together take under 16 GB.
+STEPS ?= gat|vae_decode|sampling
+
+.PHONY: run steps test generate perf
 
 run: $(VENV)/.installed
 	$(BIN)/python -m triton_ops check
+	@if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then $(MAKE) -s steps; fi
+
+steps: $(VENV)/.installed-perf
+	$(BIN)/python -m perf.steps --only '$(STEPS)'
 
 test: $(VENV)/.installed-test
 	$(BIN)/ruff check .

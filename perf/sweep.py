@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import multiprocessing
 import re
 import statistics
@@ -27,7 +28,7 @@ from triton_ops.runtime.native import encode
 from triton_ops.runtime.plan import Plan, Run
 from triton_ops.testing.compare import tensors_in
 from triton_ops.testing.gate import Trial
-from triton_ops.testing.layouts import DEVICE, GUARD
+from triton_ops.testing.layouts import DEVICE, GUARD, distinct_shape
 from triton_ops.testing.recorded.calls import Call, TensorSpec, map_specs, specs_in
 from triton_ops.testing.recorded.replay import Replay
 from triton_ops.testing.timing import device_microseconds, run_microseconds
@@ -113,9 +114,14 @@ def _microseconds(call: Callable[[], object]) -> float:
 
 def _documented_scratch(call: Call, read: int, written: int) -> float:
     """As in docs/reference/ops.md."""
-    name, (x, *_) = name_of(call), specs_in(call.args)
-    if name in ("scatter_add", "index_add"):
-        return 4 * x.numel if x.dtype.itemsize < 4 else 0
+    name, (x, *others) = name_of(call), specs_in(call.args)
+    if name in ("scatter_add", "index_add", "index_put", "scatter_reduce"):
+        index, terms = others
+        by_atomics = (4 * x.numel if x.dtype.itemsize < 4 else 0) + x.numel / 8
+        distinct = math.prod(distinct_shape(*index.view[:2]))
+        slots = x.numel * distinct / terms.numel
+        by_sorting = 30 * distinct + 4 * slots + terms.numel * (1 if x.dtype.itemsize == 8 else 0.5)
+        return max(by_atomics, by_sorting if distinct < terms.numel else 0)  # single terms are not sorted
     if name in ("masked_select", "nonzero"):
         return x.numel / 4
     return 0.02 * read + (2 * written + read / 8 if name == "topk" else 0)
