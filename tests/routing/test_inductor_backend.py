@@ -1,15 +1,20 @@
 """torch.compile(backend="triton_ops")."""
 
 import collections
+import functools
 import importlib.metadata
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from helpers import DEVICE, rand
-from torch._inductor import config
+from torch._inductor import compile_fx, config
+from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.testing._internal.two_tensor import TwoTensor
 
 import triton_ops
+from triton_ops.ops.normalize.group_norm import _keeps_channels_last
 from triton_ops.routing import group_norm, heuristics, inductor
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -188,3 +193,115 @@ def test_group_norm_goes_by_channels(dynamic, monkeypatch):
     x = rand(3, 6, 4, 5) + 20 * rand(6, 1, 1)
     assert not compiled_step(norm, x, rand(6), rand(6), dynamic=dynamic)
     assert len(traced) == 1
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Compiles with our backend, but runs the graphs as they are traced, which saves generating code."""
+
+    def interpret(graph, *_, **__):
+        return make_boxed_func(torch.fx.Interpreter(graph).run)
+
+    monkeypatch.setattr(
+        compile_fx, "compile_fx", functools.partial(compile_fx.compile_fx, inner_compile=interpret)
+    )
+    with (
+        config.patch(use_joint_graph_passes=False),
+        torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True),
+    ):
+        yield functools.partial(torch.compile, backend=inductor.backend, fullgraph=True)
+
+
+def test_group_norm_of_an_input_that_is_channels_last(traced):
+    _keeps_channels_last.cache_clear()
+    x = rand(3, 4, 5, 6).contiguous(memory_format=torch.channels_last)
+    found = traced(lambda x: functional.group_norm(x, 2))(x)
+    torch.testing.assert_close(found, functional.group_norm(x, 2), check_stride=True)
+
+
+BY_DATA = {
+    "batch": lambda x, i: functional.max_pool2d(x[i[:6] > 1], 2),
+    "table": lambda x, i: x.new_zeros(i.max().item() + 1, 4, 5).index_add(0, i, x.flatten(0, 1)),
+    "resized": lambda x, i: functional.interpolate(x, (i.max().item(), 3)),
+}
+
+
+@pytest.mark.usefixtures("traced")
+@pytest.mark.parametrize("name", BY_DATA)
+def test_sizes_that_depend_on_data_are_left_to_inductor(name):
+    assert not compiled_step(BY_DATA[name], rand(6, 2, 4, 5), torch.arange(12, device=DEVICE) % 5)
+
+
+def test_a_factor_that_follows_a_size_needs_no_new_graph(traced):
+    def average(table, index, terms):
+        return table.index_add(0, index, terms, alpha=1 / terms.shape[0])
+
+    compiled = traced(average, dynamic=True)
+    for rows, stance in ((12, "default"), (15, "fail_on_recompile")):
+        operands = rand(5, 8), torch.arange(rows, device=DEVICE) % 5, rand(rows, 8)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(*operands), average(*operands))
+
+
+def test_a_table_of_negative_zeros_keeps_its_signs(traced):
+    def signs(index, terms):
+        return terms.new_full((20, 8), -0.0).index_add(0, index, terms).signbit()
+
+    operands = torch.arange(12, device=DEVICE), rand(12, 8)
+    assert torch.equal(traced(signs)(*operands), signs(*operands))
+
+
+def test_options_reach_inductors_decompositions(traced):
+    def noise(x):
+        return functional.dropout(x) + torch.empty_like(x).uniform_() + torch.empty_like(x).exponential_()
+
+    x, found = torch.ones(40, device=DEVICE), []
+    for function in (noise, traced(noise, options={"fallback_random": True})):
+        torch.manual_seed(0)
+        found.append(function(x))
+    torch.testing.assert_close(*found)
+
+
+def test_resizing_in_a_mode_that_we_lack(traced):
+    def resize(x):
+        return functional.interpolate(x, 9, mode=mode, antialias=mode == "lanczos")
+
+    mode = "lanczos" if DEVICE == "cpu" and hasattr(torch.ops.aten, "_upsample_lanczos2d_aa") else "area"
+    x = rand(2, 3, 6, 8).requires_grad_()
+    torch.testing.assert_close(traced(resize)(x), resize(x))
+
+
+def test_resizing_with_a_tangent(traced):
+    def tangent(x, t):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(functional.interpolate(forward_ad.make_dual(x, t), 9)).tangent
+
+    operands = rand(2, 3, 4, 5).requires_grad_(), rand(2, 3, 4, 5)
+    torch.testing.assert_close(traced(tangent)(*operands), tangent(*operands))
+
+
+def test_resizing_a_subclass_that_knows_only_atens_ops(traced, monkeypatch):
+    def dispatch(_, op, *args, general=TwoTensor.__torch_dispatch__):
+        return NotImplemented if op.namespace == "triton_ops" else general(op, *args)
+
+    monkeypatch.setattr(TwoTensor, "__torch_dispatch__", classmethod(dispatch))
+    x = TwoTensor(rand(2, 3, 4, 5), rand(2, 3, 4, 5)).requires_grad_()
+    torch.testing.assert_close(
+        traced(lambda x: functional.interpolate(x, 9))(x).b, functional.interpolate(x.b, 9)
+    )
+
+
+def test_resizing_under_autocast_has_the_dtype_that_dynamo_saw(traced):
+    def resize(x):
+        y = functional.interpolate(x, 9)
+        return y, y.dtype, y.float() @ y.float()
+
+    def widely(x, **params):
+        with torch.autocast("cpu", enabled=False):
+            return torch.ops.triton_ops._interpolate(x.float(), **params)
+
+    with torch.library._scoped_library("triton_ops", "IMPL") as library, torch.autocast(DEVICE, torch.half):
+        library.impl("_interpolate", widely, "AutocastCPU")  # as on CUDA
+        y, seen, product = traced(resize)(rand(2, 3, 4, 5, dtype=torch.half).requires_grad_())
+    assert y.dtype == seen and product.dtype == torch.half
+    assert kernels_run()

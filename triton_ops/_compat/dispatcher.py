@@ -14,6 +14,7 @@ KeySet: Any = _C.DispatchKeySet
 OpOverload: Any = _torch._ops.OpOverload
 FunctionalTensorMode: Any = _torch._subclasses.functional_tensor.FunctionalTensorMode
 TorchDispatchMode: Any = _torch.utils._python_dispatch.TorchDispatchMode
+without_dispatch_modes: Any = _torch.utils._python_dispatch._disable_current_modes
 tree_leaves: Callable[[Any], list[Any]] = _torch.utils._pytree.tree_leaves
 tree_map_only: Callable[..., Any] = _torch.utils._pytree.tree_map_only
 

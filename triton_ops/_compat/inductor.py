@@ -45,10 +45,29 @@ def reset_cuda_graphs() -> None:
         sys.modules["torch._inductor.cudagraph_trees"].reset_cudagraph_trees()
 
 
-def decompositions() -> dict[Any, Any]:
+def decompositions(settings: dict[str, Any]) -> dict[Any, Any]:
+    from torch._inductor import config
     from torch._inductor.decomposition import select_decomp_table
 
-    return dict(select_decomp_table())
+    with config.patch(settings):
+        return dict(select_decomp_table())
+
+
+def enters_dual_level(module: fx.GraphModule) -> bool:
+    return any(getattr(node.target, "__name__", "") == "_enter_dual_level" for node in module.graph.nodes)
+
+
+def turn_autocast_off(node: fx.Node, device_type: str) -> None:
+    """For this node of Dynamo's graph."""
+    with node.graph.inserting_before(node):
+        state = node.graph.call_function(_torch.amp._enter_autocast, (device_type, None, False, None))
+    with node.graph.inserting_after(node):
+        node.graph.call_function(_torch.amp._exit_autocast, (state,))
+
+
+def is_wrapper(x: Tensor) -> bool:
+    """Whether it is of a subclass that runs each op in its own way."""
+    return bool(_torch.utils._python_dispatch.is_traceable_wrapper_subclass(x))
 
 
 def accept_any_strides(node: fx.Node) -> None:
@@ -68,8 +87,9 @@ def _producer(x: Tensor) -> fx.Node | None:
 
 
 def is_zeros(x: Tensor) -> bool:
+    """-0.0 does not count."""
     node = _producer(x)
-    return node is not None and node.target is aten.full.default and bool(node.args[1] == 0)
+    return node is not None and node.target is aten.full.default and repr(node.args[1]) in ("0", "0.0")
 
 
 def is_in_memory(x: Tensor) -> bool:

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from triton_ops import flags, reporting
 from triton_ops._compat import inductor, language
-from triton_ops._compat.compiler import size_hint
+from triton_ops._compat.compiler import has_data_dependent_size, size_hint
 from triton_ops.library.op import Values
 from triton_ops.library.overloads import Bound
 from triton_ops.library.register import OVERLOADS
@@ -26,6 +26,7 @@ from triton_ops.routing.policy import label
 from triton_ops.runtime.store import source_digest
 
 _INTERPOLATE = inspect.signature(functional.interpolate)
+_MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic")
 
 
 def _runs_here(x: Any) -> bool:
@@ -36,12 +37,21 @@ def _count(name: str, how: str = "replaced by our kernel") -> None:
     reporting.counter(name, "compiler", how).calls += 1
 
 
+def _is_known(argument: Any) -> bool:
+    """Our ops would tie the graph to the value of a symbolic float, and cannot branch on data."""
+    if isinstance(argument, (list, tuple)):
+        return all(map(_is_known, argument))
+    if isinstance(argument, Tensor):
+        return not has_data_dependent_size(argument)
+    if isinstance(argument, torch.SymInt):
+        return size_hint(argument) is not None
+    return not isinstance(argument, torch.SymFloat)
+
+
 def _is_ours(bound: Bound) -> bool:
     overload, values, _ = bound
     op = overload.op
     hinted = tuple(size_hint(each) if isinstance(each, torch.SymInt) else each for each in values)
-    if any(old is not new and new is None for old, new in zip(values, hinted)):
-        return False
     if not _runs_here(values[0]) or op.unsupported(values, ()) or not heuristics.beats_inductor(bound):
         return False
     return not (op.prefers_aten(hinted) or op.in_steps(values))
@@ -59,7 +69,8 @@ def _without_waste(bound: Bound) -> Values:
 
 
 def _decompose(mapping: AtenMapping, inductors: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if isinstance(bound := mapping.translate(args, kwargs), str) or not _is_ours(bound):
+    bound = mapping.translate(args, kwargs) if _is_known((*args, *kwargs.values())) else "unknown numbers"
+    if isinstance(bound, str) or not _is_ours(bound):
         return inductors(*args, **kwargs)
     if mapping.op.name == "_group_norm":  # our kernel would lose more by standing between fused steps
         _count(label(mapping), "traced channel by channel")
@@ -68,13 +79,11 @@ def _decompose(mapping: AtenMapping, inductors: Callable[..., Any], *args: Any, 
     return mapping.as_atens(bound, bound[0].call(_without_waste(bound)))
 
 
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    table = inductor.decompositions()
+def _add_ours(table: dict[Any, Callable[..., Any]]) -> None:
     for mapping in aten_mappings().values():
         if mapping.form == "new" and not mapping.declared.from_above and heuristics.has_a_rule(mapping.op):
             inductors = table.get(mapping.aten, lambda *_, **__: NotImplemented)
             table[mapping.aten] = functools.partial(_decompose, mapping, inductors)
-    return table
 
 
 def _example(argument: Any) -> Any:
@@ -88,13 +97,18 @@ def _replace_resizing(node: fx.Node) -> None:
     x, size, factors = traced["input"], traced.get("size"), traced.get("scale_factor")
     if not (_runs_here(x) and x.is_floating_point() and _example(node).requires_grad):
         return
+    if not _is_known((x, _example(node))) or inductor.is_wrapper(x):  # which may know only aten's ops
+        return
     has_sizes = all(isinstance(n, (int, torch.SymInt)) for n in interpolate.for_each_dim(x, size) or ())
     has_factors = all(type(n) in (int, float) for n in interpolate.for_each_dim(x, factors) or ())
-    if has_sizes and has_factors and named.get("mode") != "area" and heuristics.is_large(x, _example(node)):
+    has_mode = traced.get("mode", "nearest") in _MODES
+    if has_sizes and has_factors and has_mode and heuristics.is_large(x, _example(node)):
         named["scale_factor"] = interpolate.for_each_dim(x, factors)
         if not isinstance(size, Sequence):  # one node may stand for all sizes
             named["size"] = interpolate.for_each_dim(x, named.get("size"))
         node.target, node.args, node.kwargs = torch.ops.triton_ops.interpolate.default, (), named
+        if _example(node).dtype == x.dtype != torch.float32:  # when traced, torch's mostly skips autocast
+            inductor.turn_autocast_off(node, x.device.type)
         _count("interpolate")
 
 
@@ -114,14 +128,18 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Takes Inductor's modes and options."""
-    is_on = flags.use_stride_compute_kernel
-    for module in (each for each in graph.modules() if is_on and isinstance(each, fx.GraphModule)):
+    is_on, settings = flags.use_stride_compute_kernel, inductor.settings_for(mode, options)
+    modules = [each for each in graph.modules() if isinstance(each, fx.GraphModule)]
+    # Our ops notice tangents only in a graph in which Dynamo has traced them.
+    for module in modules if is_on and not any(map(inductor.enters_dual_level, modules)) else ():
         for node in module.graph.find_nodes(op="call_function", target=functional.interpolate):
             _replace_resizing(node)
         module.recompile()
-    table = _decompositions() if is_on else inductor.decompositions()
+    table = inductor.decompositions(settings)
+    if is_on:
+        _add_ours(table)
     key = f"{source_digest()} {is_on} {language.INTERPRETING}"
-    return inductor.compile(graph, inputs, inductor.settings_for(mode, options), table, _free_layouts, key)
+    return inductor.compile(graph, inputs, settings, table, _free_layouts, key)
 
 
 backend.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]  # torch.compiler.reset calls it

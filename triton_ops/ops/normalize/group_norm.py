@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from triton_ops._compat.compiler import known_true
-from triton_ops._compat.dispatcher import REFUSES_EMPTY_GROUPS
+from triton_ops._compat.dispatcher import REFUSES_EMPTY_GROUPS, without_dispatch_modes
 from triton_ops.library import Aten, register
 from triton_ops.library.aten import MIXED_TYPES, Named
 from triton_ops.library.autocast import to_float32
@@ -33,8 +33,9 @@ __all__ = ["group_norm"]
 @functools.cache
 def _keeps_channels_last(device: torch.device) -> bool:
     """Whether aten's op does. That differs between devices, and on CUDA between versions of torch."""
-    probe = torch.empty(1, 2, 2, 2, device=device).permute(0, 3, 1, 2)
-    return not torch.group_norm(probe, 1).is_contiguous()
+    with without_dispatch_modes():  # a tracer would hand the probe back to us, which then asks again
+        probe = torch.empty(1, 2, 2, 2, device=device).permute(0, 3, 1, 2)
+        return not torch.group_norm(probe, 1).is_contiguous()
 
 
 def _from_aten(named: Named) -> Named | str:
