@@ -28,6 +28,30 @@ def small_thresholds(monkeypatch):
         yield
 
 
+@pytest.fixture
+def traced(monkeypatch):
+    """Compiles with our backend, but runs the graphs as they are traced, which saves generating code."""
+
+    def interpret(graph, *_, **__):
+        return make_boxed_func(torch.fx.Interpreter(graph).run)
+
+    monkeypatch.setattr(
+        compile_fx, "compile_fx", functools.partial(compile_fx.compile_fx, inner_compile=interpret)
+    )
+    with (
+        config.patch(use_joint_graph_passes=False),
+        torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True),
+    ):
+        yield functools.partial(torch.compile, backend=inductor.backend, fullgraph=True)
+
+
+@pytest.fixture
+def traced_on_the_cpu(request):
+    """Where Inductor's code takes seconds of the C++ compiler. A GPU runs the real thing."""
+    if DEVICE == "cpu":
+        request.getfixturevalue("traced")
+
+
 def kernels_run():
     rows = [row for row in triton_ops.report(reset=True).rows if row.where in ("triton", "interpreter")]
     return collections.Counter(row.op for row in rows for _ in range(row.calls))
@@ -129,6 +153,7 @@ WINDOWS = {
 
 
 @pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.usefixtures("traced_on_the_cpu")
 def test_the_gradients_of_windows_are_ours(name):
     (window, op), dynamic = WINDOWS[name], name != "bilinear"
     ran = compiled_step(lambda x: window(x * 2).flatten(1).sin(), rand(2, 3, 6, 10), dynamic=dynamic)
@@ -160,6 +185,7 @@ SCATTERS = {
 
 
 @pytest.mark.parametrize("name", SCATTERS)
+@pytest.mark.usefixtures("traced_on_the_cpu")
 def test_a_scatter_is_ours_unless_inductor_can_fuse_wide_terms(name):
     scatter, index = SCATTERS[name], torch.arange(1500, device=DEVICE) % 5
     assert compiled_step(scatter, rand(1500, 8), index) == {name}
@@ -183,33 +209,17 @@ def test_the_gradient_of_an_embedding_of_halves():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.usefixtures("traced_on_the_cpu")
 def test_group_norm_goes_by_channels(dynamic, monkeypatch):
-    traced, by_channels = [], group_norm.by_channels
-    monkeypatch.setattr(group_norm, "by_channels", lambda *args: traced.append(args) or by_channels(*args))
+    seen, by_channels = [], group_norm.by_channels
+    monkeypatch.setattr(group_norm, "by_channels", lambda *args: seen.append(args) or by_channels(*args))
 
     def norm(x, *affine):
         return functional.silu(functional.group_norm(x, 2, *affine))
 
     x = rand(3, 6, 4, 5) + 20 * rand(6, 1, 1)
     assert not compiled_step(norm, x, rand(6), rand(6), dynamic=dynamic)
-    assert len(traced) == 1
-
-
-@pytest.fixture
-def traced(monkeypatch):
-    """Compiles with our backend, but runs the graphs as they are traced, which saves generating code."""
-
-    def interpret(graph, *_, **__):
-        return make_boxed_func(torch.fx.Interpreter(graph).run)
-
-    monkeypatch.setattr(
-        compile_fx, "compile_fx", functools.partial(compile_fx.compile_fx, inner_compile=interpret)
-    )
-    with (
-        config.patch(use_joint_graph_passes=False),
-        torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True),
-    ):
-        yield functools.partial(torch.compile, backend=inductor.backend, fullgraph=True)
+    assert len(seen) == 1
 
 
 def test_group_norm_of_an_input_that_is_channels_last(traced):
