@@ -171,6 +171,11 @@ def count(dims: Sequence[Dim]) -> int:
     return math.prod(dim.size for dim in dims)
 
 
+def with_size(sizes: Sequence[int], dim: int, size: int) -> Ints:
+    """`dim` counts from the front."""
+    return tuple(size if each == dim else own for each, own in enumerate(sizes))
+
+
 def coalesce(dims: Sequence[Dim]) -> Dims:
     """Drop dims of size 1, and merge neighbours that every operand walks as one."""
     merged: list[Dim] = []

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from perf.cases import random_layers
 from perf.cases.drawing import ANY, USUAL, Draw, Made, dense
 from triton_ops import dtypes
-from triton_ops.iterator import Ints, Layout
+from triton_ops.iterator import Layout, with_size
 from triton_ops.testing.layouts import distinct_shape
 from triton_ops.testing.recorded.calls import Call, specs_in
 from triton_ops.testing.recorded.replay import Replay
@@ -31,10 +31,6 @@ class Case(NamedTuple):
     backward: bool
     larger: Call
     """The same, with one dim ten times as long."""
-
-
-def _resized(shape: Sequence[int], dim: int, size: int) -> Ints:
-    return (*shape[:dim], size, *shape[dim + 1 :])
 
 
 def _pointwise(draw: Draw) -> Made:
@@ -67,7 +63,7 @@ def _pointwise(draw: Draw) -> Made:
 def _layout(draw: Draw) -> Made:
     shape = draw.shape(dtype := draw.pick(ANY), 3)
     x, dim, dims = draw.tensor(shape, dtype), draw.dim(shape), draw.dims(shape)[:2]
-    part = draw.tensor(_resized(shape, dim, math.ceil(shape[dim] * draw.rng.random())), dtype)
+    part = draw.tensor(with_size(shape, dim, math.ceil(shape[dim] * draw.rng.random())), dtype)
     return draw.pick(
         [
             ("aten.cat.default", (x, part), dim),

@@ -8,7 +8,6 @@ import shutil
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -44,11 +43,7 @@ class Turns(NamedTuple):
 
 
 def _seconds(step: models.Step) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    step()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return run_microseconds(step, 1) / 1e6
 
 
 def _compiled(step: models.Step, way: str, row: Row) -> models.Step | None:

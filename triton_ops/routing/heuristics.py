@@ -10,7 +10,6 @@ from triton_ops._compat import inductor
 from triton_ops._compat.compiler import size_hint
 from triton_ops.library.checks import wrap_dim
 from triton_ops.library.op import Op, Values
-from triton_ops.library.overloads import Bound
 from triton_ops.ops.scan.base import ScanOp
 from triton_ops.ops.window.base import Gradient
 from triton_ops.runtime.launch import SECTOR_BYTES, sm_count
@@ -23,11 +22,18 @@ _LEAST_FOR_TOPK = 1 << 18
 _LEAST_EMBEDDED = 1 << 24
 # Inductor fuses shorter scans with their neighbours, at about our speed.
 _LEAST_COMPILED_ROW, _LEAST_COMPILED_COLUMN = 1 << 14, 1 << 10
+_MOST_IN_A_GROUP = SECTOR_BYTES // 2  # channels, which in halves fill a sector
+
+
+def _traced(size: int) -> int:
+    """The size that is being traced. The backend asks about none that depends on data."""
+    hint = size_hint(size)
+    assert hint is not None
+    return hint
 
 
 def _elements(x: Tensor) -> int:
-    """0 where that depends on data."""
-    return size_hint(x.numel()) or 0
+    return _traced(x.numel())
 
 
 def is_large(*tensors: Tensor) -> bool:
@@ -39,7 +45,7 @@ def _scan(op: Op, values: Values) -> bool:
     if not (x.ndim and (elements := _elements(x))):
         return False
     dim = wrap_dim(op.split(values)[1]["dim"], x.ndim)
-    length, is_row = size_hint(x.shape[dim]) or 0, size_hint(x.stride(dim)) in (0, 1)
+    length, is_row = _traced(x.shape[dim]), _traced(x.stride(dim)) in (0, 1)
     if is_large(x) and length >= (_LEAST_COMPILED_ROW if is_row else _LEAST_COMPILED_COLUMN):
         return True
     # Inductor may split these. In torch 2.11 that fails to compile if a broadcast operand is fused into it.
@@ -54,7 +60,7 @@ def _topk(op: Op, values: Values) -> bool:
 
 def _window_gradient(op: Op, values: Values) -> bool:
     g, sizes = values[0], op.split(values)[1]["input_size"]
-    return is_large(g) or (size_hint(math.prod((*g.shape[: -len(sizes)], *sizes))) or 0) >= _LEAST_ELEMENTS
+    return is_large(g) or _traced(math.prod((*g.shape[: -len(sizes)], *sizes))) >= _LEAST_ELEMENTS
 
 
 def _scatter(op: Op, values: Values) -> bool:
@@ -74,13 +80,13 @@ def _scatter(op: Op, values: Values) -> bool:
 def _embedding_gradient(op: Op, values: Values) -> bool:
     """Inductor fills a table in fp32, and then converts it."""
     g, _, rows = values[:3]
-    return g.dtype in dtypes.HALVES and (size_hint(rows * g.shape[-1]) or 0) >= _LEAST_EMBEDDED
+    return g.dtype in dtypes.HALVES and _traced(rows * g.shape[-1]) >= _LEAST_EMBEDDED
 
 
 def _group_norm(op: Op, values: Values) -> bool:
     """Where Inductor keeps an image channels last, it reads each group's few channels apart."""
     x, groups = values[0], op.split(values)[1]["groups"]
-    return x.ndim >= 4 and is_large(x) and (size_hint(x.shape[1]) or 0) * 2 <= SECTOR_BYTES * groups
+    return x.ndim >= 4 and is_large(x) and _traced(x.shape[1]) <= _MOST_IN_A_GROUP * groups
 
 
 _BY_NAME: dict[str, Rule] = {
@@ -91,21 +97,8 @@ _BY_NAME: dict[str, Rule] = {
 }
 
 
-def _rule_for(op: Op) -> Rule | None:
-    return (
-        _scan
-        if isinstance(op, ScanOp)
-        else _window_gradient
-        if isinstance(op, Gradient)
-        else _BY_NAME.get(op.name)
-    )
-
-
-def has_a_rule(op: Op) -> bool:
-    return _rule_for(op) is not None
-
-
-def beats_inductor(bound: Bound) -> bool:
-    """On fake tensors, by the sizes that are being traced."""
-    rule = _rule_for(op := bound[0].op)
-    return rule is not None and rule(op, bound[1])
+def rule_for(op: Op) -> Rule | None:
+    """It says, of a call on fake tensors, whether ours wins."""
+    if isinstance(op, ScanOp):
+        return _scan
+    return _window_gradient if isinstance(op, Gradient) else _BY_NAME.get(op.name)

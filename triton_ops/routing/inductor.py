@@ -26,7 +26,6 @@ from triton_ops.routing.policy import label
 from triton_ops.runtime.store import source_digest
 
 _INTERPOLATE = inspect.signature(functional.interpolate)
-_MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic")
 
 
 def _runs_here(x: Any) -> bool:
@@ -48,11 +47,11 @@ def _is_known(argument: Any) -> bool:
     return not isinstance(argument, torch.SymFloat)
 
 
-def _is_ours(bound: Bound) -> bool:
+def _is_ours(bound: Bound, wins: heuristics.Rule) -> bool:
     overload, values, _ = bound
     op = overload.op
     hinted = tuple(size_hint(each) if isinstance(each, torch.SymInt) else each for each in values)
-    if not _runs_here(values[0]) or op.unsupported(values, ()) or not heuristics.beats_inductor(bound):
+    if not _runs_here(values[0]) or op.unsupported(values, ()) or not wins(op, values):
         return False
     return not (op.prefers_aten(hinted) or op.in_steps(values))
 
@@ -68,9 +67,11 @@ def _without_waste(bound: Bound) -> Values:
     )
 
 
-def _decompose(mapping: AtenMapping, inductors: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _decompose(
+    mapping: AtenMapping, wins: heuristics.Rule, inductors: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     bound = mapping.translate(args, kwargs) if _is_known((*args, *kwargs.values())) else "unknown numbers"
-    if isinstance(bound, str) or not _is_ours(bound):
+    if isinstance(bound, str) or not _is_ours(bound, wins):
         return inductors(*args, **kwargs)
     if mapping.op.name == "_group_norm":  # our kernel would lose more by standing between fused steps
         _count(label(mapping), "traced channel by channel")
@@ -81,9 +82,10 @@ def _decompose(mapping: AtenMapping, inductors: Callable[..., Any], *args: Any, 
 
 def _add_ours(table: dict[Any, Callable[..., Any]]) -> None:
     for mapping in aten_mappings().values():
-        if mapping.form == "new" and not mapping.declared.from_above and heuristics.has_a_rule(mapping.op):
+        wins = heuristics.rule_for(mapping.op)
+        if wins and mapping.form == "new" and not mapping.declared.from_above:
             inductors = table.get(mapping.aten, lambda *_, **__: NotImplemented)
-            table[mapping.aten] = functools.partial(_decompose, mapping, inductors)
+            table[mapping.aten] = functools.partial(_decompose, mapping, wins, inductors)
 
 
 def _example(argument: Any) -> Any:
@@ -101,7 +103,7 @@ def _replace_resizing(node: fx.Node) -> None:
         return
     has_sizes = all(isinstance(n, (int, torch.SymInt)) for n in interpolate.for_each_dim(x, size) or ())
     has_factors = all(type(n) in (int, float) for n in interpolate.for_each_dim(x, factors) or ())
-    has_mode = traced.get("mode", "nearest") in _MODES
+    has_mode = traced.get("mode", "nearest") in interpolate.MODES
     if has_sizes and has_factors and has_mode and heuristics.is_large(x, _example(node)):
         named["scale_factor"] = interpolate.for_each_dim(x, factors)
         if not isinstance(size, Sequence):  # one node may stand for all sizes

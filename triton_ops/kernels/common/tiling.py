@@ -60,6 +60,14 @@ def neighbours(lanes: Dims, operand: int, step: int) -> int:
     )
 
 
+def rows_to_fill(unit_bytes: int, row_bytes: int, rows: int, most: int) -> int:
+    """The power of two of rows that make whole units. It stops short where it must, to divide `rows`."""
+    fold = 1
+    while row_bytes * fold % unit_bytes and rows % (2 * fold) == 0 and 2 * fold <= most:
+        fold *= 2
+    return fold
+
+
 def _group(dims: Dims, columns: Sequence[int], rows: Sequence[int]) -> tuple[Dims, Dims, Dims]:
     batch = [d for d in range(len(dims)) if d not in (*columns, *rows)]
     first, second, third = (coalesce([dims[d] for d in group]) for group in (columns, rows, batch))

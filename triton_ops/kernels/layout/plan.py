@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from triton_ops import iterator
-from triton_ops.iterator import Ints, Layout
+from triton_ops.iterator import Ints, Layout, with_size
 from triton_ops.kernels.common.axis import has_vector_strides, index_bits, index_type, make_axis
 from triton_ops.kernels.common.blocks import share
 from triton_ops.kernels.common.tiling import SHORT_SIDE, choose_tiling
@@ -47,11 +47,6 @@ def offset(corner: Sequence[int], strides: Ints) -> int:
     return sum(index * stride for index, stride in zip(corner, strides))
 
 
-def spliced(values: Sequence[int], dim: int, *new: int) -> Ints:
-    """With `new` in the place of one of them."""
-    return (*values[:dim], *new, *values[dim + 1 :])
-
-
 def with_borders(inner: Region, target: Layout, filler: int) -> list[Region]:
     """All of the target: boxes of the number `filler`, and then `inner`."""
     (box, onto), zeros, borders = target, (0,) * len(target.shape), []
@@ -59,15 +54,16 @@ def with_borders(inner: Region, target: Layout, filler: int) -> list[Region]:
     for dim in sorted(range(len(box)), key=lambda dim: -onto[dim]):  # the slowest have the longest runs
         first, size = inner.corner[dim], inner.shape[dim]
         for start, length in ((0, first), (first + size, box[dim] - first - size)):
-            borders.append(Region(spliced(corner, dim, start), spliced(box, dim, length), filler, zeros))
-        corner, box = spliced(corner, dim, first), spliced(box, dim, size)
+            borders.append(Region(with_size(corner, dim, start), with_size(box, dim, length), filler, zeros))
+        corner, box = with_size(corner, dim, first), with_size(box, dim, size)
     return [*borders, inner]
 
 
 def plan(target: OperandSpec, sources: Sequence[OperandSpec], regions: Sequence[Region]) -> Stages:
     """The operands are the target and the sources."""
     regions = [region for region in regions if 0 not in region.shape]
-    steps = _interleaved(target, sources, regions) or _one_by_one(target, sources, regions)
+    groups = _groups(sources, regions)
+    steps = _interleaved(target, sources, regions, len(groups)) or _one_by_one(target, sources, groups)
     paths = [launch.path for launch, _ in steps]
     strategies = " + ".join(sorted({path.strategy for path in paths}))
     return Stages(tuple(steps), (), Path(strategies, max((path.index_bits for path in paths), default=32)))
@@ -95,10 +91,10 @@ def _groups(sources: Sequence[OperandSpec], regions: Sequence[Region]) -> list[l
 
 
 def _one_by_one(
-    target: OperandSpec, sources: Sequence[OperandSpec], regions: Sequence[Region]
+    target: OperandSpec, sources: Sequence[OperandSpec], groups: Sequence[Sequence[Region]]
 ) -> list[tuple[Launch, Ints]]:
     steps = []
-    for group in _groups(sources, regions):
+    for group in groups:
         for first in range(0, len(group), REGIONS_PER_LAUNCH):
             batch = group[first : first + REGIONS_PER_LAUNCH]
             targets, inputs = zip(*(_ends(target, sources, region) for region in batch))
@@ -135,14 +131,14 @@ def _interleaving_pays(
 
 
 def _interleaved(
-    target: OperandSpec, sources: Sequence[OperandSpec], regions: Sequence[Region]
+    target: OperandSpec, sources: Sequence[OperandSpec], regions: Sequence[Region], launches: int
 ) -> list[tuple[Launch, Ints]]:
     """One walk that writes whole sectors but reads single elements. Nothing if that does not pay."""
     copied = [region for region in regions if not sources[region.source].is_number]
     if len(regions) < 2 or not 0 < len(copied) <= MOST_INTERLEAVED or any(region.shift for region in regions):
         return []
     ends = [_ends(target, sources, region) for region in copied]
-    if not _interleaving_pays(target, ends, len(_groups(sources, regions))):
+    if not _interleaving_pays(target, ends, launches):
         return []
 
     shape = target.layout.shape

@@ -16,7 +16,7 @@ from triton_ops import iterator
 from triton_ops.iterator import Dim, Layout, count
 from triton_ops.kernels.common.axis import index_bits, make_axis
 from triton_ops.kernels.common.states import POSITION
-from triton_ops.kernels.common.tiling import move_inward
+from triton_ops.kernels.common.tiling import move_inward, rows_to_fill
 from triton_ops.kernels.reduce import tiling as reduce_tiling
 from triton_ops.kernels.reduce.kernel import Config, reduce_kernel
 from triton_ops.kernels.reduce.reducers import Reducer
@@ -119,9 +119,7 @@ def _folded(problem: Problem) -> Problem:
     (size, (step,)), *rest = problem.line
     (width, (*_, between)), bytes_each, fold = problem.lanes[0], problem.itemsize, 1
     if (between, step) == (1, width):  # a few channels, pixel by pixel
-        most = count(problem.line) // LEAST_FOLDED_LINE
-        while width * fold * bytes_each % LINE_BYTES and size % (2 * fold) == 0 and 2 * fold <= most:
-            fold *= 2
+        fold = rows_to_fill(LINE_BYTES, width * bytes_each, size, count(problem.line) // LEAST_FOLDED_LINE)
     elif (between, step) == (size, 1) and size * bytes_each % VECTOR_BYTES:  # small planes
         fold = size if count(rest) >= LEAST_FOLDED_LINE // 2 and size <= reduce_tiling.LONG_TILE else 1
     if fold == 1:

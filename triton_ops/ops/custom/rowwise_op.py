@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from triton_ops import dtypes
+from triton_ops.iterator import with_size
 from triton_ops.library import Aten, Gate, Op, Output, Outs, Values
 from triton_ops.library.checks import common_device, wrap_dim
 from triton_ops.library.derivatives import Derivatives, Saved, Tensors
@@ -30,10 +31,6 @@ _types = rule(to_floats=True)
 def _length_of(shape: Sequence[int], dim: int) -> int:
     """`dim` counts from the end."""
     return shape[dim] if len(shape) >= -dim else 1
-
-
-def _with_length(shape: Sequence[int], dim: int, length: int) -> list[int]:
-    return [length if k == len(shape) + dim else size for k, size in enumerate(shape)]
 
 
 def _op_by_op(
@@ -123,7 +120,7 @@ class RowwiseOp(Op):
         device = common_device(values[: self.inputs], ())
         return tuple(
             Output(
-                contiguous_layout(shape if graph.nodes[k].varies else _with_length(shape, dim, 1)),
+                contiguous_layout(shape if graph.nodes[k].varies else with_size(shape, len(shape) + dim, 1)),
                 dtype or result,
                 device,
             )
@@ -181,11 +178,11 @@ class GradientOp(RowwiseOp):
         given = [x for x in operands if x is not None]
         device, wide = common_device(tuple(given), ()), dtypes.compute_type(result)
         for g, node in zip(given[self.inputs :], self.graph(values).nodes[self.inputs :]):
-            if list(g.shape) != _with_length(shape, dim, shape[dim] if node.varies else 1):
+            if tuple(g.shape) != with_size(shape, len(shape) + dim, shape[dim] if node.varies else 1):
                 raise RuntimeError(f"a gradient of shape {list(g.shape)} does not fit its output")
 
         def output(x: Tensor, is_wanted: bool, is_sum: bool) -> Output:
-            own = x.shape if is_sum else _with_length(shape, dim, _length_of(x.shape, dim))
+            own = x.shape if is_sum else with_size(shape, len(shape) + dim, _length_of(x.shape, dim))
             is_final = tuple(own) == tuple(x.shape) and x.is_floating_point()  # others are yet to be summed
             return Output(
                 contiguous_layout(own) if is_wanted else NOTHING, x.dtype if is_final else wide, device

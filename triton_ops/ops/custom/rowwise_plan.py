@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from triton_ops import dtypes
-from triton_ops.iterator import Ints, Layout
+from triton_ops.iterator import Ints, Layout, with_size
 from triton_ops.kernels.normalize import plan as normalize_plan, program
 from triton_ops.kernels.normalize.args import Roles
 from triton_ops.kernels.normalize.problem import Problem
@@ -164,7 +164,7 @@ def plan(
 
     launches, scratch = [planner.problem(known, stages, kinds)], list[tuple[int, torch.dtype]]()
     if stages[1:] and not normalize_plan.holds_whole_lines(launches[0][0]):
-        launches, by_row = [], contiguous_layout([1 if k == dim else size for k, size in enumerate(shape)])
+        launches, by_row = [], contiguous_layout(with_size(shape, dim, 1))
         for stage in stages[:-1]:
             stats = [(k, place) for place, k in enumerate(stage, len(specs))]
             specs += [OperandSpec(by_row, wide, wide, aligned=True)] * len(stage)

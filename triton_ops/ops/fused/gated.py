@@ -15,6 +15,7 @@ from triton_ops.library.derivatives import Gradients, Saved, Tensors, is_last_de
 from triton_ops.library.gate import NOISY
 from triton_ops.ops.pointwise.base import formulas
 from triton_ops.ops.pointwise.base.declare import STEP, Partials, entry
+from triton_ops.ops.pointwise.base.formulas import DENSITY_AT_ZERO, GELU_CUBIC, GELU_LINEAR
 from triton_ops.ops.pointwise.base.op import PointwiseOp
 from triton_ops.ops.pointwise.base.promotion import Types, floats_only
 from triton_ops.ops.pointwise.gradient.fused import Fused
@@ -24,7 +25,6 @@ from triton_ops.ops.pointwise.gradient.trace import Term, where
 __all__ = ["geglu", "swiglu"]
 
 _ACTIVATIONS = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}
-_LINEAR, _CUBIC, _DENSITY = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi), (2 * math.pi) ** -0.5
 _FAR = 70  # where no product has room
 
 
@@ -33,7 +33,7 @@ def _formula(gate: Tensor, up: Tensor, approximate: str | None = None) -> Tensor
     if approximate == "none":
         share, logarithm = formulas.normal_cdf(x), torch.special.log_ndtr(x)
     else:
-        logarithm = x * (_LINEAR + _CUBIC * (x * x)) if approximate else gate
+        logarithm = x * (GELU_LINEAR + GELU_CUBIC * (x * x)) if approximate else gate
         share = formulas.sigmoid(logarithm)
     return formulas.product(gate, up, share, logarithm.masked_fill(gate == -math.inf, -math.inf))
 
@@ -44,7 +44,7 @@ def _share_and_slope(gate: Term, approximate: str | None) -> tuple[tuple[Term, T
     if approximate == "none":
         a, exponent = -minus_abs(x), x * x * -0.5
         tail = a._scaled_normal_tail()
-        ratio = tail - a * _DENSITY
+        ratio = tail - a * DENSITY_AT_ZERO
         slope = exponent.exp() * ratio  # the slopes at x and -x add up to 1
         return (x._normal_cdf(), exponent + tail.log()), (
             where(x < 0, slope, 1 - slope),
@@ -52,7 +52,7 @@ def _share_and_slope(gate: Term, approximate: str | None) -> tuple[tuple[Term, T
         )
     z, change = gate, gate
     if approximate:
-        z, change = x * (_LINEAR + _CUBIC * (x * x)), x * (_LINEAR + 3 * _CUBIC * (x * x))
+        z, change = x * (GELU_LINEAR + GELU_CUBIC * (x * x)), x * (GELU_LINEAR + 3 * GELU_CUBIC * (x * x))
     share, ratio = z.sigmoid(), 1 + change * (-z).sigmoid()
     return (share, z), (share * ratio, z + ratio.abs().log())
 

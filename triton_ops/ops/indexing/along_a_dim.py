@@ -11,6 +11,7 @@ from torch import Tensor
 from triton_ops import dtypes
 from triton_ops._compat.compiler import known_true
 from triton_ops._compat.dispatcher import deterministic
+from triton_ops.iterator import with_size
 from triton_ops.kernels.indexing.addressing import Addressing
 from triton_ops.kernels.indexing.scatter_problem import Reduce
 from triton_ops.library import Output, Outs, Values, register
@@ -22,7 +23,7 @@ from triton_ops.library.op import Checks, Schedule, contiguous_layout
 from triton_ops.library.schema import parse
 from triton_ops.library.vmap import batch_first_in_all
 from triton_ops.ops.indexing import formulas
-from triton_ops.ops.indexing.base import INDEX_TYPES, IndexedOp, Planning, with_size
+from triton_ops.ops.indexing.base import INDEX_TYPES, IndexedOp, Planning
 from triton_ops.ops.layout.pad import pad
 from triton_ops.ops.pointwise.base.checks import number_check
 from triton_ops.ops.pointwise.base.promotion import range_of

@@ -29,10 +29,6 @@ def zeros_of(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = Non
     return torch.zeros((), dtype=dtype or like.dtype, device=like.device).expand(shape)
 
 
-def with_size(sizes: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
-    return tuple(size if each == dim else own for each, own in enumerate(sizes))
-
-
 def can_read(x: Tensor) -> bool:
     """Whether a check looks at the elements before the call. Otherwise its kernel does."""
     return is_on_host(x)

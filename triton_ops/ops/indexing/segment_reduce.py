@@ -10,6 +10,7 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops._compat.compiler import known_true
+from triton_ops.iterator import with_size
 from triton_ops.kernels.indexing import segment_offsets as offsets_plan
 from triton_ops.kernels.indexing.addressing import Addressing
 from triton_ops.kernels.indexing.scatter_problem import identity_of
@@ -24,7 +25,7 @@ from triton_ops.library.gate import NOISY, Sampler
 from triton_ops.library.op import Checks, Schedule, contiguous_layout
 from triton_ops.library.vmap import batch_first_in_all
 from triton_ops.ops.indexing import base, formulas
-from triton_ops.ops.indexing.base import INDEX_TYPES, Planning, indices_from, with_size, zeros_of
+from triton_ops.ops.indexing.base import INDEX_TYPES, Planning, indices_from, zeros_of
 from triton_ops.ops.indexing.gather_scatter import scatter_add
 from triton_ops.ops.indexing.scatter_reduce import TERMS, tolerance_of
 from triton_ops.ops.indexing.shares import Shares

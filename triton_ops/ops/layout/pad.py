@@ -34,6 +34,11 @@ def _margins(pad: Sequence[int], rank: int) -> list[tuple[int, int]]:
     return [(0, 0)] * (rank - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
 
 
+def _kept(shape: Sequence[int], margins: Sequence[tuple[int, int]]) -> Ints:
+    """What negative margins leave of it."""
+    return tuple(size + min(before, 0) + min(after, 0) for size, (before, after) in zip(shape, margins))
+
+
 def _refuse_value(value: Number) -> None:
     if value != 0:
         raise RuntimeError('triton_ops.pad: only the mode "constant" takes a value')
@@ -51,8 +56,7 @@ class _Pad(Op):
         if mode != "constant":
             return (base.result_of(Borders(pad, mode), x),)
         margins = _margins(pad, x.ndim)
-        kept = [size + min(before, 0) + min(after, 0) for size, (before, after) in zip(x.shape, margins)]
-        if any(size < 0 for size in kept):
+        if any(size < 0 for size in _kept(x.shape, margins)):
             raise RuntimeError(f"the padding {list(pad)} cuts off more than the shape {list(x.shape)} has")
         shape = tuple(size + before + after for size, (before, after) in zip(x.shape, margins))
         if not flags.use_stride_compute_kernel:
@@ -78,9 +82,8 @@ class _Pad(Op):
                 Borders(pad, mode).map(x.shape[-(len(pad) // 2) :], x.dtype, False), [x], targets
             )
         margins = _margins(pad, x.ndim)
-        kept = tuple(size + min(before, 0) + min(after, 0) for size, (before, after) in zip(x.shape, margins))
         corner, cut = (tuple(max(sign * before, 0) for before, _ in margins) for sign in (1, -1))
-        box = Region(corner, kept, 0, x.stride(), offset(cut, x.stride()))
+        box = Region(corner, _kept(x.shape, margins), 0, x.stride(), offset(cut, x.stride()))
         parts = layout_plan.with_borders(box, target.layout, 1)
         filler, slot = slot_for(value, 3, x.dtype, x.device, default=0)
         launches = layout_plan.plan(spec_of(target), [spec_of(x), filler], parts)

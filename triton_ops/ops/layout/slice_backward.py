@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops.iterator import Layout
+from triton_ops.iterator import Ints, Layout
 from triton_ops.kernels.layout import plan as layout_plan
-from triton_ops.kernels.layout.plan import Region, spliced
+from triton_ops.kernels.layout.plan import Region
 from triton_ops.library import Aten, Gate, Op, Output, Outs, Values, register
 from triton_ops.library.aten import Named
 from triton_ops.library.checks import wrap_dim
@@ -22,6 +22,11 @@ from triton_ops.runtime.plan import Input
 __all__: list[str] = []
 
 aten = torch.ops.aten
+
+
+def _spliced(values: Sequence[int], dim: int, *new: int) -> Ints:
+    """With any number of `new` ones in the place of one of them."""
+    return (*values[:dim], *new, *values[dim + 1 :])
 
 
 def _first(start: int, size: int) -> int:
@@ -43,7 +48,7 @@ class _SliceBackward(Op):
         if end is None and not -size <= start < size:
             raise IndexError(f"index {start} is out of range for a dim of size {size}")
         taken = () if end is None else (_length(size, start, end, step),)
-        if tuple(g.shape) != spliced(shape, dim, *taken):
+        if tuple(g.shape) != _spliced(shape, dim, *taken):
             raise RuntimeError(f"a gradient of shape {list(g.shape)} does not fit that part of {list(shape)}")
         return (Output(contiguous_layout(shape), g.dtype, g.device),)
 
@@ -56,14 +61,14 @@ class _SliceBackward(Op):
         (g, shape, dim, start, end, step), (target,) = values, targets
         dim, onto, own = wrap_dim(dim, len(shape)), target.layout.strides, g.stride()
         split = Layout(
-            spliced(shape, dim, shape[dim] // step, step), spliced(onto, dim, onto[dim] * step, onto[dim])
+            _spliced(shape, dim, shape[dim] // step, step), _spliced(onto, dim, onto[dim] * step, onto[dim])
         )
         first = _first(start, shape[dim])
         box = Region(
-            spliced((0,) * len(shape), dim, first // step, first % step),
-            spliced(shape, dim, 1 if end is None else g.shape[dim], 1),
+            _spliced((0,) * len(shape), dim, first // step, first % step),
+            _spliced(shape, dim, 1 if end is None else g.shape[dim], 1),
             0,
-            (*own[:dim], 0, 0, *own[dim:]) if end is None else spliced(own, dim, own[dim], 0),
+            (*own[:dim], 0, 0, *own[dim:]) if end is None else _spliced(own, dim, own[dim], 0),
         )
         zero, slot = slot_for(None, 0, g.dtype, g.device, default=0)
         regions = layout_plan.with_borders(box, split, 1)
@@ -108,8 +113,8 @@ def _shrunk(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
         return {"index": _first(before["index"], old) * size // old}
     first, last = (_first(before[name], old) for name in ("start", "end"))
     start, end = first * size // old // step * step + first % step, -(-last * size // old)
-    taken = spliced(shape, dim, _length(size, start, end, step))
-    return {"grad_output": taken, "input_sizes": list(spliced(shape, dim, size)), "start": start, "end": end}
+    taken = _spliced(shape, dim, _length(size, start, end, step))
+    return {"grad_output": taken, "input_sizes": list(_spliced(shape, dim, size)), "start": start, "end": end}
 
 
 _slice_backward = register(

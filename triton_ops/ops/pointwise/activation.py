@@ -1,7 +1,6 @@
 """Activations."""
 
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -235,13 +234,12 @@ silu, silu_ = _without_params(
     gate=Gate(ROUNDED_ONCE),
 )
 
-_DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 
 entry(
     "_normal_cdf(Tensor self) -> Tensor",
     reference=formulas.normal_cdf,
     types=floats_only,
-    derivatives=partials(lambda g, self: g * (self * self * -0.5).exp() * _DENSITY_AT_ZERO),
+    derivatives=partials(lambda g, self: g * (self * self * -0.5).exp() * formulas.DENSITY_AT_ZERO),
     gate=STEP,
 )(erf_kernels.normal_cdf)
 
@@ -249,7 +247,7 @@ entry(
     "_scaled_normal_tail(Tensor self) -> Tensor",
     reference=formulas.scaled_normal_tail,
     types=floats_only,
-    derivatives=partials(lambda g, self, out: g * (self * out - _DENSITY_AT_ZERO)),
+    derivatives=partials(lambda g, self, out: g * (self * out - formulas.DENSITY_AT_ZERO)),
     gate=Gate(NOISY, POSITIVE),
 )(erf_kernels.scaled_tail)
 
@@ -258,11 +256,11 @@ def _gelu_derivative(g: Term, self: Term, approximate: str) -> Term:
     if approximate == "none":
         a = -minus_abs(self)
         e, rest = split_exp(a * a * -0.5)
-        tail = e * (a._scaled_normal_tail() - a * _DENSITY_AT_ZERO)
+        tail = e * (a._scaled_normal_tail() - a * formulas.DENSITY_AT_ZERO)
         return where(self < 0, rest(g) * tail, g * (1 - rest(tail)))
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
     x = self.maximum(-40).minimum(40)  # from there on the slope is 0 or 1 in any precision
-    linear, cubic = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
+    linear, cubic = formulas.GELU_LINEAR, formulas.GELU_CUBIC
     return times_gated_slope(g, x * (linear + cubic * (x * x)), self * 0 + x * (linear + 3 * cubic * (x * x)))
 
 

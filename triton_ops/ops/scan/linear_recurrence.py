@@ -13,6 +13,7 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops.dtypes import Operand
+from triton_ops.iterator import with_size
 from triton_ops.kernels.scan.linear_recurrence import Recurrence, recurrence
 from triton_ops.library import Output, Outs, Values, register
 from triton_ops.library.checks import wrap_dim
@@ -49,7 +50,7 @@ def _with_a_step_before(
     a: Tensor, b: Tensor, initial: Tensor, *g: Tensor, dim: int, reverse: bool
 ) -> list[Tensor]:
     shape, wide = list(common_shape((a, b, initial))), widest(a, b, initial, *g)
-    step = [1 if k == dim % len(shape) else size for k, size in enumerate(shape)]
+    step = with_size(shape, dim % len(shape), 1)
     zero = torch.zeros_like(initial)
     pairs = [
         [first.to(wide).expand(step), x.to(wide).expand(shape)]

@@ -43,6 +43,8 @@ _FILTERS = {
     "bicubic": ("cubic", 2),
 }
 """By the mode, with the number of dims that it takes."""
+MODES = ("nearest", "nearest-exact", *_FILTERS)
+"""Those that resize. "area" pools."""
 
 
 @dataclass

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from triton_ops.iterator import Dim, Dims, Ints, coalesce, count
 from triton_ops.kernels.common.axis import index_bits, index_type, make_axis
-from triton_ops.kernels.common.tiling import BURST_BYTES, neighbours
+from triton_ops.kernels.common.tiling import BURST_BYTES, neighbours, rows_to_fill
 from triton_ops.kernels.normalize.args import Roles, Tile
 from triton_ops.kernels.normalize.normalizer import STAGED_PARTS
 from triton_ops.kernels.normalize.problem import LEAST_SEGMENTS, OVERHANG, Problem, crosses_lanes
@@ -94,9 +94,7 @@ class _Staged(Problem):
         row = count(across)
         if not across or any(first.strides[i] != row for i in self.moved):
             return 0
-        fold = 1
-        while row * fold * self.itemsize % BURST_BYTES and first.size % (2 * fold) == 0:
-            fold *= 2
+        fold = rows_to_fill(BURST_BYTES, row * self.itemsize, first.size, most=BURST_BYTES)
         return fold if fold > 1 else 0
 
     def _reads_well(self, line: Sequence[Dim]) -> bool:

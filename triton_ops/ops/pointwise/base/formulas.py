@@ -16,6 +16,9 @@ from triton_ops.ops import exponents
 Unary = Callable[[Tensor], Tensor]
 
 _LIFT = 48
+# gelu's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
+GELU_LINEAR, GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
+DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 
 
 def as_tensor(x: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
