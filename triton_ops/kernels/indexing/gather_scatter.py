@@ -49,6 +49,8 @@ ATOMIC_ROW_VECTORS = 2  # their terms stay in registers until all are judged
 INDEX_VECTOR = 4
 HOT_SLOTS = 8  # the most whose terms a block joins before its atomics
 SLAB_BYTES, NARROWEST_SLAB = 8 << 20, 16  # of a table, to stay in the L2 cache; and its rows, in vectors
+COLUMNS, MOST_COLUMNS = (256, 128, 64, 32), 2048  # of a transposed table: a part, and all if so few
+READS = 1
 
 
 class Config(NamedTuple):
@@ -58,6 +60,7 @@ class Config(NamedTuple):
     vectors: Any  # for a gather without bundles: of the result, the table and each index
     scaled: Any  # whether the operand after the indices is a number, by which to multiply the terms
     guarded: Any  # whether to leave the extreme terms to `scatter_rescaled`, whose workspace comes last
+    compares: Any  # whether to skip a store that changes nothing. The table's original then comes last
     hot_slots: Any
 
 
@@ -89,6 +92,8 @@ def _block(operands: tl.tuple, place: tl.tensor, mask: tl.tensor, walk: Walk, co
             tl.store(in_vectors(plain, at[0], config.vectors[0]), x, mask)
     elif config.action == "store":
         x = load(plain, at[0], mask, walk.bundle, 0) if plain.dtype.is_ptr() else number_as(plain, element)
+        if config.compares:  # the table itself would drop out of the L1 cache at each store
+            inside &= (tl.load(operands[len(at)] + slot, inside, 0) != 0) != (x != 0)
         store(table, slot, x, inside, walk.bundle, 1)
     else:
         x = convert(load(plain, at[0], mask, walk.bundle, 0), element)
@@ -149,7 +154,7 @@ def _element_vectors(dims: Dims, operands: tuple[Operand, ...]) -> tuple[int, ..
 
 def _in_slabs(dims: Dims, rows: int) -> Dims:
     """Rows that are each read several times go in slabs of columns, of which the cache keeps much more."""
-    if len(dims) != 2 or any(dims[0].strides[2:]) or dims[1].size < 2 * rows:
+    if len(dims) != 2 or any(dims[0].strides[2:]) or dims[1].size < READS * rows:
         return dims
     (size, strides), slab = dims[0], NARROWEST_SLAB
     if (
@@ -165,6 +170,25 @@ def _in_slabs(dims: Dims, rows: int) -> Dims:
     )
 
 
+def _by_columns(dims: Dims, nearest: int) -> Dims:
+    """Where the table is transposed, all indices take their turns at a few columns, while those are cached.
+
+    `nearest` is the least stride that an index moves by.
+    """
+    if not dims or any(dims[0].strides[2:]) or dims[0].strides[1] <= nearest:
+        return dims
+    (size, strides), *others = dims
+    columns = size if size <= MOST_COLUMNS else next((n for n in COLUMNS if size % n == 0), size)
+    rest = Dim(size // columns, tuple(n * columns for n in strides))
+    return iterator.coalesce([Dim(columns, strides), *sorted([rest, *others], key=lambda x: not any(x.strides[2:]))])
+
+
+def has_cached_rows(addressing: Addressing, table: Operand) -> bool:
+    """Whether the indices pick from rows that are worth keeping in the L1 cache."""
+    rows = (table.shape[dim] * table.dtype.itemsize for dim in addressing.indexed if table.strides[dim] == 1)
+    return any(LEAST_CACHED_BYTES <= row < MOST_CACHED_BYTES for row in rows)
+
+
 def plan(
     action: Action,
     addressing: Addressing,
@@ -173,6 +197,7 @@ def plan(
     scaled: bool = False,
     guarded: bool = False,
     copies: int = 1,
+    compares: bool = False,
 ) -> Launch:
     """The plain tensor is not empty. The table's `copies`, a power of two, lie one after another."""
     operands, is_moving = (plain, table, *addressing.indices), action in ("gather", "store")
@@ -190,19 +215,18 @@ def plan(
     dims = in_units(dims, bundle, 0)
     if action == "gather" and bundle.width > 1:
         dims = _in_slabs(dims, math.prod(table.shape[dim] for dim in addressing.indexed))
+    elif action == "gather" and len(addressing.indexed) == 1:
+        dims = _by_columns(dims, table.strides[addressing.indexed[0]])
     if bundle.width > 1:
         warps, each = ROW_WARPS, ROW_VECTORS if is_moving else ATOMIC_ROW_VECTORS
     else:
         vectors = _element_vectors(dims, operands) if action == "gather" else vectors
-        rows = [
-            table.shape[dim] * table.dtype.itemsize for dim in addressing.indexed if table.strides[dim] == 1
-        ]
-        rereads = action == "gather" and any(LEAST_CACHED_BYTES <= row < MOST_CACHED_BYTES for row in rows)
+        rereads = (action == "gather" or compares) and has_cached_rows(addressing, table)
         warps, each = WARPS, max(*vectors, THREAD_ELEMENTS if rereads else SCATTERED_ELEMENTS)
 
     programs, blocks = share(iterator.count(dims), warps * WARP * each)
     arguments = [x.argument(unit) for x, unit in zip(operands, (*bundle.units, *[1] * len(operands)))]
-    arguments += [KernelArg("i64")] * scaled + [pointer(torch.int64)] * guarded
+    arguments += [KernelArg("i64")] * scaled + [pointer(torch.int64)] * guarded + [table.argument()] * compares
     lanes = iterator.count(dims[: next((d for d, dim in enumerate(dims) if any(dim.strides[2:])), 0)])
     apart = integer(lanes * (blocks.whole // HOT_SLOTS // lanes or 1), bits)
     spread = integer(copies - 1, 32), integer(table.spec.layout.span // bundle.width, bits)
@@ -214,7 +238,7 @@ def plan(
         None if is_moving else spread,
         addressing.wraps,
     )
-    config = Config(action, vectors, scaled, guarded, HOT_SLOTS)
+    config = Config(action, vectors, scaled, guarded, compares, HOT_SLOTS)
     path = Path("rows" if bundle.width > 1 else "elements", bits)
     args = (tuple(arguments), config, index_type(bits), walk, blocks)
     return Launch(indexing_kernel, programs, warps, args, path, asserts=True)

@@ -61,10 +61,19 @@ def _rescaled(scatter: Scatter, table: Operand, operands: list[Operand], num_sms
     return Launch(rescaled_kernel, programs, gather_scatter.WARPS, args, Path("rescaled", bits), pdl=True)
 
 
-def _store(steps: Steps, scatter: Scatter, table: Operand, source: Operand) -> Launch:
-    launch = gather_scatter.plan("store", scatter.addressing, source, table)
-    steps.run(launch, source, table, *scatter.addressing.indices)
+def _store(steps: Steps, scatter: Scatter, table: Operand, source: Operand, *original: Operand) -> Launch:
+    launch = gather_scatter.plan("store", scatter.addressing, source, table, compares=bool(original))
+    steps.run(launch, source, table, *scatter.addressing.indices, *original)
     return launch
+
+
+def _changes_little(scatter: Scatter) -> bool:
+    """Whether stores fill a copy of a mask. Many are then right already, and cached reads cost far less."""
+    target, start = scatter.target, scatter.start
+    is_copy = start.position != target.position and start.spec.layout == target.spec.layout
+    fills = 2 * scatter.terms >= math.prod(target.shape) and not scatter.addressing.lanes
+    has_rows = gather_scatter.has_cached_rows(scatter.addressing, target)
+    return target.dtype == start.spec.dtype == torch.bool and is_copy and fills and has_rows
 
 
 def _copies(scatter: Scatter) -> int:
@@ -126,5 +135,6 @@ def plan(steps: Steps, scatter: Scatter) -> Stages:
         return steps.stages("sorted")
     if scatter.reduce == "store":
         steps.copy(scatter.target, scatter.start)
-        return steps.stages(_store(steps, scatter, scatter.target, scatter.source).path.strategy)
+        original = [scatter.start] * _changes_little(scatter)
+        return steps.stages(_store(steps, scatter, scatter.target, scatter.source, *original).path.strategy)
     return steps.stages(_by_atomics(steps, scatter).path.strategy)

@@ -33,14 +33,14 @@ def _read(
     edges: tl.constexpr,
     args: Args,
 ) -> tl.tuple:
-    """A state for each element."""
+    """The elements, as `absorb` takes them."""
     x = tiles.capped(tiles.load_tile(operands, args.places.logits, first_lane, start, end, edges, args), args)
     exists, is_target = tiles.marks(position, start, end, edges, args)
     is_other = exists & ~is_target if args.config.dense or args.config.capped else ~is_target
     block = tl.where(is_other, x, float("-inf")), tl.full(x.shape, 1, x.dtype)
     if args.config.dense:
         a = tl.where(is_other, tiles.coefficients(operands, first_lane, start, end, edges, args), 0)
-        return block[0], block[1], a, tl.where(is_other & (x == float("-inf")), a * float("inf"), 0)
+        return block[0], block[1], a, tl.where(is_other, x, 0)
     else:
         return block
 

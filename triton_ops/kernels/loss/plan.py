@@ -124,11 +124,9 @@ class Problem:
     def _columns(self, vector: int) -> tuple[Tile, int]:
         (line, lanes), lead = self.axes, list(self.specs)[self.lead]
         vector = min(vector, 4)  # each lane of a thread has a state of its own
-        vector, itemsize = (
-            vector if self._has_vectors(lead, lanes, line, vector) else 1,
-            self.specs[lead].dtype.itemsize,
-        )
-        warps, width = WARPS, WARPS * WARP * vector
+        while vector > 1 and not self._has_vectors(lead, lanes, line, vector):
+            vector //= 2
+        warps, width, itemsize = WARPS, WARPS * WARP * vector, self.specs[lead].dtype.itemsize
         if count(line) > FEW_CLASSES:  # there may be few lanes, so their threads share the line
             near = next_power_of_2(min(neighbours(lanes, self.lead, line[0].strides[self.lead]), LINE_BYTES))
             warps, width = (

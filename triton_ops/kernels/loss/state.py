@@ -28,22 +28,23 @@ def _term(x: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _sum(terms: tl.tensor, local: tl.constexpr) -> tl.tensor:
-    return tl.sum(terms, 1) if local else states.total(terms, False)
-
-
-@jit
 def absorb(state: tl.tuple, block: tl.tuple, local: tl.constexpr = True) -> tl.tuple:
-    """Each row of `block` into `state`. Both are the peak and the total, and perhaps the mass and the gap."""
+    """Each row of `block` into `state`. Both are the peak and the total, and perhaps the mass and the gap.
+
+    A `local` block is of single elements, which have their logits in the place of gaps.
+    """
     peak = tl.maximum(state[0], tl.max(block[0], 1))  # a NaN reaches the total all the same
     shift = shift_of(peak)
-    total = state[1] * _term(state[0] - shift) + _sum(block[1] * _term(block[0] - shift[:, None]), local)
+    total = state[1] * _term(state[0] - shift) + states.total(block[1] * _term(block[0] - shift[:, None]), local)
     if len(state) == 2:
         return peak, total
     else:
-        gaps = block[3] + block[2] * (shift[:, None] * 0.5 - shift_of(block[0]) * 0.5)
-        gap = state[3] + state[2] * (shift * 0.5 - shift_of(state[0]) * 0.5) + _sum(gaps, local)
-        return peak, total, state[2] + tl.sum(block[2], 1), gap
+        if local:
+            gaps = block[2] * (shift[:, None] * 0.5 - block[3] * 0.5)
+        else:
+            gaps = block[3] + block[2] * (shift[:, None] * 0.5 - shift_of(block[0]) * 0.5)
+        gap = state[3] + state[2] * (shift * 0.5 - shift_of(state[0]) * 0.5) + states.total(gaps, local)
+        return peak, total, state[2] + states.total(block[2], local), gap
 
 
 @jit
