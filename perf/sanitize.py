@@ -100,6 +100,14 @@ def _rare_paths() -> Iterator[Callable[[], object]]:
     yield lambda: torch.ops.triton_ops._slice_backward(r(9, 7, 33), [9, 18, 33], 1, 3, 17, 2)
     yield lambda: ops.index_put(r(7, 4, 5), [hubs % 7], r(3001, 4, 5), True)
     yield lambda: ops.bincount(hubs.repeat(999) % 7)
+    mask = r(3, 16411) > 0
+    yield lambda: ops.scatter(mask, 1, r(3, 16411).argsort(1), mask)
+    yield lambda: ops.index_select(r(96, 37).t(), 0, hubs % 37)
+    yield lambda: _both_passes(partial(ops.interpolate, scale_factor=3), r(3, 7, 9, 5).movedim(3, 1))
+    yield lambda: _both_passes(ops.softmax, r(3, 13, 72, dtype=torch.bfloat16), 1)
+    for x in (r(2, 270001, dtype=torch.half), r(3, 21, 34)):
+        classes = torch.randint(21, (len(x), *x.shape[2:]), device=DEVICE)
+        yield partial(_both_passes, partial(ops.cross_entropy, target=classes, label_smoothing=0.1), x)
     for x in (r(33, 37, 9, 24, dtype=torch.bfloat16).movedim(3, 1), r(33, 24, 7, 7), r(3, 24, 130, 70)):
         running = partial(ops.batch_norm, running_mean=r(24), running_var=r(24).abs(), training=True)
         yield partial(_both_passes, partial(running, weight=r(24).requires_grad_()), x)

@@ -283,18 +283,16 @@ def test_a_transposed_source_with_an_index_that_the_batch_shares():
         assert_same(triton_ops.scatter_add(x, 2, index, source), x.scatter_add(2, index, source))
 
 
-@pytest.mark.parametrize("share", [0, 0.5, 1])
-def test_a_scatter_that_fills_a_mask_stores_just_what_differs(share):
-    table, source = (torch.rand(2, 4200, device=DEVICE) < each for each in (0.5, share))
-    index = torch.rand(2, 4200, device=DEVICE).argsort(1)[:, :3000]
-    assert launches_of(launch_of("scatter", table, index, source, dim=1))[-1].args[1].compares
-    for terms in (source, bool(share)):
-        expected = table.scatter(1, index, terms)
-        assert_same(triton_ops.scatter(table, 1, index, terms), expected)
-        assert_same(triton_ops.scatter_(table.clone(), 1, index, terms), expected)
+@pytest.mark.parametrize("share", [0.5, 0.97])
+def test_a_mask_that_is_shuffled_onto_itself(share):
+    mask, other = (torch.rand(2, 16400, device=DEVICE) < share for _ in range(2))
+    index = torch.rand(2, 16400, device=DEVICE).argsort(1)[:, :3000]
+    assert launches_of(launch_of("scatter", mask, index, mask, dim=1))[-1].args[1].compares
+    for source in (mask, other, mask[:, :3000], mask.view(-1, 2).t(), True):
+        assert_same(triton_ops.scatter(mask, 1, index, source), mask.scatter(1, index, source))
 
 
-@pytest.mark.parametrize(("shape", "walk"), [((5, 3, 71), [71, 4]), ((5, 2112), [64, 4])])
+@pytest.mark.parametrize(("shape", "walk"), [((5, 3, 71), [71, 4]), ((5, 2112), [32, 4])])
 def test_a_transposed_table_is_read_a_few_columns_at_a_time(shape, walk):
     x, index = rand(*shape[::-1]).permute(*range(len(shape))[::-1]), indices(5, 4)
     axis = launches_of(launch_of("index_select", x, index, dim=0))[0].args[3].axis

@@ -148,6 +148,17 @@ def test_the_gradient_counts_the_reads_of_the_forward_pass(mode):
         assert_matches_eager(getattr(torch.ops.aten, backward).default, rand(1, 1, 94), [94], [1, 1, 4])
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_the_gradient_of_whole_repeats_is_a_sum_over_windows(mode):
+    for repeats in range(2, 9):
+        length = (1 << 20 if DEVICE == "cuda" else 99) // repeats
+        x = torch.arange(length, dtype=f32, device=DEVICE).view(1, 1, -1).requires_grad_()
+        read = triton_ops.interpolate(x, scale_factor=repeats, mode=mode)
+        g = torch.randint_like(read, 99)
+        expected = torch.zeros(length, device=DEVICE).index_add(0, read.flatten().long(), g.flatten())
+        assert_same(torch.autograd.grad(read, x, g)[0].flatten(), expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear"])
 @pytest.mark.parametrize(("size", "factor"), [(5_000_011, 3.7), (40_000_003, 0.31), (1000, 1.0003)])

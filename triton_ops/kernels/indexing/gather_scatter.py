@@ -42,6 +42,7 @@ Action = Literal["gather", "store", "sum", "amax", "amin"]
 WARPS = 8
 THREAD_ELEMENTS = 16  # a program then meets much of a row, and finds it in the L1 cache
 LEAST_CACHED_BYTES, MOST_CACHED_BYTES = 4 << 10, 256 << 10  # of such a row
+LEAST_STORED_BYTES = 16 << 10
 SCATTERED_ELEMENTS = 4  # otherwise many threads hide the waits best
 ROW_WARPS = 4  # where whole vectors move
 ROW_VECTORS = 4
@@ -49,8 +50,8 @@ ATOMIC_ROW_VECTORS = 2  # their terms stay in registers until all are judged
 INDEX_VECTOR = 4
 HOT_SLOTS = 8  # the most whose terms a block joins before its atomics
 SLAB_BYTES, NARROWEST_SLAB = 8 << 20, 16  # of a table, to stay in the L2 cache; and its rows, in vectors
-COLUMNS, MOST_COLUMNS = (256, 128, 64, 32), 2048  # of a transposed table: a part, and all if so few
-READS = 1
+FEW_ROWS = 8192  # leave slabs so wide that they cost nothing
+COLUMNS, MOST_COLUMNS = (32, 24, 40, 16, 20, 28), 2048  # of a transposed table at a time, the best first
 
 
 class Config(NamedTuple):
@@ -92,8 +93,11 @@ def _block(operands: tl.tuple, place: tl.tensor, mask: tl.tensor, walk: Walk, co
             tl.store(in_vectors(plain, at[0], config.vectors[0]), x, mask)
     elif config.action == "store":
         x = load(plain, at[0], mask, walk.bundle, 0) if plain.dtype.is_ptr() else number_as(plain, element)
-        if config.compares:  # the table itself would drop out of the L1 cache at each store
-            inside &= (tl.load(operands[len(at)] + slot, inside, 0) != 0) != (x != 0)
+        if config.compares:
+            # A mask that is shuffled onto itself has half of its elements right already, or more.
+            # Its original stays in the L1 cache, from which stores would drop the table.
+            looks = inside & (operands[len(at)].to(tl.int64) == plain.to(tl.int64))
+            inside &= ~looks | ((tl.load(plain + slot, looks, 0) != 0) != (x != 0))
         store(table, slot, x, inside, walk.bundle, 1)
     else:
         x = convert(load(plain, at[0], mask, walk.bundle, 0), element)
@@ -142,7 +146,7 @@ def _element_vectors(dims: Dims, operands: tuple[Operand, ...]) -> tuple[int, ..
     vector = widest_vector(operands[0])
     if dims and any(dims[0].strides[2:]):  # a thread's indices must stay within a sector
         vector = min(vector, INDEX_VECTOR if all(fits[2:]) else 2)
-    elif dims and dims[0].strides[1] == 1:
+    elif dims and (dims[0].strides[1] == 1 or (dims[0].strides[1] and dims[0].size > MOST_COLUMNS)):
         vector = 1  # neighbouring threads then meet neighbours in the table
     return tuple(
         min(vector, VECTOR_BYTES // x.dtype.itemsize)
@@ -153,8 +157,8 @@ def _element_vectors(dims: Dims, operands: tuple[Operand, ...]) -> tuple[int, ..
 
 
 def _in_slabs(dims: Dims, rows: int) -> Dims:
-    """Rows that are each read several times go in slabs of columns, of which the cache keeps much more."""
-    if len(dims) != 2 or any(dims[0].strides[2:]) or dims[1].size < READS * rows:
+    """Rows that may be read several times go in slabs of columns, of which the cache keeps much more."""
+    if len(dims) != 2 or any(dims[0].strides[2:]) or dims[1].size < (rows if rows <= FEW_ROWS else 2 * rows):
         return dims
     (size, strides), slab = dims[0], NARROWEST_SLAB
     if (
@@ -170,23 +174,28 @@ def _in_slabs(dims: Dims, rows: int) -> Dims:
     )
 
 
-def _by_columns(dims: Dims, nearest: int) -> Dims:
-    """Where the table is transposed, all indices take their turns at a few columns, while those are cached.
-
-    `nearest` is the least stride that an index moves by.
-    """
-    if not dims or any(dims[0].strides[2:]) or dims[0].strides[1] <= nearest:
+def _by_columns(dims: Dims, addressing: Addressing, table: Operand) -> Dims:
+    """Where the table is transposed, all indices take their turns at a few columns while those are cached."""
+    if not dims or any(dims[0].strides[2:]):
         return dims
     (size, strides), *others = dims
-    columns = size if size <= MOST_COLUMNS else next((n for n in COLUMNS if size % n == 0), size)
-    rest = Dim(size // columns, tuple(n * columns for n in strides))
-    return iterator.coalesce([Dim(columns, strides), *sorted([rest, *others], key=lambda x: not any(x.strides[2:]))])
+    if strides[1] <= min(table.strides[dim] for dim in addressing.indexed):
+        return dims
+    widths = *COLUMNS, *(addressing.shape[d] for d in addressing.lanes)
+    columns = next((n for n in widths if min(COLUMNS) <= n <= MOST_COLUMNS and size % n == 0), size)
+    others.insert(0, Dim(size // columns, tuple(n * columns for n in strides)))
+    return iterator.coalesce([Dim(columns, strides), *sorted(others, key=lambda x: not any(x.strides[2:]))])
 
 
-def has_cached_rows(addressing: Addressing, table: Operand) -> bool:
-    """Whether the indices pick from rows that are worth keeping in the L1 cache."""
+def _has_cached_rows(addressing: Addressing, table: Operand, least_bytes: int) -> bool:
     rows = (table.shape[dim] * table.dtype.itemsize for dim in addressing.indexed if table.strides[dim] == 1)
-    return any(LEAST_CACHED_BYTES <= row < MOST_CACHED_BYTES for row in rows)
+    return any(least_bytes <= row < MOST_CACHED_BYTES for row in rows)
+
+
+def stores_into_long_rows(addressing: Addressing, table: Operand) -> bool:
+    """Of single narrow elements, for which large programs are quicker."""
+    is_narrow = table.dtype.itemsize <= 2 and not addressing.lanes
+    return is_narrow and _has_cached_rows(addressing, table, LEAST_STORED_BYTES)
 
 
 def plan(
@@ -215,18 +224,23 @@ def plan(
     dims = in_units(dims, bundle, 0)
     if action == "gather" and bundle.width > 1:
         dims = _in_slabs(dims, math.prod(table.shape[dim] for dim in addressing.indexed))
-    elif action == "gather" and len(addressing.indexed) == 1:
-        dims = _by_columns(dims, table.strides[addressing.indexed[0]])
+    elif action == "gather":
+        dims = _by_columns(dims, addressing, table)
     if bundle.width > 1:
         warps, each = ROW_WARPS, ROW_VECTORS if is_moving else ATOMIC_ROW_VECTORS
     else:
         vectors = _element_vectors(dims, operands) if action == "gather" else vectors
-        rereads = (action == "gather" or compares) and has_cached_rows(addressing, table)
-        warps, each = WARPS, max(*vectors, THREAD_ELEMENTS if rereads else SCATTERED_ELEMENTS)
+        if action == "gather":
+            is_large = _has_cached_rows(addressing, table, LEAST_CACHED_BYTES)
+        else:
+            is_large = action == "store" and stores_into_long_rows(addressing, table)
+        warps, each = WARPS, max(*vectors, THREAD_ELEMENTS if is_large else SCATTERED_ELEMENTS)
 
     programs, blocks = share(iterator.count(dims), warps * WARP * each)
     arguments = [x.argument(unit) for x, unit in zip(operands, (*bundle.units, *[1] * len(operands)))]
-    arguments += [KernelArg("i64")] * scaled + [pointer(torch.int64)] * guarded + [table.argument()] * compares
+    arguments += (
+        [KernelArg("i64")] * scaled + [pointer(torch.int64)] * guarded + [table.argument()] * compares
+    )
     lanes = iterator.count(dims[: next((d for d, dim in enumerate(dims) if any(dim.strides[2:])), 0)])
     apart = integer(lanes * (blocks.whole // HOT_SLOTS // lanes or 1), bits)
     spread = integer(copies - 1, 32), integer(table.spec.layout.span // bundle.width, bits)

@@ -67,13 +67,13 @@ def _store(steps: Steps, scatter: Scatter, table: Operand, source: Operand, *ori
     return launch
 
 
-def _changes_little(scatter: Scatter) -> bool:
-    """Whether stores fill a copy of a mask. Many are then right already, and cached reads cost far less."""
-    target, start = scatter.target, scatter.start
-    is_copy = start.position != target.position and start.spec.layout == target.spec.layout
-    fills = 2 * scatter.terms >= math.prod(target.shape) and not scatter.addressing.lanes
-    has_rows = gather_scatter.has_cached_rows(scatter.addressing, target)
-    return target.dtype == start.spec.dtype == torch.bool and is_copy and fills and has_rows
+def _may_shuffle_a_mask(scatter: Scatter) -> bool:
+    """Onto a copy of itself, as top-p sampling does. The kernel sees whether the two are one."""
+    target, start, source = scatter.target, scatter.start, scatter.source
+    if not target.dtype == start.spec.dtype == source.spec.dtype == torch.bool:
+        return False
+    are_alike = start.position != target.position and start.spec.layout == target.spec.layout
+    return are_alike and gather_scatter.stores_into_long_rows(scatter.addressing, target)
 
 
 def _copies(scatter: Scatter) -> int:
@@ -135,6 +135,6 @@ def plan(steps: Steps, scatter: Scatter) -> Stages:
         return steps.stages("sorted")
     if scatter.reduce == "store":
         steps.copy(scatter.target, scatter.start)
-        original = [scatter.start] * _changes_little(scatter)
+        original = [scatter.start] * _may_shuffle_a_mask(scatter)
         return steps.stages(_store(steps, scatter, scatter.target, scatter.source, *original).path.strategy)
     return steps.stages(_by_atomics(steps, scatter).path.strategy)

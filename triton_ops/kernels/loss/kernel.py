@@ -39,6 +39,8 @@ def _read(
     is_other = exists & ~is_target if args.config.dense or args.config.capped else ~is_target
     block = tl.where(is_other, x, float("-inf")), tl.full(x.shape, 1, x.dtype)
     if args.config.dense:
+        if args.tile.column_major:  # changes nothing, but keeps the sum of equal coefficients in one thread
+            is_other |= block[0] > float("-inf")
         a = tl.where(is_other, tiles.coefficients(operands, first_lane, start, end, edges, args), 0)
         return block[0], block[1], a, tl.where(is_other, x, 0)
     else:

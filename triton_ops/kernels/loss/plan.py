@@ -30,6 +30,7 @@ from triton_ops.runtime.launch import (
 from triton_ops.sizes import cdiv, double_bits, next_power_of_2
 
 WARPS, MOST_WARPS = 4, 8
+LONG_ROW, LONG_ROW_WARPS = 1 << 18, 16  # such rows are often too few to fill the GPU
 THREAD_ELEMENTS = 16  # of up to 32 bits, in one tile
 SLOT_ELEMENTS = 128  # of a whole row. Joining slots and finishing a lane cost as much as some tens
 SHORT_ROW = 64  # of which a thread takes parts of several
@@ -141,7 +142,8 @@ class Problem:
         (line, lanes), lead = self.axes, list(self.specs)[self.lead]
         elements = vector * 4 if self.is_gradient else min(vector * 4, THREAD_ELEMENTS)
         share = elements if self.is_gradient else SLOT_ELEMENTS  # the gradient joins no slots
-        most = (WARPS if self.is_gradient else MOST_WARPS) * WARP
+        warps = LONG_ROW_WARPS if count(line) > LONG_ROW else MOST_WARPS
+        most = (WARPS if self.is_gradient else warps) * WARP
         length = next_power_of_2(max(min(count(line), most * share), 2))
         run = min(vector, length)
         if not self._has_vectors(lead, line, lanes, run):

@@ -35,7 +35,9 @@ def absorb(state: tl.tuple, block: tl.tuple, local: tl.constexpr = True) -> tl.t
     """
     peak = tl.maximum(state[0], tl.max(block[0], 1))  # a NaN reaches the total all the same
     shift = shift_of(peak)
-    total = state[1] * _term(state[0] - shift) + states.total(block[1] * _term(block[0] - shift[:, None]), local)
+    total = state[1] * _term(state[0] - shift) + states.total(
+        block[1] * _term(block[0] - shift[:, None]), local
+    )
     if len(state) == 2:
         return peak, total
     else:

@@ -45,6 +45,7 @@ WHOLE = {1: BlockConfig(32, 4), 2: BlockConfig(16, 4), 0: BlockConfig(16, 4, 128
 SUMMING_COLUMNS = BlockConfig(16, 4, 168)
 # A split line waits for its slowest chunk, so more of it must be in flight.
 SPLIT = {1: BlockConfig(64, 4, 128), 2: BlockConfig(32, 8), 0: BlockConfig(16, 4, 128)}
+UNALIGNED = {1: BlockConfig(32, 8, 128), 2: BlockConfig(16, 8, 128)}  # two programs then fit on an SM
 PREFETCHED_BYTES = 4 << 20  # what the memory delivers in the time of a load or two
 MOST_WARPS = 16
 REGISTERS_PER_SM = 1 << 16
@@ -163,13 +164,10 @@ class _Held(Problem):
             return block_config, block_config.warps * WARP * block_config.thread_elements // length, length
         stepped = not column_major and any(line[0].strides[i] > 1 for i in self.moved)
         is_plain = self.has_vectors and self.wide.itemsize == 4 and not stepped
-        block_config = (
-            SPLIT[kind] if is_plain or self.chained else BlockConfig(WHOLE[kind].thread_elements, 8)
-        )
-        if self.roles.weight and not self.by_planes and kind == 1 and self.specs[0].dtype.itemsize == 4:
-            block_config = block_config._replace(
-                registers=None
-            )  # with 32-bit weights beside the chunk, it would spill
+        block_config = SPLIT[kind] if is_plain or self.chained else UNALIGNED[kind]
+        has_wide_weights = self.roles.weight and not self.by_planes and self.specs[0].dtype.itemsize == 4
+        if kind == 1 and (has_wide_weights or (column_major and not is_plain)):  # they would spill
+            block_config = block_config._replace(registers=None)
         if self.by_planes and is_plain:  # so that two programs take turns
             block_config = block_config._replace(registers=block_config.registers or SPLIT[1].registers)
         if limits.split and is_plain:
@@ -220,10 +218,11 @@ class _Held(Problem):
         vector = min(VECTOR_BYTES // widest, elements)
         run = min(vector, length) if count(line) % min(vector, length) == 0 else 1
 
+        # Short columns give up wide loads, so that a thread holds each of its lanes whole.
+        across = min(vector, width, elements // length or vector)
+
         def vector_of(i: int) -> int:
-            fast, slow, wanted = (
-                (lanes, line, min(vector, width)) if self.column_major[i] else (line, lanes, run)
-            )
+            fast, slow, wanted = (lanes, line, across) if self.column_major[i] else (line, lanes, run)
             return self.vector_of(i, fast, slow, wanted) if i in self.tiled else 1
 
         least = min(LEAST_SEGMENTS, length // run) if run > 1 else min(WARP, length // LEAST_STEPS)

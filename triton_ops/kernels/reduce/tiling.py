@@ -47,7 +47,6 @@ LONGEST_SHORT_ROW = 511
 LONG_TILE = 1024
 LEAST_LONG_ROW, LONG_ROW_WARPS = 7168, 8
 FEW_STATES = 64
-X = 2
 # Loads that leave the L2 cache as it is save writing it back, but stream a few percent slower.
 SPARE_CACHE_BELOW = 6 * (50 << 20)
 
@@ -196,9 +195,9 @@ class Problem:
             longest //= (
                 self.block_config.warps
             )  # a warp for each row: every thread of a lane works out its result
-        mostly_used = -size % longest <= size // 8
+        is_worth_all = self.has_long_rows or -size % longest <= size // 8
         lengths = (length for most, length in TILE_LENGTHS.items() if size <= most)
-        length = next(lengths, longest if mostly_used else LONG_TILE * (X if self.has_long_rows else 1))
+        length = next(lengths, longest if is_worth_all else LONG_TILE)
         if lanes >= MANY_LANES and size <= SHORTEST_LENGTHS[-1]:
             length = next(n for n in SHORTEST_LENGTHS if size <= n)
         if length == 32 and lanes < MANY_LANES // 8 and self._line_vector(VECTOR_BYTES // self.itemsize) == 1:

@@ -9,11 +9,14 @@ import triton.language as tl
 from triton_ops._compat.language import jit
 from triton_ops.kernels.common.conversion import from_bits
 from triton_ops.kernels.math import intrinsics
+from triton_ops.kernels.window import pooling
 from triton_ops.kernels.window.maps import Constant, Extent, Map, Rule
 from triton_ops.runtime.launch import integer
 from triton_ops.sizes import cdiv, double_bits
 
 TAPS = {"nearest": 1, "nearest-exact": 1, "linear": 2, "cubic": 4}
+# Up to these, a step's rounding in fp32 moves no coordinate past a whole number.
+_MOST_REPEATS, _LONGEST_REPEATED = 8, 1 << 20
 
 
 class _Scaling(NamedTuple):
@@ -148,6 +151,12 @@ def _reader(at: tl.tensor, first: tl.tensor, k: tl.tensor, side: _Scaling) -> tl
         return reader, weight, reads
 
 
+def _repeats(size: int, resized: int, factor: float) -> int:
+    """How often the nearest element is taken, where that is the same for all. Otherwise 0."""
+    fitting = (n for n in range(1, _MOST_REPEATS + 1) if factor in (0, n) and resized == n * size)
+    return next(fitting, 0) if resized <= _LONGEST_REPEATED else 0
+
+
 def resize(
     sizes: Sequence[int],
     resized: Sequence[int],
@@ -161,6 +170,9 @@ def resize(
 ) -> Map:
     """A factor of 0 stands for the ratio of the sizes."""
     taps = TAPS[mode]
+    if transposed and taps == 1 and all(repeats := list(map(_repeats, sizes, resized, factors))):
+        sides = [pooling.Side.of(size, n, 1, 0, n) for size, n in zip(resized, repeats)]
+        return pooling.sliding_mean(sides, False, False, divisor=1)  # whose taps take no search
     real = tl.float64 if dtype == torch.float64 and taps > 1 else tl.float32
     centered = mode != "nearest" and (antialias or not align_corners)
     is_copy = not antialias and (taps > 1 or len(sizes) == 2) and tuple(sizes) == tuple(resized)

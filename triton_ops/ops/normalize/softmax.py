@@ -42,6 +42,11 @@ def _stats_shape(x: Tensor, dim: int) -> list[int]:
     return [1 if each == wrap_dim(dim, x.ndim) else size for each, size in enumerate(x.shape)]
 
 
+def _lines(x: Tensor, dim: int) -> tuple[int, int]:
+    """Their length, and how many lie side by side."""
+    return (x.shape[dim], math.prod(x.shape[wrap_dim(dim, x.ndim) + 1 :])) if x.ndim else (1, 1)
+
+
 class _Softmax(NormalizingOp):
     """Any further outputs are each row's peak, and the probability of that."""
 
@@ -56,7 +61,9 @@ class _Softmax(NormalizingOp):
     def loses_to_eager(self, values: Values) -> bool:
         """We load an unaligned row by single elements. That loses if it is narrow, or too long to hold."""
         x, dim, _ = values
-        width, lanes = (x.shape[dim], math.prod(x.shape[wrap_dim(dim, x.ndim) + 1 :])) if x.ndim else (1, 1)
+        width, lanes = _lines(x, dim)
+        if lanes % _VECTOR == 0:
+            return False
         is_long = width > 2 * _HELD if x.itemsize == 2 else _HELD < width <= 2 * _HELD
         return 1 < lanes < _VECTOR or (
             (width <= _NARROW or (is_long and lanes == 1)) and width % _VECTOR != 0
@@ -77,9 +84,9 @@ class _FromOutput(NormalizingOp):
 
     def loses_to_eager(self, values: Values) -> bool:
         g, _, dim, _ = values
-        width = g.shape[dim] if g.ndim else _VECTOR
+        width, lanes = _lines(g, dim)
         may_lose = self.name == "_log_softmax_backward" or (g.itemsize == 2 and width > _HELD)
-        return may_lose and width % _VECTOR != 0
+        return may_lose and width % _VECTOR != 0 and lanes % _VECTOR != 0
 
     def work(self, g: Tensor, out: Tensor, *, dim: int, input_dtype: torch.dtype) -> Work:  # type: ignore[override]
         return Work((wrap_dim(dim, g.ndim),), {"result": [0]}, {"streamed": [0, 1]})
