@@ -88,6 +88,11 @@ def test_each_path(name, path):
     assert f"{path.split(',')[0]}, 32-bit" in paths_taken()
 
 
+@pytest.mark.parametrize(("classes", "dtype"), [(5, bf16), (13, f32), (21, f16)])
+def test_a_few_classes_for_each_pixel(classes, dtype):
+    check("softmax", rand(2, classes, 9, 8, dtype=dtype), 1)
+
+
 @pytest.fixture
 def replan(fresh_plans, monkeypatch):
     def change(name, value):
