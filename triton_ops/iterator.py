@@ -163,6 +163,10 @@ class Dim(NamedTuple):
     size: int
     strides: Ints  # one for each operand
 
+    def split(self, size: int) -> tuple["Dim", "Dim"]:
+        """Into an inner dim of `size`, which must divide its own, and an outer one."""
+        return Dim(size, self.strides), Dim(self.size // size, tuple(size * n for n in self.strides))
+
 
 Dims = tuple[Dim, ...]
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from triton_ops import iterator
 from triton_ops._compat.language import jit
-from triton_ops.iterator import Dim, Dims
+from triton_ops.iterator import Dims
 from triton_ops.kernels.common.axis import (
     in_vectors,
     index_bits,
@@ -160,7 +160,7 @@ def _in_slabs(dims: Dims, rows: int) -> Dims:
     """Rows that may be read several times go in slabs of columns, of which the cache keeps much more."""
     if len(dims) != 2 or any(dims[0].strides[2:]) or dims[1].size < (rows if rows <= FEW_ROWS else 2 * rows):
         return dims
-    (size, strides), slab = dims[0], NARROWEST_SLAB
+    size, slab = dims[0].size, NARROWEST_SLAB
     if (
         size % slab
         or rows * size * VECTOR_BYTES <= 2 * SLAB_BYTES
@@ -169,22 +169,21 @@ def _in_slabs(dims: Dims, rows: int) -> Dims:
         return dims
     while size % (2 * slab) == 0 and rows * 2 * slab * VECTOR_BYTES <= SLAB_BYTES:
         slab *= 2
-    return iterator.coalesce(
-        [Dim(slab, strides), dims[1], Dim(size // slab, tuple(n * slab for n in strides))]
-    )
+    inner, outer = dims[0].split(slab)
+    return iterator.coalesce([inner, dims[1], outer])
 
 
 def _by_columns(dims: Dims, addressing: Addressing, table: Operand) -> Dims:
     """Where the table is transposed, all indices take their turns at a few columns while those are cached."""
     if not dims or any(dims[0].strides[2:]):
         return dims
-    (size, strides), *others = dims
+    size, strides = dims[0]
     if strides[1] <= min(table.strides[dim] for dim in addressing.indexed):
         return dims
     widths = *COLUMNS, *(addressing.shape[d] for d in addressing.lanes)
     columns = next((n for n in widths if min(COLUMNS) <= n <= MOST_COLUMNS and size % n == 0), size)
-    others.insert(0, Dim(size // columns, tuple(n * columns for n in strides)))
-    return iterator.coalesce([Dim(columns, strides), *sorted(others, key=lambda x: not any(x.strides[2:]))])
+    inner, outer = dims[0].split(columns)
+    return iterator.coalesce([inner, *sorted((outer, *dims[1:]), key=lambda x: not any(x.strides[2:]))])
 
 
 def _has_cached_rows(addressing: Addressing, table: Operand, least_bytes: int) -> bool:

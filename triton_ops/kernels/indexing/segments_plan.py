@@ -173,9 +173,8 @@ class _Planner:
         lines = next((dim for dim in across if dim in self.order[1:]), None)
         if lines is None or self.order[0] in self.lanes or found[self.order[0]].size % TILE_SLOTS:
             return iterator.coalesce(list(found.values()))
-        size, strides = found.pop(self.order[0])
-        rest = Dim(size // TILE_SLOTS, tuple(stride * TILE_SLOTS for stride in strides))
-        return iterator.coalesce([Dim(TILE_SLOTS, strides), found.pop(lines), rest, *found.values()])
+        inner, outer = found.pop(self.order[0]).split(TILE_SLOTS)
+        return iterator.coalesce([inner, found.pop(lines), outer, *found.values()])
 
     def _reduction(self, bundle: Bundle, walk: Dims, is_long: bool = True) -> segments.Reduction:
         """`is_long` says that a thread is likely to read many terms."""

@@ -64,7 +64,7 @@ def _walk(operands: tl.tuple, first_lane: tl.tensor, position: tl.tensor, args: 
         start += tile.steps * tile.segments * tile.run
     if tile.segments > 1:
         nothing = states.filled(tile.width, (float("-inf"), 0, 0, 0), types)
-        state = absorb(nothing, [by_lane(part, args.tile) for part in state], False)
+        state = absorb(nothing, [by_lane(part, args.tile) for part in state], of_states=True)
     return state
 
 

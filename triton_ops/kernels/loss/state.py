@@ -28,11 +28,12 @@ def _term(x: tl.tensor) -> tl.tensor:
 
 
 @jit
-def absorb(state: tl.tuple, block: tl.tuple, local: tl.constexpr = True) -> tl.tuple:
+def absorb(state: tl.tuple, block: tl.tuple, of_states: tl.constexpr = False) -> tl.tuple:
     """Each row of `block` into `state`. Both are the peak and the total, and perhaps the mass and the gap.
 
-    A `local` block is of single elements, which have their logits in the place of gaps.
+    A block is `of_states`, or else of single elements, which have their logits in the place of gaps.
     """
+    local: tl.constexpr = not of_states  # a thread reads a slot's elements, but a lane's slots cross threads
     peak = tl.maximum(state[0], tl.max(block[0], 1))  # a NaN reaches the total all the same
     shift = shift_of(peak)
     total = state[1] * _term(state[0] - shift) + states.total(
@@ -41,10 +42,10 @@ def absorb(state: tl.tuple, block: tl.tuple, local: tl.constexpr = True) -> tl.t
     if len(state) == 2:
         return peak, total
     else:
-        if local:
-            gaps = block[2] * (shift[:, None] * 0.5 - block[3] * 0.5)
-        else:
+        if of_states:
             gaps = block[3] + block[2] * (shift[:, None] * 0.5 - shift_of(block[0]) * 0.5)
+        else:
+            gaps = block[2] * (shift[:, None] * 0.5 - block[3] * 0.5)
         gap = state[3] + state[2] * (shift * 0.5 - shift_of(state[0]) * 0.5) + states.total(gaps, local)
         return peak, total, state[2] + states.total(block[2], local), gap
 

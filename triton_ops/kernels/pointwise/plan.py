@@ -143,8 +143,7 @@ class _Problem:
             return None
 
         lanes = Dim(vector, tuple(1 if p else stride for p, stride in zip(packed, pixel.strides)))
-        vectors = Dim(pixel.size // vector, tuple(stride * vector for stride in pixel.strides))
-        walk = iterator.coalesce((lanes, vectors, *self.dims[2:]))
+        walk = iterator.coalesce((lanes, pixel.split(vector)[1], *self.dims[2:]))
         block = WARP * NARROW_WARPS * vector
         bits = index_bits(self.dims, block * channel.size)
         steps = [vector if p else stride for p, stride in zip(packed, channel.strides)]

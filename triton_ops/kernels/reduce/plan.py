@@ -126,7 +126,7 @@ def _folded(problem: Problem) -> Problem:
         return problem
     lanes = list(problem.lanes)
     lanes.insert(int(between == 1), Dim(fold, (*[0] * problem.outputs, step)))
-    line = iterator.coalesce([Dim(size // fold, (step * fold,)), *rest])
+    line = iterator.coalesce([problem.line[0].split(fold)[1], *rest])
     return replace(problem, lanes=tuple(lanes), line=line)
 
 

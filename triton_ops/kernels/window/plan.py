@@ -118,7 +118,7 @@ def _separately(whole: Pass) -> Stages:
 
     steps, temporaries = [], []
     for at, dim in enumerate(early, 1):
-        shape = tuple(whole.shape[dim] if k == dim else size for k, size in enumerate(source.layout.shape))
+        shape = iterator.with_size(source.layout.shape, dim, whole.shape[dim])
         between = OperandSpec(Layout(shape, iterator.dense_strides(shape, order)), wide, wide, aligned=True)
         steps.append((_launch(along(dim, between, source, 1), None, name), (at + 1, at)))
         temporaries.append((math.prod(shape), wide))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from triton_ops import dtypes
 from triton_ops._compat.compiler import known_true
+from triton_ops.iterator import Ints, with_size
 from triton_ops.kernels.normalize import softmax as normalizers
 from triton_ops.library import Aten, Gate, Output, Outs, Values, autocast, register
 from triton_ops.library.aten import MIXED_TYPES, Named
@@ -38,8 +39,8 @@ _VECTOR = 8  # of halves
 _HELD = 16384  # the longest row that a program holds, of fp32 or of two tensors of halves
 
 
-def _stats_shape(x: Tensor, dim: int) -> list[int]:
-    return [1 if each == wrap_dim(dim, x.ndim) else size for each, size in enumerate(x.shape)]
+def _stats_shape(x: Tensor, dim: int) -> Ints:
+    return with_size(x.shape, wrap_dim(dim, x.ndim), 1)
 
 
 def _lines(x: Tensor, dim: int) -> tuple[int, int]:

@@ -78,13 +78,11 @@ class _Staged(Problem):
         for dim in coalesce(self._ordered([dims[k] for k in self.dims])):
             (kept if any(dim.strides[i] for i in (*self.sums, *self.weights)) else line).append(dim)
         if line and count(dims):
-            size, strides = line[0]
-            across = [
-                dim for dim in self._ordered([*kept, *teams]) if dim.strides[self.lead] < strides[self.lead]
-            ]
+            step = line[0].strides[self.lead]
+            across = [dim for dim in self._ordered([*kept, *teams]) if dim.strides[self.lead] < step]
             if fold := self._fold(across, line[0]):
-                kept.append(Dim(fold, strides))
-                line[0] = Dim(size // fold, tuple(fold * stride for stride in strides))
+                folded, line[0] = line[0].split(fold)
+                kept.append(folded)
             elif not across and count(line[1:]) >= LEAST_LINE and not self._reads_well(line):
                 kept.append(line.pop(0))
         return tuple(line), tuple(kept), teams
