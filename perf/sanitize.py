@@ -114,6 +114,15 @@ def _rare_paths() -> Iterator[Callable[[], object]]:
         yield partial(_both_passes, ops.group_norm, x, 4, r(24), r(24))
     yield lambda: (ops.sum(r(3, 9001), 1), ops.vector_norm(r(2, 16384, dtype=torch.half), 2, 1))
     yield lambda: ops.topk(r(43, 70001), 3, 0)
+    crossed = r(3, 42, 56).permute(2, 1, 0)
+    for op in (ops.sum, ops.cumsum, ops.softmax):
+        yield partial(_both_passes, op, crossed, 2)
+    yield lambda: _both_passes(
+        ops.gather, r(56, 42, 3), 1, torch.randint_like(crossed, 42, dtype=torch.int64)
+    )
+    long = r(3, 8200, dtype=torch.bfloat16)
+    yield lambda: (ops.softmax(long, 1), ops.layer_norm(long, 8200))
+    yield lambda: torch.ops.triton_ops._log_softmax_backward(long, long, 1, long.dtype)
     for shape, dim in (((7, 60001), 0), ((270001, 3), 1), ((1100001, 2), 1), ((271, 9001, 2), 1)):
         for many in (ops.logcumsumexp, ops.prod, ops.log_softmax):
             yield partial(_both_passes, many, r(*shape, dtype=torch.half), dim)

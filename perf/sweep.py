@@ -122,6 +122,8 @@ def _documented_scratch(call: Call, read: int, written: int) -> float:
         slots = x.numel * distinct / terms.numel
         by_sorting = 30 * distinct + 4 * slots + terms.numel * (1 if x.dtype.itemsize == 8 else 0.5)
         return max(by_atomics, by_sorting if distinct < terms.numel else 0)  # single terms are not sorted
+    if "bicubic" in name:
+        return max(read, written) * max(1, 4 // x.dtype.itemsize)
     if name in ("masked_select", "nonzero"):
         return x.numel / 4
     return 0.02 * read + (2 * written + read / 8 if name == "topk" else 0)

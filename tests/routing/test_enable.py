@@ -324,9 +324,6 @@ def test_by_default_aten_keeps_the_calls_on_which_it_is_faster():
             "aten._softmax",
         }
         assert ran_ours(lambda: x.view(2, 5, 400).log_softmax(1)) == {"aten._log_softmax"}
-        doubles = rand(27, dtype=torch.float64)
-        for start, ours in [(0, {"aten.sum"}), (1, set())] * 2:
-            assert ran_ours(lambda start=start: doubles[start : start + 26].view(2, 13).sum(0)) == ours
         vocabulary.log_softmax(1), torch._softmax_backward_data(vocabulary, vocabulary, 1, torch.bfloat16)
         x[:, :9].softmax(1), torch.cat([x] * 5), x.scatter_reduce(1, index[:, None], x, "prod")
         assert reasons() == {"aten is faster on such calls"}

@@ -148,12 +148,14 @@ SHAPES = [
     (1, 2**22, 2),
     (1, 8192, 8192),
     (3, 700, 4096),
+    (1, 80001, 25001),
 ]
 
 
-@pytest.mark.parametrize("op", ["sum", "vector_norm", "max.dim"])
+@pytest.mark.parametrize("op", ["sum", "vector_norm", "max.dim", "var_mean"])
 def test_reductions_fill_the_gpu_with_little_scratch(op):
-    for shape, dtype in itertools.product(SHAPES, [bf16, f32, torch.float64]):
+    types = [bf16, f32, torch.float64, *[torch.int8] * (op in ("sum", "max.dim"))]
+    for shape, dtype in itertools.product(SHAPES, types):
         plan = launch_of(op, x := meta(*shape, dtype=dtype), dim=1)
         scratch = sum(size * kind.itemsize for size, kind in getattr(plan, "temporaries", ()))
         assert scratch <= max(0.01 * x.nbytes, 2**21), (shape, dtype)

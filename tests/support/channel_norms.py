@@ -8,7 +8,7 @@ from helpers import rand
 from torch.nn import functional
 
 import triton_ops
-from triton_ops.kernels.normalize import plan as held_plan
+from triton_ops.kernels.normalize import tiling
 from triton_ops.kernels.normalize.staged import plan as staged_plan
 from triton_ops.ops.normalize.channels import as_in_eager
 from triton_ops.testing.gate import Trial
@@ -61,9 +61,9 @@ def check(name, args, by=None, **kwargs):
 
 def shrink_programs(monkeypatch, *, staged):
     """Gives small inputs the paths of large ones."""
-    configs = dict.fromkeys(range(3), held_plan.BlockConfig(4, 1))
+    configs = dict.fromkeys(range(3), tiling.BlockConfig(4, 1))
     for name, value in {"SPLIT": configs, "MOST_WARPS": 0, "MOST_CHUNKS": 3}.items():
-        monkeypatch.setattr(held_plan, name, value)
+        monkeypatch.setattr(tiling, name, value)
     small = {
         "WARPS": 1,
         "EMIT_WARPS": 1,
@@ -75,4 +75,4 @@ def shrink_programs(monkeypatch, *, staged):
     for name, value in small.items():
         monkeypatch.setattr(staged_plan, name, value)
     if staged:
-        monkeypatch.setattr(held_plan._Held, "is_quick", False)
+        monkeypatch.setattr(tiling.Held, "is_quick", False)

@@ -19,7 +19,7 @@ from helpers import paths_taken, tensor
 from row_extremes import check_row_op, each_way, least_normal, lengths, mean, shares, total, with_gradients
 
 import triton_ops
-from triton_ops.kernels.normalize import plan as normalize_plan
+from triton_ops.kernels.normalize import tiling as normalize_tiling
 
 
 def largest(x):
@@ -133,9 +133,9 @@ def test_norm_layers(way, name, eps, dtype):
 @pytest.mark.parametrize(("path", "most_chunks"), [("split rows", 64), ("split walked rows", 2)])
 def test_rows_whose_chunks_differ_in_scale(name, path, most_chunks, fresh_plans, monkeypatch):
     """Small programs give short rows the paths of long ones."""
-    configs = dict.fromkeys(range(3), normalize_plan.BlockConfig(1, 1))
+    configs = dict.fromkeys(range(3), normalize_tiling.BlockConfig(1, 1))
     for limit, value in {"SPLIT": configs, "MOST_WARPS": 0, "MOST_CHUNKS": most_chunks}.items():
-        monkeypatch.setattr(normalize_plan, limit, value)
+        monkeypatch.setattr(normalize_tiling, limit, value)
     table, rng = rows(torch.float32, 32), np.random.default_rng(3)
     x, g = table[rng.integers(len(table), size=(2, 200 if WHOLE else 8, 3))].flatten(2)[..., :88]
     if "softmax" in name:

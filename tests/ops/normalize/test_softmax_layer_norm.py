@@ -12,7 +12,7 @@ from torch.nn import functional
 import registry
 import triton_ops
 from triton_ops import dtypes
-from triton_ops.kernels.normalize import plan as normalize_plan
+from triton_ops.kernels.normalize import tiling as normalize_tiling
 from triton_ops.library.register import REGISTERED
 from triton_ops.testing import assert_matches_eager
 from triton_ops.testing.gate import Trial
@@ -88,6 +88,30 @@ def test_each_path(name, path):
     assert f"{path.split(',')[0]}, 32-bit" in paths_taken()
 
 
+@each_name
+@pytest.mark.parametrize("width", [8200, 16400])
+def test_rows_that_would_leave_a_tile_half_empty_are_walked(name, width):
+    x, *others = arguments(name, rand(3, width, dtype=bf16))
+    x[1] *= 2.0**70  # for the second try
+    result = getattr(triton_ops, name)(x, *others)
+    assert paths_taken() == {"walked rows, 32-bit"}
+    wide = (each.double() if isinstance(each, torch.Tensor) else each for each in others)
+    exact = getattr(functional, name)(x.double(), *wide, **({"eps": 2.0**-23} if name == "rms_norm" else {}))
+    torch.testing.assert_close(result.double(), exact, rtol=2.0**-8, atol=1e-6)
+    assert_same(getattr(triton_ops, name)(x[2:], *others), result[2:])
+
+
+@pytest.mark.parametrize("name", ["_softmax_backward", "_log_softmax_backward"])
+@pytest.mark.parametrize(("width", "dtype"), [(4104, f16), (17000, bf16), (10000, f32)])
+def test_atens_gradient_walks_rows_that_stay_cached(name, width, dtype):
+    g, out = rand(3, width, dtype=dtype), getattr(torch, name[1:-9])(rand(3, width, dtype=dtype), 1)
+    result = getattr(torch.ops.triton_ops, name)(g, out, 1, dtype)
+    assert paths_taken() == {"walked rows, 32-bit"}
+    exact = getattr(torch, f"{name}_data")(g.double(), out.double(), 1, f64)
+    torch.testing.assert_close(result, exact.to(dtype))
+    assert_same(getattr(torch.ops.triton_ops, name)(g[2:], out[2:], 1, dtype), result[2:])
+
+
 @pytest.mark.parametrize(("classes", "dtype"), [(5, bf16), (13, f32), (21, f16)])
 def test_a_few_classes_for_each_pixel(classes, dtype):
     check("softmax", rand(2, classes, 9, 8, dtype=dtype), 1)
@@ -97,7 +121,7 @@ def test_a_few_classes_for_each_pixel(classes, dtype):
 def replan(fresh_plans, monkeypatch):
     def change(name, value):
         fresh_plans.clear()
-        monkeypatch.setattr(normalize_plan, name, value)
+        monkeypatch.setattr(normalize_tiling, name, value)
 
     return change
 

@@ -12,7 +12,7 @@ from triton_ops._compat.language import jit
 from triton_ops.runtime.grid import program_id
 from triton_ops.sizes import cdiv
 
-LONGEST_MASKED = 2048
+LONGEST_MASKED = 1024
 
 
 class Blocks(NamedTuple):

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from triton_ops.iterator import Dims, coalesce, count
+from triton_ops.iterator import Dim, Dims, coalesce, count
 
 BURST_BYTES = 64  # what DRAM delivers at once
 CACHED_BYTES = 16 << 20  # traffic that a line outlasts in the L2 cache of a data-centre GPU
 SHORT_SIDE = 32  # a side of at most this length does not fill a square tile
+BLOCK_SIDES = (8, 12, 4, 10, 6, 14, 9, 7, 11, 5, 13, 3, 2)  # about a sector, and best a number of vectors
 
 
 class Tiling(NamedTuple):
@@ -42,15 +43,41 @@ def choose_tiling(dims: Dims, itemsizes: Sequence[int]) -> Tiling | None:
     return Tiling(*_group(dims, columns, rows), transposed)
 
 
+def _fastest(dims: Dims, operand: int) -> int:
+    moved = (d for d, dim in enumerate(dims) if dim.strides[operand])
+    return min(moved, key=lambda d: dims[d].strides[operand], default=0)
+
+
+def _reaching(dims: Dims, size: int) -> int:
+    """How many of the first dims it takes to have so many elements, or else all."""
+    return next((d for d in range(len(dims)) if count(dims[:d]) >= size), len(dims))
+
+
 def move_inward(dims: Dims, operand: int) -> Dims:
     """For a walk that scatters this operand: its fastest dim comes early, so a cache joins its accesses."""
-    fastest = min(
-        (d for d, dim in enumerate(dims) if dim.strides[operand]),
-        key=lambda d: dims[d].strides[operand],
-        default=0,
-    )
-    place = next((d for d in range(fastest) if count(dims[:d]) >= SHORT_SIDE), fastest)
+    fastest = _fastest(dims, operand)
+    place = _reaching(dims[:fastest], SHORT_SIDE)
     return (*dims[:place], *dims[fastest : fastest + 1], *dims[place:fastest], *dims[fastest + 1 :])
+
+
+def _side_and_rest(dim: Dim) -> tuple[Dim, Dim]:
+    sides = BLOCK_SIDES if dim.size > 2 * BLOCK_SIDES[0] else ()
+    return dim.split(next((side for side in sides if dim.size % side == 0), dim.size))
+
+
+def in_blocks(dims: Dims, operand: int) -> Dims:
+    """As `move_inward`, for an operand with much of the traffic. Operand 0 is the one that is written.
+
+    The walk goes by small blocks of its own first dims and the operand's, so a warp fills sectors of both.
+    """
+    if not (fastest := _fastest(dims, operand)) or not count(dims):
+        return dims
+    *first, last = dims[: _reaching(dims[:fastest], BLOCK_SIDES[0])]
+    (own, own_rest), (other, other_rest) = _side_and_rest(last), _side_and_rest(dims[fastest])
+    # No cache keeps half-written sectors for so long, and scattered loads cost less.
+    is_swapped = operand == 0 and own.size * BURST_BYTES > CACHED_BYTES // 4
+    block = (other, *first, own) if is_swapped else (*first, own, other)
+    return coalesce((*block, own_rest, other_rest, *dims[len(first) + 1 : fastest], *dims[fastest + 1 :]))
 
 
 def neighbours(lanes: Dims, operand: int, step: int) -> int:

@@ -19,7 +19,7 @@ from triton_ops.kernels.common.axis import (
 )
 from triton_ops.kernels.common.blocks import Blocks, masked_indices, share
 from triton_ops.kernels.common.conversion import convert
-from triton_ops.kernels.common.tiling import move_inward
+from triton_ops.kernels.common.tiling import in_blocks, move_inward
 from triton_ops.kernels.indexing import atomics
 from triton_ops.kernels.indexing.addressing import (
     Addressing,
@@ -130,14 +130,14 @@ def indexing_kernel(
 
 def _order(action: Action, addressing: Addressing, plain: Operand, table: Operand) -> Dims:
     dims = addressing.dims(addressing.plain_strides(plain), addressing.table_strides(table.strides))
-    if action != "gather" and any(addressing.shape[d] > 1 for d in addressing.lanes):  # writes cost most
-        nearest = min(table.strides[dim] for dim in addressing.indexed)
-        own = [nearest if dim is None else table.strides[dim] for dim in addressing.follows]
-        by_table = sorted(range(len(dims)), key=lambda d: (own[d], -d))
-        return move_inward(iterator.coalesce([dims[d] for d in by_table]), 0)
-    if any(each.size > 1 and not each.strides[0] for each in dims):
-        return iterator.coalesce(dims[::-1])
-    return iterator.coalesce(sorted(dims, key=lambda each: each.strides[0]))
+    has_lanes = any(addressing.shape[d] > 1 for d in addressing.lanes)
+    if action == "gather":
+        walk = iterator.coalesce(sorted(dims, key=lambda each: each.strides[0]))
+        return walk if has_lanes else in_blocks(walk, 2)
+    nearest = min(table.strides[dim] for dim in addressing.indexed)  # writes cost most
+    own = [nearest if dim is None else table.strides[dim] for dim in addressing.follows]
+    walk = iterator.coalesce([dims[d] for d in sorted(range(len(dims)), key=lambda d: (own[d], -d))])
+    return move_inward(walk, 0) if has_lanes else in_blocks(in_blocks(walk, 0), 2)
 
 
 def _element_vectors(dims: Dims, operands: tuple[Operand, ...]) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ from triton_ops.runtime.launch import (
 )
 
 REGIONS_PER_LAUNCH = 8
-MOST_INTERLEAVED = 4
+MOST_INTERLEAVED, INTERLEAVED_WARPS = 4, 8
 SHORT_RUN_BYTES, LONG_RUN_BYTES = 512, 1 << 16
 SMALL_BYTES = 8 << 20  # for so few, a second launch costs more than reading single elements
 
@@ -150,7 +150,7 @@ def _interleaved(
     units = [tuple(int(dim == cut) for dim in range(len(shape))) for cut in cuts]
     dims = iterator.iterate(shape, (target.layout, *(Layout(shape, strides) for strides in reads + units)))
     vector = VECTOR_BYTES // max(spec.dtype.itemsize for pair in ends for spec in pair)
-    block = WARP * pointwise_plan.FLAT_WARPS * vector
+    block = WARP * INTERLEAVED_WARPS * vector
     reaches = (source.start + source.layout.span for _, source in ends if source.start is not None)
     bits = index_bits(dims, block) if all(reach <= iterator.INT32_MAX for reach in reaches) else 64
     width = vector if target.aligned and has_vector_strides(dims, 0, vector) else 1
@@ -171,5 +171,5 @@ def _interleaved(
     axis = make_axis(dims, bits, [width] + [1] * len(reads + units), run=width)
     programs, blocks = share(iterator.count(dims), block)
     args = (operands, word, index_type(bits), boxes, axis, blocks)
-    launch = Launch(interleaved_kernel, programs, pointwise_plan.FLAT_WARPS, args, Path("interleaved", bits))
+    launch = Launch(interleaved_kernel, programs, INTERLEAVED_WARPS, args, Path("interleaved", bits))
     return [(launch, (0, *(1 + source for source in [region.source for region in copied] + numbers)))]

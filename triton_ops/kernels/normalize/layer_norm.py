@@ -105,7 +105,7 @@ def spread_fits(inputs: tl.tuple, state: tl.tuple, eps: tl.tensor, roles: Roles)
 
 def forward(options: Options) -> Normalizer:
     parts = 2 if options.centered else 1
-    return Normalizer(mean_and_spread, merge_spreads, normalized, parts, options, fits=spread_fits)
+    return Normalizer(mean_and_spread, merge_spreads, normalized, parts, options, fits=spread_fits, rereads=1)
 
 
 # The gradient's inputs are the incoming gradient, the input, any mean, the inverse deviation, and any weight.

@@ -74,6 +74,7 @@ class Normalizer(NamedTuple):
     contracts: bool = True  # as in `Launch`
     late: int = 0  # so many of the last streamed inputs, which only `emit` needs, are read just before it
     held: int = 0  # how many tiles stay in registers, if not one for each streamed input
+    rereads: int = 0  # how many streamed inputs `summarize` needs, if it is cheap enough for a walk
 
 
 @jit

@@ -44,7 +44,7 @@ def _emitting(normalizer: Normalizer, first: object, second: object) -> Normaliz
 
 
 def forward(options: layer_norm.Options) -> Normalizer:
-    normalizer = layer_norm_rescaled.forward(options)._replace(prepare=_added, held=1)
+    normalizer = layer_norm_rescaled.forward(options)._replace(prepare=_added, held=1, rereads=0)
     return _emitting(normalizer, _with_sum, _rescaled_with_sum)
 
 

@@ -58,7 +58,7 @@ def _softmax(
 
 def softmax(*, log: bool, safe: bool = False) -> Normalizer:
     """Its stats are the peak, and its probability."""
-    return Normalizer(_peak_and_total, _merge_totals, _softmax, 2, Options(log, safe), padding=-math.inf)
+    return Normalizer(_peak_and_total, _merge_totals, _softmax, 2, Options(log, safe), -math.inf, rereads=1)
 
 
 @jit
@@ -80,7 +80,7 @@ def _from_output(
 
 def gradient_from_output(*, log: bool) -> Normalizer:
     """Of the gradient and the output, which is all that aten's derivative keeps."""
-    return Normalizer(_incoming, merge_sums, _from_output, 1, Options(log))
+    return Normalizer(_incoming, merge_sums, _from_output, 1, Options(log), rereads=1 if log else 2)
 
 
 # The *top* is an element with most of the probability. Its gradient is a sum over the others, since

@@ -34,7 +34,7 @@ from triton_ops.runtime.launch import (
 )
 from triton_ops.sizes import cdiv
 
-FLAT_WARPS = 8
+FLAT_WARPS = 4
 VECTORS_PER_THREAD = 2
 TILE_WARPS = 8
 TILE_SIDE = 64

@@ -16,7 +16,7 @@ from triton_ops import iterator
 from triton_ops.iterator import Dim, Layout, count
 from triton_ops.kernels.common.axis import index_bits, make_axis
 from triton_ops.kernels.common.states import POSITION
-from triton_ops.kernels.common.tiling import move_inward, rows_to_fill
+from triton_ops.kernels.common.tiling import in_blocks, move_inward, rows_to_fill
 from triton_ops.kernels.reduce import tiling as reduce_tiling
 from triton_ops.kernels.reduce.kernel import Config, reduce_kernel
 from triton_ops.kernels.reduce.reducers import Reducer
@@ -32,7 +32,7 @@ from triton_ops.runtime.launch import (
     integer,
     pointer,
 )
-from triton_ops.sizes import double_bits
+from triton_ops.sizes import cdiv, double_bits
 
 UNSPLIT_TILES = 8  # up to this many take less time than a second launch
 LONGEST_WHOLE_ROW = 1 << 15  # the same as a length, where the number of rows must have no say
@@ -41,6 +41,9 @@ CHAINS_PER_SM = 4  # with this many, one program for each chain keeps the GPU fu
 # Short programs share the bandwidth best. Across the lanes they would leave too many states to read.
 ROW_PROGRAMS_PER_SM = 62
 COLUMN_PROGRAMS_PER_SM = 4
+# Scattered outputs cost as much as the input of so short a line, and more than that of the shortest.
+SHORT_LINE, SHORTEST_LINE = 32, 4
+SCRATCH_PERCENT = 1  # of the input, for the states of many chunks
 LEAST_FOLDED_LINE = 128  # so that the states weigh little beside the input
 
 
@@ -100,10 +103,13 @@ def problem_of(reducer: Reducer, dims: Sequence[int], specs: Sequence[OperandSpe
     kept = targets[0].layout.shape
     layouts = (*(target.layout for target in targets), Layout(kept, source.layout.strides))
     long_rows = line[0].strides[0] == 1 and line[0].size * itemsize >= LINE_BYTES
-    writes_most = count(line) <= max(2, sum(target.dtype.itemsize for target in targets) // itemsize)
+    writes_most = count(line) <= max(
+        SHORTEST_LINE, sum(target.dtype.itemsize for target in targets) // itemsize
+    )
     lanes = iterator.split(kept, layouts, (), lead=0 if long_rows or writes_most else len(targets))[1]
     if not long_rows:
-        lanes = move_inward(lanes, len(targets) if writes_most else 0)
+        reorder = in_blocks if count(line) <= SHORT_LINE else move_inward
+        lanes = reorder(lanes, len(targets) if writes_most else 0)
     whole = (*lanes, *(Dim(dim.size, (0,) * len(targets) + dim.strides[:1]) for dim in line))
     bits = index_bits(whole, overhang=math.prod(reduce_tiling.FIRST_OF_ROWS) * WARP)
     return Problem(reducer, tuple(specs), len(targets), lanes, line, bits)
@@ -132,11 +138,11 @@ def _folded(problem: Problem) -> Problem:
 
 def chunk_count(problem: Problem, wanted: int) -> int:
     """`wanted`, unless they would be too long: then so many that the last ones to run weigh little."""
-    return (
-        min(wanted, problem.tiles)
-        if problem.tiles <= wanted * MOST_TILES
-        else -(-problem.tiles // (MOST_TILES // 4))
-    )
+    if problem.tiles <= wanted * MOST_TILES:
+        return min(wanted, problem.tiles)
+    state_bytes = sum(part.itemsize for part in problem.state)
+    affordable = count(problem.line) * problem.itemsize * SCRATCH_PERCENT // (100 * state_bytes)
+    return max(cdiv(problem.tiles, MOST_TILES), min(cdiv(problem.tiles, MOST_TILES // 4), affordable))
 
 
 def _state_streams(problem: Problem) -> tuple[OperandSpec, ...]:

@@ -47,6 +47,7 @@ LONGEST_SHORT_ROW = 511
 LONG_TILE = 1024
 LEAST_LONG_ROW, LONG_ROW_WARPS = 7168, 8
 FEW_STATES = 64
+STATE_LANES = 4
 # Loads that leave the L2 cache as it is save writing it back, but stream a few percent slower.
 SPARE_CACHE_BELOW = 6 * (50 << 20)
 
@@ -143,6 +144,8 @@ class Problem:
             warps, elements = WITH_POSITIONS
         elif self.reads_single_columns and sum(part.itemsize for part in self.state) > 4:
             elements = min(elements, CROWDED.thread_elements)
+        if self.reads_single_columns and self.itemsize == 8:  # each takes four registers, with its address
+            elements = min(elements, THREAD_BYTES // 16)
         return BlockConfig(warps, min(elements, THREAD_BYTES // self.itemsize))
 
     @property
@@ -182,7 +185,9 @@ class Problem:
             return area // FEW_STATES, FEW_STATES
         longest = area
         if self.column_major:
-            widths = [4] if self.reads_states else [2, 4, 16, LANE_BYTES // max(2, self.itemsize)]
+            widths = [2, 4, 16, LANE_BYTES // max(2, self.itemsize)]
+            if self.reads_states:  # many states are those of few lanes, which then get a program each
+                widths = [STATE_LANES if STATE_LANES * size <= 2 * area else 1]
             near = neighbours(self.lanes, -1, self.line[0].strides[0])
             if not self.writes_states and lanes <= FEW_LANES and FEW_ROWS[0] <= size <= FEW_ROWS[1]:
                 widths = widths[:3]

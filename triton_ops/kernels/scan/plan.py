@@ -19,7 +19,7 @@ from triton_ops.kernels.common.axis import (
 )
 from triton_ops.kernels.common.lookback import words_per_state, workspace_entries
 from triton_ops.kernels.common.states import POSITION
-from triton_ops.kernels.common.tiling import first_stride, is_column_major, move_inward, neighbours
+from triton_ops.kernels.common.tiling import first_stride, in_blocks, is_column_major, neighbours
 from triton_ops.kernels.scan.kernel import Config, Rules, Tile, scan_kernel
 from triton_ops.kernels.scan.monoids import Monoid
 from triton_ops.runtime.launch import (
@@ -73,7 +73,7 @@ def plan(scan: Scan, specs: Sequence[OperandSpec], num_sms: int) -> Launch:
         lead, other = other, lead  # the order of the lanes then matters less to the output
         line, lanes = iterator.split(layouts[0].shape, layouts, scan.dims, lead)
     if not _is_long_run(line, other, specs[other]):
-        lanes = move_inward(lanes, other)
+        lanes = in_blocks(lanes, other)
     overhang = WARPS * WARP * THREAD_BYTES  # no tile is larger
     return _Problem(scan, specs, initial, line, lanes, index_bits(line + lanes, overhang), num_sms).launch()
 

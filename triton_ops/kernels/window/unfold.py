@@ -14,7 +14,7 @@ from triton_ops.iterator import Dim
 from triton_ops.kernels.common.axis import Axis, index_bits, index_type, make_axis, offsets
 from triton_ops.kernels.common.conversion import convert
 from triton_ops.kernels.common.states import accumulator
-from triton_ops.kernels.common.tiling import move_inward
+from triton_ops.kernels.common.tiling import in_blocks
 from triton_ops.kernels.window.pooling import Side
 from triton_ops.runtime.grid import program_id
 from triton_ops.runtime.launch import TRITON_TYPES, WARP, Launch, OperandSpec, Path, integer, pointer
@@ -133,7 +133,7 @@ def plan(image: OperandSpec, columns: OperandSpec, sides: tuple[Side, Side], *, 
         # In the order of the columns: a pixel is written once, but read from several taps.
         apart = (window, strides[0].window, *(each[2] for each in outer))
         order = sorted(range(len(dims)), key=lambda k: (apart[k] == 0, apart[k]))
-        walk = move_inward(iterator.coalesce([dims[k] for k in order]), 0)
+        walk = in_blocks(iterator.coalesce([dims[k] for k in order]), 0)
     else:
         dims = [
             Dim(width.windows, (window, 0, 0, width.step)),

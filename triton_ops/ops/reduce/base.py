@@ -20,7 +20,7 @@ from triton_ops.library.checks import check_dtype, one_device, wrap_dim
 from triton_ops.library.derivatives import PerOperand
 from triton_ops.library.dtensor.rule import ShardingRule
 from triton_ops.library.gate import AWAY_FROM_ZERO, NOISY_REDUCTION
-from triton_ops.library.op import Schedule, contiguous_layout, inputs, is_aligned, spec_of
+from triton_ops.library.op import Schedule, contiguous_layout, inputs, spec_of
 from triton_ops.runtime.launch import OperandSpec, sm_count
 
 Dims = int | Sequence[int] | None
@@ -81,7 +81,6 @@ class ReductionOp(Op):
     """Otherwise an empty list reduces nothing."""
     exchange: Callable[..., Any] | None = None
     """As in `ShardingRule`. It also gets the `count` of the reduced elements in all shards."""
-    is_plain_sum: bool = False
 
     @property
     def takes_several_dims(self) -> bool:
@@ -111,13 +110,6 @@ class ReductionOp(Op):
         ]
         layout = contiguous_layout([1 if each in dims else size for each, size in kept])
         return tuple(Output(layout, dtype, device) for dtype in types)
-
-    def loses_to_eager(self, values: Values) -> bool:
-        """Down columns of doubles that start inside a vector, we reach 0.7 to 0.95 of eager's speed."""
-        (x,), params = self.split(values)
-        if not self.is_plain_sum or x.dtype != torch.float64 or is_aligned(x):
-            return False
-        return x.ndim > 1 and x.stride(-1) == 1 and x.ndim - 1 not in self._dims(params, x.ndim)
 
     def plan(self, values: Values, targets: Sequence[Output]) -> Schedule:
         (x,), params = self.split(values)

@@ -99,7 +99,6 @@ _sum = reduction(
     grad=_spread,
     tangent=sum_shares,
     exchange=functools.partial(_over_shards, False),
-    is_plain_sum=True,
     autocast=IN_FLOAT32,
     dtypes_from_out=dtypes.SUPPORTED,
 )
@@ -160,7 +159,6 @@ _mean = reduction(
     result_type=mean_type,
     grad=_mean_grad,
     exchange=functools.partial(_over_shards, True),
-    is_plain_sum=True,
     tangent=lambda t, dim, keepdim: mean(t, dim, keepdim),
     dtypes_from_out=dtypes.FLOATS,
 )
