@@ -10,9 +10,10 @@ import triton.language as tl
 
 from triton_ops._compat.language import jit
 from triton_ops.runtime.grid import program_id
+from triton_ops.runtime.launch import WARP
 from triton_ops.sizes import cdiv
 
-LONGEST_MASKED = 1024
+MOST_MASKED = 8  # elements for a thread
 
 
 class Blocks(NamedTuple):
@@ -22,9 +23,9 @@ class Blocks(NamedTuple):
     masked: Any
 
 
-def share(size: int, block: int) -> tuple[int, Blocks]:
+def share(size: int, block: int, warps: int) -> tuple[int, Blocks]:
     """The number of programs, and the kernel's argument."""
-    masked = min(block, LONGEST_MASKED)
+    masked = min(block, MOST_MASKED * warps * WARP)
     return size // block + cdiv(size % block, masked), Blocks(block, masked)
 
 

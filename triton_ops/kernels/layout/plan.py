@@ -169,7 +169,7 @@ def _interleaved(
     )
     word = TRITON_TYPES[sources[numbers[0]].dtype] if numbers else None
     axis = make_axis(dims, bits, [width] + [1] * len(reads + units), run=width)
-    programs, blocks = share(iterator.count(dims), block)
+    programs, blocks = share(iterator.count(dims), block, INTERLEAVED_WARPS)
     args = (operands, word, index_type(bits), boxes, axis, blocks)
     launch = Launch(interleaved_kernel, programs, INTERLEAVED_WARPS, args, Path("interleaved", bits))
     return [(launch, (0, *(1 + source for source in [region.source for region in copied] + numbers)))]
