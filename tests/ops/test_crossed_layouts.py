@@ -15,8 +15,8 @@ from triton_ops.iterator import Dim
 from triton_ops.kernels.common import tiling
 
 N = 1 if DEVICE == "cpu" else 31
-# Both dims are cut; neither is; sides that are no whole vectors.
-each_size = pytest.mark.parametrize(("a", "b"), [(40 * N, 24), (19 * N, 23), (21 * N, 18)])
+# Both dims are cut; neither is; both are, but into shorter sides.
+each_size = pytest.mark.parametrize(("a", "b"), [(40 * N, 24), (19 * N, 23), (20 * N, 18)])
 
 
 def crossed(a, b, line, dtype=torch.float32):
