@@ -4,8 +4,9 @@ import itertools
 
 import pytest
 import torch
-from helpers import DEVICE, assert_same, rand
+from helpers import DEVICE, assert_same, paths_taken, rand
 from hypothesis import given, settings, strategies as st
+from indexing_calls import deterministic
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -13,6 +14,7 @@ import triton_ops
 from triton_ops import iterator
 from triton_ops.iterator import Dim
 from triton_ops.kernels.common import tiling
+from triton_ops.kernels.indexing import gather_scatter
 
 N = 1 if DEVICE == "cpu" else 31
 # Both dims are cut; neither is; both are, but into shorter sides.
@@ -79,3 +81,35 @@ def test_gathers_and_scatters(a, b, which, dim):
 def test_fold_of_transposed_columns(channels):
     columns = (4 * rand(2, 4 * 19, channels * 4)).round().mT
     assert_same(triton_ops.fold(columns, (5, 20), 2), functional.fold(columns, (5, 20), 2))
+
+
+@each_size
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_loss_whose_targets_cross_its_logits(a, b, reduction):
+    x, target = crossed(a, b, 3).movedim(2, 1).requires_grad_(), torch.randint(3, (a, b), device=DEVICE)
+    ours = triton_ops.cross_entropy(x, target, reduction=reduction)
+    exact = functional.cross_entropy(x.double(), target, reduction=reduction)
+    assert_close(ours, exact.float())
+    assert_close(torch.autograd.grad(ours.sum(), x), torch.autograd.grad(exact.sum(), x))
+
+
+@pytest.mark.parametrize("width", [64, 37])
+@pytest.mark.parametrize("terms", [40, 130])  # the more of them fill chunks
+def test_many_sorted_rows_into_a_transposed_table(width, terms):
+    table, source = crossed(3, width, 2), crossed(terms, width, 2).mT.contiguous().mT
+    index = torch.randint(3, (terms,), device=DEVICE)
+    with deterministic():
+        assert_same(triton_ops.index_add(table, 0, index, source), table.index_add(0, index, source))
+    assert paths_taken() == {"sorted, 32-bit"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_single_elements_across_rows_go_in_slabs(dtype, fresh_plans, monkeypatch):
+    walks, in_slabs = [], gather_scatter._in_slabs
+    monkeypatch.setattr(gather_scatter, "SLAB_BYTES", 1024)
+    monkeypatch.setattr(gather_scatter, "_in_slabs", lambda *args: walks.append(in_slabs(*args)) or walks[-1])
+    table, source = crossed(2, 9, 160, dtype).contiguous(), crossed(2, 7, 160, dtype).contiguous()
+    index = torch.randint(9, source.shape, device=DEVICE)
+    assert_same(triton_ops.gather(table, 1, index), table.gather(1, index))
+    assert_same(triton_ops.scatter_add(table, 1, index, source), table.scatter_add(1, index, source))
+    assert [[int(dim.size) for dim in walk] for walk in walks] == [[32, 7, 5, 2]] * 2

@@ -1,7 +1,7 @@
 """The launcher's cache: its key, its guards, its bound, and which calls may have a plan."""
 
-import math
 import itertools
+import math
 import random
 
 import pytest
@@ -96,9 +96,9 @@ def test_a_plan_serves_a_range_of_sizes(site, driver, fresh_plans):
     assert len(driver.launches) >= 130 and fresh_plans.misses <= 8
 
 
+@on_the_fake_driver
 def test_blocks_of_two_changing_sizes_take_few_plans(driver, fresh_plans):
-    if driver:
-        driver.interprets = False
+    driver.interprets = False
     for a, b in itertools.product(range(100, 124), repeat=2):
         triton_ops.sum(rand(3, b, a).permute(2, 1, 0), 2)
     assert fresh_plans.misses <= 16

@@ -35,7 +35,16 @@ from triton_ops.kernels.indexing.addressing import (
 )
 from triton_ops.kernels.indexing.steps import Operand
 from triton_ops.runtime.grid import program_id
-from triton_ops.runtime.launch import VECTOR_BYTES, WARP, KernelArg, Launch, Path, integer, pointer
+from triton_ops.runtime.launch import (
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    WARP,
+    KernelArg,
+    Launch,
+    Path,
+    integer,
+    pointer,
+)
 
 Action = Literal["gather", "store", "sum", "amax", "amin"]
 
@@ -156,21 +165,28 @@ def _element_vectors(dims: Dims, operands: tuple[Operand, ...]) -> tuple[int, ..
     )
 
 
-def _in_slabs(dims: Dims, rows: int) -> Dims:
-    """Rows that may be read several times go in slabs of columns, of which the cache keeps much more."""
-    if len(dims) != 2 or any(dims[0].strides[2:]) or dims[1].size < (rows if rows <= FEW_ROWS else 2 * rows):
+def _in_slabs(dims: Dims, rows: int, itemsize: int, slab: int) -> Dims:
+    """The second dim picks among the rows. Of a `slab` or more of their columns, the cache keeps far more."""
+    size, column = dims[0].size, rows * itemsize
+    if size % slab or size * column <= 2 * SLAB_BYTES or slab * column > 8 * SLAB_BYTES:
         return dims
-    size, slab = dims[0].size, NARROWEST_SLAB
-    if (
-        size % slab
-        or rows * size * VECTOR_BYTES <= 2 * SLAB_BYTES
-        or rows * slab * VECTOR_BYTES > 8 * SLAB_BYTES
-    ):
-        return dims
-    while size % (2 * slab) == 0 and rows * 2 * slab * VECTOR_BYTES <= SLAB_BYTES:
+    while size % (2 * slab) == 0 and 2 * slab * column <= SLAB_BYTES:
         slab *= 2
     inner, outer = dims[0].split(slab)
-    return iterator.coalesce([inner, dims[1], outer])
+    return iterator.coalesce([inner, dims[1], outer, *dims[2:]])
+
+
+def _repeats_rows(dims: Dims, rows: int) -> bool:
+    is_rows = len(dims) == 2 and not any(dims[0].strides[2:])
+    return is_rows and dims[1].size >= (rows if rows <= FEW_ROWS else 2 * rows)
+
+
+def _repeats_sectors(dims: Dims, rows: int, itemsize: int) -> bool:
+    """Where each element has an index of its own, across the table's rows."""
+    is_across = (
+        len(dims) > 1 and any(dims[0].strides[2:]) and (dims[0].strides[1], dims[1].strides[1]) == (1, 0)
+    )
+    return is_across and dims[1].size * SECTOR_BYTES >= 2 * rows * itemsize
 
 
 def _by_columns(dims: Dims, addressing: Addressing, table: Operand) -> Dims:
@@ -221,8 +237,11 @@ def plan(
         found = bundle_of(operands[:2], dims[0], list(map(tuple, others)), widest_vector(plain, table), bits)
         bundle = found if found.units[1] > 1 and (found.units[0] > 1 or not dims[0].strides[0]) else bundle
     dims = in_units(dims, bundle, 0)
+    rows = math.prod(table.shape[dim] for dim in addressing.indexed)
     if action == "gather" and bundle.width > 1:
-        dims = _in_slabs(dims, math.prod(table.shape[dim] for dim in addressing.indexed))
+        dims = _in_slabs(dims, rows, VECTOR_BYTES, NARROWEST_SLAB) if _repeats_rows(dims, rows) else dims
+    elif _repeats_sectors(dims, rows, table.dtype.itemsize):
+        dims = _in_slabs(dims, rows, table.dtype.itemsize, WARP)
     elif action == "gather":
         dims = _by_columns(dims, addressing, table)
     if bundle.width > 1:

@@ -25,6 +25,7 @@ UNROLL, PARTIAL_VALUES = 4, 16  # what a thread loads at once: terms, and values
 FEW_THREADS_PER_SM, DEEPER = 512, 2  # so few have the registers to load so many times more
 KEY_WARPS, KEY_BLOCK = 4, 1024
 SEARCH_WARPS, SEARCH_BLOCK = 4, 256
+TERMS_PER_SLOT = 4  # from which the walk follows the source's rows, and not the table's
 SLOTS_PER_TERM = 4  # up to which a walk over all slots beats a copy and a walk over the terms
 
 _SOURCE, _PARTIAL, _TARGET, _START, _NUMBER = range(5)
@@ -49,6 +50,9 @@ class _Planner:
         self.numbering, self.slots = [0] * len(self.shape), 1
         for dim in (dim for dim in self.order if dim not in self.lanes):
             self.numbering[dim], self.slots = self.slots, self.slots * self.shape[dim]
+        rows = [dim for dim in self.order if self.lanes.get(dim) == 1 and self.shape[dim] >= WARP]
+        if rows and rows[0] != self.order[0] and self.count >= TERMS_PER_SLOT * self.slots:
+            self.order.sort(key=lambda dim: dim != rows[0])
 
         has_planes = (
             bool(self.order) and self.order[0] not in self.lanes and any(d in self.lanes for d in self.order)
@@ -202,9 +206,8 @@ class _Planner:
         bundle, dims = self._bundled(start)
         dims, between, plane = self._with_partials(dims, sum(self.count // length for length in lengths) or 1)
         bundle = bundle._replace(steps=(bundle.steps[_SOURCE], integer(plane, bits), *bundle.steps[_TARGET:]))
-        partials = [
-            (steps.scratch((bundle.width * plane,), dtype), 1) for dtype in (monoid.state if monoid else ())
-        ]
+        size = bundle.width * plane if lengths else 1
+        partials = [(steps.scratch((size,), dtype), 1) for dtype in (monoid.state if monoid else ())]
 
         if starts := scatter.starts:
             order = steps.constant(sum(self.term_strides) // bundle.units[_SOURCE], torch.int64)

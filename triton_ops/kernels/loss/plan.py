@@ -10,7 +10,7 @@ import torch
 from triton_ops import dtypes, iterator
 from triton_ops.iterator import Dim, Dims, Ints, count
 from triton_ops.kernels.common.axis import has_whole_vectors, index_bits, index_type, make_axis
-from triton_ops.kernels.common.tiling import first_stride, is_column_major, neighbours
+from triton_ops.kernels.common.tiling import first_stride, in_blocks, is_column_major, neighbours
 from triton_ops.kernels.loss.gradient import gradient_kernel
 from triton_ops.kernels.loss.kernel import SUM_PARTS, loss_kernel, total_kernel
 from triton_ops.kernels.loss.tiles import Args, Config, Places
@@ -35,6 +35,7 @@ THREAD_ELEMENTS = 16  # of up to 32 bits, in one tile
 SLOT_ELEMENTS = 128  # of a whole row. Joining slots and finishing a lane cost as much as some tens
 SHORT_ROW = 64  # of which a thread takes parts of several
 MOST_SHORT_ROWS = 256
+SHORT_LINE = 32  # beside which the targets are much of the traffic
 LEAST_PEELED = 512
 FEW_CLASSES = 256  # a thread walks so many by itself
 LINE_BYTES = 128
@@ -101,6 +102,8 @@ class Problem:
         """The line and the lanes."""
         layouts, nothing = tuple(x.layout for x in self.specs.values()), (0,) * len(self.specs)
         line, lanes = iterator.split(self.shape, layouts, (self.dim,), self.lead)
+        if count(line) <= SHORT_LINE:
+            lanes = in_blocks(lanes, self.position("target"))
         return line or (Dim(1, nothing),), lanes if count(lanes) > 1 else (Dim(count(lanes), nothing),)
 
     @property
