@@ -61,6 +61,7 @@ def _rare_paths() -> Iterator[Callable[[], object]]:
     yield lambda: _both_passes(
         ops.total_norm, [r(7001), r(33, 65).t(), r(9, 70)[:, ::3], r(3, dtype=torch.half)]
     )
+    yield lambda: ops.add(r(3, 67, 131), r(3, 131, 67, dtype=torch.bfloat16).mT)
     yield lambda: _both_passes(ops.pad, r(9, 37, 35), [1, 2, 1, 1])
     yield lambda: _both_passes(lambda x: ops.fold(ops.unfold(x, 3), (17, 19), 3), r(2, 3, 17, 19))
     yield lambda: _both_passes(ops.masked_select, r(301, 37), r(301, 37) > 0)

@@ -77,6 +77,14 @@ def test_gathers_and_scatters(a, b, which, dim):
     assert_same(triton_ops.scatter_add(table, dim, index, source), table.scatter_add(dim, index, source))
 
 
+def test_a_broadcast_index_leaves_the_walk_in_the_results_order(fresh_plans, monkeypatch):
+    walks, order = [], gather_scatter._order
+    monkeypatch.setattr(gather_scatter, "_order", lambda *args: walks.append(order(*args)) or walks[-1])
+    x, rows, columns = rand(4, 64), *(torch.randint(4, shape, device=DEVICE) for shape in ((4, 1), (64,)))
+    assert_same(triton_ops.index(x, [rows, columns]), x[rows, columns])
+    assert [[int(dim.size) for dim in walk] for walk in walks] == [[64, 4]]
+
+
 @pytest.mark.parametrize("channels", [24, 19])
 def test_fold_of_transposed_columns(channels):
     columns = (4 * rand(2, 4 * 19, channels * 4)).round().mT
@@ -106,7 +114,7 @@ def test_many_sorted_rows_into_a_transposed_table(width, terms):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_single_elements_across_rows_go_in_slabs(dtype, fresh_plans, monkeypatch):
     walks, in_slabs = [], gather_scatter._in_slabs
-    monkeypatch.setattr(gather_scatter, "SLAB_BYTES", 1024)
+    monkeypatch.setattr(gather_scatter, "SLAB_BYTES", 512)
     monkeypatch.setattr(gather_scatter, "_in_slabs", lambda *args: walks.append(in_slabs(*args)) or walks[-1])
     table, source = crossed(2, 9, 160, dtype).contiguous(), crossed(2, 7, 160, dtype).contiguous()
     index = torch.randint(9, source.shape, device=DEVICE)

@@ -137,16 +137,21 @@ def indexing_kernel(
         _block(operands, place, place < walk.axis.size, walk, config)
 
 
+def _blocks_of_indices(walk: Dims) -> Dims:
+    """An index that is broadcast along the first dim is not read scattered."""
+    return in_blocks(walk, 2) if walk and walk[0].strides[2] else walk
+
+
 def _order(action: Action, addressing: Addressing, plain: Operand, table: Operand) -> Dims:
     dims = addressing.dims(addressing.plain_strides(plain), addressing.table_strides(table.strides))
     has_lanes = any(addressing.shape[d] > 1 for d in addressing.lanes)
     if action == "gather":
         walk = iterator.coalesce(sorted(dims, key=lambda each: each.strides[0]))
-        return walk if has_lanes else in_blocks(walk, 2)
+        return walk if has_lanes else _blocks_of_indices(walk)
     nearest = min(table.strides[dim] for dim in addressing.indexed)  # writes cost most
     own = [nearest if dim is None else table.strides[dim] for dim in addressing.follows]
     walk = iterator.coalesce([dims[d] for d in sorted(range(len(dims)), key=lambda d: (own[d], -d))])
-    return move_inward(walk, 0) if has_lanes else in_blocks(in_blocks(walk, 0), 2)
+    return move_inward(walk, 0) if has_lanes else _blocks_of_indices(in_blocks(walk, 0))
 
 
 def _element_vectors(dims: Dims, operands: tuple[Operand, ...]) -> tuple[int, ...]:
@@ -182,11 +187,11 @@ def _repeats_rows(dims: Dims, rows: int) -> bool:
 
 
 def _repeats_sectors(dims: Dims, rows: int, itemsize: int) -> bool:
-    """Where each element has an index of its own, across the table's rows."""
-    is_across = (
-        len(dims) > 1 and any(dims[0].strides[2:]) and (dims[0].strides[1], dims[1].strides[1]) == (1, 0)
-    )
-    return is_across and dims[1].size * SECTOR_BYTES >= 2 * rows * itemsize
+    """Where each element has an index of its own, across the rows of a table that outgrows the cache."""
+    if len(dims) < 2 or not any(dims[0].strides[2:]) or (dims[0].strides[1], dims[1].strides[1]) != (1, 0):
+        return False
+    column = rows * itemsize
+    return dims[1].size * SECTOR_BYTES >= 2 * column and dims[0].size * column > 4 * SLAB_BYTES
 
 
 def _by_columns(dims: Dims, addressing: Addressing, table: Operand) -> Dims:
