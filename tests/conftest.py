@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 
 import pytest
@@ -12,6 +13,7 @@ import fake_driver
 import hints
 import interpreter
 import plans
+from frame_stack import in_one_chunk
 
 import triton_ops
 from triton_ops._compat import autograd, language
@@ -42,6 +44,7 @@ def pytest_collection_modifyitems(items):
     # No worker should start a long test when the others are nearly done. xdist starts with the groups.
     items.sort(key=lambda item: not item.get_closest_marker("long"))
     for item in items:
+        item.runtest = functools.partial(in_one_chunk, item.runtest)
         if language.INTERPRETING and (item.get_closest_marker("gpu") or item.get_closest_marker("big")):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

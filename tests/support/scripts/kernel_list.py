@@ -11,6 +11,7 @@ import re
 import sys
 
 import torch
+from frame_stack import in_one_chunk
 from launches import bf16, build, f32, f64, launch_of, launches_of, list_plan, meta, u8
 
 import registry
@@ -309,7 +310,7 @@ def named_launches(family):
 def build_all(family, target, pattern):
     torch.version.hip = "7.0" if TARGETS[target][0] == "hip" else None  # plans ask for it
     chosen = [(name, launch) for name, launch in named_launches(family) if re.search(pattern, name)]
-    return {name: build(launch, TARGETS[target]) for name, launch in chosen}
+    return {name: in_one_chunk(build, launch, TARGETS[target]) for name, launch in chosen}
 
 
 if __name__ == "__main__":
