@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import DEVICE, assert_same, paths_taken, rand
 from hypothesis import given, settings, strategies as st
-from indexing_calls import deterministic
+from indexing_calls import deterministic, indices
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -54,8 +54,8 @@ def test_reductions_and_scans(a, b, line, dtype):
     assert_same(triton_ops.sum(x, 2), x.sum(2))
     assert_same(tuple(triton_ops.max(x, 2)), tuple(x.max(2)))
     assert_same(triton_ops.cumsum(x, 2), x.cumsum(2))
-    values, indices = triton_ops.topk(x, 2)
-    assert_same((values, x.gather(2, indices)), (x.topk(2).values,) * 2)
+    values, places = triton_ops.topk(x, 2)
+    assert_same((values, x.gather(2, places)), (x.topk(2).values,) * 2)
 
 
 @each_size
@@ -80,7 +80,7 @@ def test_gathers_and_scatters(a, b, which, dim):
 def test_a_broadcast_index_leaves_the_walk_in_the_results_order(fresh_plans, monkeypatch):
     walks, order = [], gather_scatter._order
     monkeypatch.setattr(gather_scatter, "_order", lambda *args: walks.append(order(*args)) or walks[-1])
-    x, rows, columns = rand(4, 64), *(torch.randint(4, shape, device=DEVICE) for shape in ((4, 1), (64,)))
+    x, rows, columns = rand(4, 64), indices(4, 4, 1), indices(4, 64)
     assert_same(triton_ops.index(x, [rows, columns]), x[rows, columns])
     assert [[int(dim.size) for dim in walk] for walk in walks] == [[64, 4]]
 
@@ -94,7 +94,7 @@ def test_fold_of_transposed_columns(channels):
 @each_size
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_a_loss_whose_targets_cross_its_logits(a, b, reduction):
-    x, target = crossed(a, b, 3).movedim(2, 1).requires_grad_(), torch.randint(3, (a, b), device=DEVICE)
+    x, target = crossed(a, b, 3).movedim(2, 1).requires_grad_(), indices(3, a, b)
     ours = triton_ops.cross_entropy(x, target, reduction=reduction)
     exact = functional.cross_entropy(x.double(), target, reduction=reduction)
     assert_close(ours, exact.float())
@@ -105,7 +105,7 @@ def test_a_loss_whose_targets_cross_its_logits(a, b, reduction):
 @pytest.mark.parametrize("terms", [40, 130])  # the more of them fill chunks
 def test_many_sorted_rows_into_a_transposed_table(width, terms):
     table, source = crossed(3, width, 2), crossed(terms, width, 2).mT.contiguous().mT
-    index = torch.randint(3, (terms,), device=DEVICE)
+    index = indices(3, terms)
     with deterministic():
         assert_same(triton_ops.index_add(table, 0, index, source), table.index_add(0, index, source))
     assert paths_taken() == {"sorted, 32-bit"}
@@ -117,7 +117,7 @@ def test_single_elements_across_rows_go_in_slabs(dtype, fresh_plans, monkeypatch
     monkeypatch.setattr(gather_scatter, "SLAB_BYTES", 512)
     monkeypatch.setattr(gather_scatter, "_in_slabs", lambda *args: walks.append(in_slabs(*args)) or walks[-1])
     table, source = crossed(2, 9, 160, dtype).contiguous(), crossed(2, 7, 160, dtype).contiguous()
-    index = torch.randint(9, source.shape, device=DEVICE)
+    index = indices(9, *source.shape)
     assert_same(triton_ops.gather(table, 1, index), table.gather(1, index))
     assert_same(triton_ops.scatter_add(table, 1, index, source), table.scatter_add(1, index, source))
     assert [[int(dim.size) for dim in walk] for walk in walks] == [[32, 7, 5, 2]] * 2

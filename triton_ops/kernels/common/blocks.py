@@ -23,9 +23,10 @@ class Blocks(NamedTuple):
     masked: Any
 
 
-def share(size: int, block: int, warps: int) -> tuple[int, Blocks]:
+def share(size: int, warps: int, thread_elements: int) -> tuple[int, Blocks]:
     """The number of programs, and the kernel's argument."""
-    masked = min(block, MOST_MASKED * warps * WARP)
+    threads = warps * WARP
+    block, masked = threads * thread_elements, threads * min(thread_elements, MOST_MASKED)
     return size // block + cdiv(size % block, masked), Blocks(block, masked)
 
 

@@ -9,6 +9,7 @@ from triton_ops.iterator import Dim, Dims, coalesce, count
 BURST_BYTES = 64  # what DRAM delivers at once
 CACHED_BYTES = 16 << 20  # traffic that a line outlasts in the L2 cache of a data-centre GPU
 SHORT_SIDE = 32  # a side of at most this length does not fill a square tile
+SHORT_LINE = 32  # beside such a line, an operand with one element for each lane is much of the traffic
 BLOCK_SIDES = (8, 4, 2)  # about a sector. Each more would multiply the plans that changing sizes need
 
 

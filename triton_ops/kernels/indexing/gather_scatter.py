@@ -259,7 +259,7 @@ def plan(
             is_large = action == "store" and stores_into_long_rows(addressing, table)
         warps, each = WARPS, max(*vectors, THREAD_ELEMENTS if is_large else SCATTERED_ELEMENTS)
 
-    programs, blocks = share(iterator.count(dims), warps * WARP * each, warps)
+    programs, blocks = share(iterator.count(dims), warps, each)
     arguments = [x.argument(unit) for x, unit in zip(operands, (*bundle.units, *[1] * len(operands)))]
     arguments += (
         [KernelArg("i64")] * scaled + [pointer(torch.int64)] * guarded + [table.argument()] * compares

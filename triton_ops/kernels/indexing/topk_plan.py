@@ -19,7 +19,7 @@ import torch
 from triton_ops import iterator
 from triton_ops.iterator import Dim, Dims, Layout, count
 from triton_ops.kernels.common.axis import index_bits, index_dtype, make_axis
-from triton_ops.kernels.common.tiling import first_stride, in_blocks, is_column_major, move_inward
+from triton_ops.kernels.common.tiling import SHORT_LINE, first_stride, in_blocks, is_column_major, move_inward
 from triton_ops.kernels.indexing.topk_keys import Line, Tile
 from triton_ops.kernels.indexing.topk_select import chunk_kernel, select_kernel, sort_kernel
 from triton_ops.kernels.indexing.topk_small_k import rounds_kernel
@@ -42,7 +42,6 @@ THREAD_ELEMENTS = 32
 
 MOST_ROUNDS = {torch.int16: 64, torch.int32: 16}  # a wider key leaves no bits for a position
 LONGEST_HELD = 1024  # in rounds: a warp holds the row
-SHORT_ROW = 32  # whose results are much of the traffic
 LONGEST_WALKED = 32768  # positions must fit 16 bits
 BATCH = 8  # rounds that are unrolled, and written together
 ELEMENTS_PER_ROUND = 4  # of a row, for one thread: the more rounds, the more it pays to spare shuffles
@@ -192,7 +191,7 @@ def plan(
     layouts = tuple(Layout(others, each.layout.strides) for each in (source, values, indices))
     rows = iterator.split(others, layouts, (), lead=0)[1]
     if source.layout.strides[dim] != 1 or size <= LONGEST_HELD:  # few reads for each scattered store
-        rows = (in_blocks if size <= SHORT_ROW else move_inward)(rows, 2)
+        rows = (in_blocks if size <= SHORT_LINE else move_inward)(rows, 2)
     whole = (
         Dim(size, (source.layout.strides[dim], 0, 0)),
         Dim(k, (0, values.layout.strides[dim], indices.layout.strides[dim])),

@@ -16,7 +16,6 @@ from triton_ops.runtime.launch import (
     SECTOR_BYTES,
     TRITON_TYPES,
     VECTOR_BYTES,
-    WARP,
     KernelArg,
     Launch,
     OperandSpec,
@@ -150,9 +149,9 @@ def _interleaved(
     units = [tuple(int(dim == cut) for dim in range(len(shape))) for cut in cuts]
     dims = iterator.iterate(shape, (target.layout, *(Layout(shape, strides) for strides in reads + units)))
     vector = VECTOR_BYTES // max(spec.dtype.itemsize for pair in ends for spec in pair)
-    block = WARP * INTERLEAVED_WARPS * vector
+    programs, blocks = share(iterator.count(dims), INTERLEAVED_WARPS, vector)
     reaches = (source.start + source.layout.span for _, source in ends if source.start is not None)
-    bits = index_bits(dims, block) if all(reach <= iterator.INT32_MAX for reach in reaches) else 64
+    bits = index_bits(dims, blocks.whole) if all(reach <= iterator.INT32_MAX for reach in reaches) else 64
     width = vector if target.aligned and has_vector_strides(dims, 0, vector) else 1
     boxes = tuple(
         Box(
@@ -169,7 +168,6 @@ def _interleaved(
     )
     word = TRITON_TYPES[sources[numbers[0]].dtype] if numbers else None
     axis = make_axis(dims, bits, [width] + [1] * len(reads + units), run=width)
-    programs, blocks = share(iterator.count(dims), block, INTERLEAVED_WARPS)
     args = (operands, word, index_type(bits), boxes, axis, blocks)
     launch = Launch(interleaved_kernel, programs, INTERLEAVED_WARPS, args, Path("interleaved", bits))
     return [(launch, (0, *(1 + source for source in [region.source for region in copied] + numbers)))]

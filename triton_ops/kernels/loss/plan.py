@@ -10,7 +10,7 @@ import torch
 from triton_ops import dtypes, iterator
 from triton_ops.iterator import Dim, Dims, Ints, count
 from triton_ops.kernels.common.axis import has_whole_vectors, index_bits, index_type, make_axis
-from triton_ops.kernels.common.tiling import first_stride, in_blocks, is_column_major, neighbours
+from triton_ops.kernels.common.tiling import SHORT_LINE, first_stride, in_blocks, is_column_major, neighbours
 from triton_ops.kernels.loss.gradient import gradient_kernel
 from triton_ops.kernels.loss.kernel import SUM_PARTS, loss_kernel, total_kernel
 from triton_ops.kernels.loss.tiles import Args, Config, Places
@@ -35,7 +35,6 @@ THREAD_ELEMENTS = 16  # of up to 32 bits, in one tile
 SLOT_ELEMENTS = 128  # of a whole row. Joining slots and finishing a lane cost as much as some tens
 SHORT_ROW = 64  # of which a thread takes parts of several
 MOST_SHORT_ROWS = 256
-SHORT_LINE = 32  # beside which the targets are much of the traffic
 LEAST_PEELED = 512
 FEW_CLASSES = 256  # a thread walks so many by itself
 LINE_BYTES = 128

@@ -11,10 +11,7 @@ from triton_ops.kernels.common.axis import operand_strides
 from triton_ops.kernels.common.tiling import BURST_BYTES, in_blocks, move_inward, neighbours
 from triton_ops.kernels.normalize.args import Tile
 from triton_ops.kernels.normalize.problem import LEAST_SEGMENTS, Problem, crosses_lanes
-from triton_ops.runtime.launch import (
-    VECTOR_BYTES,
-    WARP,
-)
+from triton_ops.runtime.launch import VECTOR_BYTES, WARP
 from triton_ops.sizes import next_power_of_2
 
 
@@ -199,9 +196,9 @@ class Held(Problem):
         read = width * size * sum(self.specs[i].dtype.itemsize for i in self.moved[: self.roles.streamed])
         by_rows = not any(self.column_major)  # whose bits must not depend on how many there are
         fills = by_rows or self.groups >= WALKERS_PER_SM * self.num_sms
-        if fills and read <= WALKED_BYTES and not (self.has_vectors or self.chained):
-            return 1, tiles * length  # chunks of single elements are too few at a time to cover their waits
-        if self.walker:
+        # Chunks of single elements are too few at a time to cover their waits.
+        is_walked = fills and read <= WALKED_BYTES and not (self.has_vectors or self.chained)
+        if is_walked or self.walker:
             return 1, tiles * length
         if tiles <= most:
             return tiles, length

@@ -120,8 +120,7 @@ class _Problem:
     def flat(self) -> Launch:
         operands = range(len(self.specs))
         vector = self.vector()
-        block = WARP * FLAT_WARPS * VECTORS_PER_THREAD * vector
-        programs, blocks = share(count(self.dims), block, FLAT_WARPS)
+        programs, blocks = share(count(self.dims), FLAT_WARPS, VECTORS_PER_THREAD * vector)
         bits = index_bits(self.dims, blocks.masked)
         widths = [self.width(i, vector, self.dims) for i in operands]
         path = "dense" if all(operand_strides(self.dims, i) in ((0,), (1,)) for i in operands) else "flat"

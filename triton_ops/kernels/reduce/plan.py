@@ -16,7 +16,7 @@ from triton_ops import iterator
 from triton_ops.iterator import Dim, Layout, count
 from triton_ops.kernels.common.axis import index_bits, make_axis
 from triton_ops.kernels.common.states import POSITION
-from triton_ops.kernels.common.tiling import in_blocks, move_inward, rows_to_fill
+from triton_ops.kernels.common.tiling import SHORT_LINE, in_blocks, move_inward, rows_to_fill
 from triton_ops.kernels.reduce import tiling as reduce_tiling
 from triton_ops.kernels.reduce.kernel import Config, reduce_kernel
 from triton_ops.kernels.reduce.reducers import Reducer
@@ -41,8 +41,7 @@ CHAINS_PER_SM = 4  # with this many, one program for each chain keeps the GPU fu
 # Short programs share the bandwidth best. Across the lanes they would leave too many states to read.
 ROW_PROGRAMS_PER_SM = 62
 COLUMN_PROGRAMS_PER_SM = 4
-# Scattered outputs cost as much as the input of so short a line, and more than that of the shortest.
-SHORT_LINE, SHORTEST_LINE = 32, 4
+SHORTEST_LINE = 4  # whose input costs less to scatter than its outputs
 SCRATCH_PERCENT = 1  # of the input, for the states of many chunks
 LEAST_FOLDED_LINE = 128  # so that the states weigh little beside the input
 
